@@ -1,0 +1,1 @@
+"""A streaming naive Bayes classifier."""

@@ -1,0 +1,40 @@
+"""Every error that streamnb raises on purpose. The class says whose fault it is."""
+
+
+class StreamNBError(Exception):
+    """The base of all the errors below."""
+
+
+class NotReady(StreamNBError):
+    """The model was asked to predict before it had learned anything."""
+
+
+class Refused(StreamNBError, ValueError):
+    """An event breaks a value rule or a limit, and nothing was learned from it.
+
+    `reason` is a stable code, listed in docs/messages.md; the text is for people.
+    """
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(reason, message)
+        self.reason = reason
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class SettingsError(StreamNBError, ValueError):
+    """An option is unknown, out of range, or in conflict with what is stored."""
+
+
+class InputError(StreamNBError, ValueError):
+    """A file of events cannot be read as it stands."""
+
+
+class ModelFileError(StreamNBError, ValueError):
+    """A stored model is damaged, is not a model, or comes from a newer streamnb."""
+
+
+class ServiceError(StreamNBError):
+    """The service cannot go on until a person acts."""

@@ -1,0 +1,1 @@
+"""Test-then-train runs and their reports. Private."""

@@ -1,0 +1,1 @@
+"""Bytes and files to events, and posteriors to bytes. Private."""

@@ -1,0 +1,1 @@
+"""A private Apache Kafka and the demo that runs on it. Private."""

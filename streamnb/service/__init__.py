@@ -1,0 +1,1 @@
+"""The learner, the scorer and the joiner, with decisions kept apart from I/O. Private."""

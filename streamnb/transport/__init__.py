@@ -1,0 +1,1 @@
+"""The only importer of kafka-python: record batches in, transactions out. Private."""
