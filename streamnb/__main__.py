@@ -1,0 +1,4 @@
+from streamnb.cli.main import main
+
+if __name__ == "__main__":
+    main()

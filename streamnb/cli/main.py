@@ -1,0 +1,26 @@
+"""The `streamnb` command: its subcommands, and how errors become exit codes."""
+
+import sys
+
+import click
+
+from streamnb.errors import ServiceError, StreamNBError
+from streamnb.terminal import printable
+
+_FAILED, _BAD_INPUT = 1, 2
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="streamnb")
+def streamnb() -> None:
+    """A streaming naive Bayes classifier: learn from one Kafka topic, score another."""
+
+
+def main() -> None:
+    try:
+        streamnb(prog_name="streamnb")
+    except (StreamNBError, OSError) as error:
+        click.echo(f"streamnb: {printable(error)}", err=True)
+        is_bad_path = isinstance(error, OSError) and error.filename is not None
+        has_failed = isinstance(error, ServiceError | OSError) and not is_bad_path
+        sys.exit(_FAILED if has_failed else _BAD_INPUT)

@@ -1,0 +1,167 @@
+"""Where the id, label, weight and features are in a user's own event.
+
+The native shape is only the default mapping, so there is one way to read an event.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct, field
+
+from streamnb.errors import Refused, SettingsError
+from streamnb.model import values
+
+Path = tuple[str | int, ...]
+Id = str | int | float
+
+FLAT = "."
+_STEP = re.compile(r"((?:\\.|[^.\[\\])+)((?:\[[0-9]+\])*)")
+
+
+class LabelMap(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The `[mapping.labels]` table: the shape of the late labels that the joiner reads."""
+
+    id: str = "id"
+    id_from_key: bool = False
+    label: str = "label"
+    constant: str | None = None
+    weight: str = "weight"
+
+
+class FieldMap(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The `[mapping]` table. `features` is a path per feature, or the path of an object of them."""
+
+    id: str = "id"
+    id_from_key: bool = False
+    label: str = "label"
+    weight: str = "weight"
+    features: str | dict[str, str] = "features"
+    ignore: tuple[str, ...] = ()
+    aliases: dict[str, str] = field(default_factory=dict)
+    passthrough: dict[str, str] = field(default_factory=dict)
+    labels: LabelMap = LabelMap()
+
+
+class Event(Struct, gc=False):
+    """One event with its parts found. The model applies the value rules to them."""
+
+    id: Id | None
+    features: Mapping[str, object]
+    label: object
+    weight: object
+    fields: dict[str, object] | None
+
+
+def parse_path(text: str) -> Path:
+    r"""The steps of a dotted path. A backslash makes the next character part of the name.
+
+    >>> parse_path("items[0].price"), parse_path("items.0.price"), parse_path(r"geo\.ip")
+    (('items', 0, 'price'), ('items', 0, 'price'), ('geo.ip',))
+    """
+    if text == FLAT:
+        return ()
+    steps = list(_STEP.finditer(text))
+    if not steps or ".".join(step[0] for step in steps) != text:
+        raise SettingsError(
+            f"mapping: {text!r} is not a path; write one like 'payment.items[0].price'"
+        )
+    path: list[str | int] = []
+    for name, indexes in (step.groups() for step in steps):
+        is_index = re.fullmatch(r"0|[1-9][0-9]*", name)
+        path.append(int(name) if is_index else re.sub(r"\\(.)", r"\1", name))
+        path.extend(int(index) for index in re.findall(r"[0-9]+", indexes))
+    return tuple(path)
+
+
+def _find(node: Any, path: Path) -> Any:
+    """What is at `path`, or None where the event has nothing there."""
+    for step in path:
+        if isinstance(node, dict):
+            node = node.get(str(step))
+        elif isinstance(node, list) and isinstance(step, int) and step < len(node):
+            node = node[step]
+        else:
+            return None
+    return node
+
+
+class Mapper:
+    """A `FieldMap` ready to apply to decoded documents."""
+
+    def __init__(self, fields: FieldMap) -> None:
+        self.id = None if fields.id_from_key else parse_path(fields.id)
+        self.passthrough = {name: parse_path(path) for name, path in fields.passthrough.items()}
+        self._label = parse_path(fields.label)
+        self._weight = parse_path(fields.weight)
+        self._aliases = {values.label(name): alias for name, alias in fields.aliases.items()}
+        self._listed: dict[str, Path] | None = None
+        self._holder: Path = ()
+        if isinstance(fields.features, str):
+            self._holder = parse_path(fields.features)
+        else:
+            self._listed = {name: parse_path(path) for name, path in fields.features.items()}
+        # The id, label and weight may sit among the features, as they do in a flat event.
+        depth = len(self._holder)
+        self._not_features = frozenset(fields.ignore) | {
+            str(path[depth])
+            for path in (parse_path(fields.id), self._label, self._weight)
+            if len(path) > depth and path[:depth] == self._holder
+        }
+
+    def feature_path(self, name: str) -> Path | None:
+        """Where feature `name` is read from, if this mapping supplies it."""
+        if self._listed is not None:
+            return self._listed.get(name)
+        return None if name in self._not_features else (*self._holder, name)
+
+    def event(self, document: object, key: bytes | None = None) -> Event:
+        if not isinstance(document, dict):
+            raise Refused("bad_shape", f"an event must be an object, got {values.shown(document)}")
+        passed = {name: _find(document, path) for name, path in self.passthrough.items()}
+        return Event(
+            id=key_id(key) if self.id is None else _checked_id(_find(document, self.id)),
+            features=self._features(document),
+            label=self.alias(_find(document, self._label)),
+            weight=_find(document, self._weight),
+            fields=passed or None,
+        )
+
+    def alias(self, label: object) -> object:
+        if not self._aliases or label is None:
+            return label
+        return self._aliases.get(values.label(label), label)
+
+    def _features(self, document: dict[str, object]) -> Mapping[str, object]:
+        if self._listed is not None:
+            return {name: _find(document, path) for name, path in self._listed.items()}
+        features = _find(document, self._holder)
+        if not isinstance(features, dict):
+            raise Refused(
+                "bad_shape",
+                f"the event must have an object at {'.'.join(map(str, self._holder))!r}, got "
+                f"{values.shown(features)} in an event with the keys {values.shown(list(document))}"
+                "; for events of another shape, set [mapping]",
+            )
+        if self._not_features.isdisjoint(features):
+            return features
+        return {name: value for name, value in features.items() if name not in self._not_features}
+
+
+NATIVE = Mapper(FieldMap())
+
+
+def key_id(key: bytes | None) -> str | None:
+    """The id that a record's key spells."""
+    try:
+        return key.decode() if key else None
+    except UnicodeDecodeError:
+        raise Refused(
+            "bad_id", f"the record's key must be UTF-8 text, got {values.shown(key)}"
+        ) from None
+
+
+def _checked_id(value: object) -> Id | None:
+    if value is None or (isinstance(value, Id) and not isinstance(value, bool)):
+        return value
+    raise Refused("bad_id", f"the id must be text or a number, got {values.shown(value)}")

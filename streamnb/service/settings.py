@@ -1,0 +1,142 @@
+"""Every setting of the service, declared once. Flags, variables and TOML keys derive from this."""
+
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from streamnb.errors import SettingsError
+from streamnb.events.mapping import FieldMap, Mapper
+from streamnb.model.options import Options
+
+TopicName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,200}\Z")]
+Duration = str | float
+
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+def _help(text: str, **constraints: Any) -> Meta:
+    return Meta(description=text, **constraints)
+
+
+class Topics(Struct, frozen=True):
+    labelled: str
+    events: str
+    posteriors: str
+    dead: str
+    model: str
+    control: str
+    labels: str
+    join: str
+
+
+class Registry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The `[registry]` table: how to reach a schema registry."""
+
+    url: str | None = None
+    username: str | None = None
+    password: str | None = None
+    cafile: str | None = None
+    certfile: str | None = None
+    keyfile: str | None = None
+
+    def __repr__(self) -> str:
+        return "Registry(...)"
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    bootstrap: Annotated[str | None, _help("Kafka brokers, as HOST:PORT[,HOST:PORT].")] = None
+    name: Annotated[TopicName, _help("The prefix of topics, groups and ids.")] = "streamnb"
+    labelled_topic: Annotated[TopicName | None, _help("Instead of NAME.labelled.")] = None
+    events_topic: Annotated[TopicName | None, _help("Instead of NAME.events.")] = None
+    posteriors_topic: Annotated[TopicName | None, _help("Instead of NAME.posteriors.")] = None
+    dead_topic: Annotated[TopicName | None, _help("Instead of NAME.dead.")] = None
+    model_topic: Annotated[TopicName | None, _help("Instead of NAME.model.")] = None
+    control_topic: Annotated[TopicName | None, _help("Instead of NAME.control.")] = None
+    labels_topic: Annotated[TopicName | None, _help("Instead of NAME.labels.")] = None
+    join_topic: Annotated[TopicName | None, _help("Instead of NAME.join.")] = None
+    partitions: Annotated[
+        int, _help("Partitions of the events and posteriors topics, if they must be made.", ge=1)
+    ] = 4
+
+    role: Annotated[Literal["both", "learner", "scorer"], _help("Which loops to run.")] = "both"
+    model: Annotated[str | None, _help("A model file to start from while none is stored.")] = None
+    guarantee: Annotated[
+        Literal["exactly-once", "at-least-once"], _help("What the scorer promises after a crash.")
+    ] = "exactly-once"
+    min_labels: Annotated[int, _help("Labelled events to learn before scoring.", ge=0)] = 100
+    explain: Annotated[int, _help("Explain each posterior by this many features.", ge=0)] = 0
+    exact: Annotated[bool, _help("Score exactly instead of from lookup tables.")] = False
+    start_from: Annotated[
+        Literal["earliest", "latest"], _help("Where a scorer starts when nothing is committed.")
+    ] = "earliest"
+    on_lost_offsets: Annotated[
+        Literal["stop", "skip"], _help("What to do when retention has deleted unread records.")
+    ] = "stop"
+    commit_interval: Annotated[
+        float,
+        _help("Seconds between a scorer's commits; five times this on a backlog.", ge=0, le=1),
+    ] = 0.05
+    publish_interval: Annotated[float, _help("Seconds between model versions.", ge=0)] = 1.0
+    publish_budget: Annotated[
+        int, _help("Most bytes per second to write to the model topic.", ge=1)
+    ] = 2_000_000
+
+    window: Annotated[Duration, _help("How long an event waits for its label, as in 30d.")] = "1d"
+    grace: Annotated[Duration, _help("How far out of time order records may arrive.")] = "1m"
+    default_label: Annotated[str | None, _help("The label of an event that gets none.")] = None
+    state_dir: Annotated[
+        str | None, _help("Where pending events wait; by default a temporary folder.")
+    ] = None
+
+    http: Annotated[str | None, _help("Serve /metrics, /healthz and /readyz on HOST:PORT.")] = None
+    log_format: Annotated[Literal["plain", "json"], _help("How logs are written.")] = "plain"
+
+    kafka: dict[str, Any] = field(default_factory=dict)
+    mapping: FieldMap = field(default_factory=FieldMap)
+    registry: Registry = Registry()
+    # Only the model options that were asked for, since a stored model decides the others.
+    model_options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        topics = msgspec.structs.astuple(self.topics)
+        if repeated := {topic for topic in topics if topics.count(topic) > 1}:
+            raise SettingsError(f"topic {repeated.pop()!r} is set for two purposes")
+        seconds(self.window, "window")
+        seconds(self.grace, "grace")
+        Mapper(self.mapping)
+
+    def __repr__(self) -> str:
+        return f"Settings(name={self.name!r}, ...)"  # The rest may hold secrets.
+
+    @property
+    def topics(self) -> Topics:
+        return Topics(
+            *(
+                getattr(self, f"{purpose}_topic") or f"{self.name}.{purpose}"
+                for purpose in Topics.__struct_fields__
+            )
+        )
+
+    @property
+    def options(self) -> Options:
+        return msgspec.convert(self.model_options, Options)
+
+    def group(self, role: Literal["learner", "scorer", "joiner"]) -> str:
+        """The role's consumer group, which also starts its transactional id."""
+        return f"{self.name}.{role}"
+
+
+def seconds(duration: Duration, setting: str) -> float:
+    """A duration in seconds.
+
+    >>> seconds("90m", "window"), seconds(2.5, "window")
+    (5400.0, 2.5)
+    """
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(ms|[smhdw])?", str(duration))
+    if not match:
+        raise SettingsError(
+            f"{setting} must be a duration such as 90s, 15m, 12h or 30d, got {duration!r}"
+        )
+    return float(match[1]) * _UNIT_SECONDS[match[2] or "s"]
