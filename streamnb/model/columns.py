@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 Column: TypeAlias = NDArray[Any] | Sequence[object]
@@ -11,7 +12,7 @@ Column: TypeAlias = NDArray[Any] | Sequence[object]
 class Columns:
     """Events by feature. A float64 array has NaN for missing; any other column holds raw values."""
 
-    __slots__ = ("columns", "length")
+    __slots__ = ("columns", "length", "matrix")
 
     def __init__(self, columns: Mapping[str, Column], length: int) -> None:
         for name, column in columns.items():
@@ -19,11 +20,21 @@ class Columns:
                 raise ValueError(f"column {name!r} has {len(column)} rows, expected {length}")
         self.columns = columns
         self.length = length
+        self.matrix: NDArray[np.float64] | None = None
+
+    @classmethod
+    def of_matrix(cls, names: Sequence[str], matrix: NDArray[np.float64]) -> "Columns":
+        """Columns that remember they lie side by side, which saves copying them."""
+        columns = cls(dict(zip(names, matrix.T, strict=True)), len(matrix))
+        columns.matrix = matrix
+        return columns
 
     def __len__(self) -> int:
         return self.length
 
     def __getitem__(self, rows: slice) -> "Columns":
+        if self.matrix is not None:
+            return Columns.of_matrix(list(self.columns), self.matrix[rows])
         columns = {name: column[rows] for name, column in self.columns.items()}
         return Columns(columns, len(range(self.length)[rows]))
 

@@ -8,6 +8,15 @@ MAX_WEIGHT = 1e15
 MAX_NAME_LENGTH = 256
 MAX_FEATURES = 4096
 MAX_CLASSES = 1000
-MAX_CATEGORIES = 256
+# Features times classes, at the default number of mixture components.
+MAX_PAIRS = 1_000_000
+
 MAX_COMPONENTS = 64
 MAX_RESERVOIR = 100_000
+
+# Reaching these refuses nothing: from then on the model keeps a sample.
+MAX_CATEGORIES = 1024  # For each feature and class.
+MAX_SUPPORT = 2**23  # Support points and categories in the whole model.
+
+# Above what the limits on pairs and support add up to; no larger model is ever decompressed.
+MAX_MODEL_BYTES = 2**31 - 1

@@ -1,0 +1,197 @@
+"""The public classes: thin, forgiving about containers, and strict about values."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from streamnb._jit import Floats
+from streamnb.errors import Refused
+from streamnb.model import frames
+from streamnb.model.columns import Events
+from streamnb.model.encoding import Refusals
+from streamnb.model.engine import Engine
+from streamnb.model.options import Density, Family, Kernel, Options
+from streamnb.model.predictor import Predictor
+
+
+class _Classifier:
+    """The ways to predict, which a model and its compiled copy share."""
+
+    __slots__ = ()
+
+    def _predictor(self) -> Predictor:
+        raise NotImplementedError
+
+    def predict_proba_one(self, x: Mapping[str, object]) -> dict[str, float]:
+        """The posterior of each class for one event."""
+        predictor = self._predictor()
+        posteriors = predictor.posteriors(_row(predictor, x))[0].tolist()
+        return dict(zip(predictor.classes, posteriors, strict=True))
+
+    def predict_one(self, x: Mapping[str, object]) -> str:
+        """The most probable class, or with `costs` the one of least expected cost."""
+        predictor = self._predictor()
+        choice: int = predictor.decide(predictor.posteriors(_row(predictor, x)))[0]
+        return predictor.classes[choice]
+
+    def predict_proba_many(self, X: Any) -> Floats:
+        """Posteriors by row of a 2-D array or data frame; the columns follow `classes`."""
+        predictor = self._predictor()
+        return predictor.posteriors(_rows(predictor, frames.events(X)))
+
+    def predict_many(self, X: Any) -> NDArray[np.str_]:
+        """`predict_one` for each row of a 2-D array or data frame."""
+        predictor = self._predictor()
+        posteriors = predictor.posteriors(_rows(predictor, frames.events(X)))
+        return np.array(predictor.classes)[predictor.decide(posteriors)]
+
+    def explain_one(self, x: Mapping[str, object]) -> dict[str, Any]:
+        """Why the most probable `class` beats the runner-up, `versus`.
+
+        `bias` and the values of `features`, largest first, add up to the log-odds between the two.
+        """
+        predictor = self._predictor()
+        return predictor.explain(_row(predictor, x))[0]
+
+
+class NaiveBayes(_Classifier):
+    """A naive Bayes classifier that learns one event at a time, in bounded memory.
+
+    >>> model = NaiveBayes()
+    >>> model.learn_many([[0], [1], [2], [4], [5], [6]], ["a", "a", "a", "b", "b", "b"])
+    >>> model.predict_one({"x0": 1.5})
+    'a'
+
+    Args:
+        density: p(x | c) of a numeric feature; `auto` weighs the other three.
+        kernel: The kernel of `kde`.
+        bandwidth: A rule for the kernel's width, or the width itself.
+        components: The most normals in a `mixture`.
+        reservoir: The most support points of a `kde`, for each class and feature.
+        smoothing: The strength of the protections against thin data and wild values.
+        calibrate: Whether to learn how far to trust each feature. With this off and
+            `smoothing=0`, the model is the textbook classifier.
+        half_life: The labelled events after which an event counts half. None never forgets.
+        seed: Decides which events are sampled.
+        features: A family for each named feature, `categorical` among them.
+        classes: The only labels to accept.
+        priors: Fixed class probabilities, in place of the observed frequencies.
+        costs: `costs[actual][predicted]`; the prediction then minimises expected cost.
+    """
+
+    def __init__(
+        self,
+        density: Density = "auto",
+        *,
+        kernel: Kernel = "gaussian",
+        bandwidth: Literal["silverman", "scott"] | float = "silverman",
+        components: int = 6,
+        reservoir: int = 512,
+        smoothing: float = 1.0,
+        calibrate: bool = True,
+        half_life: float | None = None,
+        seed: int = 0,
+        features: Mapping[str, Family] | None = None,
+        classes: Iterable[object] | None = None,
+        priors: Mapping[Any, float] | None = None,
+        costs: Mapping[Any, Mapping[Any, float]] | None = None,
+    ) -> None:
+        given = locals()
+        self._engine = Engine(Options(**{name: given[name] for name in Options.__struct_fields__}))
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names, sorted."""
+        return list(self._engine.classes)
+
+    @property
+    def class_counts(self) -> dict[str, float]:
+        """The weight learned for each class, never decayed."""
+        return self._engine.class_counts
+
+    def learn_one(self, x: Mapping[str, object], y: object, weight: float = 1.0) -> None:
+        """Learn that the event `x` has the label `y`. A refused event changes nothing."""
+        for refusal in self._engine.learn([frames.event(x)], [y], [weight]).values():
+            raise refusal
+
+    def learn_many(self, X: Any, y: Any, weights: Any = None) -> None:
+        """Learn the rows of a data frame, or of a 2-D array whose columns are x0, x1, ...
+
+        If any row is refused, none is learned.
+        """
+        events = frames.events(X)
+        labels = frames.column("y", y, len(events))
+        amounts = None if weights is None else frames.column("weights", weights, len(events))
+        _raise_first(self._engine.learn_all(events, labels, amounts))
+
+    def compile(self) -> "CompiledNaiveBayes":
+        """An immutable copy that scores from lookup tables, equally fast for every density."""
+        return CompiledNaiveBayes(self._engine.predictor(exact=False))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a .snb file, atomically."""
+        self._engine.save(path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a .snb file. The model goes on learning exactly as the saved one would have."""
+        model = cls.__new__(cls)
+        model._engine = Engine.load(path)
+        return model
+
+    def _predictor(self) -> Predictor:
+        return self._engine.predictor(exact=True)
+
+    def __getstate__(self) -> bytes:
+        return self._engine.to_bytes()
+
+    def __setstate__(self, state: bytes) -> None:
+        self._engine = Engine.from_bytes(state)
+
+    def __repr__(self) -> str:
+        defaults = msgspec.structs.asdict(Options())
+        options = msgspec.structs.asdict(self._engine.options)
+        changed = (
+            f"{name}={value!r}" for name, value in options.items() if value != defaults[name]
+        )
+        return f"NaiveBayes({', '.join(changed)})"
+
+
+class CompiledNaiveBayes(_Classifier):
+    """What `NaiveBayes.compile` returns. It never changes, and any thread may use it."""
+
+    __slots__ = ("_tables",)
+
+    def __init__(self, _tables: Predictor) -> None:
+        self._tables = _tables
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names, sorted."""
+        return list(self._tables.classes)
+
+    def _predictor(self) -> Predictor:
+        return self._tables
+
+
+def _row(predictor: Predictor, x: Mapping[str, object]) -> Floats:
+    rows, refusals = predictor.encode([frames.event(x)])
+    if refusals:
+        raise refusals[0]
+    return rows
+
+
+def _rows(predictor: Predictor, events: Events) -> Floats:
+    rows, refusals = predictor.encode(events)
+    _raise_first(refusals)
+    return rows
+
+
+def _raise_first(refusals: Refusals) -> None:
+    if refusals:
+        row = min(refusals)
+        raise Refused(refusals[row].reason, f"row {row}: {refusals[row].message}")

@@ -1,0 +1,172 @@
+"""The model behind the library, the file commands and the service: one state, one way to learn."""
+
+import os
+import uuid
+from pathlib import Path
+
+import numpy as np
+
+from streamnb._jit import Floats
+from streamnb.errors import ModelFileError, NotReady
+from streamnb.model import storage, summary, values
+from streamnb.model.batch import pack
+from streamnb.model.calibration import fixed_trust
+from streamnb.model.columns import Column, Columns, Events
+from streamnb.model.densities import Densities
+from streamnb.model.encoding import Refusals
+from streamnb.model.intake import Lesson, prepare
+from streamnb.model.options import Options
+from streamnb.model.predictor import Predictor
+from streamnb.model.state import State
+
+# Mappings are encoded this many at a time, as each may bring names that widen the matrix.
+ROWS_AT_ONCE = 1024
+# Values learned at a time, so that they stay in cache from one family to the next.
+VALUES_AT_ONCE = 2**15
+
+
+class Engine:
+    """One thread at a time may use it. Its predictors are free of that rule."""
+
+    def __init__(self, options: Options) -> None:
+        self._state = State(options)
+        self._exact: Predictor | None = None
+
+    @property
+    def options(self) -> Options:
+        return self._state.statistics.options
+
+    @property
+    def events(self) -> int:
+        """Labelled events learned."""
+        return self._state.statistics.events
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(sorted(self._state.vocabulary.classes))
+
+    @property
+    def class_counts(self) -> dict[str, float]:
+        """The weight learned for each class, never decayed."""
+        totals = self._state.statistics.tallies["total"].tolist()
+        return {name: totals[n] for name, n in sorted(self._state.vocabulary.classes.items())}
+
+    def learn(self, events: Events, labels: Column, weights: Column | None = None) -> Refusals:
+        """Learn every acceptable row, in order; returns the refusals by row."""
+        refusals: Refusals = {}
+        for rows in _portions(events, labels, weights):
+            lesson = self._prepare(events, labels, weights, rows)
+            self._study(lesson)
+            refusals |= {rows.start + row: why for row, why in sorted(lesson.refusals.items())}
+        return refusals
+
+    def learn_all(self, events: Events, labels: Column, weights: Column | None = None) -> Refusals:
+        """Learn every row, or else none and return the first refusal."""
+        vocabulary = self._state.vocabulary
+        size = len(vocabulary.classes), len(vocabulary.features)
+        lessons = []
+        for rows in _portions(events, labels, weights):
+            lessons.append(self._prepare(events, labels, weights, rows))
+            if refusals := lessons[-1].refusals:
+                vocabulary.truncate(*size)
+                return {rows.start + min(refusals): refusals[min(refusals)]}
+        for lesson in lessons:
+            self._study(lesson)
+        return {}
+
+    def predictor(self, *, exact: bool) -> Predictor:
+        """A snapshot to score with. Unless `exact`, it builds tables."""
+        vocabulary, statistics, calibration = self._state.parts()
+        if not statistics.events:
+            raise NotReady("the model has learned nothing yet; give it a labelled event first")
+        if self._exact is None:
+            names = self.classes
+            classes = np.array([vocabulary.classes[name] for name in names])
+            densities = Densities(statistics, classes)
+            trust = calibration.trust(densities, classes) if calibration else fixed_trust(densities)
+            self._exact = Predictor(names, vocabulary.features, densities, trust)
+        return self._exact
+
+    def summary(self) -> summary.Summary:
+        vocabulary, statistics, _ = self._state.parts()
+        features = []
+        for number in range(len(vocabulary.features)):
+            cells = statistics.moments[statistics.index[number][statistics.index[number] >= 0]]
+            extent = float(cells["low"].min()), float(cells["high"].max())
+            predictor = self.predictor(exact=True)
+            features.append(summary.describe(predictor, number, extent, self._state.spellings))
+        return summary.Summary(self.options, self.events, self.class_counts, tuple(features))
+
+    def density(self, feature: str, grid: Floats) -> Floats:
+        """The fitted p(x | c) of a numeric feature, by class and grid point."""
+        predictor = self.predictor(exact=True)
+        number = self._state.vocabulary.numbers.get(feature)
+        if number is None or predictor.categorical[number]:
+            raise ValueError(f"the model has no numeric feature {values.shown(feature)}")
+        return summary.density(predictor, number, grid)
+
+    def to_bytes(self) -> bytes:
+        return storage.dump(self._state)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Engine":
+        state = storage.parse(data)
+        engine = cls(state.statistics.options)
+        engine._state = state
+        return engine
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model so that a crash leaves either the old file or the new one."""
+        target = Path(path)
+        draft = target.with_name(f".{uuid.uuid4().hex}.snb")
+        try:
+            with draft.open("xb") as file:
+                file.write(self.to_bytes())
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(target)) from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Engine":
+        try:
+            return cls.from_bytes(Path(path).read_bytes())
+        except ModelFileError as error:
+            raise ModelFileError(f"{path}: {error}") from None
+
+    def _prepare(
+        self, events: Events, labels: Column, weights: Column | None, rows: slice
+    ) -> Lesson:
+        some_weights = None if weights is None else weights[rows]
+        return prepare(self._state.vocabulary, events[rows], labels[rows], some_weights)
+
+    def _study(self, lesson: Lesson) -> None:
+        vocabulary, statistics, calibration = self._state.parts()
+        self._exact = None
+        statistics.admit(vocabulary.features, len(vocabulary.classes))
+        step = max(VALUES_AT_ONCE // max(len(lesson.features), 1), 1)
+        for start in range(0, len(lesson.matrix), step):
+            rows = slice(start, start + step)
+            labelled = lesson.features, lesson.classes[rows], lesson.weights[rows]
+            batch, cells = pack(lesson.matrix[rows], *labelled, statistics.index, statistics.cells)
+            statistics.reserve(cells)
+            while length := len(batch.classes):
+                done = calibration.learn(batch) if calibration else length
+                statistics.update(batch.rows(0, done))
+                if calibration:
+                    calibration.refresh()
+                batch = batch.rows(done, length)
+        self._state.note_spellings(lesson.spellings)
+
+
+def _portions(events: Events, labels: Column, weights: Column | None) -> list[slice]:
+    for name, column in (("labels", labels), ("weights", weights)):
+        if column is not None and len(column) != len(events):
+            raise ValueError(f"there are {len(events)} events but {len(column)} {name}")
+    step = ROWS_AT_ONCE
+    if isinstance(events, Columns):
+        step = max(2**19 // max(len(events.columns), 1), step)
+    return [slice(start, start + step) for start in range(0, len(events), step)]

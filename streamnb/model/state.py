@@ -1,0 +1,44 @@
+"""All that a model remembers, which is exactly what a model file holds."""
+
+import numpy as np
+
+from streamnb.model import reservoir
+from streamnb.model.calibration import Calibration
+from streamnb.model.options import Options
+from streamnb.model.statistics import Statistics
+from streamnb.model.vocabulary import Vocabulary
+
+# Categories are counted by their codes. Their text is only ever shown, so its start will do.
+SPELLING_LENGTH = 48
+
+
+class State:
+    def __init__(self, options: Options) -> None:
+        self.vocabulary = Vocabulary(options)
+        self.statistics = Statistics(options)
+        self.statistics.admit((), len(self.vocabulary.classes))
+        self.calibration = Calibration(self.statistics) if options.calibrate else None
+        self.spellings: dict[float, str] = {}
+        self._spellings_in_use = 0
+
+    def parts(self) -> tuple[Vocabulary, Statistics, Calibration | None]:
+        return self.vocabulary, self.statistics, self.calibration
+
+    def note_spellings(self, spellings: dict[float, str]) -> None:
+        for code, text in spellings.items():
+            cut = len(text) > SPELLING_LENGTH
+            self.spellings[code] = text[: SPELLING_LENGTH - 1] + "…" if cut else text
+        if len(self.spellings) > 2 * self._spellings_in_use + 4096:
+            self.spellings = self.spellings_in_use()
+            self._spellings_in_use = len(self.spellings)
+
+    def spellings_in_use(self) -> dict[float, str]:
+        """Those of the categories that are still counted, in order of code."""
+        statistics = self.statistics
+        if not self.spellings:
+            return {}
+        families = statistics.families
+        cells = statistics.index[: len(families.shares)][families.categorical].ravel()
+        codes = reservoir.sample(statistics.blocks[cells[cells >= 0]], statistics.pool).values
+        known = self.spellings
+        return {code: known[code] for code in np.unique(codes).tolist() if code in known}
