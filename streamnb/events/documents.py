@@ -1,6 +1,6 @@
 """One record's bytes to one document, within the limits on size and nesting."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -22,12 +22,19 @@ def parse_json(value: bytes) -> object:
         raise _too_deep() from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Refused("bad_json", f"the value must be one JSON object in UTF-8: {error}") from None
-    if not surely_within_limits(value) and _is_too_deep(document):
+    if not _is_surely_within_limits(value) and _is_too_deep(document):
         raise _too_deep()
     return document
 
 
-def surely_within_limits(value: bytes) -> bool:
+def doubtful_rows(values: Sequence[bytes | None]) -> list[int]:
+    """The rows that may break a limit, which only `parse_json` can tell."""
+    if max(map(len, filter(None, values)), default=0) <= 2 * MAX_DEPTH:
+        return []
+    return [row for row, value in enumerate(values) if not _is_surely_within_limits(value or b"")]
+
+
+def _is_surely_within_limits(value: bytes) -> bool:
     """A quick test that nearly every real event passes. It may be wrong only by saying no."""
     if len(value) <= 2 * MAX_DEPTH:
         return True

@@ -90,6 +90,7 @@ class Mapper:
     """A `FieldMap` ready to apply to decoded documents."""
 
     def __init__(self, fields: FieldMap) -> None:
+        self.is_native = fields == FieldMap()
         self.id = None if fields.id_from_key else parse_path(fields.id)
         self.passthrough = {name: parse_path(path) for name, path in fields.passthrough.items()}
         self._label = parse_path(fields.label)

@@ -1,0 +1,54 @@
+"""What a long-running command needs of its process: logs and an orderly stop."""
+
+import json
+import logging
+import signal
+import threading
+from datetime import UTC, datetime
+
+from streamnb.terminal import printable
+
+
+class _Plain(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
+        return f"{time} {record.levelname:<7} {printable(record.getMessage())}"
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return json.dumps(
+            {
+                "time": datetime.fromtimestamp(record.created, UTC).isoformat("T", "milliseconds"),
+                "level": record.levelname.lower(),
+                "logger": record.name,
+                "message": record.getMessage(),
+            }
+        )
+
+
+def start_logging(log_format: str = "plain", level: int = logging.INFO) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if log_format == "json" else _Plain())
+    logger = logging.getLogger("streamnb")
+    logger.handlers = [handler]
+    logger.setLevel(level)
+
+
+def logs_json() -> logging.Logger | None:
+    """The logger, if every line on stderr has to be JSON."""
+    logger = logging.getLogger("streamnb")
+    return logger if any(isinstance(each.formatter, _Json) for each in logger.handlers) else None
+
+
+def interrupt_on_signals() -> None:
+    """Make SIGTERM and SIGHUP unwind the stack, as Ctrl-C does."""
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.default_int_handler)
+
+
+def wait_for(event: threading.Event) -> None:
+    """In short waits, because a signal that lands on another thread does not end a long one."""
+    while not event.wait(0.2):
+        pass

@@ -1,0 +1,52 @@
+"""`streamnb run` and `streamnb join`: the long-running services."""
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from streamnb.cli.configuration import KAFKA, MODEL, with_settings
+from streamnb.cli.connection import connect
+from streamnb.cli.process import interrupt_on_signals, start_logging, wait_for
+from streamnb.service.settings import Settings
+
+if TYPE_CHECKING:
+    from streamnb.service.metrics import Metrics
+    from streamnb.service.supervisor import Loop
+
+_SERVICE = ("partitions", "on_lost_offsets", "http", "log_format")
+_RUN = ("role", "model", "guarantee", "min_labels", "explain", "exact", "start_from")
+_CADENCE = ("commit_interval", "publish_interval", "publish_budget")
+
+
+@click.command()
+@with_settings(*KAFKA, *_RUN, *_CADENCE, *_SERVICE, *MODEL)
+def run(settings: Settings) -> None:
+    """Learn from NAME.labelled, and score NAME.events into NAME.posteriors."""
+
+    def loops(metrics: "Metrics") -> Sequence["Loop"]:
+        from streamnb.service.assembly import loops_for
+
+        return loops_for(settings, lambda: connect(settings), metrics)
+
+    _serve(settings, loops)
+
+
+def _serve(settings: Settings, make_loops: Callable[["Metrics"], Sequence["Loop"]]) -> None:
+    interrupt_on_signals()
+    start_logging(settings.log_format)
+    with suppress(KeyboardInterrupt):
+        from streamnb.service.http import serving
+        from streamnb.service.metrics import Metrics
+        from streamnb.service.supervisor import Service
+
+        metrics = Metrics()
+        with serving(settings.http, metrics):
+            service = Service(make_loops(metrics), metrics)
+            # Full collections would walk all of Numba's objects, and show in the tail latency.
+            gc.freeze()
+            gc.set_threshold(50_000)
+            with service:
+                wait_for(service.stopping)

@@ -1,0 +1,36 @@
+"""Which past versions stay on the model topic: recent ones densely, older ones thinly."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+_NEWEST = 20
+_HOUR = 3600
+# The last version of each period is kept until it has been out of service for the span.
+_PERIODS_AND_SPANS = ((60, _HOUR // 2), (600, 4 * _HOUR), (_HOUR, 48 * _HOUR))
+
+
+class Version(Struct, frozen=True, kw_only=True):
+    """A version as later ones remember it. `offset` is where its manifest is."""
+
+    version: int
+    created: float
+    events: int
+    accuracy: float | None
+    note: str
+    chunks: int
+    offset: int
+
+
+def thinned(history: Sequence[Version], now: float) -> list[Version]:
+    """What to keep of `history`, oldest first, when a version made at `now` follows it."""
+    replaced = [*(each.created for each in history[1:]), now]
+    return [
+        each
+        for index, (each, until) in enumerate(zip(history, replaced, strict=False))
+        if index >= len(history) - _NEWEST
+        or any(
+            each.created // period != until // period and now - until < span
+            for period, span in _PERIODS_AND_SPANS
+        )
+    ]

@@ -1,0 +1,50 @@
+"""The general way from records to events: any shape or format, and a reason for each refusal."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from streamnb.errors import Refused
+from streamnb.events.documents import Parse, parse_json
+from streamnb.events.mapping import NATIVE, Event, Mapper
+from streamnb.transport.outgoing import Headers
+from streamnb.transport.records import Records
+
+# Marks the events that streamnb writes itself, to which the user's mapping does not apply.
+_NATIVE_HEADER = b"streamnb.native"
+NATIVE_HEADERS = Headers.of([(_NATIVE_HEADER, b"1")])
+
+
+class Read(NamedTuple):
+    """What became of each record, by row."""
+
+    events: dict[int, Event]
+    refusals: dict[int, Refused]
+    nulls: list[int]
+
+
+class EventReader:
+    def __init__(self, mapper: Mapper, parse: Parse = parse_json) -> None:
+        self.mapper = mapper
+        self._parse = parse
+
+    def native_rows(self, records: Records) -> list[int]:
+        rows: list[int] = records.find_header(_NATIVE_HEADER)[:, 1].nonzero()[0].tolist()
+        return rows
+
+    def read(self, records: Records, rows: Iterable[int] | None = None) -> Read:
+        read = Read({}, {}, [])
+        keys, values, offsets = records.keys(), records.values(), records.offsets.tolist()
+        native = set(self.native_rows(records))
+        for row in range(len(records)) if rows is None else rows:
+            value = values[row]
+            if value is None:
+                read.nulls.append(row)
+            elif offsets[row] in records.unreadable:
+                read.refusals[row] = records.unreadable[offsets[row]]
+            else:
+                mapper = NATIVE if row in native else self.mapper
+                try:
+                    read.events[row] = mapper.event(self._parse(value), keys[row])
+                except Refused as refusal:
+                    read.refusals[row] = refusal
+        return read

@@ -1,0 +1,170 @@
+"""The scorer: events in, posteriors out.
+
+Posteriors, dead letters and offsets commit together. Work belongs to the generation of the group in
+which it began: when the generation changes, what is uncommitted is dropped, and the scorer starts
+again from the group's offsets. So a partition's new owner never overlaps with its old one.
+"""
+
+import logging
+import time
+import uuid
+
+from streamnb.service.dead_letters import DeadLetters
+from streamnb.service.follower import Follower
+from streamnb.service.intake import Intake, resume_points
+from streamnb.service.metrics import Metrics
+from streamnb.service.settings import Settings
+from streamnb.service.tally import Tally
+from streamnb.service.topics import Watched, prepare_topics
+from streamnb.transport.ports import Cluster, Member, Offsets, Seat, Writer
+from streamnb.transport.records import Records
+
+_SLICE_SECONDS = 0.05
+_IDLE_SECONDS = 0.1
+# With this many events waiting, nobody gains from frequent commits.
+_BACKLOG, _BACKLOG_STRETCH = 20_000, 5
+log = logging.getLogger(__name__)
+
+
+class Scorer:
+    """A `Loop`. It joins the group only once the follower has a model to serve."""
+
+    name = "scorer"
+
+    def __init__(
+        self, cluster: Cluster, settings: Settings, follower: Follower, metrics: Metrics
+    ) -> None:
+        prepare_topics(cluster, settings, "scorer")
+        cluster.group_offsets(settings.group("scorer"))  # To hear now if the group is denied.
+        self.committed: Offsets = {}
+        self._cluster, self._settings, self._follower, self._metrics = (
+            cluster,
+            settings,
+            follower,
+            metrics,
+        )
+        is_transactional = settings.guarantee == "exactly-once"
+        self._id = f"{settings.group('scorer')}.{uuid.uuid4()}" if is_transactional else None
+        self._writer: Writer | None = cluster.writer(self._id)
+        self._member: Member | None = None
+        self._shift: _Shift | None = None
+        metrics.expect_ready(self.name)
+
+    def step(self) -> float:
+        if self._follower.scoring is None:
+            return _IDLE_SECONDS
+        if self._member is None:
+            self._member = self._cluster.member(
+                self._settings.group("scorer"), self._settings.topics.events
+            )
+        if self._member.must_rejoin():
+            self.finish()  # The old generation may still commit, which saves doing it all again.
+        seat = self._member.seat()
+        if self._shift is not None and seat != self._shift.seat:
+            self._end_shift()
+        if seat is None:
+            return 0.0
+        if self._shift is None:
+            # A new writer settles the last one's transaction, so it must come before the offsets.
+            self._writer = self._writer or self._cluster.writer(self._id)
+            self._shift = _Shift(
+                self._cluster, self._settings, self._member, seat, self._writer, self._metrics
+            )
+            self.committed = self._shift.committed
+        self._shift.step(self._follower)
+        return 0.0
+
+    def reset(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+        self._writer = self._shift = None
+        self._metrics.set_lag(self.name, {})
+
+    def finish(self) -> None:
+        if self._shift is not None:
+            self._shift.commit()
+
+    def close(self) -> None:
+        self.reset()
+        if self._member is not None:
+            self._member.close()
+        self._cluster.close()
+
+    def _end_shift(self) -> None:
+        if self._shift is not None and self._shift.has_work():
+            self.reset()
+        self._shift = None
+
+
+class _Shift:
+    """The work of one generation of the group."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        settings: Settings,
+        member: Member,
+        seat: Seat,
+        writer: Writer,
+        metrics: Metrics,
+    ) -> None:
+        self.seat = seat
+        self._settings, self._member, self._writer, self._metrics = (
+            settings,
+            member,
+            writer,
+            metrics,
+        )
+        names = settings.topics
+        self._topics = Watched(cluster, names.events, names.posteriors, names.dead)
+        self._size_limit = cluster.size_limit(names.posteriors)
+        self._dead = DeadLetters(self._topics[names.dead], cluster.size_limit(names.dead))
+        self.committed = stored = member.committed(seat.partitions)
+        if settings.start_from == "latest":
+            stored = cluster.ends(seat.partitions) | stored
+        skip_lost = settings.on_lost_offsets == "skip"
+        points = resume_points(cluster, seat.partitions, stored, skip_lost=skip_lost)
+        self._intake = Intake(member, points, _SLICE_SECONDS)
+        self._tally = Tally()
+        self._last_commit = 0.0
+        self._interval = settings.commit_interval
+        log.info("scorer: assigned %s", ", ".join(map(str, sorted(points))) or "no partition")
+
+    def has_work(self) -> bool:
+        return self._intake.positions != self.committed
+
+    def step(self, follower: Follower) -> None:
+        def score(records: Records) -> None:
+            assert follower.scoring is not None
+            posteriors, refusals = follower.scoring.score(records, self._size_limit, self._tally)
+            target = self._topics[self._settings.topics.posteriors].beside(records.partition)
+            self._writer.send(target, posteriors)
+            self._dead.add_rows(records, refusals, self._tally)
+
+        self._topics.check_now_and_then()
+        self._intake.fetch(max(self._until_commit(), 0) if self.has_work() else _IDLE_SECONDS)
+        if not self._member.holds(self.seat):
+            return
+        self._intake.process(score)
+        lag = self._intake.lag()
+        stretch = _BACKLOG_STRETCH if sum(lag.values()) > _BACKLOG else 1
+        self._interval = self._settings.commit_interval * stretch
+        if self._until_commit() <= 0 or self._dead.is_full():
+            self.commit()
+            self._metrics.set_lag("scorer", lag)
+
+    def commit(self) -> None:
+        if not self.has_work():
+            return
+        started, positions = time.monotonic(), self._intake.positions
+        offsets = {p: at for p, at in positions.items() if at != self.committed.get(p)}
+        self._topics.check()
+        self._dead.send(self._writer)
+        self._writer.commit(offsets, self.seat)
+        self.committed.update(offsets)
+        self._metrics.committed("scorer", self._tally)
+        self._tally, self._last_commit = Tally(), started
+
+    def _until_commit(self) -> float:
+        """Counted from the last commit, so an event that comes after a lull does not wait."""
+        return self._last_commit + self._interval - time.monotonic()

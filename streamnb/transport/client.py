@@ -1,0 +1,134 @@
+"""kafka-python's settings, and what its errors mean to the service."""
+
+import difflib
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, errors
+
+from streamnb.errors import ServiceError, SettingsError
+from streamnb.transport.ports import Interrupted, Unavailable
+from streamnb.transport.records import Corrupt
+
+# A crashed scorer stalls its partitions until its session ends, and readers of its output until
+# the broker, which looks every 10 seconds, finds its transaction too old.
+_STALL_MS = 8_000
+PATIENCE = 10.0  # Seconds to wait for any one answer.
+
+_DEFAULTS = {
+    "client_id": "streamnb",
+    "bootstrap_timeout_ms": 8_000,
+    "request_timeout_ms": 10_000,
+    "max_block_ms": 10_000,
+    "retry_backoff_ms": 10,  # Slept in full when a transaction closely follows another.
+    "reconnect_backoff_max_ms": 1_000,
+    "metadata_max_age_ms": 5_000,  # How soon new partitions are noticed.
+    "metrics_enabled": False,
+    "session_timeout_ms": _STALL_MS,
+    "transaction_timeout_ms": _STALL_MS,
+    "heartbeat_interval_ms": 500,
+    "max_poll_interval_ms": 60_000,
+    "fetch_max_wait_ms": 100,
+    "fetch_max_bytes": 8 * 1024 * 1024,
+    "max_partition_fetch_bytes": 2 * 1024 * 1024,
+    "max_request_size": 4 * 1024 * 1024,
+}
+_FIXED = {
+    "acks": -1,
+    "allow_auto_create_topics": False,
+    "auto_offset_reset": "none",
+    "enable_auto_commit": False,
+    "enable_idempotence": True,
+    "isolation_level": "read_committed",
+    "max_poll_records": 8,  # Pieces of whole batches.
+}
+_RESERVED = {
+    *_FIXED,
+    *("bootstrap_servers", "group_id", "group_instance_id", "transactional_id"),
+    *("key_serializer", "value_serializer", "key_deserializer", "value_deserializer"),
+    "partition_assignment_strategy",
+}
+_REBALANCED = (errors.CommitFailedError, errors.NoOffsetForPartitionError)
+_KNOWN = (
+    KafkaAdminClient.DEFAULT_CONFIG | KafkaConsumer.DEFAULT_CONFIG | KafkaProducer.DEFAULT_CONFIG
+)
+
+
+class ClientSettings:
+    """The user's `-X` settings, checked, over ours. Their values never appear in a message."""
+
+    def __init__(self, bootstrap: str, overrides: Mapping[str, object]) -> None:
+        self.bootstrap = bootstrap
+        chosen = dict(_checked(key, value) for key, value in overrides.items())
+        self._all = _DEFAULTS | chosen | _FIXED | {"bootstrap_servers": bootstrap.split(",")}
+
+    def open(self, client: Any, **extra: object) -> Any:
+        """A connected client of the given class."""
+        config = {key: value for key, value in self._all.items() if key in client.DEFAULT_CONFIG}
+        _LAST_FAILURE.cause = None
+        with translated():
+            try:
+                return client(**(config | extra))
+            except errors.KafkaTimeoutError:
+                cause = _LAST_FAILURE.cause or "no answer"
+                raise Unavailable(f"cannot connect to {self.bootstrap}: {cause}") from None
+            except (errors.KafkaConfigurationError, ValueError, AssertionError) as error:
+                raise SettingsError(f"Kafka client settings: {error}") from None
+
+
+def _checked(key: str, value: object) -> tuple[str, object]:
+    name = key.replace(".", "_")
+    if name in _RESERVED:
+        raise SettingsError(f"Kafka client setting {key!r} is set by streamnb and cannot change")
+    if name not in _KNOWN:
+        close = difflib.get_close_matches(name, _KNOWN, n=1)
+        hint = f"; did you mean {close[0]!r}?" if close else ""
+        raise SettingsError(f"kafka-python has no setting {key!r}{hint}")
+    if not isinstance(value, str):
+        return name, value
+    if isinstance(_KNOWN[name], bool):
+        if value.lower() not in ("true", "false"):
+            raise SettingsError(f"Kafka client setting {key!r} must be true or false")
+        return name, value.lower() == "true"
+    if isinstance(_KNOWN[name], int | float) or name.endswith("_bytes"):
+        if not value.isdecimal():
+            raise SettingsError(f"Kafka client setting {key!r} must be a whole number")
+        return name, int(value)
+    return name, None if (name, value) == ("compression_type", "none") else value
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    """Sort the library's errors into those to wait out, to retry, and to stop for."""
+    try:
+        yield
+    except (errors.AuthorizationError, errors.SaslAuthenticationFailedError) as error:
+        raise ServiceError(f"Kafka denied access: {error}") from None
+    except (errors.RetriableError, *_REBALANCED) as error:
+        raise Unavailable(str(error)) from error
+    except (errors.KafkaError, Corrupt) as error:
+        raise Interrupted(str(error)) from error
+
+
+class _LastFailure(logging.Handler):
+    """The library reports any failure to connect as a timeout; only its log says why."""
+
+    cause: str | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        arguments = record.args if isinstance(record.args, tuple) else ()
+        if str(record.msg).startswith("Bootstrap connection"):
+            self.cause = next(
+                (str(each) for each in arguments if isinstance(each, Exception)), self.cause
+            )
+
+
+_LAST_FAILURE = _LastFailure()
+# The service logs each interruption once, with its cause. The library would log every retry, and
+# at lower levels its settings, passwords included.
+_library_log = logging.getLogger("kafka")
+_library_log.setLevel(logging.WARNING)
+_library_log.addHandler(_LAST_FAILURE)
+_library_log.propagate = False

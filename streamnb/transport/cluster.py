@@ -1,0 +1,123 @@
+"""A real Kafka cluster: its topics and offsets, and the clients that read and write them."""
+
+import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+from kafka import KafkaAdminClient, TopicPartition, errors
+from kafka.admin import ConfigResource, OffsetSpec
+
+from streamnb.errors import ServiceError, SettingsError
+from streamnb.transport.client import PATIENCE, ClientSettings, translated
+from streamnb.transport.consumer import KafkaMember, KafkaReader
+from streamnb.transport.ports import Offsets, Topic, TopicNeed, Unavailable, Writer
+from streamnb.transport.producer import PlainWriter, TransactionalWriter
+from streamnb.transport.records import Partition
+
+_USUAL_SIZE_LIMIT = 1_000_000
+
+
+class KafkaCluster:
+    def __init__(self, bootstrap: str | None, overrides: Mapping[str, object]) -> None:
+        if not bootstrap:
+            raise SettingsError("no broker is set; pass -b HOST:PORT or set STREAMNB_BOOTSTRAP")
+        self._settings = ClientSettings(bootstrap, overrides)
+        self._admin = self._settings.open(KafkaAdminClient)
+        self._size_limits: dict[str, int] = {}
+
+    def prepare(self, needs: Mapping[str, TopicNeed]) -> None:
+        for name, topic in self._describe(needs).items():
+            if errors.for_code(topic["error_code"]) is errors.UnknownTopicOrPartitionError:
+                self._create(name, needs[name])
+        for name, topic in self._describe(needs).items():
+            allowed = topic["authorized_operations"]
+            # A broker that does not say will refuse the operation itself.
+            if allowed and (denied := set(needs[name].operations) - set(allowed)):
+                raise _denied(name, " and ".join(sorted(denied)))
+
+    def topics(self, *names: str) -> dict[str, Topic]:
+        topics = {}
+        for name, topic in self._describe(names).items():
+            if topic["error_code"]:
+                cause = errors.for_code(topic["error_code"]).__name__
+                raise Unavailable(f"topic {name!r} is not there ({cause})")
+            partitions = tuple(Partition(name, index) for index in range(len(topic["partitions"])))
+            topics[name] = Topic(str(topic["topic_id"]), partitions)
+        return topics
+
+    def config(self, topic: str) -> Mapping[str, str]:
+        with translated():
+            found = self._admin.describe_configs(
+                [ConfigResource("TOPIC", topic)], config_filter="all"
+            )
+        return {name: entry["value"] for name, entry in found["topic"][topic].items()}
+
+    def size_limit(self, topic: str) -> int:
+        if topic not in self._size_limits:
+            stated = int(self.config(topic).get("max.message.bytes", _USUAL_SIZE_LIMIT))
+            self._size_limits[topic] = min(stated, _USUAL_SIZE_LIMIT)
+        return self._size_limits[topic]
+
+    def starts(self, partitions: Collection[Partition]) -> Offsets:
+        return self._offsets(partitions, OffsetSpec.EARLIEST)
+
+    def ends(self, partitions: Collection[Partition]) -> Offsets:
+        return self._offsets(partitions, OffsetSpec.LATEST)
+
+    def offsets_at(self, partitions: Collection[Partition], milliseconds: int) -> Offsets:
+        ends = self.ends(partitions)  # First, or records written in between would be passed over.
+        found = self._offsets(partitions, max(milliseconds, 0))
+        return {each: offset if offset >= 0 else ends[each] for each, offset in found.items()}
+
+    def group_offsets(self, group: str) -> Offsets:
+        with translated():
+            found = self._admin.list_group_offsets(group)[group]
+        return {Partition(*tp): each.offset for tp, each in found.items() if each.offset >= 0}
+
+    def reader(self) -> KafkaReader:
+        return KafkaReader(self._settings)
+
+    def member(self, group: str, topic: str) -> KafkaMember:
+        return KafkaMember(self._settings, group, topic)
+
+    def writer(self, transactional_id: str | None) -> Writer:
+        self._size_limits.clear()  # A limit that was lowered is one reason for a new writer.
+        if transactional_id is None:
+            return PlainWriter(self._settings, self.size_limit)
+        return TransactionalWriter(self._settings, self.size_limit, transactional_id)
+
+    def close(self) -> None:
+        self._admin.close()
+
+    def _describe(self, names: Collection[str]) -> dict[str, Any]:
+        with translated():
+            topics = {topic["name"]: topic for topic in self._admin.describe_topics(list(names))}
+        for name, topic in topics.items():
+            if errors.for_code(topic["error_code"]) is errors.TopicAuthorizationFailedError:
+                raise _denied(name, "DESCRIBE")
+        return topics
+
+    def _create(self, name: str, need: TopicNeed) -> None:
+        layout = {"num_partitions": need.partitions, "configs": dict(need.config)}
+        try:
+            with suppress(errors.TopicAlreadyExistsError):
+                self._admin.create_topics({name: layout})
+        except errors.KafkaError as error:
+            raise ServiceError(
+                f"topic {name!r} does not exist and cannot be made ({type(error).__name__}); "
+                "make it beforehand"
+            ) from None
+        deadline = time.monotonic() + PATIENCE
+        while self._describe([name])[name]["error_code"] and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def _offsets(self, partitions: Collection[Partition], which: int) -> Offsets:
+        wanted = {TopicPartition(*partition): which for partition in partitions}
+        with translated():
+            found = self._admin.list_partition_offsets(wanted, "read_committed")
+        return {Partition(*tp): each.offset for tp, each in found.items()}
+
+
+def _denied(topic: str, operation: str) -> ServiceError:
+    return ServiceError(f"Kafka denied access: {operation} on topic {topic!r} is not permitted")

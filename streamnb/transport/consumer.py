@@ -1,0 +1,87 @@
+"""Readers and group members on kafka-python's consumer."""
+
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+from kafka import KafkaConsumer, TopicPartition, errors
+from kafka.structs import MemberState
+
+from streamnb.transport import seam
+from streamnb.transport.client import PATIENCE, ClientSettings, translated
+from streamnb.transport.ports import Offsets, Seat
+from streamnb.transport.producer import to_commit
+from streamnb.transport.records import Partition, Records
+
+
+class KafkaReader:
+    def __init__(self, settings: ClientSettings, **extra: object) -> None:
+        self._consumer = settings.open(KafkaConsumer, **extra)
+        seam.fetch_whole_batches(self._consumer)
+
+    def seek(self, positions: Offsets) -> None:
+        with translated():
+            self._consumer.assign([TopicPartition(*partition) for partition in positions])
+            self._move(positions)
+
+    def hold(self, partitions: Collection[Partition]) -> None:
+        held = {TopicPartition(*partition) for partition in partitions}
+        self._consumer.resume(*(self._consumer.paused() - held))
+        self._consumer.pause(*held)
+
+    def poll(self, timeout: float) -> list[Records]:
+        with translated():
+            polled = self._consumer.poll(timeout_ms=timeout * 1000)
+            if polled:
+                seam.prefetch(self._consumer)
+        return [piece for pieces in polled.values() for piece in pieces]
+
+    def ends(self) -> Offsets:
+        ends = {Partition(*tp): self._consumer.highwater(tp) for tp in self._consumer.assignment()}
+        return {partition: end for partition, end in ends.items() if end is not None}
+
+    def close(self) -> None:
+        with suppress(errors.KafkaError):
+            self._consumer.close(autocommit=False, timeout_ms=2_000)
+
+    def _move(self, positions: Offsets) -> None:
+        for partition, offset in positions.items():
+            self._consumer.seek(TopicPartition(*partition), offset)
+
+
+class KafkaMember(KafkaReader):
+    def __init__(self, settings: ClientSettings, group: str, topic: str) -> None:
+        # A lone partition goes to the member whose id sorts first. With the time in the id that is
+        # the oldest, so a standby that joins does not unseat the leader.
+        super().__init__(settings, group_id=group, client_id=f"{group}-{time.time_ns()}")
+        self._consumer.subscribe([topic])
+
+    def seek(self, positions: Offsets) -> None:
+        self._move(positions)
+
+    def seat(self) -> Seat | None:
+        # A join that completes between two calls is thrown away, so call again at once on None.
+        with translated():
+            has_joined = seam.join_group(self._consumer, seconds=1)
+        ticket = self._consumer.group_metadata()
+        # Outside a stable group the generation may be -1, which the broker does not fence.
+        if not has_joined or ticket.state != MemberState.STABLE or ticket.generation_id < 0:
+            return None
+        partitions = frozenset(Partition(*tp) for tp in self._consumer.assignment())
+        return Seat(partitions, ticket, self._commit)
+
+    def holds(self, seat: Seat) -> bool:
+        return bool(self._consumer.group_metadata() == seat.ticket)
+
+    def must_rejoin(self) -> bool:
+        return seam.must_rejoin(self._consumer)
+
+    def committed(self, partitions: Collection[Partition]) -> Offsets:
+        wanted = [TopicPartition(*partition) for partition in partitions]
+        with translated():
+            found = seam.committed(self._consumer, wanted, PATIENCE)
+        return {Partition(*tp): each.offset for tp, each in found.items() if each.offset >= 0}
+
+    def _commit(self, offsets: Offsets) -> None:
+        with translated():
+            self._consumer.commit(to_commit(offsets), timeout_ms=PATIENCE * 1000)

@@ -1,0 +1,130 @@
+"""What the service needs from Kafka. `cluster.py` provides it for real and `memory.py` in process.
+
+Any call may raise `Interrupted`, after which the caller drops its uncommitted work and starts again
+from what is committed, or any other `ServiceError`, which ends the process.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Literal, NamedTuple, Protocol
+
+from streamnb.errors import ServiceError
+from streamnb.transport.outgoing import Outgoing
+from streamnb.transport.records import Partition, Records
+
+Offsets = dict[Partition, int]
+Operation = Literal["READ", "WRITE", "DESCRIBE_CONFIGS"]
+
+
+class Interrupted(ServiceError):
+    """Work failed in a way that starting again may cure. It counts against a limit."""
+
+
+class Unavailable(Interrupted):
+    """Something is down or moving, which is no fault of the work. It is waited out."""
+
+
+class TopicNeed(NamedTuple):
+    """What a role does with a topic, and how to make the topic if it is missing."""
+
+    operations: tuple[Operation, ...]
+    partitions: int = 1
+    config: Mapping[str, str] = {}
+
+
+class Topic(NamedTuple):
+    """`id` changes when a topic is deleted and made again."""
+
+    id: str
+    partitions: tuple[Partition, ...]
+
+    def beside(self, source: Partition) -> Partition:
+        """Where output from `source` goes, so that it keeps its order."""
+        return self.partitions[source.number % len(self.partitions)]
+
+
+class Seat(NamedTuple):
+    """A place in one generation of a group. The broker refuses offsets sent with an old `ticket`.
+
+    `commit` stores the group's offsets outside any transaction.
+    """
+
+    partitions: frozenset[Partition]
+    ticket: object
+    commit: Callable[[Offsets], None]
+
+
+class Reader(Protocol):
+    """Reads committed records."""
+
+    def seek(self, positions: Offsets) -> None:
+        """Read just these partitions, from these offsets."""
+
+    def hold(self, partitions: Collection[Partition]) -> None:
+        """Fetch nothing from these partitions for now, and resume all the others."""
+
+    def poll(self, timeout: float) -> list[Records]: ...
+
+    def ends(self) -> Offsets:
+        """Each partition's end when it was last fetched, open transactions included."""
+
+    def close(self) -> None: ...
+
+
+class Member(Reader, Protocol):
+    """A reader in a consumer group. Records count only if the seat is the same after the poll."""
+
+    def seat(self) -> Seat | None:
+        """Take part in any rebalance, for up to a second. None while it lasts."""
+
+    def holds(self, seat: Seat) -> bool:
+        """Whether `seat` is still this member's, as far as it knows. Does no I/O."""
+
+    def must_rejoin(self) -> bool:
+        """Whether the next call of `seat` will start a new generation."""
+
+    def committed(self, partitions: Collection[Partition]) -> Offsets:
+        """The group's offsets, once no transaction is pending on them."""
+
+
+class Writer(Protocol):
+    """Writes in one transaction after another. Never use one again after an error."""
+
+    def send(self, partition: Partition, records: Outgoing) -> None: ...
+
+    def commit(self, offsets: Offsets, seat: Seat | None) -> Offsets:
+        """Commit what was sent, and the group's offsets. Returns the last offsets written."""
+
+    def close(self) -> None:
+        """Abandon whatever is not committed."""
+
+
+class Cluster(Protocol):
+    def prepare(self, needs: Mapping[str, TopicNeed]) -> None:
+        """Make the topics that are missing, and check the permissions."""
+
+    def topics(self, *names: str) -> dict[str, Topic]: ...
+
+    def config(self, topic: str) -> Mapping[str, str]:
+        """A topic's settings; empty without the permission to see them."""
+
+    def size_limit(self, topic: str) -> int:
+        """The largest batch to write to a topic, in bytes."""
+
+    def starts(self, partitions: Collection[Partition]) -> Offsets: ...
+
+    def ends(self, partitions: Collection[Partition]) -> Offsets:
+        """The offsets up to which every transaction is decided."""
+
+    def offsets_at(self, partitions: Collection[Partition], milliseconds: int) -> Offsets:
+        """The first offsets with a timestamp this late, or else the ends."""
+
+    def group_offsets(self, group: str) -> Offsets: ...
+
+    def reader(self) -> Reader: ...
+
+    def member(self, group: str, topic: str) -> Member: ...
+
+    def writer(self, transactional_id: str | None) -> Writer:
+        """Fences the last writer of the same id. Without an id, what is sent is final at once."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,93 @@
+"""Transactions on kafka-python's producer. The order of a commit is written here, once."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from kafka import KafkaProducer, OffsetAndMetadata, TopicPartition, errors
+
+from streamnb.transport import seam
+from streamnb.transport.client import PATIENCE, ClientSettings, translated
+from streamnb.transport.outgoing import Batch, BatchBuilder, Outgoing
+from streamnb.transport.ports import Offsets, Seat
+from streamnb.transport.records import Partition
+
+
+class _Writer:
+    def __init__(
+        self, settings: ClientSettings, size_limit: Callable[[str], int], **extra: object
+    ) -> None:
+        self._producer = settings.open(KafkaProducer, **extra)
+        self._size_limit = size_limit
+        self._builders: dict[Partition, BatchBuilder] = {}
+        self._sent: list[tuple[Partition, Callable[[float], int]]] = []
+        seam.send_whole_batches(self._producer)
+
+    def send(self, partition: Partition, records: Outgoing) -> None:
+        with translated():
+            if partition not in self._builders:
+                self._producer.partitions_for(partition.topic)  # So the sender knows the leader.
+                self._builders[partition] = BatchBuilder(self._size_limit(partition.topic))
+            self._dispatch(partition, self._builders[partition].add(records))
+
+    def close(self) -> None:
+        seam.discard(self._producer)
+
+    def _dispatch(self, partition: Partition, batches: list[Batch]) -> None:
+        for batch in batches:
+            self._sent.append((partition, seam.send_batch(self._producer, partition, batch)))
+
+    def _confirm_sends(self) -> Offsets:
+        """The library lets a transaction commit although one of its batches has failed."""
+        for partition, builder in self._builders.items():
+            self._dispatch(partition, builder.flush())
+        sent, self._sent = self._sent, []
+        deadline = time.monotonic() + PATIENCE
+        return {partition: confirm(deadline - time.monotonic()) for partition, confirm in sent}
+
+
+class TransactionalWriter(_Writer):
+    def __init__(
+        self, settings: ClientSettings, size_limit: Callable[[str], int], transactional_id: str
+    ) -> None:
+        super().__init__(settings, size_limit, transactional_id=transactional_id)
+        try:
+            with translated():
+                self._producer.init_transactions()
+                self._producer.begin_transaction()  # The broker hears of it at the first write.
+        except BaseException:
+            super().close()
+            raise
+
+    def commit(self, offsets: Offsets, seat: Seat | None) -> Offsets:
+        with translated():
+            written = self._confirm_sends()
+            if seat is not None:
+                seam.send_offsets(self._producer, to_commit(offsets), seat.ticket, PATIENCE)
+            seam.commit(self._producer, PATIENCE)
+            self._producer.begin_transaction()
+        return written
+
+    def close(self) -> None:
+        # Only a courtesy to readers, who would otherwise wait for the transaction to time out.
+        with suppress(errors.KafkaError):
+            seam.abort(self._producer, seconds=1)
+        super().close()
+
+
+class PlainWriter(_Writer):
+    """At least once: offsets follow the output, so a crash between the two repeats work."""
+
+    def commit(self, offsets: Offsets, seat: Seat | None) -> Offsets:
+        with translated():
+            written = self._confirm_sends()
+            if seat is not None and offsets:
+                seat.commit(offsets)
+        return written
+
+
+def to_commit(offsets: Offsets) -> dict[object, object]:
+    return {
+        TopicPartition(*partition): OffsetAndMetadata(offset, "", -1)
+        for partition, offset in offsets.items()
+    }
