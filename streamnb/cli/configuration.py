@@ -118,7 +118,7 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _from_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
-    found = {
+    found: dict[str, Any] = {
         name: _from_text(name, value) if isinstance(value, str) else value
         for name, value in flags.items()
         if value is not None

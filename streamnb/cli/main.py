@@ -4,8 +4,10 @@ import sys
 
 import click
 
+from streamnb.cli.broker import broker
+from streamnb.cli.process import report_failure
+from streamnb.cli.run import run
 from streamnb.errors import ServiceError, StreamNBError
-from streamnb.terminal import printable
 
 _FAILED, _BAD_INPUT = 1, 2
 
@@ -16,11 +18,15 @@ def streamnb() -> None:
     """A streaming naive Bayes classifier: learn from one Kafka topic, score another."""
 
 
+streamnb.add_command(broker)
+streamnb.add_command(run)
+
+
 def main() -> None:
     try:
         streamnb(prog_name="streamnb")
     except (StreamNBError, OSError) as error:
-        click.echo(f"streamnb: {printable(error)}", err=True)
+        report_failure(error)
         is_bad_path = isinstance(error, OSError) and error.filename is not None
         has_failed = isinstance(error, ServiceError | OSError) and not is_bad_path
         sys.exit(_FAILED if has_failed else _BAD_INPUT)

@@ -3,6 +3,7 @@
 import json
 import logging
 import signal
+import sys
 import threading
 from datetime import UTC, datetime
 
@@ -35,10 +36,13 @@ def start_logging(log_format: str = "plain", level: int = logging.INFO) -> None:
     logger.setLevel(level)
 
 
-def logs_json() -> logging.Logger | None:
-    """The logger, if every line on stderr has to be JSON."""
+def report_failure(error: Exception) -> None:
+    """The process's last line, which is JSON too if the others were."""
     logger = logging.getLogger("streamnb")
-    return logger if any(isinstance(each.formatter, _Json) for each in logger.handlers) else None
+    if any(isinstance(handler.formatter, _Json) for handler in logger.handlers):
+        logger.error("%s", error)
+    else:
+        print(f"streamnb: {printable(error)}", file=sys.stderr)
 
 
 def interrupt_on_signals() -> None:

@@ -172,7 +172,7 @@ def _pick_numbers(packed: Bytes, tokens: Ints, rows: Floats) -> None:
 @kernel
 def _token(packed: Bytes, at: int) -> tuple[int, int]:
     """Where a token ends, and how many values it holds: https://msgpack.org's table of formats."""
-    kind = np.int64(packed[at])
+    kind: Any = np.int64(packed[at])
     if 0xA0 <= kind < 0xC0:
         return at + 1 + (kind & 0x1F), 0
     if 0x80 <= kind < 0xA0:

@@ -18,7 +18,7 @@ def event_reader(settings: Settings, mapping: FieldMap | None = None) -> EventRe
 
 
 def loops_for(settings: Settings, connect: Callable[[], Cluster], metrics: Metrics) -> list[Loop]:
-    """Each loop gets its own connection; the learner and the scorer meet only on the model topic."""
+    """Each loop has its own connection; learner and scorer meet only on the model topic."""
     loops: list[Loop] = []
     if settings.role != "scorer":
         loops.append(Learner(connect(), settings, event_reader(settings), metrics))

@@ -152,7 +152,7 @@ class _Bounded:
 
 
 class _Latency(Collector):
-    """The library's histogram takes one observation per call, which would cost more than scoring."""
+    """The library's histogram takes one observation per call, which costs more than scoring."""
 
     def __init__(self) -> None:
         self._state = np.zeros(len(_LATENCY_BUCKETS), np.int64), 0.0

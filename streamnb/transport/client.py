@@ -50,7 +50,6 @@ _RESERVED = {
     *("key_serializer", "value_serializer", "key_deserializer", "value_deserializer"),
     "partition_assignment_strategy",
 }
-_REBALANCED = (errors.CommitFailedError, errors.NoOffsetForPartitionError)
 _KNOWN = (
     KafkaAdminClient.DEFAULT_CONFIG | KafkaConsumer.DEFAULT_CONFIG | KafkaProducer.DEFAULT_CONFIG
 )
@@ -106,7 +105,7 @@ def translated() -> Iterator[None]:
         yield
     except (errors.AuthorizationError, errors.SaslAuthenticationFailedError) as error:
         raise ServiceError(f"Kafka denied access: {error}") from None
-    except (errors.RetriableError, *_REBALANCED) as error:
+    except (errors.RetriableError, errors.CommitFailedError) as error:
         raise Unavailable(str(error)) from error
     except (errors.KafkaError, Corrupt) as error:
         raise Interrupted(str(error)) from error

@@ -1,7 +1,7 @@
 """A real Kafka cluster: its topics and offsets, and the clients that read and write them."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ from streamnb.transport.producer import PlainWriter, TransactionalWriter
 from streamnb.transport.records import Partition
 
 _USUAL_SIZE_LIMIT = 1_000_000
+_ELECTION_SECONDS = 5.0
 
 
 class KafkaCluster:
@@ -47,10 +48,8 @@ class KafkaCluster:
         return topics
 
     def config(self, topic: str) -> Mapping[str, str]:
-        with translated():
-            found = self._admin.describe_configs(
-                [ConfigResource("TOPIC", topic)], config_filter="all"
-            )
+        resources = [ConfigResource("TOPIC", topic)]
+        found = _ask(lambda: self._admin.describe_configs(resources, config_filter="all"))
         return {name: entry["value"] for name, entry in found["topic"][topic].items()}
 
     def size_limit(self, topic: str) -> int:
@@ -71,8 +70,7 @@ class KafkaCluster:
         return {each: offset if offset >= 0 else ends[each] for each, offset in found.items()}
 
     def group_offsets(self, group: str) -> Offsets:
-        with translated():
-            found = self._admin.list_group_offsets(group)[group]
+        found = _ask(lambda: self._admin.list_group_offsets(group))[group]
         return {Partition(*tp): each.offset for tp, each in found.items() if each.offset >= 0}
 
     def reader(self) -> KafkaReader:
@@ -91,8 +89,8 @@ class KafkaCluster:
         self._admin.close()
 
     def _describe(self, names: Collection[str]) -> dict[str, Any]:
-        with translated():
-            topics = {topic["name"]: topic for topic in self._admin.describe_topics(list(names))}
+        found = _ask(lambda: self._admin.describe_topics(list(names)))
+        topics = {topic["name"]: topic for topic in found}
         for name, topic in topics.items():
             if errors.for_code(topic["error_code"]) is errors.TopicAuthorizationFailedError:
                 raise _denied(name, "DESCRIBE")
@@ -114,9 +112,21 @@ class KafkaCluster:
 
     def _offsets(self, partitions: Collection[Partition], which: int) -> Offsets:
         wanted = {TopicPartition(*partition): which for partition in partitions}
-        with translated():
-            found = self._admin.list_partition_offsets(wanted, "read_committed")
+        found = _ask(lambda: self._admin.list_partition_offsets(wanted, "read_committed"))
         return {Partition(*tp): each.offset for tp, each in found.items()}
+
+
+def _ask(question: Callable[[], Any]) -> Any:
+    """The admin client does not ask again while a leader or a coordinator is being chosen."""
+    deadline = time.monotonic() + _ELECTION_SECONDS
+    while True:
+        try:
+            with translated():
+                return question()
+        except Unavailable:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
 
 
 def _denied(topic: str, operation: str) -> ServiceError:

@@ -30,11 +30,12 @@ class KafkaReader:
         self._consumer.pause(*held)
 
     def poll(self, timeout: float) -> list[Records]:
-        with translated():
-            polled = self._consumer.poll(timeout_ms=timeout * 1000)
-            if polled:
+        # A partition has no position if a rebalance within this poll has only just assigned it.
+        with translated(), suppress(errors.NoOffsetForPartitionError):
+            if polled := self._consumer.poll(timeout_ms=timeout * 1000):
                 seam.prefetch(self._consumer)
-        return [piece for pieces in polled.values() for piece in pieces]
+                return [piece for pieces in polled.values() for piece in pieces]
+        return []
 
     def ends(self) -> Offsets:
         ends = {Partition(*tp): self._consumer.highwater(tp) for tp in self._consumer.assignment()}
@@ -55,6 +56,8 @@ class KafkaMember(KafkaReader):
         # the oldest, so a standby that joins does not unseat the leader.
         super().__init__(settings, group_id=group, client_id=f"{group}-{time.time_ns()}")
         self._consumer.subscribe([topic])
+        with translated():
+            self._consumer.partitions_for_topic(topic)  # Or the first generation assigns nothing.
 
     def seek(self, positions: Offsets) -> None:
         self._move(positions)

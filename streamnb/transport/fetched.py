@@ -1,7 +1,7 @@
 """A fetch response's bytes to committed records: checksums, markers, aborts and compression."""
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import cramjam
 import numpy as np
@@ -99,7 +99,7 @@ class Fetched:
         if self._scratch is None:
             self._scratch = np.empty(MAX_BATCH_BYTES, np.uint8)  # Only touched pages cost memory.
         try:
-            return self._scratch[: _DECOMPRESS[codec](body, self._scratch)].tobytes()
+            return self._scratch[: _DECOMPRESS[codec](body, self._scratch.data)].tobytes()
         except (cramjam.DecompressionError, KeyError):
             return None
 
@@ -122,7 +122,7 @@ class Fetched:
         return Records(self._partition, data, table, last + 1, {last: refusal})
 
 
-def _unsnappy(body: memoryview, output: Bytes) -> int:
+def _unsnappy(body: memoryview, output: memoryview) -> int:
     """Java's client frames its Snappy blocks; librdkafka sends one bare block."""
     if body[: len(_XERIAL_MAGIC)] != _XERIAL_MAGIC:
         return int(cramjam.snappy.decompress_raw_into(body, output))
@@ -134,7 +134,7 @@ def _unsnappy(body: memoryview, output: Bytes) -> int:
     return size
 
 
-_DECOMPRESS = {
+_DECOMPRESS: dict[int, Callable[[memoryview, memoryview], int]] = {
     1: cramjam.gzip.decompress_into,
     2: _unsnappy,
     3: cramjam.lz4.decompress_into,
