@@ -15,6 +15,7 @@ from streamnb.model import descent
 from streamnb.model.batch import Batch, draws
 from streamnb.model.densities import Densities
 from streamnb.model.descent import CHANNELS, Frozen, Memory, Scratch, Weights
+from streamnb.model.limits import MAX_CLASSES
 from streamnb.model.statistics import Statistics, grown
 
 KNOTS = 64
@@ -67,7 +68,7 @@ class Calibration:
             np.zeros((0, 0), np.int16),
             np.zeros((0, 0)),
         )
-        self.frozen = _nothing_frozen(np.zeros(0, np.int64))
+        self.frozen = _nothing_frozen(np.full(MAX_CLASSES, ESTABLISHED))
 
     def learn(self, batch: Batch) -> int:
         """Step on the first rows of `batch`, up to when `refresh` is due; returns how many."""
@@ -101,15 +102,16 @@ class Calibration:
         progress["frozen_at"] = events
         progress["due"] = events + max(int(interval), descent.SOONEST)
         progress["mean_weight"] = statistics.mean_weight
-        seen = statistics.tallies["seen"].astype(np.int64)
-        seen = seen[: np.flatnonzero(seen)[-1] + 1]
+        # Classes yet to come have a place too, or the first of them would wait out the interval.
+        seen, counts = np.zeros(MAX_CLASSES, np.int64), statistics.tallies["seen"][:MAX_CLASSES]
+        seen[: len(counts)] = counts
         patience = np.maximum(seen // 2, ESTABLISHED)
         classes = np.flatnonzero(seen >= ESTABLISHED)
         if len(classes) < 2:
             self.frozen = _nothing_frozen(patience)
             return
         densities = Densities(statistics, classes)
-        progress["rate"] = descent.RATE / math.sqrt(densities.breadth)
+        progress["rate"] = 1.0 / math.sqrt(densities.breadth)
         self.frozen = _freeze(densities, classes, patience)
 
     def trust(self, densities: Densities, classes: Ints) -> Trust:
@@ -146,7 +148,7 @@ class Calibration:
 
 def _initial(densities: Densities) -> Floats:
     """Features overlap, so the more there are, the less each is trusted at first."""
-    return densities.families.shares * min(1.0, 1.5 / math.sqrt(densities.breadth))
+    return np.asarray(densities.families.shares / math.sqrt(densities.breadth))
 
 
 def _nothing_frozen(patience: Ints) -> Frozen:

@@ -17,16 +17,19 @@ from streamnb._jit import Flags, Floats, Ints, Record, Records, helper, loop
 from streamnb.model.batch import Batch
 
 CHANNELS = 4
-RATE = 0.2
+# Step sizes. Those of a feature's weights are divided by the root of the number of features. A
+# class's own weights move less than the shared ones, but for the slope, which has no shared one.
+SHARED_RATE = 0.2
+OWN_RATES = (0.1, 0.1, 0.1, 0.6)
 BIAS_RATE = 0.2
-TEMPERATURE_RATE = 0.05
+TEMPERATURE_RATE = 0.15
 # AdaGrad's sums stop here, so that steps never shrink to nothing.
 MOST_SQUARES = 1000.0
 # A class's weights are left alone when its probability is this close to right.
 NEGLIGIBLE = 1e-3
 # A run of one label is a burst, and teaches the weights nothing, once it is this long and its
 # log probability under the prior this low.
-BURST_LENGTH = 32
+BURST_LENGTH = 64
 BURST_SURPRISE = -14.0
 # The tables are due early when a class has grown by half, but never sooner than this.
 SOONEST = 8
@@ -175,14 +178,14 @@ def _descend(frozen: Frozen, weights: Weights, scratch: Scratch, length: int, ra
             if cell >= 0 and abs(error) > NEGLIGIBLE:
                 evidence, own = scratch.evidence[entry, place], weights.own[np.uint64(cell)]
                 for channel in range(CHANNELS):
-                    _nudge(own[channel], error * evidence[channel], rate)
+                    _nudge(own[channel], error * evidence[channel], rate * OWN_RATES[channel])
                 first += error * evidence[0]
                 second += error * evidence[1]
                 third += error * evidence[2]
         shared = weights.shared[feature]
-        _nudge(shared[0], first, rate)
-        _nudge(shared[1], second, rate)
-        _nudge(shared[2], third, rate)
+        _nudge(shared[0], first, rate * SHARED_RATE)
+        _nudge(shared[1], second, rate * SHARED_RATE)
+        _nudge(shared[2], third, rate * SHARED_RATE)
 
 
 @helper
@@ -266,10 +269,9 @@ def learn(
         slot = events if events < slots else int(draws[row, 1] * min(events + 1.0, horizon))
         if slot < slots:
             _remember(memory, batch, row, slot)
-        if label < len(frozen.patience):
-            frozen.patience[label] -= 1
-            if frozen.patience[label] <= 0:
-                progress.due = min(progress.due, progress.frozen_at + SOONEST)
+        frozen.patience[label] -= 1
+        if frozen.patience[label] <= 0:
+            progress.due = min(progress.due, progress.frozen_at + SOONEST)
         if events + 1 >= progress.due:
             return row + 1
     return len(batch.classes)

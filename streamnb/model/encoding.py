@@ -79,7 +79,7 @@ def encode(
         and len(events.columns) == len(features)
         and _in_range(events.matrix)
     ):
-        return np.require(events.matrix, np.float64, "CW"), {}
+        return np.require(events.matrix, np.float64, ["C", "A", "W"]), {}
     matrix = np.full((len(events), len(features)), np.nan)
     refusals: Refusals = {}
     for place, feature in enumerate(features):

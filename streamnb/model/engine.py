@@ -18,6 +18,7 @@ from streamnb.model.intake import Lesson, prepare
 from streamnb.model.options import Options
 from streamnb.model.predictor import Predictor
 from streamnb.model.state import State
+from streamnb.model.tables import TablePredictor
 
 # Mappings are encoded this many at a time, as each may bring names that widen the matrix.
 ROWS_AT_ONCE = 1024
@@ -85,7 +86,7 @@ class Engine:
             densities = Densities(statistics, classes)
             trust = calibration.trust(densities, classes) if calibration else fixed_trust(densities)
             self._exact = Predictor(names, vocabulary.features, densities, trust)
-        return self._exact
+        return self._exact if exact else TablePredictor(self._exact)
 
     def summary(self) -> summary.Summary:
         vocabulary, statistics, _ = self._state.parts()

@@ -39,9 +39,8 @@ def events(table: Any) -> Events:
 
 def column(name: str, values: Any, length: int) -> Column:
     """One value for each of `length` events."""
-    listed = isinstance(values, list | tuple)
-    found: Column = values if listed else np.asarray(values)
-    shape = (len(values),) if listed else np.shape(found)
+    found: Column = values if isinstance(values, list | tuple) else np.asarray(values)
+    shape = found.shape if isinstance(found, np.ndarray) else (len(found),)
     if shape != (length,):
         raise Refused(
             "bad_shape", f"{name} must have one value for each of {length} rows, got shape {shape}"

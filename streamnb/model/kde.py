@@ -133,7 +133,7 @@ def _log_sum(values: Floats, weights: Floats, value: float, width: float, shape:
         )
         offset = 0.5 * (nearest / width) ** 2
         if offset > 1e12:  # Rounding would swamp the other terms.
-            return -offset
+            return -float(offset)
         reach = width * math.sqrt(2.0 * (offset + REACH))
     else:
         offset, reach = 0.0, width * (1.0 + EDGE if shape == BOX else 1.0 - EDGE)

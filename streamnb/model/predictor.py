@@ -141,7 +141,7 @@ class Predictor:
         """Kernels check no bounds, and compile again for every other layout."""
         if rows.ndim != 2 or rows.shape[1] != len(self.features):
             raise ValueError(f"expected rows of {len(self.features)} features, got {rows.shape}")
-        return np.require(rows, np.float64, "CW")
+        return np.require(rows, np.float64, ["C", "A", "W"])
 
 
 @loop

@@ -6,7 +6,7 @@ a result or a saved model.
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,7 +45,7 @@ def grown(array: _Array, *shape: int, fill: int = 0) -> _Array:
     if fill:
         roomier.fill(fill)
     roomier[tuple(map(slice, array.shape))] = array
-    return roomier
+    return cast(_Array, roomier)
 
 
 class Families:

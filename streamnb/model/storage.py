@@ -24,7 +24,7 @@ from streamnb.model import integrity, reservoir
 from streamnb.model.calibration import Calibration
 from streamnb.model.descent import CHANNELS, Frozen, Memory, Weights
 from streamnb.model.integrity import require
-from streamnb.model.limits import MAX_MODEL_BYTES, MAX_SUPPORT
+from streamnb.model.limits import MAX_CLASSES, MAX_MODEL_BYTES, MAX_SUPPORT
 from streamnb.model.options import Family, Options
 from streamnb.model.state import State
 from streamnb.model.statistics import Statistics
@@ -216,7 +216,7 @@ def _read_calibration(reader: _Reader, calibration: Calibration, statistics: Sta
     calibration.frozen = Frozen(
         active,
         take("frozen.log_prior", frozen.log_prior, len(active)),
-        take("frozen.patience", frozen.patience),
+        take("frozen.patience", frozen.patience, MAX_CLASSES),
         take("frozen.starts", frozen.starts, len(categorical) + 1),
         categorical,
         take("frozen.initial", frozen.initial, len(categorical), CHANNELS),
