@@ -41,6 +41,8 @@ class Metrics:
             "lag_records", "Input offsets not yet read.", "role", "topic", "partition"
         )
         self._active = self._gauge("active", "1 on the leader, 0 on a standby.", "role")
+        self._readiness = self._gauge("ready", "1 once the role passes /readyz.", "role")
+        self._idle = self._gauge("step_age_seconds", "Time since a loop finished a step.", "role")
         self._version = self._gauge("model_version", "The version published or served.", "role")
         self._age = self._gauge("model_age_seconds", "Time since that version was made.", "role")
         self._size = self._gauge("model_bytes", "The size of the last snapshot.", "role")
@@ -96,7 +98,7 @@ class Metrics:
     def set_active(self, role: str, is_active: bool) -> None:
         """A standby reports nothing else, so that no alert fires on what it knew as leader."""
         self._active.labels(role).set(is_active)
-        self._ready.setdefault(role, False)
+        self.expect_ready(role)
         if is_active:
             return
         self.set_lag(role, {})
@@ -107,7 +109,10 @@ class Metrics:
             gauge.clear()
 
     def progressed(self, loop: str) -> None:
+        is_first = loop not in self._progress
         self._progress[loop] = time.monotonic()
+        if is_first:
+            self._idle.labels(loop).set_function(lambda: time.monotonic() - self._progress[loop])
 
     def stalled(self) -> list[str]:
         """The loops that have not completed a step for a while."""
@@ -118,6 +123,7 @@ class Metrics:
 
     def expect_ready(self, role: str) -> None:
         self._ready.setdefault(role, False)
+        self._readiness.labels(role).set_function(lambda: self._ready[role])
 
     def ready(self, role: str) -> None:
         self._ready[role] = True

@@ -1,0 +1,281 @@
+# promtool test rules deploy/prometheus/alerts.test.yml
+#
+# Series have one value a minute. Each check lists every alert that fires at that time, so it also
+# shows that the others stay quiet.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+tests:
+  - name: flipped labels, then a rollback
+    interval: 1m
+    input_series:
+      - &up {series: 'up{job="streamnb"}', values: 1x300}
+      - series: streamnb_log_loss{job="streamnb", predictor="model"}
+        values: 0.2x9 3x2 0.2x9
+      - series: streamnb_log_loss{job="streamnb", predictor="prior"}
+        values: 0.69x30
+    promql_expr_test:
+      - expr: &firing count by (alertname, role, feature) (ALERTS{alertstate="firing"})
+        eval_time: 9m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="StreamNBModelWorseThanPrior"}', value: 1}
+      - {expr: *firing, eval_time: 13m, exp_samples: []}
+
+  - name: one model is not compared with another's prior
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_log_loss{job="streamnb", predictor="model"}
+        values: 0.9x10
+      - series: streamnb_log_loss{job="streamnb", predictor="prior"}
+        values: 1.1x10
+      - series: streamnb_log_loss{job="streamnb-other", predictor="model"}
+        values: 0.1x10
+      - series: streamnb_log_loss{job="streamnb-other", predictor="prior"}
+        values: 0.3x10
+    promql_expr_test:
+      - {expr: *firing, eval_time: 10m, exp_samples: []}
+
+  - name: a model that gets worse but still beats the prior
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_log_loss{job="streamnb", predictor="model"}
+        values: 0.2x119 0.55x40
+      - series: streamnb_log_loss{job="streamnb", predictor="prior"}
+        values: 0.69x160
+    promql_expr_test:
+      - {expr: *firing, eval_time: 119m, exp_samples: []}
+      - expr: *firing
+        eval_time: 140m
+        exp_samples:
+          - {labels: '{alertname="StreamNBModelQualityDropped"}', value: 1}
+
+  - name: lasting overconfidence
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_calibration_error{job="streamnb", predictor="model"}
+        values: 0.03x39 0.15x40
+      - series: streamnb_calibration_error{job="streamnb", predictor="prior"}
+        values: 0.2x80
+    promql_expr_test:
+      - {expr: *firing, eval_time: 65m, exp_samples: []}
+      - expr: *firing
+        eval_time: 71m
+        exp_samples:
+          - {labels: '{alertname="StreamNBModelMiscalibrated"}', value: 1}
+
+  - name: a renamed field beside one that is always sparse
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_records_total{job="streamnb", role="scorer", outcome="scored"}
+        values: 0+1000x90
+      - series: streamnb_missing_values_total{job="streamnb", feature="amount"}
+        values: 0x59 0+1000x30
+      - series: streamnb_missing_values_total{job="streamnb", feature="coupon"}
+        values: 0+900x90
+    promql_expr_test:
+      - {expr: *firing, eval_time: 59m, exp_samples: []}
+      - expr: *firing
+        eval_time: 72m
+        exp_samples:
+          - {labels: '{alertname="StreamNBFeatureWentMissing", feature="amount"}', value: 1}
+
+  - name: labels stop arriving
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_model_age_seconds{job="streamnb", role="learner"}
+        values: 85800+60x30
+      - series: streamnb_learning_paused{job="streamnb", role="learner"}
+        values: 0x30
+    promql_expr_test:
+      - {expr: *firing, eval_time: 20m, exp_samples: []}
+      - expr: *firing
+        eval_time: 27m
+        exp_samples:
+          - {labels: '{alertname="StreamNBModelStale"}', value: 1}
+
+  - name: a forgotten pause explains the old model and the backlog
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_learning_paused{job="streamnb", role="learner"}
+        values: 1x250
+      - series: streamnb_model_age_seconds{job="streamnb", role="learner"}
+        values: 90000+60x250
+      - series: streamnb_lag_records{job="streamnb", role="learner"}
+        values: 5000+5000x250
+    promql_expr_test:
+      - {expr: *firing, eval_time: 239m, exp_samples: []}
+      - expr: *firing
+        eval_time: 241m
+        exp_samples:
+          - {labels: '{alertname="StreamNBLearningPaused"}', value: 1}
+
+  - name: one scorer trails by a version, and another sticks
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_model_version{job="streamnb", role="learner"}
+        values: 100+60x30
+      - series: streamnb_model_version{job="streamnb", role="scorer", instance="a"}
+        values: 99+60x30
+      - series: streamnb_model_version{job="streamnb", role="scorer", instance="b"}
+        values: 99+60x9 639x20
+    promql_expr_test:
+      - {expr: *firing, eval_time: 12m, exp_samples: []}
+      - expr: *firing
+        eval_time: 18m
+        exp_samples:
+          - {labels: '{alertname="StreamNBScorerOnOldModel", role="scorer"}', value: 1}
+
+  - name: one scorer is never ready, and then the other goes
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_ready{job="streamnb", role="scorer", instance="a"}
+        values: 0x30
+      - series: streamnb_ready{job="streamnb", role="scorer", instance="b"}
+        values: 1x9 stale
+    promql_expr_test:
+      - {expr: *firing, eval_time: 12m, exp_samples: []}
+      - expr: *firing
+        eval_time: 14m
+        exp_samples:
+          - {labels: '{alertname="StreamNBNoScorer"}', value: 1}
+
+  - name: a learner hands over, and the only joiner goes
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_active{job="streamnb", role="learner", instance="a"}
+        values: 1x9 stale
+      - series: streamnb_active{job="streamnb", role="learner", instance="b"}
+        values: 0x10 1x20
+      - series: streamnb_active{job="streamnb", role="joiner", instance="c"}
+        values: 1x9 stale
+    promql_expr_test:
+      - {expr: *firing, eval_time: 14m, exp_samples: []}
+      - expr: *firing
+        eval_time: 16m
+        exp_samples:
+          - {labels: '{alertname="StreamNBNoLeader", role="joiner"}', value: 1}
+
+  - name: a restart, and later a process that stays down
+    interval: 1m
+    input_series:
+      - series: up{job="streamnb", instance="a"}
+        values: 1 1 0 0 1x5 0x10
+      - series: up{job="other"}
+        values: 0x20
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+      - expr: *firing
+        eval_time: 16m
+        exp_samples:
+          - {labels: '{alertname="StreamNBDown"}', value: 1}
+
+  - name: nothing is scraped
+    interval: 1m
+    input_series:
+      - series: up{job="other"}
+        values: 1x10
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="StreamNBDown"}', value: 1}
+
+  - name: a loop hangs
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_step_age_seconds{job="streamnb", role="scorer"}
+        values: 0.1x9 60+60x10
+    promql_expr_test:
+      - {expr: *firing, eval_time: 11m, exp_samples: []}
+      - expr: *firing
+        eval_time: 14m
+        exp_samples:
+          - {labels: '{alertname="StreamNBStalled", role="scorer"}', value: 1}
+
+  - name: a rebalance, and later an outage
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_interruptions_total{job="streamnb", role="scorer"}
+        values: 0 0 3x12 3+50x10
+    promql_expr_test:
+      - {expr: *firing, eval_time: 8m, exp_samples: []}
+      - expr: *firing
+        eval_time: 22m
+        exp_samples:
+          - {labels: '{alertname="StreamNBInterrupted", role="scorer"}', value: 1}
+
+  - name: a few bad events, and then many
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_records_total{job="streamnb", role="scorer", outcome="scored"}
+        values: 0+1000x50
+      - series: streamnb_records_total{job="streamnb", role="scorer", outcome="dead_lettered", reason="bad_json"}
+        values: 0+2x19 40+100x30
+    promql_expr_test:
+      - {expr: *firing, eval_time: 25m, exp_samples: []}
+      - expr: *firing
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{alertname="StreamNBDeadLetters", role="scorer"}', value: 1}
+
+  - name: the same backlog is seconds of a scorer's work and an hour of the learner's
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_lag_records{job="streamnb", role="scorer"}
+        values: 60000x20
+      - series: streamnb_records_total{job="streamnb", role="scorer", outcome="scored"}
+        values: 0+600000x20
+      - series: streamnb_lag_records{job="streamnb", role="learner"}
+        values: 60000x20
+      - series: streamnb_records_total{job="streamnb", role="learner", outcome="learned"}
+        values: 0+1000x20
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="StreamNBLagging", role="learner"}', value: 1}
+
+  - name: a backlog that nothing has ever been taken from
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_lag_records{job="streamnb", role="joiner"}
+        values: 60000x20
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="StreamNBLagging", role="joiner"}', value: 1}
+
+  - name: a tenth of the events become slow
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_latency_seconds_bucket{job="streamnb", le="5.0"}
+        values: 0+1000x19 20000+900x20
+      - series: streamnb_latency_seconds_bucket{job="streamnb", le="10.0"}
+        values: 0+1000x40
+      - series: streamnb_latency_seconds_bucket{job="streamnb", le="+Inf"}
+        values: 0+1000x40
+    promql_expr_test:
+      - {expr: *firing, eval_time: 19m, exp_samples: []}
+      - expr: *firing
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{alertname="StreamNBSlow"}', value: 1}

@@ -1,0 +1,168 @@
+# Each alert has a runbook in docs/alerts.md and cases in alerts.test.yml.
+#
+# Processes with the same `namespace` (if any) and `job` are taken to share one model, so give each
+# streamnb name a scrape job of its own, with a name that starts with "streamnb".
+groups:
+  - name: streamnb-model
+    rules:
+      # 0 is a perfect model, and 1 is no better than guessing by class frequency.
+      - record: job:streamnb_log_loss:ratio_to_prior
+        expr: |
+          max by (namespace, job) (streamnb_log_loss{predictor="model"})
+          / max by (namespace, job) (streamnb_log_loss{predictor="prior"})
+
+      - record: job_feature:streamnb_missing_values:share5m
+        expr: |
+          sum by (namespace, job, feature) (rate(streamnb_missing_values_total[5m]))
+          / on (namespace, job) group_left ()
+          (sum by (namespace, job) (rate(streamnb_records_total{outcome="scored"}[5m])) > 0)
+
+      # The wait is short because the learner adapts to bad labels, which then look fine.
+      - alert: StreamNBModelWorseThanPrior
+        expr: job:streamnb_log_loss:ratio_to_prior > 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The model predicts recent labels worse than the class frequencies do.
+          runbook: docs/alerts.md#streamnbmodelworsethanprior
+
+      - alert: StreamNBModelQualityDropped
+        expr: |
+          avg_over_time(job:streamnb_log_loss:ratio_to_prior[15m])
+          - avg_over_time(job:streamnb_log_loss:ratio_to_prior[1d]) > 0.2
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Log loss is well above its level of the last day.
+          runbook: docs/alerts.md#streamnbmodelqualitydropped
+
+      - alert: StreamNBModelMiscalibrated
+        expr: max by (namespace, job) (streamnb_calibration_error{predictor="model"}) > 0.1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Confidence and accuracy are more than 10 points apart.
+          runbook: docs/alerts.md#streamnbmodelmiscalibrated
+
+      # Against the feature's own past, since some features are always sparse.
+      - alert: StreamNBFeatureWentMissing
+        expr: |
+          job_feature:streamnb_missing_values:share5m
+          - avg_over_time(job_feature:streamnb_missing_values:share5m[1d]) > 0.3
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A feature is missing from far more events than usual.
+          runbook: docs/alerts.md#streamnbfeaturewentmissing
+
+      - alert: StreamNBModelStale
+        expr: |
+          min by (namespace, job) (streamnb_model_age_seconds{role="learner"}) > 86400
+          unless on (namespace, job) streamnb_learning_paused == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Nothing has been learned for a day.
+          runbook: docs/alerts.md#streamnbmodelstale
+
+      - alert: StreamNBLearningPaused
+        expr: max by (namespace, job) (streamnb_learning_paused) == 1
+        for: 4h
+        labels: {severity: warning}
+        annotations:
+          summary: Learning has been paused for 4 hours.
+          runbook: docs/alerts.md#streamnblearningpaused
+
+      - alert: StreamNBScorerOnOldModel
+        expr: |
+          streamnb_model_version{role="scorer"}
+          < on (namespace, job) group_left
+          max by (namespace, job) (streamnb_model_version{role="learner"} offset 2m)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A scorer is not picking up new versions, and would miss a rollback too.
+          runbook: docs/alerts.md#streamnbscoreronoldmodel
+
+  - name: streamnb-service
+    rules:
+      # A role is expected if it was seen in the last day, since a pod that is gone has no `up`.
+      - alert: StreamNBNoScorer
+        expr: |
+          group by (namespace, job) (last_over_time(streamnb_ready{role="scorer"}[1d]))
+          unless on (namespace, job) streamnb_ready{role="scorer"} == 1
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: No scorer is ready, so no event is being scored.
+          runbook: docs/alerts.md#streamnbnoscorer
+
+      - alert: StreamNBNoLeader
+        expr: |
+          group by (namespace, job, role) (last_over_time(streamnb_active[1d]))
+          unless on (namespace, job, role) streamnb_active == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No {{ $labels.role }} is active.
+          runbook: docs/alerts.md#streamnbnoleader
+
+      - alert: StreamNBDown
+        expr: up{job=~"streamnb.*"} == 0 or absent(up{job=~"streamnb.*"})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Prometheus cannot reach a streamnb process.
+          runbook: docs/alerts.md#streamnbdown
+
+      - alert: StreamNBStalled
+        expr: streamnb_step_age_seconds > 60
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The {{ $labels.role }} has stopped making progress.
+          runbook: docs/alerts.md#streamnbstalled
+
+      - alert: StreamNBInterrupted
+        expr: rate(streamnb_interruptions_total[2m]) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The {{ $labels.role }} keeps dropping its work and starting again.
+          runbook: docs/alerts.md#streamnbinterrupted
+
+      - alert: StreamNBDeadLetters
+        expr: |
+          sum by (namespace, job, role) (rate(streamnb_records_total{outcome="dead_lettered"}[5m]))
+          / sum by (namespace, job, role) (rate(streamnb_records_total[5m])) > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.role }} refuses {{ $value | humanizePercentage }} of its records.
+          runbook: docs/alerts.md#streamnbdeadletters
+
+      # A backlog is measured in minutes of work, so that one threshold suits any rate.
+      - alert: StreamNBLagging
+        expr: |
+          sum by (namespace, job, role) (streamnb_lag_records) > 1000
+          unless (
+            sum by (namespace, job, role) (streamnb_lag_records)
+            < 120 * sum by (namespace, job, role) (rate(streamnb_records_total[5m]))
+          )
+          unless on (namespace, job, role) streamnb_learning_paused == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.role }} is more than 2 minutes of work behind.
+          runbook: docs/alerts.md#streamnblagging
+
+      - alert: StreamNBSlow
+        expr: |
+          histogram_quantile(
+            0.99, sum by (namespace, job, le) (rate(streamnb_latency_seconds_bucket[5m]))
+          ) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: More than 1% of events wait over 5 seconds for their posterior.
+          runbook: docs/alerts.md#streamnbslow
