@@ -29,13 +29,15 @@ class _Classifier:
     def predict_proba_one(self, x: Mapping[str, object]) -> dict[str, float]:
         """The posterior of each class for one event."""
         predictor = self._predictor()
-        posteriors = predictor.posteriors(_row(predictor, x))[0].tolist()
+        posteriors = predictor.posteriors(predictor.encode_one(frames.event(x)))[0].tolist()
         return dict(zip(predictor.classes, posteriors, strict=True))
 
     def predict_one(self, x: Mapping[str, object]) -> str:
         """The most probable class, or with `costs` the one of least expected cost."""
         predictor = self._predictor()
-        choice: int = predictor.decide(predictor.posteriors(_row(predictor, x)))[0]
+        choice: int = predictor.decide(predictor.posteriors(predictor.encode_one(frames.event(x))))[
+            0
+        ]
         return predictor.classes[choice]
 
     def predict_proba_many(self, X: Any) -> Floats:
@@ -55,7 +57,7 @@ class _Classifier:
         `bias` and the values of `features`, largest first, add up to the log-odds between the two.
         """
         predictor = self._predictor()
-        return predictor.explain(_row(predictor, x))[0]
+        return predictor.explain(predictor.encode_one(frames.event(x)))[0]
 
 
 class NaiveBayes(_Classifier):
@@ -176,13 +178,6 @@ class CompiledNaiveBayes(_Classifier):
 
     def _predictor(self) -> Predictor:
         return self._tables
-
-
-def _row(predictor: Predictor, x: Mapping[str, object]) -> Floats:
-    rows, refusals = predictor.encode([frames.event(x)])
-    if refusals:
-        raise refusals[0]
-    return rows
 
 
 def _rows(predictor: Predictor, events: Events) -> Floats:

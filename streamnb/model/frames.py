@@ -11,7 +11,7 @@ from streamnb.model.values import shown
 
 
 def event(x: Any) -> Mapping[str, object]:
-    if isinstance(x, Mapping):
+    if isinstance(x, (dict, Mapping)):  # The first is much the quicker test.
         return x
     if hasattr(x, "to_dict"):  # A row of a data frame.
         return dict(x.to_dict())

@@ -5,7 +5,7 @@ lists them, and `tables` stores them.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from streamnb.model.columns import Events
 from streamnb.model.densities import Densities
 from streamnb.model.encoding import Feature, Refusals, encode, encode_column
 from streamnb.model.intake import empty_rows
+from streamnb.model.limits import MAX_MAGNITUDE
 
 # Terms (values times classes) computed at once, which keeps the working set in cache.
 BLOCK = 2**15
@@ -36,6 +37,10 @@ class Predictor:
         self.schema = tuple(features)
         self.features = tuple(feature.name for feature in features)
         self.categorical = tuple(feature.family == "categorical" for feature in features)
+        # Within its limit a float stands for itself, which a category never does.
+        self._readers = [
+            (f.name, -1.0 if f.family == "categorical" else MAX_MAGNITUDE, f) for f in features
+        ]
         self.densities = densities
         self.trust = trust
         self.prior: Floats = np.exp(densities.log_prior)
@@ -60,14 +65,20 @@ class Predictor:
         if refusals:
             rows[list(refusals)] = np.nan
         if empty := empty_rows(rows):
-            unusable = Refused(
-                "no_features",
-                f"the event has no value for any of the {len(self.features)} known features: "
-                + ", ".join(map(rules.shown, self.features[:20]))
-                + (", ..." if len(self.features) > 20 else ""),
-            )
-            refusals = dict.fromkeys(empty, unusable) | refusals
+            refusals = dict.fromkeys(empty, self._unusable()) | refusals
         return rows, refusals
+
+    def encode_one(self, event: Mapping[str, object]) -> Floats:
+        """`encode` for one event, without the fixed cost of bulk work; raises its refusal."""
+        codes = [
+            value
+            if type(value := event.get(name)) is float and -limit <= value <= limit
+            else feature.code(value)
+            for name, limit, feature in self._readers
+        ]
+        if math.isnan(codes[0]) and all(map(math.isnan, codes)):
+            raise self._unusable()
+        return np.array([codes])
 
     def category_codes(self, feature: int, values: Sequence[object]) -> Floats:
         """One column as `encode` would code it; raises the first refusal."""
@@ -137,11 +148,19 @@ class Predictor:
             for row, (first, other) in enumerate(zip(best.tolist(), second.tolist(), strict=True))
         ]
 
+    def _unusable(self) -> Refused:
+        return Refused(
+            "no_features",
+            f"the event has no value for any of the {len(self.features)} known features: "
+            + ", ".join(map(rules.shown, self.features[:20]))
+            + (", ..." if len(self.features) > 20 else ""),
+        )
+
     def _checked(self, rows: Floats) -> Floats:
         """Kernels check no bounds, and compile again for every other layout."""
         if rows.ndim != 2 or rows.shape[1] != len(self.features):
             raise ValueError(f"expected rows of {len(self.features)} features, got {rows.shape}")
-        return np.require(rows, np.float64, ["C", "A", "W"])
+        return rows if rows.flags.carray and rows.dtype == np.float64 else rows.astype(float, "C")
 
 
 @loop
