@@ -7,6 +7,8 @@ import click
 from streamnb.cli.broker import broker
 from streamnb.cli.process import report_failure
 from streamnb.cli.run import run
+from streamnb.cli.score import score
+from streamnb.cli.train import train
 from streamnb.errors import ServiceError, StreamNBError
 
 _FAILED, _BAD_INPUT = 1, 2
@@ -20,6 +22,8 @@ def streamnb() -> None:
 
 streamnb.add_command(broker)
 streamnb.add_command(run)
+streamnb.add_command(score)
+streamnb.add_command(train)
 
 
 def main() -> None:

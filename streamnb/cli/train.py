@@ -1,0 +1,52 @@
+"""`streamnb train`: a model file from a file of labelled events."""
+
+from pathlib import Path
+
+import click
+
+from streamnb.cli.configuration import MODEL, with_settings
+from streamnb.cli.file_options import EVENTS_FILE, with_file_options
+from streamnb.cli.outputs import output_file
+from streamnb.cli.progress import progress_bar
+from streamnb.events.files.options import FileOptions
+from streamnb.service.settings import Settings
+from streamnb.terminal import printable
+
+
+@click.command()
+@click.argument("file", type=EVENTS_FILE)
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="MODEL",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The model file to write.",
+)
+@with_file_options
+@with_settings(*MODEL)
+def train(file: str, output: Path, file_options: FileOptions, settings: Settings) -> None:
+    """Learn a model from a CSV, TSV, JSON Lines or Parquet file."""
+    from streamnb.events.files.reader import read_events
+    from streamnb.model.engine import Engine
+
+    output = output_file(output, "--output", made_from=file)
+    engine, rows = Engine(settings.options), 0
+    with progress_bar("Learning") as progress:
+        for chunk in read_events(
+            file,
+            file_options,
+            settings.mapping,
+            labelled=True,
+            progress=progress,
+            families=engine.options.features,
+        ):
+            chunk.raise_first(engine.learn(chunk.features, chunk.labels, chunk.weights))
+            rows += len(chunk)
+    categorical = engine.predictor(exact=True).categorical
+    engine.save(output)
+    click.echo(
+        f"Learned {rows:,} events of {len(engine.classes):,} classes, with "
+        f"{categorical.count(False):,} numeric and {categorical.count(True):,} categorical "
+        f"features, into {printable(output)}"
+    )

@@ -1,0 +1,134 @@
+"""CSV and its relatives as rows of text. DuckDB decodes them and finds the dialect.
+
+DuckDB passes over blank lines without a word, and reads on past a quote that is never closed. So
+the file's lines are counted beside it: each row gets its line, and every line must end up in a row.
+"""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import duckdb
+
+from streamnb.errors import InputError
+from streamnb.events.files.chunk import Origin, rows_per_chunk
+from streamnb.events.files.options import FileOptions
+from streamnb.events.files.source import Source
+
+_LINE_BREAK = re.compile(r"\r\n|\r|\n")
+# Read beyond the table's width, so that a row with too many cells shows.
+_SPARE_COLUMNS = 4
+_LENIENT = {
+    "header": False,
+    "null_padding": True,
+    "strict_mode": False,  # Strict mode refuses a file with two kinds of line end.
+    "parallel": False,
+    "comment": "",
+    "hive_partitioning": False,
+    "buffer_size": 2**22,
+}
+
+
+class Row(NamedTuple):
+    line: int
+    cells: Sequence[str]
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    width: int
+
+
+def sniff(db: duckdb.DuckDBPyConnection, source: Source, options: FileOptions) -> Dialect:
+    given = {"delim": options.delimiter} if options.delimiter else {}
+    query = "SELECT Delimiter, len(Columns) FROM sniff_csv"
+    # Told of quotes, the lenient sniffer finds commas in "a";"b".
+    sniffing = {"quote": "", "all_varchar": True, "ignore_errors": True}
+    try:
+        _execute(db, query, source, options, **sniffing, **given)
+        [(delimiter, width)] = db.fetchall()
+    except duckdb.Error as error:
+        raise _explained(error, source.origin, options) from None
+    return Dialect(delimiter, width)
+
+
+def read_rows(
+    db: duckdb.DuckDBPyConnection, source: Source, options: FileOptions, dialect: Dialect
+) -> Iterator[Row]:
+    """Every row that is not blank, with as many cells as it has."""
+    width = dialect.width + _SPARE_COLUMNS
+    text = io.TextIOWrapper(source.stream, options.encoding, errors="replace")  # type: ignore[type-var]
+    lines = islice(enumerate(text, 1), options.skip, None)
+    filled = (each for each in lines if each[1] not in ("\n", "\ufeff\n", "\ufeff"))
+    try:
+        _execute(
+            db,
+            "SELECT * FROM read_csv",
+            source,
+            options,
+            auto_detect=False,
+            columns={f"c{number}": "VARCHAR" for number in range(width)},
+            delim=dialect.delimiter,
+            quote='"',
+            escape='"',
+            # No cell can be this, so that an empty cell is "" and only an absent one is None.
+            nullstr="\n",
+            allow_quoted_nulls=False,
+        )
+        while rows := db.fetchmany(rows_per_chunk(width)):
+            for row, (line, first) in zip(rows, filled, strict=False):
+                cells = row[: row.index(None)] if row[-1] is None else row
+                if '"' in first and (breaks := len(_LINE_BREAK.findall(" ".join(cells)))):
+                    record = [first, *(more for _, more in islice(lines, breaks))]
+                    _check_quotes(record, dialect, source.origin, line)
+                if len(cells) == width and "".join(first.split(dialect.delimiter)[width:]).strip():
+                    raise source.origin.error(line, "this row has more cells than the others")
+                if "".join(cells).strip():
+                    yield Row(line, cells)
+    except duckdb.Error as error:
+        raise _explained(error, source.origin, options) from None
+    for line, rest in filled:
+        if rest.strip():
+            raise source.origin.error(line, "the file cannot be read as a table from here on")
+    text.detach()
+
+
+def _execute(
+    db: duckdb.DuckDBPyConnection, query: str, source: Source, options: FileOptions, **more: object
+) -> None:
+    compression = "gzip" if source.is_gzipped else "none"
+    given = {"compression": compression, "encoding": options.encoding, "skip": options.skip or 0}
+    arguments = _LENIENT | given | more
+    named = ", ".join(f"{name} = ?" for name in arguments)
+    db.execute(f"{query}(?, {named})", [source.pattern, *arguments.values()])
+
+
+def _check_quotes(record: list[str], dialect: Dialect, origin: Origin, line: int) -> None:
+    """A row of several lines is either a quoted line break or other rows swallowed."""
+    reader = csv.reader(record, delimiter=dialect.delimiter, skipinitialspace=True, strict=True)
+    try:
+        next(reader)
+    except csv.Error:
+        raise origin.error(
+            line, 'a quote opens here and is not closed; write a quote inside a cell as ""'
+        ) from None
+
+
+def _explained(error: duckdb.Error, origin: Origin, options: FileOptions) -> InputError:
+    message = str(error)
+    found = re.search(r"Error on Line: ([0-9]+)", message)
+    line = int(found[1]) if found else None
+    if re.search(r"not \S+ encoded", message):
+        return origin.error(
+            line,
+            f"the text is not {options.encoding.upper()}; give its --encoding "
+            "(utf-8, utf-16 or latin-1), or save the file as UTF-8",
+        )
+    if "sniffing" in message:
+        return origin.error(None, "no table can be made out; give --delimiter, or --skip a title")
+    if "line size" in message:
+        return origin.error(line, "the row is longer than 2 MB; look for a quote left open")
+    return origin.error(line, message.splitlines()[0])

@@ -1,0 +1,93 @@
+"""An open file or pipe: what format it holds, and how far it has been read."""
+
+import glob
+import gzip
+import io
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, cast
+
+import duckdb
+
+from streamnb.events.files.chunk import Origin
+
+_GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
+_WORKBOOKS_AND_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+@dataclass
+class Source:
+    origin: Origin
+    format: Literal["delimited", "json", "parquet"]
+    stream: io.BufferedIOBase  # Decompressed.
+    # The file that `stream` reads. Only JSON Lines can be read from a pipe, which has none.
+    path: Path | None
+    stored: io.BufferedReader
+
+    @property
+    def is_gzipped(self) -> bool:
+        return self.stream is not self.stored
+
+    @property
+    def pattern(self) -> str:
+        """The path for DuckDB, which would take `[`, `*`, `~` or `s3:` as more than a name."""
+        assert self.path is not None
+        return glob.escape(str(self.path.resolve()))
+
+    def fraction_read(self) -> float | None:
+        if self.path is None:
+            return None
+        return self.stored.tell() / max(self.path.stat().st_size, 1)
+
+
+@contextmanager
+def opened(path: str | Path, encoding: str) -> Iterator[Source]:
+    """The content tells the format, whatever the file is called. `-` is standard input."""
+    is_stdin = str(path) == "-"
+    origin = Origin("standard input" if is_stdin else str(path))
+    with ExitStack() as stack:
+        if is_stdin:
+            stored = cast(io.BufferedReader, sys.stdin.buffer)
+        else:
+            stored = stack.enter_context(Path(path).open("rb"))
+        is_gzipped = stored.peek().startswith(_GZIP)
+        stream = stack.enter_context(gzip.GzipFile(fileobj=stored)) if is_gzipped else stored
+        start = stream.peek(64)
+        if start.startswith(_WORKBOOKS_AND_ARCHIVES):
+            raise origin.error(None, "this is a workbook or a zip archive; save the table as CSV")
+        file = None if is_stdin or not Path(path).is_file() else Path(path)
+        source = Source(origin, _format(start, encoding), stream, file, stored)
+        if source.format != "json" and (not file or (is_gzipped and source.format == "parquet")):
+            # DuckDB goes back and forth in a file.
+            copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="streamnb-"))) / "in"
+            with copy.open("wb") as target:
+                shutil.copyfileobj(stream, target)
+            stored = stack.enter_context(copy.open("rb"))
+            source = Source(origin, source.format, stored, copy, stored)
+        yield source
+
+
+def database() -> duckdb.DuckDBPyConnection:
+    """A DuckDB that fetches nothing, writes nothing, and leaves the other cores alone."""
+    connection = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "temp_directory": "",
+            "threads": 1,
+        }
+    )
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+def _format(start: bytes, encoding: str) -> Literal["delimited", "json", "parquet"]:
+    if start.startswith(_PARQUET):
+        return "parquet"
+    text = "".join(start.decode(encoding, "ignore").removeprefix("\ufeff").split())
+    return "json" if text.startswith(("{", "[{")) else "delimited"
