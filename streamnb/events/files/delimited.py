@@ -70,6 +70,7 @@ def read_rows(
             source,
             options,
             auto_detect=False,
+            skip=options.skip or 0,
             columns={f"c{number}": "VARCHAR" for number in range(width)},
             delim=dialect.delimiter,
             quote='"',
@@ -100,7 +101,7 @@ def _execute(
     db: duckdb.DuckDBPyConnection, query: str, source: Source, options: FileOptions, **more: object
 ) -> None:
     compression = "gzip" if source.is_gzipped else "none"
-    given = {"compression": compression, "encoding": options.encoding, "skip": options.skip or 0}
+    given = {"compression": compression, "encoding": options.encoding}
     arguments = _LENIENT | given | more
     named = ", ".join(f"{name} = ?" for name in arguments)
     db.execute(f"{query}(?, {named})", [source.pattern, *arguments.values()])
