@@ -5,9 +5,14 @@ import sys
 import click
 
 from streamnb.cli.broker import broker
+from streamnb.cli.check import check
+from streamnb.cli.control import learning, model
+from streamnb.cli.demo import demo
 from streamnb.cli.process import report_failure
-from streamnb.cli.run import run
+from streamnb.cli.run import join, run
 from streamnb.cli.score import score
+from streamnb.cli.send import send
+from streamnb.cli.status import status
 from streamnb.cli.train import train
 from streamnb.errors import ServiceError, StreamNBError
 
@@ -21,8 +26,15 @@ def streamnb() -> None:
 
 
 streamnb.add_command(broker)
+streamnb.add_command(check)
+streamnb.add_command(demo)
+streamnb.add_command(join)
+streamnb.add_command(learning)
+streamnb.add_command(model)
 streamnb.add_command(run)
 streamnb.add_command(score)
+streamnb.add_command(send)
+streamnb.add_command(status)
 streamnb.add_command(train)
 
 

@@ -34,6 +34,20 @@ def run(settings: Settings) -> None:
     _serve(settings, loops)
 
 
+@click.command()
+@with_settings(*KAFKA, "window", "grace", "default_label", "state_dir", *_SERVICE)
+def join(settings: Settings) -> None:
+    """Join NAME.events with their late NAME.labels into NAME.labelled."""
+
+    def loops(metrics: "Metrics") -> Sequence["Loop"]:
+        from streamnb.service.assembly import event_reader
+        from streamnb.service.join.joiner import Joiner
+
+        return [Joiner(connect(settings), settings, event_reader(settings), metrics)]
+
+    _serve(settings, loops)
+
+
 def _serve(settings: Settings, make_loops: Callable[["Metrics"], Sequence["Loop"]]) -> None:
     interrupt_on_signals()
     start_logging(settings.log_format)

@@ -74,7 +74,7 @@ def parse_path(text: str) -> Path:
     return tuple(path)
 
 
-def _find(node: Any, path: Path) -> Any:
+def find(node: Any, path: Path) -> Any:
     """What is at `path`, or None where the event has nothing there."""
     for step in path:
         if isinstance(node, dict):
@@ -119,12 +119,12 @@ class Mapper:
     def event(self, document: object, key: bytes | None = None) -> Event:
         if not isinstance(document, dict):
             raise Refused("bad_shape", f"an event must be an object, got {values.shown(document)}")
-        passed = {name: _find(document, path) for name, path in self.passthrough.items()}
+        passed = {name: find(document, path) for name, path in self.passthrough.items()}
         return Event(
-            id=key_id(key) if self.id is None else _checked_id(_find(document, self.id)),
+            id=key_id(key) if self.id is None else checked_id(find(document, self.id)),
             features=self._features(document),
-            label=self.alias(_find(document, self._label)),
-            weight=_find(document, self._weight),
+            label=self.alias(find(document, self._label)),
+            weight=find(document, self._weight),
             fields=passed or None,
         )
 
@@ -135,8 +135,8 @@ class Mapper:
 
     def _features(self, document: dict[str, object]) -> Mapping[str, object]:
         if self._listed is not None:
-            return {name: _find(document, path) for name, path in self._listed.items()}
-        features = _find(document, self._holder)
+            return {name: find(document, path) for name, path in self._listed.items()}
+        features = find(document, self._holder)
         if not isinstance(features, dict):
             raise Refused(
                 "bad_shape",
@@ -162,7 +162,7 @@ def key_id(key: bytes | None) -> str | None:
         ) from None
 
 
-def _checked_id(value: object) -> Id | None:
+def checked_id(value: object) -> Id | None:
     if value is None or (isinstance(value, Id) and not isinstance(value, bool)):
         return value
     raise Refused("bad_id", f"the id must be text or a number, got {values.shown(value)}")

@@ -25,7 +25,10 @@ class Read(NamedTuple):
 class EventReader:
     def __init__(self, mapper: Mapper, parse: Parse = parse_json) -> None:
         self.mapper = mapper
-        self._parse = parse
+        self.parse = parse
+
+    def event(self, value: bytes, key: bytes | None, *, is_native: bool) -> Event:
+        return (NATIVE if is_native else self.mapper).event(self.parse(value), key)
 
     def native_rows(self, records: Records) -> list[int]:
         rows: list[int] = records.find_header(_NATIVE_HEADER)[:, 1].nonzero()[0].tolist()
@@ -42,9 +45,8 @@ class EventReader:
             elif offsets[row] in records.unreadable:
                 read.refusals[row] = records.unreadable[offsets[row]]
             else:
-                mapper = NATIVE if row in native else self.mapper
                 try:
-                    read.events[row] = mapper.event(self._parse(value), keys[row])
+                    read.events[row] = self.event(value, keys[row], is_native=row in native)
                 except Refused as refusal:
                     read.refusals[row] = refusal
         return read

@@ -37,14 +37,17 @@ class KafkaCluster:
             if allowed and (denied := set(needs[name].operations) - set(allowed)):
                 raise _denied(name, " and ".join(sorted(denied)))
 
+    def existing(self, *names: str) -> dict[str, Topic]:
+        found = _ask(lambda: self._admin.describe_topics(list(names)))
+        return {topic["name"]: _topic(topic) for topic in found if not topic["error_code"]}
+
     def topics(self, *names: str) -> dict[str, Topic]:
         topics = {}
         for name, topic in self._describe(names).items():
             if topic["error_code"]:
                 cause = errors.for_code(topic["error_code"]).__name__
                 raise Unavailable(f"topic {name!r} is not there ({cause})")
-            partitions = tuple(Partition(name, index) for index in range(len(topic["partitions"])))
-            topics[name] = Topic(str(topic["topic_id"]), partitions)
+            topics[name] = _topic(topic)
         return topics
 
     def config(self, topic: str) -> Mapping[str, str]:
@@ -127,6 +130,13 @@ def _ask(question: Callable[[], Any]) -> Any:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.1)
+
+
+def _topic(described: Any) -> Topic:
+    numbers = range(len(described["partitions"]))
+    return Topic(
+        str(described["topic_id"]), tuple(Partition(described["name"], n) for n in numbers)
+    )
 
 
 def _denied(topic: str, operation: str) -> ServiceError:

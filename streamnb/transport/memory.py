@@ -67,6 +67,9 @@ class MemoryCluster:
                 self._topics[name] = Topic(uuid.uuid4().hex, partitions), needs[name].config
                 self.logs.update({partition: _Log() for partition in partitions})
 
+    def existing(self, *names: str) -> dict[str, Topic]:
+        return self.topics(*self._topics.keys() & names)
+
     def topics(self, *names: str) -> dict[str, Topic]:
         for name in set(names) - self._topics.keys():
             raise Unavailable(f"topic {name!r} is not there")

@@ -102,6 +102,9 @@ class Cluster(Protocol):
     def prepare(self, needs: Mapping[str, TopicNeed]) -> None:
         """Make the topics that are missing, and check the permissions."""
 
+    def existing(self, *names: str) -> dict[str, Topic]:
+        """Those of the topics that exist and may be seen."""
+
     def topics(self, *names: str) -> dict[str, Topic]: ...
 
     def config(self, topic: str) -> Mapping[str, str]:

@@ -1,0 +1,65 @@
+"""`streamnb check`."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import click
+
+from streamnb.cli import screen
+from streamnb.cli.configuration import KAFKA, MODEL, with_settings
+from streamnb.cli.connection import connect
+from streamnb.errors import ServiceError
+from streamnb.service.settings import Settings
+
+if TYPE_CHECKING:
+    from streamnb.service.checking import Findings
+
+
+@click.command()
+@with_settings(*KAFKA, "model", *MODEL)
+@click.option(
+    "--limit",
+    type=click.IntRange(1),
+    default=1000,
+    show_default=True,
+    help="About how many of each topic's latest records to try.",
+)
+@screen.as_json
+def check(settings: Settings, limit: int, as_json: bool) -> None:
+    """Try the settings on live records, committing nothing. Exits 1 if any would be refused."""
+    from streamnb.service.assembly import event_reader
+    from streamnb.service.checking import Checker
+
+    with closing(connect(settings)) as cluster:
+        report = Checker(cluster, settings, event_reader(settings)).check(limit)
+    if as_json:
+        screen.say_json({"topics": report})
+    else:
+        for findings in report:
+            for line in _lines(findings):
+                screen.say(line)
+    if not any(findings.records for findings in report):
+        raise ServiceError("there are no records to try; check --name and the topics' names")
+    if refused := sum(each.records for findings in report for each in findings.refused.values()):
+        raise ServiceError(f"{refused} of the records would be refused")
+
+
+def _lines(findings: "Findings") -> Iterator[str]:
+    if not findings.exists:
+        yield f"{findings.topic}: does not exist"
+        return
+    yield f"{findings.topic}: {findings.accepted:,} of {findings.records:,} records accepted"
+    for reason, refusal in findings.refused.items():
+        yield f"  refused: {refusal.records:,} for {reason}, such as {refusal.example}"
+    for title, counts in (
+        ("labels", findings.labels),
+        ("missing features", findings.missing),
+        ("features that the model does not know", findings.unknown),
+    ):
+        if counts:
+            yield f"  {title}: {screen.ranked(counts)}"
+    if findings.without_id:
+        yield f"  without an id: {findings.without_id:,}"
+    if findings.null:
+        yield f"  null, and so skipped: {findings.null:,}"

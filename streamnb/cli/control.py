@@ -1,0 +1,145 @@
+"""`streamnb model` and `streamnb learning`: the versions of a running service, and its learner."""
+
+import time
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from streamnb.cli import screen
+from streamnb.cli.configuration import KAFKA, with_settings
+from streamnb.cli.connection import connect
+from streamnb.errors import SettingsError
+from streamnb.service.settings import Settings, seconds
+
+if TYPE_CHECKING:
+    from streamnb.service.remote import Remote
+
+_wait = click.option(
+    "--wait",
+    type=click.FloatRange(0),
+    default=30,
+    show_default=True,
+    help="Seconds to wait for the learner's answer.",
+)
+
+
+@click.group()
+def model() -> None:
+    """List, export and roll back the published versions."""
+
+
+@click.group()
+def learning() -> None:
+    """Pause and resume the learner. Scoring goes on."""
+
+
+@model.command("list")
+@with_settings(*KAFKA)
+@screen.as_json
+def list_versions(settings: Settings, as_json: bool) -> None:
+    """List the versions that are kept, oldest first."""
+    with _remote(settings) as remote:
+        versions = [
+            {
+                "version": each.version,
+                "created": datetime.fromtimestamp(each.created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+                "events": each.events,
+                "accuracy": each.accuracy,
+                "note": each.note,
+            }
+            for each in remote.snapshot().versions()
+        ]
+    if as_json:
+        screen.say_json(versions)
+        return
+    for each in versions:
+        each["accuracy"] = "-" if each["accuracy"] is None else f"{each['accuracy']:.1%}"
+    screen.say_table([list(versions[0]), *(list(each.values()) for each in versions)])
+
+
+@model.command()
+@with_settings(*KAFKA)
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The model file to write.",
+)
+@click.option("--version", type=int, help="By default the newest.")
+def export(settings: Settings, output: Path, version: int | None) -> None:
+    """Save a published version as a model file."""
+    from streamnb.model.engine import Engine
+
+    with _remote(settings) as remote:
+        snapshot = remote.snapshot(version, with_model=True)
+    Engine.from_bytes(snapshot.model).save(output)
+    screen.say(f"saved version {snapshot.manifest.version} to {output}")
+
+
+@model.command()
+@with_settings(*KAFKA)
+@click.argument("version", type=int)
+@click.option(
+    "--resume-from",
+    metavar="TIME",
+    help="Learn again from this time on: ISO 8601 (UTC unless it says), 15m for that long ago, or "
+    "now. By default learning goes on from where it is.",
+)
+@click.option("--dry-run", is_flag=True, help="Only say what would be left out.")
+@_wait
+def rollback(
+    settings: Settings, version: int, resume_from: str | None, dry_run: bool, wait: float
+) -> None:
+    """Publish an old version's statistics as a new version."""
+    moment = None if resume_from is None else milliseconds(resume_from)
+    with _remote(settings) as remote:
+        consequence = remote.foresee_rollback(version, moment)
+        if dry_run:
+            screen.say(f"a rollback to version {version} {consequence}")
+        else:
+            screen.say(remote.command("rollback", wait, version, moment))
+
+
+@learning.command()
+@with_settings(*KAFKA)
+@_wait
+def pause(settings: Settings, wait: float) -> None:
+    """Stop learning. Labelled events wait on their topic."""
+    with _remote(settings) as remote:
+        screen.say(remote.command("pause", wait))
+
+
+@learning.command()
+@with_settings(*KAFKA)
+@_wait
+def resume(settings: Settings, wait: float) -> None:
+    """Go on learning from where it was paused."""
+    with _remote(settings) as remote:
+        screen.say(remote.command("resume", wait))
+
+
+def milliseconds(moment: str) -> int:
+    """A time as Kafka counts it.
+
+    >>> milliseconds("1970-01-01T00:01"), milliseconds("1970-01-01T01:01+01:00")
+    (60000, 60000)
+    """
+    with suppress(ValueError):
+        stated = datetime.fromisoformat(moment)
+        return round(1000 * stated.replace(tzinfo=stated.tzinfo or UTC).timestamp())
+    with suppress(SettingsError):
+        if moment[-1:].isalpha():  # A bare number could as well be a Unix time.
+            return round(1000 * (time.time() - (0 if moment == "now" else seconds(moment, ""))))
+    raise SettingsError(
+        f"--resume-from must be a time such as 2026-03-01T14:30Z, 15m or now, got {moment!r}"
+    )
+
+
+def _remote(settings: Settings) -> "closing[Remote]":
+    from streamnb.service.remote import Remote
+
+    return closing(Remote(connect(settings), settings))

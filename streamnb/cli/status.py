@@ -1,0 +1,58 @@
+"""`streamnb status`."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import click
+
+from streamnb.cli import screen
+from streamnb.cli.configuration import KAFKA, with_settings
+from streamnb.cli.connection import connect
+from streamnb.service.settings import Settings
+
+if TYPE_CHECKING:
+    from streamnb.service.status import Status
+
+
+@click.command()
+@with_settings(*KAFKA)
+@screen.as_json
+def status(settings: Settings, as_json: bool) -> None:
+    """Show the model's version, age and recent quality, and each role's lag."""
+    from streamnb.service.status import read_status
+
+    with closing(connect(settings)) as cluster:
+        found = read_status(cluster, settings)
+    if as_json:
+        screen.say_json(found)
+    else:
+        screen.say_table(_rows(found))
+
+
+def _rows(status: "Status") -> Iterator[tuple[str, str]]:
+    yield "name", status.name
+    if model := status.model:
+        age = timedelta(seconds=round(model.age_seconds))
+        yield "model", f"version {model.version}, {age} old, from {model.events:,} labelled events"
+        yield "learning", "PAUSED" if model.paused else "on"
+        yield "classes", screen.ranked(model.classes)
+        for title, figures in (
+            ("recent quality", model.quality),
+            ("the prior's", model.prior_quality),
+        ):
+            yield title, _quality(figures) if figures else "not measured yet"
+    else:
+        yield "model", "none published yet"
+    for role, lag in status.lag.items():
+        yield f"{role} lag", f"{lag:,} offsets"
+    if status.dead_letters is not None:
+        yield "dead letters", f"{status.dead_letters:,} offsets"
+    if join := status.join:
+        yield "join pending", f"{join.pending_events:,} events, {join.pending_labels:,} labels"
+        yield "join outcomes", screen.ranked(join.outcomes) or "none yet"
+
+
+def _quality(figures: dict[str, float]) -> str:
+    return "accuracy {accuracy:.1%}, log loss {log_loss:.3f}, ECE {ece:.3f}".format_map(figures)

@@ -1,0 +1,1 @@
+"""The joiner: events and their late labels in, labelled events out."""

@@ -1,0 +1,74 @@
+"""Records to rows. An event is read only as far as its id, since most never get a label."""
+
+from itertools import repeat
+
+from streamnb.errors import Refused
+from streamnb.events.ids import IdDecoder, id_text
+from streamnb.events.labels import LabelMapper
+from streamnb.service.dead_letters import DeadLetters, Original, originals
+from streamnb.service.join.rows import EVENT, LABEL, NATIVE_EVENT, Label, Row, encode_label
+from streamnb.service.reading import EventReader
+from streamnb.service.tally import Tally
+from streamnb.transport.records import Records
+
+_ROOM_FOR_THE_REST = 8192  # Of a stored label: its id, time and framing.
+
+
+class Arrivals:
+    """Each method gives a row for each record, or None for one whose outcome is already counted."""
+
+    def __init__(self, reader: EventReader, labels: LabelMapper, size_limit: int) -> None:
+        self._reader = reader
+        self._ids = IdDecoder(reader.mapper.id)
+        self._labels = labels
+        self._most_label_bytes = size_limit - _ROOM_FOR_THE_REST
+
+    def events(self, records: Records, tally: Tally) -> list[Row | None]:
+        values, times = records.values(), records.timestamps.tolist()
+        ids = self._ids.decode(values, records.keys())
+        rows: list[Row | None] = list(zip(ids, times, repeat(EVENT), values))  # type: ignore[arg-type]
+        native = set() if self._reader.mapper.is_native else {*self._reader.native_rows(records)}
+        if None not in ids and not native and not records.unreadable:
+            return rows
+        doubtful = [
+            row for row, id_ in enumerate(ids) if not id_ or row in native or records.unreadable
+        ]
+        events, refusals, nulls = self._reader.read(records, doubtful)
+        for row in doubtful:
+            rows[row] = None
+        for row, event in events.items():
+            # Without an id, an event goes by the one that its posterior has.
+            given = f"{records.partition}:{records.offsets[row]}" if event.id is None else event.id
+            kind = NATIVE_EVENT if row in native else EVENT
+            try:
+                rows[row] = id_text(given), times[row], kind, values[row] or b""
+            except Refused as refusal:
+                refusals[row] = refusal
+        for why in refusals.values():  # A scorer dead-letters these.
+            tally.count("skipped", reason=why.reason)
+        tally.count("skipped", len(nulls))
+        return rows
+
+    def labels(self, records: Records, dead: DeadLetters, tally: Tally) -> list[Row | None]:
+        rows: list[Row | None] = []
+        times = records.timestamps.tolist()
+        for original, time in zip(originals(records, range(len(records))), times, strict=True):
+            row = None
+            if original.offset in records.unreadable:
+                dead.add(original, records.unreadable[original.offset], tally)
+            elif original.value is None:
+                tally.count("skipped")
+            else:
+                try:
+                    row = self._label(original, original.value, time)
+                except Refused as refusal:
+                    dead.add(original, refusal, tally)
+            rows.append(row)
+        return rows
+
+    def _label(self, original: Original, value: bytes, time: int) -> Row:
+        id_, name, weight = self._labels.label(self._reader.parse(value), original.key)
+        body = encode_label(Label(name, weight, original))
+        if len(body) > self._most_label_bytes:
+            raise Refused("too_large", f"a label may have at most {self._most_label_bytes} bytes")
+        return id_, time, LABEL, body

@@ -1,0 +1,148 @@
+"""What happens when a record meets the row of its id, and when a row's time is up. No Kafka here.
+
+Two things meet only if their times are within the window of each other; otherwise the older one
+expires. So it makes no difference how long after its window a row is swept away.
+
+A row's time is never before that of any event of its id. That is what lets pending events be read
+back from their own topic: an event is still pending just if it is past the horizon and later than
+the row of its id.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from streamnb.errors import Refused
+from streamnb.model.values import shown
+from streamnb.service.dead_letters import DeadLetters
+from streamnb.service.join.pending import Pending
+from streamnb.service.join.rows import JOINED, LABEL, NATIVE_EVENT, Horizon, Row, decode_label
+from streamnb.service.reading import EventReader
+from streamnb.service.sending import NativeEvent, encode_event
+from streamnb.service.tally import Tally
+
+_SWEPT_AT_ONCE = 8192
+
+
+class Rules(NamedTuple):
+    """Times are in milliseconds."""
+
+    window: int
+    grace: int
+    default_label: str | None
+    most_bytes: int  # Of a labelled event.
+
+
+class Matcher:
+    """Collects `labelled` events, and `changes` to the label rows, until they are taken away."""
+
+    def __init__(
+        self,
+        rules: Rules,
+        pending: Pending,
+        horizon: Horizon,
+        reader: EventReader,
+        dead: DeadLetters,
+    ) -> None:
+        self.horizon = horizon
+        self.tally = Tally()
+        self.labelled: list[bytes] = []
+        self.changes: dict[str, Row | None] = {}
+        self.waiting_events, self.waiting_labels = pending.waiting()
+        self._rules, self._pending, self._reader, self._dead = rules, pending, reader, dead
+
+    def match(self, arrivals: list[Row]) -> None:
+        before = self._pending.get([row[0] for row in arrivals])
+        after = before.copy()
+        for new in arrivals:
+            id_ = new[0]
+            if id_ in after:
+                after[id_] = self._meet(after[id_], new)
+            elif (new[1], id_) > self.horizon:
+                after[id_] = new
+            else:
+                self._expire(new)
+        self._pending.put(after.values())
+        self._count(before.values(), -1)
+        self._count(after.values(), 1)
+        self.changes |= {id_: None for id_, row in before.items() if row[2] >= LABEL}
+        self.changes |= {id_: row for id_, row in after.items() if row[2] >= LABEL}
+
+    def sweep(self, clock: int) -> bool:
+        """Expire some of the rows whose time is up. Returns whether that was all of them."""
+        cutoff = clock - self._rules.window - self._rules.grace
+        rows = self._pending.oldest(cutoff, _SWEPT_AT_ONCE)
+        for row in rows:
+            self._expire(row)
+        is_done = len(rows) < _SWEPT_AT_ONCE
+        self.horizon = max(self.horizon, (cutoff, "") if is_done else (rows[-1][1], rows[-1][0]))
+        self._pending.remove_through(self.horizon)
+        self._count(rows, -1)
+        self.changes |= {row[0]: None for row in rows if row[2] >= LABEL}
+        return is_done
+
+    def _meet(self, old: Row, new: Row) -> Row:
+        id_, old_time, old_kind, old_body = old
+        _, time, kind, body = new
+        if abs(time - old_time) > self._rules.window:
+            self._expire(old if old_time < time else new)
+            return new if old_time < time else old
+        if kind == LABEL and old_kind >= LABEL:
+            self._repeat(id_, body, old)
+            return old
+        if kind == LABEL or old_kind == LABEL:
+            name = self._join(*((old, body) if kind == LABEL else (new, old_body)))
+            return id_, max(time, old_time), JOINED, name.encode()
+        self.tally.count("duplicate_event")
+        if time <= old_time:
+            return old
+        return (id_, time, JOINED, old_body) if old_kind == JOINED else new
+
+    def _repeat(self, id_: str, body: bytes, old: Row) -> None:
+        label = decode_label(body)
+        first = old[3].decode() if old[2] == JOINED else decode_label(old[3]).name
+        if label.name == first:
+            self.tally.count("repeated_label")
+        else:
+            message = f"event {shown(id_)} is labelled {shown(first)}, got {shown(label.name)}"
+            self._dead.add(label.original, Refused("conflicting_label", message), self.tally)
+
+    def _join(self, event: Row, body: bytes) -> str:
+        label = decode_label(body)
+        try:
+            self._emit(event, label.name, label.weight)
+            self.tally.outcomes["joined", ""] += 1
+        except Refused as refusal:
+            message = f"the event of this label is refused: {refusal}"
+            self._dead.add(label.original, Refused(refusal.reason, message), self.tally)
+        return label.name
+
+    def _expire(self, row: Row) -> None:
+        id_, _, kind, body = row
+        if kind == LABEL:
+            refusal = Refused("unmatched_label", f"no event {shown(id_)} came within the window")
+            self._dead.add(decode_label(body).original, refusal, self.tally)
+        elif kind != JOINED and self._rules.default_label is None:
+            self.tally.outcomes["expired", ""] += 1
+        elif kind != JOINED:
+            try:
+                self._emit(row, self._rules.default_label or "", None)
+                self.tally.outcomes["defaulted", ""] += 1
+            except Refused as refusal:
+                self.tally.count("skipped", reason=refusal.reason)
+
+    def _emit(self, row: Row, label: str, weight: float | None) -> None:
+        id_, _, kind, value = row
+        event = self._reader.event(value, None, is_native=kind == NATIVE_EVENT)
+        counts_as = event.weight if weight is None else weight
+        line = encode_event(
+            NativeEvent(id=id_, features=event.features, label=label, weight=counts_as)
+        )
+        if len(line) > self._rules.most_bytes:
+            raise Refused("too_large", f"with its label it is over {self._rules.most_bytes} bytes")
+        self.labelled.append(line)
+
+    def _count(self, rows: Iterable[Row], sign: int) -> None:
+        kinds = [row[2] for row in rows]
+        labels = kinds.count(LABEL)
+        self.waiting_labels += sign * labels
+        self.waiting_events += sign * (len(kinds) - labels - kinds.count(JOINED))

@@ -1,0 +1,82 @@
+"""One row per id, on disk in SQLite. It is only a cache: Kafka holds all that it is made from."""
+
+import sqlite3
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from streamnb.service.join.rows import JOINED, LABEL, Horizon, Row
+
+_IDS_AT_ONCE = 500
+_SCHEMA = """
+    PRAGMA locking_mode = EXCLUSIVE;
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = NORMAL;
+    PRAGMA cache_size = -32768;
+    PRAGMA wal_autocheckpoint = 16384;
+    CREATE TABLE IF NOT EXISTS rows (id TEXT UNIQUE, time INTEGER, kind INTEGER, body BLOB);
+    CREATE INDEX IF NOT EXISTS by_time ON rows (time, id);
+    CREATE TABLE IF NOT EXISTS bookmark (content BLOB);
+"""
+_PUT = """
+    INSERT INTO rows VALUES (?, ?, ?, ?)
+    ON CONFLICT (id) DO UPDATE SET time = excluded.time, kind = excluded.kind, body = excluded.body
+"""
+
+
+class Pending:
+    """Changes last only once `commit` has stored them with a bookmark."""
+
+    def __init__(self, path: Path) -> None:
+        self._database = sqlite3.connect(path, timeout=0, check_same_thread=False)
+        self._database.executescript(_SCHEMA)
+
+    def get(self, ids: list[str]) -> dict[str, Row]:
+        found: dict[str, Row] = {}
+        for start in range(0, len(ids), _IDS_AT_ONCE):
+            some = ids[start : start + _IDS_AT_ONCE]
+            query = f"SELECT * FROM rows WHERE id IN ({','.join('?' * len(some))})"
+            found |= {row[0]: row for row in self._database.execute(query, some)}
+        return found
+
+    def put(self, rows: Iterable[Row]) -> None:
+        self._database.executemany(_PUT, rows)
+
+    def put_if_later(self, rows: Iterable[Row]) -> None:
+        self._database.executemany(_PUT + "WHERE excluded.time > time", rows)
+
+    def remove(self, ids: Collection[str]) -> None:
+        self._database.executemany("DELETE FROM rows WHERE id = ?", zip(ids))
+
+    def oldest(self, before: int, limit: int) -> list[Row]:
+        query = "SELECT * FROM rows WHERE time < ? ORDER BY time, id LIMIT ?"
+        return self._database.execute(query, (before, limit)).fetchall()
+
+    def remove_through(self, horizon: Horizon) -> None:
+        self._database.execute("DELETE FROM rows WHERE (time, id) <= (?, ?)", horizon)
+
+    def waiting(self) -> tuple[int, int]:
+        """How many events, and how many labels, wait for their other half."""
+        query = "SELECT total(kind < ?1), total(kind = ?1) FROM rows WHERE kind != ?2"
+        events, labels = self._database.execute(query, (LABEL, JOINED)).fetchone()
+        return int(events), int(labels)
+
+    def bookmark(self) -> bytes | None:
+        content: bytes | None = self._database.execute(
+            "SELECT max(content) FROM bookmark"
+        ).fetchone()[0]
+        return content
+
+    def commit(self, bookmark: bytes) -> None:
+        self._database.execute("DELETE FROM bookmark")
+        self._database.execute("INSERT INTO bookmark VALUES (?)", (bookmark,))
+        self._database.commit()
+
+    def roll_back(self) -> None:
+        self._database.rollback()
+
+    def clear(self) -> None:
+        self._database.execute("DELETE FROM rows")
+        self._database.execute("DELETE FROM bookmark")
+
+    def close(self) -> None:
+        self._database.close()

@@ -1,0 +1,74 @@
+"""Bringing the rows on disk up to a checkpoint, from wherever they stand or from nothing."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from streamnb.service.intake import scan
+from streamnb.service.join.arrivals import Arrivals
+from streamnb.service.join.checkpoints import Checkpoint, changes_in
+from streamnb.service.join.pending import Pending
+from streamnb.service.settings import Settings
+from streamnb.service.snapshots import Position
+from streamnb.service.tally import Tally
+from streamnb.service.topics import Watched
+from streamnb.transport.ports import Cluster, Reader
+
+log = logging.getLogger(__name__)
+
+
+class _Bookmark(Struct):
+    """How far the rows on disk go. They are of use only if `source` is still the same."""
+
+    source: tuple[str, str, str]
+    state_offset: int = 0
+    events: Position = Position()
+
+
+class Rebuilder:
+    def __init__(
+        self, cluster: Cluster, settings: Settings, topics: Watched, pending: Pending
+    ) -> None:
+        self._cluster, self._pending = cluster, pending
+        self._events, self._state = topics[settings.topics.events], topics[settings.topics.join]
+        id_source = "the key" if settings.mapping.id_from_key else settings.mapping.id
+        self._source = self._events.id, self._state.id, id_source
+
+    def catch_up(self, reader: Reader, arrivals: Arrivals, goal: Checkpoint) -> Iterator[None]:
+        """It pauses after each piece, since it may take longer than the group would wait."""
+        cluster, pending, partitions = self._cluster, self._pending, self._events.partitions
+        (partition,) = self._state.partitions
+        ends = cluster.ends([partition])
+        bookmark = self._bookmark()
+        start = max(bookmark.state_offset, cluster.starts([partition])[partition])
+        for records in scan(reader, {partition: start}, ends):
+            changes = changes_in(records)
+            pending.put(filter(None, changes.values()))
+            pending.remove([id_ for id_, row in changes.items() if row is None])
+            yield
+        read = goal.events.within(self._events)
+        had = bookmark.events.within(self._events)
+        first = cluster.offsets_at(partitions, goal.horizon[0])
+        starts = {each: max(first[each], had.get(each, 0)) for each in read}
+        for records in scan(reader, starts, read):
+            pending.put_if_later(filter(None, arrivals.events(records, Tally())))
+            yield
+        pending.remove_through(goal.horizon)
+        self.commit(ends[partition], goal)
+
+    def commit(self, state_offset: int, checkpoint: Checkpoint) -> None:
+        """Only after Kafka has committed, so that the disk is never ahead of it."""
+        bookmark = _Bookmark(self._source, state_offset, checkpoint.events)
+        self._pending.commit(msgspec.json.encode(bookmark))
+
+    def _bookmark(self) -> _Bookmark:
+        with suppress(msgspec.DecodeError):
+            bookmark = msgspec.json.decode(self._pending.bookmark() or b"", type=_Bookmark)
+            if bookmark.source == self._source:
+                return bookmark
+        log.info("joiner: building the pending events on disk from Kafka")
+        self._pending.clear()
+        return _Bookmark(self._source)

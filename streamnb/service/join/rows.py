@@ -1,0 +1,26 @@
+"""What the joiner knows of one id. Label rows are stored in Kafka, so their layout is for ever."""
+
+import msgspec
+
+from streamnb.service.dead_letters import Original
+
+# A row's kind says what its body is.
+EVENT = 0  # An event without a label so far: its value as it came.
+NATIVE_EVENT = 1  # The same, to which the user's mapping does not apply.
+LABEL = 2  # A label without an event so far: a `Label`.
+JOINED = 3  # Both have come. The label's name stays, to tell a repeat from a conflict.
+
+# Id, time in milliseconds, kind and body. A plain tuple, since SQLite takes and gives those.
+Row = tuple[str, int, int, bytes]
+# Rows are expired in the order of time and id, and this is the last place in it that is done.
+Horizon = tuple[int, str]
+
+
+class Label(msgspec.Struct, array_like=True, gc=False):
+    name: str
+    weight: float | None
+    original: Original  # For its dead letter.
+
+
+encode_label = msgspec.msgpack.Encoder().encode
+decode_label = msgspec.msgpack.Decoder(Label).decode
