@@ -18,9 +18,9 @@ from streamnb._jit import Floats, Ints, helper, kernel, loop, vectorised
 from streamnb.model.predictor import Predictor
 from streamnb.model.tabulation import tabulate
 
-SLOTS = 1024
+SLOTS = 4096
 # Rows that go through each feature's table together, while it is in cache.
-ROWS = 128
+ROWS = 256
 # A piece's columns. Three coefficients for each class but the first start at TERMS.
 RIGHT, LEFT, TERMS = range(3)
 # The piece of a missing value, which is all zeros.
@@ -125,7 +125,7 @@ def _locate(axis: Floats, slots: Numbers, pieces: Floats, values: Floats, found:
         found[row], values[row] = piece, value - pieces[piece, LEFT]
 
 
-@helper
+@vectorised
 def _add_terms(pieces: Floats, found: Numbers, distances: Floats, logits: Floats) -> None:
     for label in range(len(logits) - 1):
         at, sums = TERMS + 3 * label, logits[label + 1]
