@@ -8,6 +8,8 @@ from streamnb.cli.broker import broker
 from streamnb.cli.check import check
 from streamnb.cli.control import learning, model
 from streamnb.cli.demo import demo
+from streamnb.cli.evaluate import evaluate
+from streamnb.cli.inspect import inspect
 from streamnb.cli.process import report_failure
 from streamnb.cli.run import join, run
 from streamnb.cli.score import score
@@ -36,6 +38,8 @@ streamnb.add_command(score)
 streamnb.add_command(send)
 streamnb.add_command(status)
 streamnb.add_command(train)
+streamnb.add_command(evaluate)
+streamnb.add_command(inspect)
 
 
 def main() -> None:

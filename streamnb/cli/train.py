@@ -6,7 +6,7 @@ import click
 
 from streamnb.cli.configuration import MODEL, with_settings
 from streamnb.cli.file_options import EVENTS_FILE, with_file_options
-from streamnb.cli.outputs import output_file
+from streamnb.cli.outputs import OUTPUT_FILE, check_output
 from streamnb.cli.progress import progress_bar
 from streamnb.events.files.options import FileOptions
 from streamnb.service.settings import Settings
@@ -20,7 +20,7 @@ from streamnb.terminal import printable
     "--output",
     required=True,
     metavar="MODEL",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=OUTPUT_FILE,
     help="The model file to write.",
 )
 @with_file_options
@@ -30,7 +30,7 @@ def train(file: str, output: Path, file_options: FileOptions, settings: Settings
     from streamnb.events.files.reader import read_events
     from streamnb.model.engine import Engine
 
-    output = output_file(output, "--output", made_from=file)
+    check_output(output, "--output", made_from=file)
     engine, rows = Engine(settings.options), 0
     with progress_bar("Learning") as progress:
         for chunk in read_events(

@@ -1,6 +1,7 @@
 """A file of events, in chunks of bounded size. Each row becomes an event or stops the reading."""
 
 import gzip
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
@@ -20,6 +21,7 @@ from streamnb.events.mapping import FieldMap
 
 # Told the events read so far, and what share of the file they are if that is known.
 Progress = Callable[[int, float | None], None]
+_Chunks = Iterator[tuple[Chunk, float | None]]
 
 
 def read_events(
@@ -31,26 +33,30 @@ def read_events(
     progress: Progress | None = None,
     families: Mapping[str, str] | None = None,
     only_known: bool = False,
+    limit: int | None = None,
 ) -> Iterator[Chunk]:
     """The events of a CSV, TSV, JSON Lines or Parquet file, gzipped or not. `-` is standard input.
 
     `families` has the features whose type is already settled, by the `features` option or by a
-    model; with `only_known` no other column is read. Raises `InputError` at the first bad row.
+    model; with `only_known` no other column is read. Raises `InputError` at a bad row, unless it
+    lies beyond the first `limit` events.
     """
-    families = families or {}
+    families, limit = families or {}, limit or sys.maxsize
     rules = Rules(options, mapping, families, labelled=labelled, only_known=only_known)
     try:
         with opened(path, options.encoding) as source:
             if source.format == "delimited":
-                chunks = _delimited(source, options, mapping, rules, families, labelled)
+                chunks = _delimited(source, options, mapping, labelled, rules, families, limit)
             elif source.format == "json":
-                chunks = _json(source, options, mapping, rules, labelled)
+                chunks = _json(source, options, mapping, labelled)
             else:
-                chunks = _parquet(source, options, mapping, rules, labelled)
+                chunks = parquet_chunks(source, options, mapping, labelled=labelled)
             for chunk, fraction in chunks:
-                yield chunk
+                yield rules.apply(chunk[: limit - rules.events])
                 if progress:
-                    progress(rules.events, fraction)
+                    progress(rules.events, fraction and max(fraction, rules.events / limit))
+                if rules.events == limit:
+                    break
             rules.finish(source.origin)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path}: the gzip data is damaged or cut short: {error}") from None
@@ -62,35 +68,26 @@ def _delimited(
     source: Source,
     options: FileOptions,
     mapping: FieldMap,
+    labelled: bool,
     rules: Rules,
     known: Iterable[str],
-    labelled: bool,
-) -> Iterator[tuple[Chunk, float | None]]:
+    limit: int,
+) -> _Chunks:
     with database() as db:
         dialect = sniff(db, source, options)
+        rules.finds_decimal_mark = dialect.delimiter != ","
         expected = [*expected_names(options, mapping), *known]
         rows = read_rows(db, source, options, dialect)
         names, rows = split_header(rows, source.origin, options, expected)
         if not names:
             return
         layout = lay_out(names, source.origin, options, mapping, labelled=labelled)
+        rows = islice(rows, limit)
         while batch := list(islice(rows, rows_per_chunk(len(names)))):
-            chunk = layout.chunk(*zip(*batch, strict=True))
-            chunk = rules.apply(chunk, may_have_decimal_commas=dialect.delimiter != ",")
-            yield chunk, source.fraction_read()
+            yield layout.chunk(*zip(*batch, strict=True)), source.fraction_read()
 
 
-def _json(
-    source: Source, options: FileOptions, mapping: FieldMap, rules: Rules, labelled: bool
-) -> Iterator[tuple[Chunk, float | None]]:
+def _json(source: Source, options: FileOptions, mapping: FieldMap, labelled: bool) -> _Chunks:
     documents = json_lines(source, options, eager=source.path is None and not labelled)
     for chunk in document_chunks(documents, source.origin, options, mapping, labelled=labelled):
-        yield rules.apply(chunk, may_have_decimal_commas=False), source.fraction_read()
-
-
-def _parquet(
-    source: Source, options: FileOptions, mapping: FieldMap, rules: Rules, labelled: bool
-) -> Iterator[tuple[Chunk, float | None]]:
-    with database() as db:
-        for chunk, fraction in parquet_chunks(db, source, options, mapping, labelled=labelled):
-            yield rules.apply(chunk, may_have_decimal_commas=False), fraction
+        yield chunk, source.fraction_read()

@@ -29,6 +29,7 @@ class Rules:
         only_known: bool,
     ) -> None:
         self.events = 0
+        self.finds_decimal_mark = False  # Only for text whose cells are not separated by commas.
         self._labelled = labelled
         self._only_known = only_known
         self._families = families
@@ -40,9 +41,9 @@ class Rules:
         self._unmet += families
         self._doubtful_labels: set[str] = set()
 
-    def apply(self, chunk: Chunk, *, may_have_decimal_commas: bool) -> Chunk:
+    def apply(self, chunk: Chunk) -> Chunk:
         columns = self._named(chunk.features.columns)
-        if may_have_decimal_commas:
+        if self.finds_decimal_mark:
             self._cells.settle_decimal(columns)
         if self._labelled and not columns and not self.events:
             raise chunk.origin.error(None, "no column is left to learn from")

@@ -1,0 +1,86 @@
+"""`streamnb evaluate`: how well a model would have done on a file, event by event."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from streamnb.cli.configuration import MODEL, with_settings
+from streamnb.cli.file_options import EVENTS_FILE, with_file_options
+from streamnb.cli.outputs import OUTPUT_FILE, check_output, echo_json, echo_table
+from streamnb.cli.progress import progress_bar
+from streamnb.errors import InputError, SettingsError
+from streamnb.events.files.options import FileOptions
+from streamnb.service.settings import Settings
+
+
+@click.command()
+@click.argument("file", type=EVENTS_FILE)
+@click.option(
+    "--block",
+    type=click.IntRange(min=1),
+    default=32,
+    show_default=True,
+    metavar="N",
+    help="Events to predict before learning them.",
+)
+@click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Read only N events.")
+@click.option("--compare", is_flag=True, help="Run every density family side by side.")
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@click.option("--report", type=OUTPUT_FILE, metavar="FILE.html", help="Write a page with plots.")
+@with_file_options
+@with_settings(*MODEL)
+def evaluate(
+    file: str,
+    block: int,
+    limit: int | None,
+    compare: bool,
+    as_json: bool,
+    report: Path | None,
+    file_options: FileOptions,
+    settings: Settings,
+) -> None:
+    """Test, then train, on a labelled file: accuracy, log loss and calibration."""
+    from streamnb.evaluation import tables
+    from streamnb.evaluation.prequential import Evaluation
+    from streamnb.evaluation.sample import Sample
+    from streamnb.events.files.reader import read_events
+
+    if report:
+        check_output(report, "--report", made_from=file)
+        if not find_spec("matplotlib"):
+            raise SettingsError("--report needs matplotlib; install streamnb[report]")
+    evaluation, sample = Evaluation(settings.options, block, compare=compare), Sample()
+    with progress_bar("Evaluating") as progress:
+        for chunk in read_events(
+            file,
+            file_options,
+            settings.mapping,
+            labelled=True,
+            progress=progress,
+            families=settings.options.features,
+            limit=limit,
+        ):
+            evaluation.feed(chunk)
+            if report:
+                sample.add(chunk)
+    if not evaluation.model.scores.rows:
+        raise InputError(
+            f"{file}: nothing is left to score after the first block of {block}, as there are "
+            f"only {evaluation.rows} events; give a smaller --block"
+        )
+
+    if as_json:
+        echo_json(evaluation.figures())
+    else:
+        click.echo(tables.method(evaluation))
+        for table in (tables.models(evaluation), tables.classes(evaluation)):
+            click.echo()
+            echo_table(table, "<>>>")
+        if caveat := tables.caveat(evaluation):
+            click.echo(f"\n{caveat}")
+    if report:
+        from streamnb.evaluation.report import render
+
+        name = "standard input" if file == "-" else Path(file).name
+        report.write_text(render(name, evaluation, sample), "utf-8")

@@ -1,0 +1,103 @@
+"""`streamnb inspect`: what a model has learned, class by class and feature by feature."""
+
+from typing import TYPE_CHECKING
+
+import click
+import msgspec
+
+from streamnb.cli.outputs import echo_json, echo_table
+from streamnb.model.options import Options
+from streamnb.terminal import printable
+
+if TYPE_CHECKING:
+    from streamnb.model.engine import Engine
+    from streamnb.model.summary import FeatureSummary, Summary
+
+_LEVELS = " ▁▂▃▄▅▆▇█"
+_PLOT_WIDTH = 32
+# Each character averages this many points, so that a narrow peak is not stepped over.
+_POINTS_PER_CHARACTER = 16
+_MOST_CATEGORIES, _LONGEST_CATEGORY = 4, 24
+
+
+@click.command()
+@click.argument("model", type=click.Path(exists=True, dir_okay=False))
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+def inspect(model: str, as_json: bool) -> None:
+    """Show the counts, spread, weight and density that a model file holds."""
+    from streamnb.model.engine import Engine
+
+    engine = Engine.load(model)
+    summary = engine.summary()
+    if as_json:
+        echo_json(summary)
+        return
+    _echo_overview(summary)
+    for feature in sorted(summary.features, key=lambda each: -sum(each.weights.values())):
+        weight = f"weight {sum(feature.weights.values()):.2f}"
+        if len(feature.weights) > 1:
+            weight += f" ({', '.join(f'{k} {v:.2f}' for k, v in feature.weights.items())})"
+        click.echo(
+            f"\n{click.style(printable(feature.name), bold=True)}: {feature.family}, {weight}"
+        )
+        if feature.range:
+            echo_table(_numeric(engine, feature, *feature.range), "<>>><", indent="  ")
+        else:
+            echo_table(_categorical(feature), "<><", indent="  ")
+
+
+def _echo_overview(summary: "Summary") -> None:
+    defaults, counts = msgspec.structs.asdict(Options()), summary.class_counts
+    options = msgspec.structs.asdict(summary.options)
+    changed = [f"{name}={value}" for name, value in options.items() if value != defaults[name]]
+    click.echo(
+        f"{summary.events:,} events, {len(counts)} classes, {len(summary.features)} features"
+    )
+    click.echo(f"Options: {printable(', '.join(changed) or 'the defaults')}\n")
+    total = sum(counts.values()) or 1
+    rows = [[name, _count(count), f"{count / total:.1%}"] for name, count in counts.items()]
+    echo_table([["class", "count", "share"], *rows], "<>>")
+
+
+def _numeric(
+    engine: "Engine", feature: "FeatureSummary", low: float, high: float
+) -> list[list[str]]:
+    import numpy as np
+
+    grid = np.linspace(low, high, _PLOT_WIDTH * _POINTS_PER_CHARACTER)
+    curves = engine.density(feature.name, grid).reshape(len(engine.classes), _PLOT_WIDTH, -1).sum(2)
+    peaks = curves.max(axis=1, keepdims=True)
+    levels = np.rint(curves / np.where(peaks > 0, peaks, 1) * (len(_LEVELS) - 1)).astype(int)
+    plots = dict(zip(engine.classes, levels.tolist(), strict=True))
+    left, right = f"{low:.4g} ", f" {high:.4g}"
+    return [
+        ["class", "count", "mean", "std", left + right.rjust(_PLOT_WIDTH - len(left), "─")],
+        *(
+            [
+                name,
+                _count(each.count),
+                f"{each.mean:.5g}",
+                f"{each.std:.4g}",
+                "".join(_LEVELS[level] for level in plots[name]),
+            ]
+            for name, each in feature.classes.items()
+        ),
+    ]
+
+
+def _categorical(feature: "FeatureSummary") -> list[list[str]]:
+    rows = [["class", "count", "commonest"]]
+    for name, each in feature.classes.items():
+        commonest = list((each.categories or {}).items())[:_MOST_CATEGORIES]
+        shares = ", ".join(f"{_shortened(category)} {share:.0%}" for category, share in commonest)
+        rows.append([name, _count(each.count), shares])
+    return rows
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_CATEGORY else text[: _LONGEST_CATEGORY - 1] + "…"
+
+
+def _count(weight: float) -> str:
+    """Weights and forgetting make counts fractional."""
+    return f"{weight:,.0f}" if weight >= 100 else f"{weight:.3g}"

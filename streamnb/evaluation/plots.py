@@ -1,0 +1,97 @@
+"""The report's pictures, as SVG. No name of the user's comes here: legends are part of the page."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
+
+from streamnb._jit import Floats
+from streamnb.evaluation.scores import Bin, Curve
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
+COLOURS = (
+    *("#0072b2", "#e69f00", "#009e73", "#cc79a7"),
+    *("#56b4e9", "#d55e00", "#332288", "#999933"),
+)
+GREY, LIGHT_GREY = "#59636e", "#afb8c1"
+_HISTOGRAM_BINS = 40
+# The learning curve's moving window, as a share of the stream.
+_WINDOW = 0.05
+
+
+def learning_curve(curves: Sequence[tuple[Curve, str]], unscored: int) -> str:
+    """The first curve is drawn on top."""
+    axes = _axes(6.4, 3.3)
+    for curve, colour in reversed(curves):
+        ends, hits = (np.concatenate([[0.0], each]) for each in curve.points())
+        starts = np.maximum(np.arange(1, len(ends)) - max(round(len(ends) * _WINDOW), 2), 0)
+        accuracy = (hits[1:] - hits[starts]) / (ends[1:] - ends[starts])
+        width, marker = 2 if curve is curves[0][0] else 1.1, "o" if len(accuracy) < 3 else ""
+        axes.plot(unscored + ends[1:], accuracy, color=colour, linewidth=width, marker=marker)
+    axes.set(xlabel="events", ylabel="recent accuracy")
+    axes.set_xlim(left=0)
+    axes.set_ylim(max(axes.get_ylim()[0], -0.01), min(axes.get_ylim()[1], 1.01))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(color="#eaeef2")
+    return _svg(axes)
+
+
+def reliability(bins: Sequence[Bin]) -> str:
+    axes = _axes(3.7, 3.3)
+    confidence, accuracy = [each.confidence for each in bins], [each.accuracy for each in bins]
+    rows = np.array([each.rows for each in bins])
+    axes.plot([0, 1], [0, 1], color=LIGHT_GREY, linestyle="--", linewidth=1)
+    axes.plot(confidence, accuracy, color=COLOURS[0], linewidth=1)
+    axes.scatter(confidence, accuracy, 8 + 160 * rows / rows.max(), COLOURS[0], clip_on=False)
+    axes.set(xlabel="top probability", ylabel="how often it was right", xlim=(0, 1), ylim=(0, 1))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    return _svg(axes)
+
+
+def densities(grid: Floats, classes: Sequence[tuple[Floats, Floats]]) -> str:
+    """For each class, its fitted density on `grid` over a histogram of its values."""
+    axes = _axes(3.4, 1.9)
+    edges = _edges(grid, np.concatenate([values for _, values in classes]))
+    tallest = 0.0
+    for (fitted, values), colour in zip(classes, COLOURS, strict=False):
+        heights = np.histogram(values, edges)[0] / max(len(values), 1) / np.diff(edges)
+        axes.stairs(heights, edges, fill=True, color=colour, alpha=0.25, linewidth=0)
+        axes.plot(grid, fitted, color=colour, linewidth=1.3)
+        tallest = max(tallest, heights.max())
+    # A density's spike on a repeated value would flatten everything else.
+    top = axes.get_ylim()[1]
+    axes.set(xlim=(grid[0], grid[-1]), ylim=(0, min(top, 1.5 * tallest or top)), yticks=[])
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.spines["left"].set_visible(False)
+    return _svg(axes)
+
+
+def _edges(grid: Floats, values: Floats) -> Floats:
+    """Whole numbers get bins of whole widths, or some bins would hold more of them than others."""
+    width = (grid[-1] - grid[0]) / _HISTOGRAM_BINS
+    if 0.1 < width < 100 and np.all(values == np.round(values)):
+        return np.arange(np.floor(grid[0]) - 0.5, grid[-1] + np.ceil(width), np.ceil(width))
+    return np.unique(np.linspace(grid[0], grid[-1], _HISTOGRAM_BINS + 1))
+
+
+def _axes(width: float, height: float) -> Axes:
+    axes = Figure(figsize=(width, height), layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(LIGHT_GREY)
+    axes.tick_params(color=LIGHT_GREY, labelcolor=GREY, labelsize=9)
+    return axes
+
+
+def _svg(axes: Axes) -> str:
+    text, figure = io.StringIO(), axes.get_figure(root=True)
+    assert figure is not None
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "streamnb"}):
+        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    return text.getvalue()

@@ -1,0 +1,123 @@
+"""Running scores of predictions against labels, in memory that does not grow with the stream."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from streamnb._jit import Flags, Floats
+
+BINS = 10
+# A probability counts as at least this, so that one impossible event cannot make the loss infinite.
+FLOOR = 1e-6
+_MOST_STRETCHES = 128
+
+
+class ClassScores(Struct, frozen=True):
+    """Precision is None for a class never predicted, and recall for one that never came."""
+
+    precision: float | None
+    recall: float | None
+    support: int
+
+
+class Bin(Struct, frozen=True):
+    """The predictions whose top probability fell in one tenth of the scale."""
+
+    rows: int
+    confidence: float
+    accuracy: float
+
+
+class Curve:
+    """Accuracy over equal stretches of the stream. When there are too many, neighbours merge."""
+
+    def __init__(self) -> None:
+        self._stretch = 16
+        self._length = 0
+        self._hits = np.zeros(_MOST_STRETCHES)
+
+    def add(self, hits: Flags) -> None:
+        start, self._length = self._length, self._length + len(hits)
+        while self._length > self._stretch * _MOST_STRETCHES:
+            self._stretch *= 2
+            self._hits = np.pad(self._hits[::2] + self._hits[1::2], (0, _MOST_STRETCHES // 2))
+        stretches = np.arange(start, self._length) // self._stretch
+        self._hits += np.bincount(stretches, hits, _MOST_STRETCHES)
+
+    @property
+    def accuracy(self) -> float:
+        return float(self._hits.sum() / self._length)
+
+    def points(self) -> tuple[Floats, Floats]:
+        """Where each stretch ends, and the hits up to there."""
+        count = -(-self._length // self._stretch)
+        ends = np.minimum(np.arange(1.0, count + 1) * self._stretch, self._length)
+        return ends, np.cumsum(self._hits[:count])
+
+
+class Scores:
+    def __init__(self) -> None:
+        self.rows = 0
+        self.curve = Curve()
+        self.confusion: Counter[tuple[str, str]] = Counter()  # By actual and predicted class.
+        self._loss = 0.0
+        self._bins = np.zeros((3, BINS))  # Rows, summed confidence, hits.
+
+    def add(
+        self,
+        classes: Sequence[str],
+        posteriors: Floats,
+        predictions: Sequence[int],
+        labels: Sequence[str],
+    ) -> None:
+        """A label that is not among `classes` had no chance, and counts as a miss."""
+        columns = {name: column for column, name in enumerate(classes)}
+        truth = np.array([columns.get(label, -1) for label in labels])
+        likelihood = np.where(truth < 0, 0.0, posteriors[np.arange(len(truth)), truth])
+        confidence = posteriors.max(axis=1)
+        bins = np.minimum(confidence * BINS, BINS - 1).astype(np.int64)
+        for sums, amounts in zip(
+            self._bins, (None, confidence, posteriors.argmax(axis=1) == truth), strict=True
+        ):
+            sums += np.bincount(bins, amounts, BINS)
+        self.rows += len(labels)
+        self._loss -= float(np.log(np.maximum(likelihood, FLOOR)).sum())
+        self.curve.add(truth == predictions)
+        self.confusion.update(zip(labels, (classes[each] for each in predictions), strict=True))
+
+    @property
+    def accuracy(self) -> float:
+        return self.curve.accuracy
+
+    @property
+    def log_loss(self) -> float:
+        return self._loss / self.rows
+
+    @property
+    def ece(self) -> float:
+        """Expected calibration error: how far confidence is from accuracy, averaged over bins."""
+        return float(np.abs(self._bins[1] - self._bins[2]).sum() / self.rows)
+
+    def reliability(self) -> list[Bin]:
+        return [
+            Bin(int(rows), confidence / rows, hits / rows)
+            for rows, confidence, hits in self._bins.T.tolist()
+            if rows
+        ]
+
+    def by_class(self, classes: Sequence[str]) -> dict[str, ClassScores]:
+        came: Counter[str] = Counter()
+        called: Counter[str] = Counter()
+        for (actual, predicted), count in self.confusion.items():
+            came[actual] += count
+            called[predicted] += count
+        return {
+            name: ClassScores(
+                precision=self.confusion[name, name] / called[name] if called[name] else None,
+                recall=self.confusion[name, name] / came[name] if came[name] else None,
+                support=came[name],
+            )
+            for name in classes
+        }
