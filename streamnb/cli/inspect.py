@@ -34,9 +34,9 @@ def inspect(model: str, as_json: bool) -> None:
         return
     _echo_overview(summary)
     for feature in sorted(summary.features, key=lambda each: -sum(each.weights.values())):
-        weight = f"weight {sum(feature.weights.values()):.2f}"
+        weight = f"weight {sum(feature.weights.values()):z.2f}"
         if len(feature.weights) > 1:
-            weight += f" ({', '.join(f'{k} {v:.2f}' for k, v in feature.weights.items())})"
+            weight += f" ({', '.join(f'{k} {v:z.2f}' for k, v in feature.weights.items())})"
         click.echo(
             f"\n{click.style(printable(feature.name), bold=True)}: {feature.family}, {weight}"
         )

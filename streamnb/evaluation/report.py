@@ -105,7 +105,7 @@ def _features(engine: Engine, by_size: Sequence[str], sample: Sample) -> Element
         _tag(
             "div",
             _tag("h3", feature.name),
-            _tag("p", "weight: " + ", ".join(f"{k} {v:.2f}" for k, v in feature.weights.items())),
+            _tag("p", "weight: " + ", ".join(f"{k} {v:z.2f}" for k, v in feature.weights.items())),
             _densities(engine, feature, classes, sample)
             if feature.range
             else _categories(feature, classes),
