@@ -1,14 +1,17 @@
 import os
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
+from streamnb.cli.main import streamnb
 from streamnb.local.jars import NoBroker
 from tests.harness.brokers import any_broker
 from tests.harness.processes import Process
 from tests.harness.requirements import cannot_run
+from tests.harness.threads import Running
 from tests.harness.witness import Witness
 
 # Seeded and quick. There is no deadline because the first example pays for compiling kernels.
@@ -26,6 +29,15 @@ settings.load_profile("seeded")
 for variable in [name for name in os.environ if name.startswith("STREAMNB_")]:
     if not variable.startswith("STREAMNB_TEST_"):
         del os.environ[variable]
+
+
+def pytest_configure(config):
+    """Parallel workers share one broker. If there is none, each finds that out for itself."""
+    if config.getoption("numprocesses", None) and not hasattr(config, "workerinput"):
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        with suppress(NoBroker):
+            os.environ["STREAMNB_TEST_BOOTSTRAP"] = stack.enter_context(any_broker())
 
 
 @pytest.fixture(scope="session")
@@ -62,3 +74,25 @@ def launch(bootstrap, name):
             return process
 
         yield start
+
+
+@pytest.fixture
+def serve(bootstrap, name):
+    """Starts `run` or `join` on threads of this process, which is quicker than `launch`."""
+    with ExitStack() as stack:
+        yield lambda command="run", **settings: stack.enter_context(
+            Running(command, **{"bootstrap": bootstrap, "name": name} | settings)
+        )
+
+
+@pytest.fixture
+def command(bootstrap, name):
+    """Runs `streamnb COMMAND...` in this process, on this test's broker. Gives its stdout."""
+
+    def invoke(*arguments):
+        line = [*map(str, arguments), "-b", bootstrap, "--name", name]
+        result = CliRunner().invoke(streamnb, line, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    return invoke

@@ -113,7 +113,7 @@ def _summarise(board: "Scoreboard", route: str) -> None:
         majority = max(board.truths.values()) / board.scored
         screen.say(
             f"Accuracy {board.correct / board.scored:.1%}, against {majority:.1%} for the most "
-            f"frequent class; the last posterior came from model version {board.latest[-1][0].model}."
+            f"frequent class; the model reached version {board.latest[-1][0].model}."
         )
     for message, count in board.refused.most_common(3):
         screen.say(f"Dead-lettered {count:,}: {message}")

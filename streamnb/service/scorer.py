@@ -14,6 +14,7 @@ from streamnb.service.follower import Follower
 from streamnb.service.intake import Intake, resume_points
 from streamnb.service.metrics import Metrics
 from streamnb.service.settings import Settings
+from streamnb.service.snapshots import Position
 from streamnb.service.tally import Tally
 from streamnb.service.topics import Watched, prepare_topics
 from streamnb.transport.ports import Cluster, Member, Offsets, Seat, Writer
@@ -43,6 +44,10 @@ class Scorer:
             follower,
             metrics,
         )
+        self._start = Position()
+        if settings.start_from == "latest":  # As of now, so a partition added later is read whole.
+            (events,) = cluster.topics(settings.topics.events).values()
+            self._start = Position.of(events, cluster.ends(events.partitions))
         is_transactional = settings.guarantee == "exactly-once"
         self._id = f"{settings.group('scorer')}.{uuid.uuid4()}" if is_transactional else None
         self._writer: Writer | None = cluster.writer(self._id)
@@ -68,7 +73,13 @@ class Scorer:
             # A new writer settles the last one's transaction, so it must come before the offsets.
             self._writer = self._writer or self._cluster.writer(self._id)
             self._shift = _Shift(
-                self._cluster, self._settings, self._member, seat, self._writer, self._metrics
+                self._cluster,
+                self._settings,
+                self._member,
+                seat,
+                self._writer,
+                self._start,
+                self._metrics,
             )
             self.committed = self._shift.committed
         self._shift.step(self._follower)
@@ -106,6 +117,7 @@ class _Shift:
         member: Member,
         seat: Seat,
         writer: Writer,
+        start: Position,
         metrics: Metrics,
     ) -> None:
         self.seat = seat
@@ -120,8 +132,7 @@ class _Shift:
         self._size_limit = cluster.size_limit(names.posteriors)
         self._dead = DeadLetters(self._topics[names.dead], cluster.size_limit(names.dead))
         self.committed = stored = member.committed(seat.partitions)
-        if settings.start_from == "latest":
-            stored = cluster.ends(seat.partitions) | stored
+        stored = start.within(self._topics[names.events]) | stored
         skip_lost = settings.on_lost_offsets == "skip"
         points = resume_points(cluster, seat.partitions, stored, skip_lost=skip_lost)
         self._intake = Intake(member, points, _SLICE_SECONDS)

@@ -100,7 +100,7 @@ def _rules(cluster: Cluster, settings: Settings) -> Rules:
 
 
 class _Joining:
-    """One term: fence the previous joiner, bring the disk up to its checkpoint, go on from there."""
+    """One term: fence the previous joiner, bring the disk up to its checkpoint, and go on."""
 
     def __init__(
         self,
