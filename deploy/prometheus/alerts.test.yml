@@ -279,3 +279,34 @@ tests:
         eval_time: 35m
         exp_samples:
           - {labels: '{alertname="StreamNBSlow"}', value: 1}
+
+  - name: a few labels come early, and then the ids stop matching
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_records_total{job="streamnb", role="joiner", outcome="joined"}
+        values: 0+100x69 7000x60
+      - series: streamnb_join_pending{job="streamnb", kind="label"}
+        values: 0+5x69 350+100x60
+    promql_expr_test:
+      - {expr: *firing, eval_time: 69m, exp_samples: []}
+      - expr: *firing
+        eval_time: 110m
+        exp_samples:
+          - {labels: '{alertname="StreamNBLabelsUnmatched"}', value: 1}
+
+  - name: rare labels expire as fast as they come, among many events
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_records_total{job="streamnb", role="joiner", outcome="defaulted"}
+        values: 0+100000x60
+      - series: streamnb_records_total{job="streamnb", role="joiner", outcome="dead_lettered", reason="unmatched_label"}
+        values: 0+10x60
+      - series: streamnb_join_pending{job="streamnb", kind="label"}
+        values: 5000x60
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 60m
+        exp_samples:
+          - {labels: '{alertname="StreamNBLabelsUnmatched"}', value: 1}

@@ -166,3 +166,24 @@ groups:
         annotations:
           summary: More than 1% of events wait over 5 seconds for their posterior.
           runbook: docs/alerts.md#streamnbslow
+
+  - name: streamnb-join
+    rules:
+      # A label is dead-lettered only when its window ends, weeks later, so count those that wait.
+      - record: job:streamnb_labels_without_event:increase30m
+        expr: |
+          sum by (namespace, job) (
+            delta(streamnb_join_pending{kind="label"}[30m])
+            or increase(streamnb_records_total{reason="unmatched_label"}[30m])
+          )
+
+      - alert: StreamNBLabelsUnmatched
+        expr: |
+          job:streamnb_labels_without_event:increase30m > 10
+          unless job:streamnb_labels_without_event:increase30m
+            < 0.25 * sum by (namespace, job) (increase(streamnb_records_total{outcome="joined"}[30m]))
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: More than a fifth of the labels find no event.
+          runbook: docs/alerts.md#streamnblabelsunmatched

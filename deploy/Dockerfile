@@ -1,0 +1,22 @@
+# From the top of the repository: docker build -f deploy/Dockerfile -t streamnb .
+FROM python:3.11-slim AS build
+COPY pyproject.toml README.md /src/
+COPY streamnb /src/streamnb
+RUN python -m venv /opt/streamnb
+RUN /opt/streamnb/bin/pip install --no-cache-dir "/src[avro]"
+
+FROM python:3.11-slim
+COPY --from=build /opt/streamnb /opt/streamnb
+RUN install -d -o 10001 -g 10001 /var/lib/streamnb
+
+# Only /tmp and a joiner's --state-dir are written to. Numba compiles for the exact processor, so a
+# cache made here would rarely fit where the image runs; each container fills its own.
+ENV PATH=/opt/streamnb/bin:$PATH
+ENV HOME=/tmp
+ENV NUMBA_CACHE_DIR=/tmp/numba
+VOLUME /tmp
+
+# A number, so that Kubernetes can tell that it is not root.
+USER 10001:10001
+ENTRYPOINT ["streamnb"]
+CMD ["run"]

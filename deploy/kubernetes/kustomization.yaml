@@ -1,0 +1,30 @@
+# Set the image and STREAMNB_BOOTSTRAP, then: kubectl apply -k deploy/kubernetes
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+resources:
+  - learner.yaml
+  - scorer.yaml
+  - joiner.yaml # Only for labels that arrive apart from their events.
+  - scaling.yaml # Needs KEDA.
+  - monitoring.yaml # Needs the Prometheus Operator.
+
+images:
+  - {name: streamnb, newName: registry.example.com/streamnb, newTag: 0.1.0}
+
+# A change to either gives it a new name, which rolls the pods.
+configMapGenerator:
+  - name: streamnb-environment
+    literals:
+      - STREAMNB_BOOTSTRAP=kafka:9092
+      - STREAMNB_CONFIG=/etc/streamnb/streamnb.toml
+  - name: streamnb-settings
+    files: [streamnb.toml]
+
+labels:
+  - pairs: {app.kubernetes.io/name: streamnb, app.kubernetes.io/instance: streamnb}
+    includeSelectors: true
+
+patches:
+  - path: pod.yaml
+    target: {kind: Deployment|StatefulSet}
