@@ -170,7 +170,9 @@ def fit(
                 classes += 1.0
         spread.informative = low < high and classes > 1.0
         spread.mean = mean
-        spread.variance = max(m2 / count, TINY) if low < high else max(1e-6 * mean * mean, 1e-6)
+        # A constant has no spread, so its size is the only clue to its unit.
+        variance = m2 / count if low < high else 1e-6 * (mean * mean if mean else 1.0)
+        spread.variance = max(variance, TINY)
         # One far class must not blur the others.
         pooled = min(spread.variance, 100.0 * within / count) if within > 0.0 else spread.variance
         spread.low = spread.high = mean

@@ -22,6 +22,8 @@ from streamnb.model.predictor import BLOCK, Predictor
 # The error allowed in the log-odds of a whole event; a posterior's is at most a quarter of it.
 TOLERANCE = 2e-3
 MOST_HALVINGS = 24
+# Beside a larger term, as only the textbook classifier has, rounding would swallow the others.
+LARGEST_TERM = 1e10
 TABLE_BYTES = 64 * 2**20
 # A piece is sampled this far inside its ends, which may lie on a step.
 INSET = 1e-7
@@ -70,6 +72,7 @@ def _differences(exact: Predictor, features: Ints, values: Floats) -> Floats:
     for start in range(0, len(values), step):
         terms = exact.terms(features[start : start + step], values[start : start + step])
         out[start : start + step] = terms[:, 1:] - terms[:, :1]
+    out[np.abs(out) > LARGEST_TERM] = np.nan
     return out
 
 
@@ -146,7 +149,7 @@ def _refine(exact: Predictor, knots: dict[int, Floats], room: int) -> Iterator[P
         )
         error = (errors.max(axis=2, initial=0.0) - errors.min(axis=2, initial=0.0)).max(axis=0)
         fits = error <= tolerance
-        # A piece with a zero density at its middle will not mend; nor one that floats cannot halve.
+        # A piece with no term at its middle will not mend; nor one that floats cannot halve.
         halve = ~fits & np.isfinite(middle).all(axis=1) & (left + width / 8 > left)
         used += np.bincount(features[halve], minlength=len(used))
         halve &= (used[features] <= room) & (halvings < MOST_HALVINGS)
