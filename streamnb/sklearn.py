@@ -103,11 +103,12 @@ class StreamNBClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
         weights = np.ones(len(y)) if weights is None else weights
         weights = np.array(frames.column("sample_weight", weights, len(y)), np.float64)
-        weights[[all(map(values.is_missing, row)) for row in X]] = 0.0
+        kept = np.flatnonzero([not all(map(values.is_missing, row)) for row in X])
+        X, y, weights = X[kept], y[kept], weights[kept]
         if afresh and not weights.any():
             raise ValueError("there is nothing to learn: every row is empty or has zero weight")
         for row, refusal in model._engine.learn_all(self._events(X), y, weights).items():
-            raise ValueError(f"row {row}: {refusal}")
+            raise ValueError(f"row {kept[row]}: {refusal}")
         self.model_: NaiveBayes = model
         self.classes_: NDArray[Any] = labels
         return self

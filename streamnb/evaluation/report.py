@@ -114,8 +114,8 @@ def _features(engine: Engine, by_size: Sequence[str], sample: Sample) -> Element
     ]
     return _section(
         "Features",
-        "Lines are the final model's densities, and shading is the data. The features with most "
-        "weight come first."
+        "Lines are the final model's densities and shading is the data; bars are each class's "
+        "commonest categories. The features with most weight come first."
         + _only(classes, by_size, "largest classes")
         + _only(drawn, every, "features"),
         _legend(zip(classes, plots.COLOURS, strict=False)),

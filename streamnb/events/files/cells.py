@@ -84,7 +84,7 @@ class Cells:
             row = next((row for row, cell in enumerate(cells) if not _is_missing(cell)), None)
             if row is None:
                 return np.full(len(cells), np.nan)
-            if _is_like_a_number(cells[row]):
+            if values.is_numeric(self.with_point(cells[row])):
                 self._numeric.add(name)
             else:
                 self._text[name] = _Text(lines[row], cells[row])
@@ -144,7 +144,7 @@ class Cells:
         if name in self._declared_numeric:
             return f"{got}; mend it, or leave it empty if it is missing"
         return (
-            f"{got}; mend it or leave it empty, "
+            f"{got}; mend or remove it, "
             f"or give --ignore {name!r} or --features {name + '=categorical'!r}"
         )
 

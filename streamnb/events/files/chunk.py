@@ -1,5 +1,6 @@
 """Consecutive events of one file, with where each came from."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,9 +9,11 @@ import numpy as np
 
 from streamnb.errors import InputError, Refused
 from streamnb.model.columns import Columns
+from streamnb.terminal import printable
 
 _T = TypeVar("_T")
 _MOST_ROWS, _MOST_CELLS = 8192, 2**18
+log = logging.getLogger(__name__)
 
 
 def rows_per_chunk(width: int) -> int:
@@ -24,11 +27,14 @@ class Origin:
     name: str
     unit: str = "line"
 
-    def at(self, line: int) -> str:
-        return f"{self.name}, {self.unit} {line}"
-
     def error(self, line: int | None, cause: object) -> InputError:
-        return InputError(f"{self.name if line is None else self.at(line)}: {cause}")
+        return InputError(f"{self._at(line)}: {cause}")
+
+    def warn(self, line: int | None, doubt: str) -> None:
+        log.warning("%s: %s", printable(self._at(line)), doubt)
+
+    def _at(self, line: int | None) -> str:
+        return self.name if line is None else f"{self.name}, {self.unit} {line}"
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ the file's lines are counted beside it: each row gets its line, and every line m
 """
 
 import csv
-import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -42,25 +41,30 @@ class Dialect(NamedTuple):
     width: int
 
 
-def sniff(db: duckdb.DuckDBPyConnection, source: Source, options: FileOptions) -> Dialect:
-    given = {"delim": options.delimiter} if options.delimiter else {}
+def sniff(
+    db: duckdb.DuckDBPyConnection, source: Source, options: FileOptions, delimiter: str | None
+) -> Dialect:
+    given = {"delim": delimiter} if delimiter else {}
     query = "SELECT Delimiter, len(Columns) FROM sniff_csv"
     # Told of quotes, the lenient sniffer finds commas in "a";"b".
     sniffing = {"quote": "", "all_varchar": True, "ignore_errors": True}
     try:
         _execute(db, query, source, options, **sniffing, **given)
-        [(delimiter, width)] = db.fetchall()
+        [(found, width)] = db.fetchall()
     except duckdb.Error as error:
         raise _explained(error, source.origin, options) from None
-    return Dialect(delimiter, width)
+    return Dialect(found, width)
 
 
 def read_rows(
-    db: duckdb.DuckDBPyConnection, source: Source, options: FileOptions, dialect: Dialect
+    db: duckdb.DuckDBPyConnection,
+    source: Source,
+    options: FileOptions,
+    dialect: Dialect,
+    text: Iterable[str],
 ) -> Iterator[Row]:
     """Every row that is not blank, with as many cells as it has."""
     width = dialect.width + _SPARE_COLUMNS
-    text = io.TextIOWrapper(source.stream, options.encoding, errors="replace")  # type: ignore[type-var]
     lines = islice(enumerate(text, 1), options.skip, None)
     filled = (each for each in lines if each[1] not in ("\n", "\ufeff\n", "\ufeff"))
     try:
@@ -94,7 +98,6 @@ def read_rows(
     for line, rest in filled:
         if rest.strip():
             raise source.origin.error(line, "the file cannot be read as a table from here on")
-    text.detach()
 
 
 def _execute(

@@ -23,10 +23,12 @@ def has_weights(mapping: FieldMap) -> bool:
     return (mapping.weight, mapping.features) != (_NATIVE.weight, _NATIVE.features)
 
 
-def no_such_column(origin: Origin, name: str, purpose: str, names: Sequence[str]) -> InputError:
+def no_such_column(
+    origin: Origin, name: str, purpose: str, names: Sequence[str], *, is_text: bool = False
+) -> InputError:
     advice = f"name one with --{purpose}" if purpose in ("label", "weight") else "check [mapping]"
-    if len(names) == 1 or any(mark in name for name in names for mark in ";\t|"):
-        advice += ", or give the file's --delimiter"
+    if is_text:
+        advice += ", or give --delimiter, --skip or --no-header if the table is misread"
     return origin.error(
         None,
         f"there is no column {shown(name)} for the {purpose}, "
@@ -74,7 +76,7 @@ def lay_out(
         if not options.header and name.isdecimal() and 1 <= int(name) <= len(names):
             return int(name) - 1
         if needed_for:
-            raise no_such_column(origin, name, needed_for, names)
+            raise no_such_column(origin, name, needed_for, names, is_text=origin.unit == "line")
         return None
 
     prefix = f"{column_name(mapping.features)}." if isinstance(mapping.features, str) else "."

@@ -11,7 +11,7 @@ from streamnb.errors import InputError
 from streamnb.events.files.chunk import Chunk, rows_per_chunk
 from streamnb.events.files.delimited import read_rows, sniff
 from streamnb.events.files.documents import document_chunks, json_lines
-from streamnb.events.files.header import split_header
+from streamnb.events.files.header import delimiter_around, split_header
 from streamnb.events.files.layout import expected_names, lay_out
 from streamnb.events.files.options import FileOptions
 from streamnb.events.files.parquet import parquet_chunks
@@ -73,11 +73,15 @@ def _delimited(
     known: Iterable[str],
     limit: int,
 ) -> _Chunks:
-    with database() as db:
-        dialect = sniff(db, source, options)
-        rules.finds_decimal_mark = dialect.delimiter != ","
-        expected = [*expected_names(options, mapping), *known]
-        rows = read_rows(db, source, options, dialect)
+    expected = [*expected_names(options, mapping), *known]
+    with source.lines(options.encoding) as lines:
+        delimiter = options.delimiter or delimiter_around(
+            expected, islice(lines, options.skip, None)
+        )
+    with database() as db, source.lines(options.encoding) as lines:
+        dialect = sniff(db, source, options, delimiter)
+        rules.delimiter = dialect.delimiter
+        rows = read_rows(db, source, options, dialect, lines)
         names, rows = split_header(rows, source.origin, options, expected)
         if not names:
             return

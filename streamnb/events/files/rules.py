@@ -1,19 +1,20 @@
 """The rules for names and values that every format's chunks pass through."""
 
-import logging
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
 
 from streamnb.errors import Refused
 from streamnb.events.files.cells import Cells
 from streamnb.events.files.chunk import Chunk, Origin
+from streamnb.events.files.labels import Labels
 from streamnb.events.files.names import find, folded, listed
 from streamnb.events.files.options import FileOptions
-from streamnb.events.mapping import FieldMap, Mapper
+from streamnb.events.mapping import FieldMap
 from streamnb.model import values
 from streamnb.model.columns import Column, Columns
 from streamnb.model.encoding import factorize
-
-log = logging.getLogger(__name__)
 
 
 class Rules:
@@ -29,28 +30,24 @@ class Rules:
         only_known: bool,
     ) -> None:
         self.events = 0
-        self.finds_decimal_mark = False  # Only for text whose cells are not separated by commas.
+        self.delimiter: str | None = None  # Of a CSV file, whose values have no types.
         self._labelled = labelled
         self._only_known = only_known
         self._families = families
-        self._alias = Mapper(mapping).alias
+        self._labels = Labels(mapping)
         self._cells = Cells(options.decimal, families)
         self._ignored = (*options.ignore, *mapping.ignore)
         # The names that the user or the model gave, until a column turns up for each.
         self._unmet = [name for name in options.ignore if folded(name) != folded(mapping.id)]
         self._unmet += families
-        self._doubtful_labels: set[str] = set()
 
     def apply(self, chunk: Chunk) -> Chunk:
         columns = self._named(chunk.features.columns)
-        if self.finds_decimal_mark:
+        if self.delimiter not in (None, ","):
             self._cells.settle_decimal(columns)
         if self._labelled and not columns and not self.events:
             raise chunk.origin.error(None, "no column is left to learn from")
-        features = {
-            name: self._cells.convert(name, cells, chunk.lines, chunk.origin)
-            for name, cells in columns.items()
-        }
+        features = {name: self._feature(name, cells, chunk) for name, cells in columns.items()}
         labels = _each(self._label, chunk.labels, chunk) if self._labelled else ()
         weights = None
         if self._labelled and chunk.weights is not None:
@@ -64,9 +61,9 @@ class Rules:
         if self._labelled and not self.events:
             raise origin.error(None, "there are no events in it")
         if self._unmet and self.events:
-            log.warning("%s: there is no column for %s", origin.name, listed(self._unmet))
-        for label in sorted(self._doubtful_labels):
-            log.warning("%s: the label %r is read as a class, not as missing", origin.name, label)
+            origin.warn(None, f"there is no column for {listed(self._unmet)}")
+        for doubt in self._labels.doubts():
+            origin.warn(None, doubt)
 
     def _named(self, columns: Mapping[str, Column]) -> dict[str, Column]:
         """The columns to keep, under the names that the model knows them by."""
@@ -81,14 +78,17 @@ class Rules:
         }
 
     def _label(self, cell: object) -> object:
-        if self._cells.decimal == "," and values.is_numeric(
-            spelled := self._cells.with_point(cell)
-        ):
-            cell = spelled
-        label = values.label(self._alias(cell))
-        if values.is_missing(label):
-            self._doubtful_labels.add(label)
-        return label
+        number = self._cells.with_point(cell) if self._cells.decimal == "," else None
+        if values.is_numeric(number):
+            return self._labels.read(cell, number)
+        return self._labels.read(cell, _respelled(str(cell)) if self.delimiter else cell)
+
+    def _feature(self, name: str, cells: Column, chunk: Chunk) -> Column:
+        column = self._cells.convert(name, cells, chunk.lines, chunk.origin)
+        if self.delimiter and not isinstance(column, np.ndarray):
+            spellings = {cell: _respelled(str(cell)) for cell in set(column)}
+            return [spellings[cell] for cell in column]
+        return column
 
     def _weight(self, cell: object) -> object:
         spelled = self._cells.with_point(cell)
@@ -104,6 +104,12 @@ def _each(rule: Callable[[object], object], cells: Sequence[object], chunk: Chun
         except Refused as refusal:
             raise chunk.origin.error(chunk.lines[places.tolist().index(place)], refusal) from None
     return [results[place] for place in places.tolist()]
+
+
+def _respelled(cell: str) -> str:
+    """As a JSON event would have it: spreadsheets write TRUE, and macOS may split off accents."""
+    lower = cell.strip().lower()
+    return lower if lower in ("true", "false") else unicodedata.normalize("NFC", cell)
 
 
 def _id(cell: object, number: int) -> object:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, cast
+from typing import BinaryIO, Literal, cast
 
 import duckdb
 
@@ -38,6 +38,17 @@ class Source:
         """The path for DuckDB, which would take `[`, `*`, `~` or `s3:` as more than a name."""
         assert self.path is not None
         return glob.escape(str(self.path.resolve()))
+
+    @contextmanager
+    def lines(self, encoding: str) -> Iterator[Iterator[str]]:
+        """From the top, for counting and searching. It is DuckDB that judges the encoding."""
+        self.stream.seek(0)
+        text = io.TextIOWrapper(cast(BinaryIO, self.stream), encoding, errors="replace")
+        try:
+            yield text
+        finally:
+            if not text.closed:
+                text.detach()
 
     def fraction_read(self) -> float | None:
         if self.path is None:
@@ -82,7 +93,7 @@ def database() -> duckdb.DuckDBPyConnection:
             "threads": 1,
         }
     )
-    connection.execute("SET enable_progress_bar = false")
+    connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
     return connection
 
 

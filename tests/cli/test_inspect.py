@@ -1,0 +1,55 @@
+import json
+
+import numpy as np
+import pytest
+
+from streamnb import NaiveBayes
+from tests.harness.commands import invoke
+
+LOW, HIGH = np.linspace(0, 2, 50), np.linspace(8, 10, 50)
+
+
+@pytest.fixture
+def model(tmp_path):
+    learned = NaiveBayes(half_life=1e9)
+    for low, high in zip(LOW, HIGH, strict=True):
+        learned.learn_one({"x": low, "[red]colour": "r\x1b[2J"}, "low")
+        learned.learn_one({"x": high, "[red]colour": "g", "constant": 1}, "high\x07")
+    learned.save(tmp_path / "model.snb")
+    return tmp_path / "model.snb"
+
+
+def test_the_json_has_each_class_and_feature(model):
+    summary = json.loads(invoke("inspect", model, "--json").out)
+    assert (summary["events"], summary["class_counts"]) == (100, {"high\x07": 50, "low": 50})
+    features = {feature["name"]: feature for feature in summary["features"]}
+    low = features["x"]["classes"]["low"]
+    assert [low["count"], low["mean"], low["std"]] == pytest.approx([50, 1, LOW.std()])
+    assert list(features["x"]["weights"]) == ["gaussian", "mixture", "kde"]
+    assert features["[red]colour"]["classes"]["high\x07"]["categories"] == {"g": pytest.approx(1)}
+
+
+def test_each_density_is_drawn_where_its_class_lies(model):
+    [block] = [each for each in invoke("inspect", model).out.split("\n\n") if each.startswith("x:")]
+    _, axis, high, low = block.splitlines()
+    middle = len(axis) - 16
+    assert low.index("█") < middle < high.index("█")
+    assert len(low) < middle
+
+
+def test_names_stay_text(model):
+    text = invoke("inspect", model).out
+    for shown in ("[red]colour: categorical", r"r\x1b[2J 100%", r"high\x07", "half_life="):
+        assert shown in text
+
+
+def test_an_untrained_model_can_be_inspected(tmp_path):
+    NaiveBayes(classes=["a"]).save(tmp_path / "empty.snb")
+    assert invoke("inspect", tmp_path / "empty.snb").out.startswith("0 events")
+
+
+def test_another_kind_of_file_is_refused(model):
+    model.write_text("x,label\n")
+    outcome = invoke("inspect", model)
+    assert outcome.code == 2
+    assert "model.snb" in outcome.err

@@ -1,0 +1,80 @@
+import json
+import subprocess
+
+import numpy as np
+import pytest
+
+from streamnb import NaiveBayes
+from tests.harness.commands import IRIS_X, IRIS_Y, invoke, write_iris
+from tests.harness.processes import STREAMNB
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path, learned = tmp_path_factory.mktemp("score") / "model.snb", NaiveBayes()
+    learned.learn_many(IRIS_X, IRIS_Y)
+    learned.save(path)
+    return path
+
+
+def messages(outcome):
+    return [json.loads(line) for line in outcome.out.splitlines()]
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_the_posteriors_are_the_librarys(model, tmp_path, exact):
+    iris = write_iris(tmp_path / "iris.csv")
+    found = messages(invoke("score", iris, "-m", model, *["--exact"] * exact))
+    library = NaiveBayes.load(model) if exact else NaiveBayes.load(model).compile()
+    assert [each["id"] for each in found] == list(range(1, 151))
+    assert [each["prediction"] for each in found] == library.predict_many(IRIS_X).tolist()
+    posteriors = [list(each["posteriors"].values()) for each in found]
+    np.testing.assert_allclose(posteriors, library.predict_proba_many(IRIS_X), rtol=1e-12)
+
+
+def test_columns_are_found_by_name_and_the_others_are_not_read(model):
+    text = b"Measured today\nnote;X3 ;x2\n12 kg;1,5;4,5\nhello;1,5;4,5\n"
+    found = messages(invoke("score", "-", "-m", model, "--exact", stdin=text))
+    expected = NaiveBayes.load(model).predict_proba_one({"x2": 4.5, "x3": 1.5})
+    assert [each["posteriors"] for each in found] == [pytest.approx(expected)] * 2
+
+
+def test_decimal_commas_may_outnumber_the_delimiters(model):
+    text = b"x2;x3\n" + b"4,5;1,5\n" * 3
+    found = messages(invoke("score", "-", "-m", model, stdin=text))
+    assert [each["prediction"] for each in found] == ["1"] * 3
+
+
+def test_the_mapping_and_explanations_shape_the_output(model, tmp_path):
+    config = tmp_path / "streamnb.toml"
+    config.write_text(
+        '[mapping]\nid = "ref"\nfeatures = {x2 = "petal[0]", x3 = "petal[1]"}\n'
+        'passthrough = {site = "at.site"}\n'
+    )
+    event = b'{"ref": "r1", "petal": [1.4, 0.2], "at": {"site": "north"}}'
+    [found] = messages(invoke("score", "-", "-m", model, "-c", config, "--explain", 1, stdin=event))
+    assert (found["id"], found["prediction"], found["fields"]) == ("r1", "0", {"site": "north"})
+    assert len(found["explanation"]["features"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [(b'{"renamed": 1}', "known features: 'x0'"), (b"{", "one JSON object")]
+)
+def test_an_event_that_cannot_be_scored_gets_no_answer(model, line, cause):
+    outcome = invoke("score", "-", "-m", model, stdin=b'{"x0": 5}\n' + line + b'\n{"x0": 6}\n')
+    assert (outcome.code, len(messages(outcome))) == (2, 1)
+    assert "standard input, line 2: " in outcome.err
+    assert cause in outcome.err
+
+
+def test_no_events_get_no_posteriors(model):
+    assert invoke("score", "-", "-m", model) == (0, "", "")
+
+
+def test_each_line_of_a_pipe_is_answered_before_the_next_is_sent(model):
+    command = [*STREAMNB, "score", "-", "-m", model, "--exact"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as run:
+        for length, expected in [(1.4, "0"), (6.5, "2")]:
+            run.stdin.write(b'{"features": {"x2": %f}}\n' % length)
+            assert json.loads(run.stdout.readline())["prediction"] == expected
+    assert run.returncode == 0

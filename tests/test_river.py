@@ -1,0 +1,46 @@
+import pytest
+from river import checks, datasets, evaluate, metrics, naive_bayes, preprocessing
+
+from streamnb import Refused
+from streamnb.model.options import Options
+from streamnb.river import StreamNBClassifier
+
+
+@pytest.mark.parametrize(
+    "check", list(checks.yield_checks(StreamNBClassifier())), ids=lambda check: check.__name__
+)
+def test_rivers_own_checks_pass(check):
+    check(StreamNBClassifier())
+
+
+def test_the_parameters_are_the_models_options():
+    assert Options(**StreamNBClassifier()._get_params()) == Options()
+    assert StreamNBClassifier().clone({"density": "kde"}).model._engine.options.density == "kde"
+
+
+def test_progressive_validation_runs_and_beats_rivers_gaussian():
+    def loss(model):
+        return evaluate.progressive_val_score(datasets.Phishing(), model, metrics.LogLoss()).get()
+
+    pipeline = preprocessing.StandardScaler() | StreamNBClassifier()
+    assert loss(pipeline) < loss(naive_bayes.GaussianNB())
+
+
+def test_labels_come_back_as_they_were_given():
+    model = StreamNBClassifier(classes=[1, 2, 10])
+    assert (model.predict_one({0: 1}), model.predict_proba_one({0: 1})) == (None, {})
+    model.learn_one({0: 0}, 10)
+    model.learn_one({0: 9}, 2, w=3)
+    assert model.predict_one({0: 0}) == 10
+    assert model.predict_proba_one({0: 0}).keys() == {1, 2, 10}
+    assert model.model.class_counts == {"1": 0, "2": 3, "10": 1}
+
+
+def test_an_empty_event_is_passed_over_but_a_bad_value_is_refused():
+    model = StreamNBClassifier()
+    model.learn_one({"x": 1}, "a")
+    model.learn_one({}, "b")
+    assert model.predict_proba_one({}) == {"a": 1}
+    for use in (model.predict_one, lambda x: model.learn_one(x, "a")):
+        with pytest.raises(Refused, match="must be a number"):
+            use({"x": "one"})
