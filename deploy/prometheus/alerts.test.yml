@@ -23,6 +23,36 @@ tests:
           - {labels: '{alertname="StreamNBModelWorseThanPrior"}', value: 1}
       - {expr: *firing, eval_time: 13m, exp_samples: []}
 
+  - name: flipped labels are learned between two scrapes
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_log_loss{job="streamnb", predictor="model"}
+        values: 0.2x20
+      - series: streamnb_log_loss{job="streamnb", predictor="prior"}
+        values: 0.69x20
+      - series: streamnb_worse_versions_total{job="streamnb"}
+        values: 0x9 3x10
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="StreamNBModelWorseThanPrior"}', value: 1}
+      - {expr: *firing, eval_time: 16m, exp_samples: []}
+
+  - name: a weak model falls behind the prior for a moment
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_log_loss{job="streamnb", predictor="model"}
+        values: 0.65x20
+      - series: streamnb_log_loss{job="streamnb", predictor="prior"}
+        values: 0.69x20
+      - series: streamnb_worse_versions_total{job="streamnb"}
+        values: 0x9 3x10
+    promql_expr_test:
+      - {expr: *firing, eval_time: 12m, exp_samples: []}
+
   - name: one model is not compared with another's prior
     interval: 1m
     input_series:

@@ -17,13 +17,17 @@ groups:
           / on (namespace, job) group_left ()
           (sum by (namespace, job) (rate(streamnb_records_total{outcome="scored"}[5m])) > 0)
 
-      # The wait is short because the learner adapts to bad labels, which then look fine.
+      # The learner comes to agree with flipped labels within a few thousand of them, which may take
+      # only seconds. So for a model that is usually good, even one bad version counts.
       - alert: StreamNBModelWorseThanPrior
-        expr: job:streamnb_log_loss:ratio_to_prior > 1
+        expr: |
+          job:streamnb_log_loss:ratio_to_prior > 1
+          or sum by (namespace, job) (increase(streamnb_worse_versions_total[5m])) > 0
+            and avg_over_time(job:streamnb_log_loss:ratio_to_prior[1d]) < 0.8
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The model predicts recent labels worse than the class frequencies do.
+          summary: The model has predicted recent labels worse than the class frequencies did.
           runbook: docs/alerts.md#streamnbmodelworsethanprior
 
       - alert: StreamNBModelQualityDropped

@@ -55,6 +55,8 @@ class Metrics:
                 ("ece", "calibration_error"),
             )
         }
+        # The model adapts to bad labels, so the gauges may have recovered by the next scrape.
+        self._worse = self._counter("worse_versions", "Versions with more log loss than the prior.")
         self.join_pending = self._gauge("join_pending", "What waits for its other half.", "kind")
         self._latency = _Latency()
         self.registry.register(self._latency)
@@ -80,6 +82,7 @@ class Metrics:
         self._size.labels("learner").set(manifest.size)
         self._paused.labels("learner").set(manifest.progress.paused)
         quality = manifest.progress.quality
+        self._worse.inc(quality.model.loss > quality.prior.loss)
         for predictor, scores in (("model", quality.model), ("prior", quality.prior)):
             for figure, value in (scores.figures() or {}).items():
                 self._quality[figure].labels(predictor).set(value)
