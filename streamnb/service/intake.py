@@ -1,6 +1,7 @@
 """Input, in slices that take a bounded time to process, and where in a topic to resume."""
 
 import logging
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
@@ -29,21 +30,24 @@ class Intake:
         if not self._queue:
             self._queue.extend(self._reader.poll(timeout))
 
-    def process(self, handle: Callable[[Records], None]) -> None:
-        """Hand over what was fetched, for about one slice of time."""
+    def process(self, handle: Callable[[Records], None], most: int = sys.maxsize) -> int:
+        """Hand over what was fetched, for about one slice of time. Returns how many records."""
+        count = 0
         deadline = time.monotonic() + self._slice_seconds
-        while self._queue and (started := time.monotonic()) < deadline:
-            records, rest = self._queue.popleft().cut(self._slice)
+        while self._queue and count < most and (started := time.monotonic()) < deadline:
+            records, rest = self._queue.popleft().cut(min(self._slice, most - count))
             if rest is not None:
                 self._queue.appendleft(rest)
             if len(records):
                 handle(records)
             self.positions[records.partition] = records.next_offset
+            count += len(records)
             elapsed = time.monotonic() - started
             if elapsed > self._slice_seconds:
                 self._slice = max(self._slice // 2, 1)
-            elif elapsed < self._slice_seconds / 2 and rest is not None:
+            elif elapsed < self._slice_seconds / 2 and len(records) == self._slice:
                 self._slice = min(self._slice * 2, _LARGEST_SLICE)
+        return count
 
     def reached(self, offsets: Offsets) -> bool:
         return all(self.positions[partition] >= offset for partition, offset in offsets.items())

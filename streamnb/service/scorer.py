@@ -13,6 +13,7 @@ from streamnb.service.dead_letters import DeadLetters
 from streamnb.service.follower import Follower
 from streamnb.service.intake import Intake, resume_points
 from streamnb.service.metrics import Metrics
+from streamnb.service.quota import Quota
 from streamnb.service.settings import Settings
 from streamnb.service.snapshots import Position
 from streamnb.service.tally import Tally
@@ -137,6 +138,7 @@ class _Shift:
         points = resume_points(cluster, seat.partitions, stored, skip_lost=skip_lost)
         self._intake = Intake(member, points, _SLICE_SECONDS)
         self._tally = Tally()
+        self._quota = Quota()
         self._last_commit = 0.0
         self._interval = settings.commit_interval
         log.info("scorer: assigned %s", ", ".join(map(str, sorted(points))) or "no partition")
@@ -156,11 +158,11 @@ class _Shift:
         self._intake.fetch(max(self._until_commit(), 0) if self.has_work() else _IDLE_SECONDS)
         if not self._member.holds(self.seat):
             return
-        self._intake.process(score)
+        self._quota.left -= self._intake.process(score, self._quota.left)
         lag = self._intake.lag()
         stretch = _BACKLOG_STRETCH if sum(lag.values()) > _BACKLOG else 1
         self._interval = self._settings.commit_interval * stretch
-        if self._until_commit() <= 0 or self._dead.is_full():
+        if self._until_commit() <= 0 or self._quota.left <= 0 or self._dead.is_full():
             self.commit()
             self._metrics.set_lag("scorer", lag)
 
@@ -171,7 +173,8 @@ class _Shift:
         offsets = {p: at for p, at in positions.items() if at != self.committed.get(p)}
         self._topics.check()
         self._dead.send(self._writer)
-        self._writer.commit(offsets, self.seat)
+        with self._quota.committing():
+            self._writer.commit(offsets, self.seat)
         self.committed.update(offsets)
         self._metrics.committed("scorer", self._tally)
         self._tally, self._last_commit = Tally(), started

@@ -1,6 +1,5 @@
 """Transactions on kafka-python's producer. The order of a commit is written here, once."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -42,8 +41,7 @@ class _Writer:
         for partition, builder in self._builders.items():
             self._dispatch(partition, builder.flush())
         sent, self._sent = self._sent, []
-        deadline = time.monotonic() + PATIENCE
-        return {partition: confirm(deadline - time.monotonic()) for partition, confirm in sent}
+        return {partition: confirm(PATIENCE) for partition, confirm in sent}
 
 
 class TransactionalWriter(_Writer):

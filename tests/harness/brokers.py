@@ -2,16 +2,22 @@
 
 import os
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from streamnb.local.broker import Broker
+from streamnb.local.broker import HOST, Broker, free_ports
 
 # Compaction, retention and transaction timeouts are acted on within a test's patience.
 BRISK = {
     "log.cleaner.backoff.ms": 200,
     "log.retention.check.interval.ms": 1000,
     "group.min.session.timeout.ms": 1000,
+}
+EAGER_COMPACTION = {
+    "cleanup_policy": "compact",
+    "segment_ms": 100,
+    "min_cleanable_dirty_ratio": 0.001,
+    "delete_retention_ms": 0,
 }
 
 
@@ -38,6 +44,35 @@ def local_broker(properties=None, **arguments):
             yield broker
         finally:
             broker.kill()  # Its data is about to go, so an orderly stop would only be slower.
+
+
+@contextmanager
+def local_cluster(size):
+    """Yields brokers 1 to `size`, each also a controller, with every topic on all of them."""
+    ports = free_ports(2 * size)
+    nodes = list(enumerate(zip(ports[:size], ports[size:], strict=True), 1))
+    shared = BRISK | {
+        "controller.quorum.voters": ",".join(f"{n}@{HOST}:{port}" for n, (_, port) in nodes),
+        "default.replication.factor": size,
+        "offsets.topic.replication.factor": size,
+        "transaction.state.log.replication.factor": size,
+        "transaction.state.log.num.partitions": 1,
+        "min.insync.replicas": size - 1,
+        "transaction.state.log.min.isr": size - 1,
+        "broker.heartbeat.interval.ms": 500,
+        "broker.session.timeout.ms": 4000,
+    }
+    with tempfile.TemporaryDirectory(prefix="streamnb-") as folder, ExitStack() as stack:
+        brokers = []
+        for node, (port, controller) in nodes:
+            listeners = f"PLAINTEXT://{HOST}:{port},CONTROLLER://{HOST}:{controller}"
+            own = {"node.id": node, "listeners": listeners}
+            brokers.append(Broker(Path(folder, str(node)), port, shared | own))
+            stack.callback(brokers[-1].kill)
+            brokers[-1].launch()
+        for broker in brokers:
+            broker.wait_until_ready()
+        yield brokers
 
 
 def _container():

@@ -6,8 +6,15 @@ import time
 import uuid
 from contextlib import closing
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
+from confluent_kafka import (
+    Consumer,
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic, OffsetSpec
 
 from tests.harness.processes import PATIENCE, eventually
 
@@ -52,6 +59,24 @@ class Witness:
 
     def partitions(self, topic):
         return len(self.admin.list_topics(topic, timeout=30).topics[topic].partitions)
+
+    def is_in_sync(self):
+        topics = self.admin.list_topics(timeout=30).topics.values()
+        return all(len(p.isrs) == len(p.replicas) for t in topics for p in t.partitions.values())
+
+    def is_settled(self, topic):
+        """Whether no transaction is open on it."""
+        wanted = {
+            TopicPartition(topic, n): OffsetSpec.latest() for n in range(self.partitions(topic))
+        }
+        ends = [
+            {
+                at: end.result().offset
+                for at, end in self.admin.list_offsets(wanted, isolation_level=level).items()
+            }
+            for level in IsolationLevel
+        ]
+        return ends[0] == ends[1]
 
     def send(self, topic, values, producer=None, **options):
         """Bytes and None go as they are, and anything else as JSON."""

@@ -9,16 +9,10 @@ from confluent_kafka import TopicPartition
 from streamnb import ServiceError, SettingsError
 from streamnb.model.engine import Engine
 from streamnb.service import model_topic
+from tests.harness.brokers import EAGER_COMPACTION
 from tests.harness.events import events, labelled_events
 from tests.harness.processes import eventually
 from tests.harness.threads import trained
-
-EAGER_COMPACTION = {
-    "cleanup_policy": "compact",
-    "segment_ms": 100,
-    "min_cleanable_dirty_ratio": 0.001,
-    "delete_retention_ms": 0,
-}
 
 
 def teach_in_versions(kafka, service, count, start=0):

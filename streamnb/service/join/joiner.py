@@ -25,6 +25,7 @@ from streamnb.service.join.pending import Pending
 from streamnb.service.join.rebuild import Rebuilder
 from streamnb.service.join.rows import Row
 from streamnb.service.metrics import Metrics
+from streamnb.service.quota import Quota
 from streamnb.service.reading import NATIVE_HEADERS, EventReader
 from streamnb.service.settings import Settings, seconds
 from streamnb.service.snapshots import Position
@@ -138,6 +139,7 @@ class _Joining:
         self._dead = DeadLetters(topics[names.dead], cluster.size_limit(names.dead))
         self._arrivals = Arrivals(reader, labels, cluster.size_limit(names.join))
         self._disk = Rebuilder(cluster, settings, topics, pending)
+        self._quota = Quota()
         self._commit_at = 0.0
         self._is_joining = False
 
@@ -159,7 +161,7 @@ class _Joining:
     def step(self, seat: Seat) -> float:
         self._topics.check_now_and_then()
         next(self._work)
-        if time.monotonic() >= self._commit_at or self._dead.is_full():
+        if time.monotonic() >= self._commit_at or self._quota.left <= 0 or self._dead.is_full():
             self.finish(seat)
         return 0.0
 
@@ -187,6 +189,7 @@ class _Joining:
             # To one partition, so that the learner gets them in time order.
             target = self._topics[self._settings.topics.labelled].partitions[0]
             self._writer.send(target, Outgoing.of(labelled, None, [NATIVE_HEADERS] * len(labelled)))
+            self._quota.left -= len(labelled)
             matcher.labelled = []
 
     def _commit(self, offsets: Offsets, seat: Seat) -> None:
@@ -206,7 +209,8 @@ class _Joining:
         self._topics.check()
         self._dead.send(self._writer)
         self._writer.send(state, checkpoints.encode(matcher.changes, self._checkpoint))
-        written = self._writer.commit(offsets, seat)
+        with self._quota.committing():
+            written = self._writer.commit(offsets, seat)
         self._disk.commit(written[state] + 1, self._checkpoint)
         self._metrics.committed("joiner", matcher.tally)
         self.committed, matcher.changes, matcher.tally = offsets, {}, Tally()

@@ -1,0 +1,1 @@
+"""The fault harness: real processes under load, audited by another client. See `make chaos`."""

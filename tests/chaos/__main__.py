@@ -1,0 +1,56 @@
+"""The long fault run, on three brokers of its own: `python -m tests.chaos`."""
+
+import argparse
+import random
+import signal
+import sys
+import time
+from collections import Counter
+
+from tests.chaos import faults
+from tests.chaos.trial import Trial
+from tests.harness.brokers import local_cluster
+from tests.harness.witness import Witness
+
+# One round has every fault; those of processes, which are quick, four times.
+ROUND = [*faults.OF_PROCESSES.items()] * 4 + [*faults.OF_TOPICS.items(), *faults.OF_BROKERS.items()]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--events", type=int, default=1_000_000, help="at least this many")
+    parser.add_argument("--minutes", type=int, default=60, help="give up after this long")
+    arguments = parser.parse_args()
+    for number in (signal.SIGTERM, signal.SIGALRM):
+        signal.signal(number, signal.default_int_handler)
+    signal.alarm(60 * arguments.minutes)
+
+    shuffler, plan = random.Random(arguments.seed), []
+    while len(plan) < arguments.faults:
+        plan += shuffler.sample(ROUND, len(ROUND))
+    plan, started = plan[: arguments.faults], time.monotonic()
+    with local_cluster(3) as brokers:
+        kafka = Witness(",".join(broker.address for broker in brokers))
+        with Trial(kafka, "chaos", seed=arguments.seed, rate=1500, brokers=brokers) as trial:
+            for number, (title, fault) in enumerate(plan, 1):
+                elapsed = time.monotonic() - started
+                print(f"{elapsed:5.0f} s, fault {number}: {title}", file=sys.stderr)
+                trial.inject(fault)
+            with trial.load.lock:
+                trial.load.burst(arguments.events - len(trial.load.ids))
+            violations = trial.verdict()
+    for title, count in sorted(Counter(title for title, _ in plan).items()):
+        print(f"{count:4} {title}")
+    print(
+        f"{len(plan)} faults, {len(trial.load.ids):,} events, {len(trial.load.labelled):,} labelled "
+        f"events, {len(trial.load.bad):,} bad records and {len(trial.versions):,} versions "
+        f"in {time.monotonic() - started:.0f} s"
+    )
+    print(f"violations: {dict(violations) or 'none'}")
+    sys.exit(bool(violations))
+
+
+if __name__ == "__main__":
+    main()

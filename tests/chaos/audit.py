@@ -1,0 +1,78 @@
+"""What the committed topics say, against the ledger of what was sent."""
+
+import json
+import threading
+from collections import Counter
+from contextlib import closing
+from itertools import pairwise
+
+from confluent_kafka import TopicPartition
+
+from streamnb import NaiveBayes
+from tests.harness.processes import streamnb
+
+
+class VersionWatch:
+    """Follows the model topic live, since compaction soon removes the evidence."""
+
+    def __init__(self, kafka, topic):
+        self.versions = []
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._follow, args=(kafka, topic), daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        self._thread.join()
+
+    def _follow(self, kafka, topic):
+        with closing(kafka.consumer()) as consumer:
+            consumer.assign([TopicPartition(topic, 0, 0)])
+            while not self._stopping.is_set():
+                for message in consumer.consume(100, 0.2):
+                    if not message.error() and message.value() and b"manifest" in message.key():
+                        self.versions.append(int(message.key().partition(b"/")[0]))
+
+
+def audit(kafka, name, load, versions, folder):
+    """A count for each kind of violation, with the kinds that did not occur left out."""
+    answered, last, disordered = Counter(), {}, 0
+    for message in kafka.stream(f"{name}.posteriors"):
+        id_ = json.loads(message.value())["id"]
+        source, number = id_.split("/")
+        disordered += not answered[id_] and int(number) < last.get(source, -1)
+        answered[id_] += 1
+        last[source] = int(number)
+    dead = Counter(letter["id"] for letter in kafka.read_json(f"{name}.dead"))
+    served, expected = _exported(kafka, name, folder), _trained(load.labelled, folder)
+    labels = Counter(event["label"] for event in load.labelled)
+    return +Counter(
+        {
+            "posteriors lost": (Counter(load.ids) - answered).total(),
+            "posteriors doubled": (answered - Counter(load.ids)).total(),
+            "posteriors out of order": disordered,
+            "dead letters lost": (Counter(load.bad) - dead).total(),
+            "dead letters doubled": (dead - Counter(load.bad)).total(),
+            "class counts that differ": NaiveBayes.load(served).class_counts != labels,
+            "model unlike train's": served.read_bytes() != expected.read_bytes(),
+            "versions that did not rise": sum(b <= a for a, b in pairwise(versions)),
+            "no versions seen": not versions,
+        }
+    )
+
+
+def _exported(kafka, name, folder):
+    path, bootstrap = folder / "served.snb", kafka.config["bootstrap.servers"]
+    done = streamnb("model", "export", "-o", path, "-b", bootstrap, "--name", name)
+    assert done.returncode == 0, done.stderr
+    return path
+
+
+def _trained(events, folder):
+    (folder / "labelled.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in events))
+    done = streamnb("train", folder / "labelled.jsonl", "-o", folder / "trained.snb")
+    assert done.returncode == 0, done.stderr
+    return folder / "trained.snb"

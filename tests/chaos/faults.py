@@ -1,0 +1,116 @@
+"""Each fault is a function of the running trial. What it kills, the trial replaces."""
+
+import time
+from functools import partial
+
+from tests.chaos.fleet import freeze_in_commit
+from tests.chaos.trial import SESSION_SECONDS
+from tests.chaos.tripwire import POINTS
+from tests.harness.processes import eventually
+
+_MOST_PARTITIONS = 12
+
+
+def kill(trial, role):
+    active = eventually(lambda: trial.fleet.active(role), f"an active {role}")
+    trial.fleet.remove(role, trial.random.choice(active))
+
+
+def kill_in_transaction(trial, role, point=None):
+    trial.fleet.remove(role, _freeze(trial, role, point))
+
+
+def zombie(trial, role, point=None, seconds=SESSION_SECONDS + 1.5):
+    """It wakes in the middle of a commit, after its partitions have gone to another."""
+    process = _freeze(trial, role, point)
+    time.sleep(seconds)
+    process.thaw()
+
+
+def join(trial, role):
+    if len(trial.fleet.members[role]) > trial.replicas:
+        leave(trial, role)
+    trial.fleet.start(role)
+
+
+def leave(trial, role):
+    process = trial.random.choice(trial.fleet.started(role))
+    process.popen.terminate()
+    eventually(lambda: process.thaw() or not process.is_running(), f"a {role} to stop")
+    assert process.wait() == 0, process.log
+    trial.fleet.remove(role, process)
+
+
+def add_partition(trial):
+    topic, partitions = f"{trial.name}.events", min(trial.load.partitions + 1, _MOST_PARTITIONS)
+    if partitions > trial.load.partitions:
+        with trial.load.lock:
+            trial.kafka.grow(topic, partitions)
+            eventually(lambda: trial.kafka.partitions(topic) == partitions)
+            trial.load.reconnect()
+            trial.load.partitions = partitions
+
+
+def remake_topic(trial, purpose):
+    """Once it is read, since nobody can answer for records that were deleted unread."""
+    topic = f"{trial.name}.{purpose}"
+    with trial.load.lock:
+        trial.drain()
+        partitions = trial.kafka.partitions(topic)
+        trial.kafka.delete(topic)
+        trial.kafka.create(topic, partitions)
+        trial.load.reconnect()
+
+
+def restart_broker(trial):
+    _bounce(trial, trial.random.randrange(len(trial.brokers)) + 1, "stop")
+
+
+def kill_leader(trial):
+    topic = f"{trial.name}.{trial.random.choice(['events', 'posteriors', 'labelled', 'model'])}"
+    described = trial.kafka.admin.list_topics(topic, timeout=30).topics[topic]
+    _bounce(trial, trial.random.choice([each.leader for each in described.partitions.values()]))
+
+
+def kill_group_coordinator(trial):
+    group = f"{trial.name}.{trial.random.choice(['scorer', 'learner'])}"
+    _bounce(
+        trial, trial.kafka.admin.describe_consumer_groups([group])[group].result().coordinator.id
+    )
+
+
+def kill_transaction_coordinator(trial):
+    topic = "__transaction_state"  # The trial's cluster gives it one partition.
+    _bounce(
+        trial, trial.kafka.admin.list_topics(topic, timeout=30).topics[topic].partitions[0].leader
+    )
+
+
+def _bounce(trial, node, how="kill"):
+    broker = trial.brokers[node - 1]
+    getattr(broker, how)()
+    time.sleep(trial.random.uniform(0, 6))
+    broker.launch()
+    broker.wait_until_ready()
+    eventually(trial.kafka.is_in_sync, "every replica to catch up")
+
+
+def _freeze(trial, role, point):
+    point = point or trial.random.choice(list(POINTS))
+    return freeze_in_commit(lambda: trial.fleet.active(role), point, seconds=120)
+
+
+OF_PROCESSES = {
+    f"{fault.__name__} {role}": partial(fault, role=role)
+    for fault in (kill, kill_in_transaction, zombie, join, leave)
+    for role in ("scorer", "learner")
+}
+OF_TOPICS = {
+    "add_partition": add_partition,
+    "remake events": partial(remake_topic, purpose="events"),
+    "remake labelled": partial(remake_topic, purpose="labelled"),
+}
+OF_BROKERS = {
+    fault.__name__: fault
+    for fault in (restart_broker, kill_leader, kill_group_coordinator, kill_transaction_coordinator)
+}

@@ -1,0 +1,63 @@
+"""The learners and scorers of a fault run."""
+
+import os
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.chaos.tripwire import POINTS
+from tests.harness.processes import Process
+
+_TRIPWIRE = (sys.executable, "-m", "tests.chaos.tripwire")
+_ROOT = Path(__file__).parents[2]
+_STARTED = {"learner": ("learner: active", "learner: standing by"), "scorer": ("scorer: assigned",)}
+
+
+class Fleet(ExitStack):
+    def __init__(self, arguments, environment):
+        super().__init__()
+        self.members = {"learner": [], "scorer": []}
+        self._arguments, self._environment = arguments, os.environ | environment
+
+    def start(self, role):
+        arguments = ("run", "--role", role, *self._arguments)
+        process = Process(*arguments, program=_TRIPWIRE, env=self._environment, cwd=_ROOT)
+        self.members[role].append(self.enter_context(process))
+
+    def started(self, role):
+        """The members that are past start-up. None may have ended by itself."""
+        for process in self.members[role]:
+            assert process.is_running(), f"a {role} ended by itself:\n{process.log}"
+        return [each for each in self.members[role] if any(map(each.log.count, _STARTED[role]))]
+
+    def active(self, role):
+        """The same, without a learner whose last word is that it stands by."""
+        return [
+            each
+            for each in self.started(role)
+            if each.log.rfind("standing by") <= each.log.rfind("learner: active")
+        ]
+
+    def remove(self, role, process):
+        self.members[role].remove(process)
+        process.kill()
+
+    def logs(self):
+        return "\n".join(f"--- {r}\n{p.log}" for r, each in self.members.items() for p in each)
+
+
+def freeze_in_commit(processes, point, seconds=30):
+    """The first of them to reach that point of a commit, frozen there. Others may follow it."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        for process in processes():
+            process.popen.send_signal(POINTS[point])
+            time.sleep(0.3)
+            if is_frozen(process):
+                return process
+    raise TimeoutError(f"nothing was committed for {seconds} s")
+
+
+def is_frozen(process):
+    return os.waitid(os.P_PID, process.popen.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None

@@ -1,0 +1,78 @@
+"""Seeded traffic from another client, and a ledger of all that it sent."""
+
+import json
+import random
+import threading
+from collections import Counter
+
+from tests.harness.events import labelled_events
+
+_TICK = 0.05
+_LABELLED_SHARE = 0.1
+_BAD_SHARE = 0.002
+
+
+class Load:
+    """An event's id is `PARTITION/NUMBER`, and numbers only rise."""
+
+    def __init__(self, kafka, name, seed, rate):
+        self.ids, self.labelled, self.bad = [], [], []
+        self.partitions = kafka.partitions(f"{name}.events")
+        self.lock = threading.Lock()  # Hold it to stop the traffic.
+        self._kafka, self._name, self._rate = kafka, name, rate
+        self._random = random.Random(seed)
+        self._pool = labelled_events(5000, seed)
+        self._producer = kafka.producer()
+        self._failures = Counter()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        self._thread.join()
+
+    def flush(self):
+        assert self._producer.flush(120) == 0
+        assert not self._failures, f"the load itself failed: {self._failures}"
+
+    def reconnect(self):
+        """After a topic has been made again, since sequence numbers belong to the old one."""
+        self.flush()
+        self._producer = self._kafka.producer()
+
+    def burst(self, count):
+        for _ in range(count):
+            partition, event = (
+                self._random.randrange(self.partitions),
+                self._random.choice(self._pool),
+            )
+            self.ids.append(f"{partition}/{len(self.ids)}")
+            self._send("events", partition, {"id": self.ids[-1], "features": event["features"]})
+            if self._random.random() < _LABELLED_SHARE:
+                self.labelled.append(event)
+                self._send("labelled", 0, event)
+            if self._random.random() < _BAD_SHARE:
+                bad = {"id": f"bad {len(self.bad)}", "features": {"x0": "?!"}, "label": "low"}
+                self.bad.append(bad["id"])
+                self._send(*self._random.choice([("events", partition), ("labelled", 0)]), bad)
+
+    def _run(self):
+        while not self._stopping.wait(_TICK):
+            with self.lock:
+                self.burst(round(self._rate * _TICK))
+                self._producer.poll(0)
+
+    def _send(self, topic, partition, event):
+        while len(self._producer) > 50_000:
+            self._producer.poll(_TICK)
+        self._producer.produce(
+            f"{self._name}.{topic}", json.dumps(event), partition=partition, on_delivery=self._note
+        )
+
+    def _note(self, error, _):
+        if error:
+            self._failures[str(error)] += 1

@@ -1,0 +1,61 @@
+from functools import partial
+
+from tests.chaos import faults
+from tests.chaos.trial import Trial
+from tests.chaos.tripwire import WITHOUT_SEND_CHECK
+from tests.harness.events import events, labelled_events
+
+# A scorer that stalls for longer than this finds that its queued batches have expired.
+HASTY = ("-X", "delivery_timeout_ms=1000", "-X", "request_timeout_ms=900")
+
+
+def test_nothing_is_lost_or_doubled_under_faults(kafka, name):
+    with Trial(kafka, name, seed=1, rate=500) as trial:
+        for fault in [*faults.OF_PROCESSES.values(), faults.add_partition]:
+            trial.inject(fault)
+        assert not trial.verdict(), trial.fleet.logs()
+
+
+def test_at_least_once_doubles_posteriors_and_loses_none(kafka, name):
+    flags = ("--guarantee", "at-least-once")
+    with Trial(kafka, name, seed=2, rate=500, replicas=1, flags=flags) as trial:
+        trial.inject(partial(faults.kill_in_transaction, role="scorer", point="written"))
+        assert set(trial.verdict()) - {"dead letters doubled"} == {"posteriors doubled"}
+
+
+def test_only_the_send_check_stops_expired_batches_from_being_lost(kafka, name):
+    verdicts = {}
+    for setting in ("", "1"):
+        conditions = {"flags": HASTY, "environment": {WITHOUT_SEND_CHECK: setting}}
+        with Trial(kafka, name + setting, seed=3, rate=4000, replicas=1, **conditions) as trial:
+            for _ in range(3):
+                trial.inject(partial(faults.zombie, role="scorer", point="queued", seconds=1.2))
+            verdicts[setting] = trial.verdict()
+    assert not verdicts[""]
+    assert verdicts["1"]["posteriors lost"] > 0
+
+
+def test_on_default_settings_standbys_take_over_from_a_kill(kafka, name, launch):
+    leader = launch("run")
+    leader.wait_for("learner: active")
+    kafka.send(f"{name}.labelled", labelled_events(200))
+    leader.wait_for("scorer: assigned")
+    standby = launch("run")
+    standby.wait_for("learner: standing by")
+    standby.wait_for("scorer: assigned")
+
+    leader.kill()
+    for partition in range(4):
+        kafka.send(f"{name}.events", events(10, prefix=f"{partition}/"), partition=partition)
+    assert len(kafka.read(f"{name}.posteriors", 40)) == 40
+    standby.wait_for("learner: active")
+
+
+def test_scorers_serve_while_no_learner_runs(kafka, name, serve):
+    learner = serve(role="learner")
+    kafka.send(f"{name}.labelled", labelled_events(200))
+    learner.until_learned(200)
+    learner.stop()
+    serve(role="scorer")
+    kafka.send(f"{name}.events", events(10))
+    assert len(kafka.read(f"{name}.posteriors", 10)) == 10

@@ -1,0 +1,101 @@
+"""One fault run: start everything, inject the faults, let it drain, audit."""
+
+import random
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from streamnb.service.settings import Settings
+from streamnb.service.status import read_status
+from streamnb.transport.cluster import KafkaCluster
+from streamnb.transport.ports import Interrupted
+from tests.chaos.audit import VersionWatch, audit
+from tests.chaos.fleet import Fleet, is_frozen
+from tests.chaos.load import Load
+from tests.harness.brokers import EAGER_COMPACTION
+from tests.harness.processes import eventually
+
+SESSION_SECONDS = 3  # Shorter than the default, so that more faults fit in the time.
+_QUICK = (
+    *("-X", f"session_timeout_ms={SESSION_SECONDS * 1000}"),
+    *("-X", f"transaction_timeout_ms={SESSION_SECONDS * 2000}"),
+    *("-X", "metadata_max_age_ms=1000"),
+    *("--publish-interval", 0.2),
+)
+
+
+class Trial(ExitStack):
+    def __init__(
+        self, kafka, name, *, seed, rate, brokers=(), replicas=2, flags=(), environment=None
+    ):
+        super().__init__()
+        self.kafka, self.name, self.brokers, self.replicas = kafka, name, brokers, replicas
+        self.random = random.Random(seed)
+        self._bootstrap = kafka.config["bootstrap.servers"]
+        self._arguments = ("-b", self._bootstrap, "--name", name, *_QUICK, *flags)
+        self._environment, self._load = environment or {}, (seed, rate)
+
+    def __enter__(self):
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, kind, *rest):
+        if kind is not None:
+            print(self.fleet.logs(), file=sys.stderr)
+        return super().__exit__(kind, *rest)
+
+    def _start(self):
+        for topic, partitions in (("events", 3), ("labelled", 1), ("dead", 1)):
+            self.kafka.create(f"{self.name}.{topic}", partitions)
+        # Small batches, so that a transaction has many in the queue.
+        self.kafka.create(f"{self.name}.posteriors", 3, max_message_bytes=4096)
+        self.kafka.create(f"{self.name}.model", **EAGER_COMPACTION | {"segment_ms": 2000})
+        self._cluster = self.enter_context(closing(KafkaCluster(self._bootstrap, {})))
+        self.versions = self.enter_context(VersionWatch(self.kafka, f"{self.name}.model")).versions
+        self.fleet = self.enter_context(Fleet(self._arguments, self._environment))
+        self.load = self.enter_context(Load(self.kafka, self.name, *self._load))
+        self.replenish()
+
+    def inject(self, fault):
+        fault(self)
+        self.replenish()
+        time.sleep(self.random.uniform(0, 0.5))
+
+    def replenish(self):
+        """Until each role has its replicas, and one of them is at work."""
+        for role, members in self.fleet.members.items():
+            while len(members) < self.replicas:
+                self.fleet.start(role)
+        for role in self.fleet.members:
+            eventually(lambda role=role: self._awake(self.fleet.started(role)), f"a {role}")
+
+    def drain(self):
+        """Call it with the load stopped."""
+        self.load.flush()
+        eventually(self._is_drained, "the topics to be read to their ends", seconds=200)
+
+    def verdict(self):
+        with self.load.lock, tempfile.TemporaryDirectory() as folder:
+            self.drain()
+            # A transaction that a killed scorer left open hides all later ones until it times out.
+            outputs = [f"{self.name}.{topic}" for topic in ("posteriors", "dead")]
+            eventually(lambda: all(map(self.kafka.is_settled, outputs)), "open transactions to end")
+            return audit(self.kafka, self.name, self.load, self.versions, Path(folder))
+
+    def _is_drained(self):
+        for role in self.fleet.members:
+            self._awake(self.fleet.started(role))
+        with suppress(Interrupted):
+            return not any(read_status(self._cluster, Settings(name=self.name)).lag.values())
+
+    def _awake(self, processes):
+        """Thaws any that a tripwire has caught since it was last looked at."""
+        for process in filter(is_frozen, processes):
+            process.thaw()
+        return processes
