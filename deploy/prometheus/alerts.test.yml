@@ -31,7 +31,7 @@ tests:
         values: 0.2x20
       - series: streamnb_log_loss{job="streamnb", predictor="prior"}
         values: 0.69x20
-      - series: streamnb_worse_versions_total{job="streamnb"}
+      - series: streamnb_worse_than_prior_total{job="streamnb"}
         values: 0x9 3x10
     promql_expr_test:
       - expr: *firing
@@ -48,7 +48,7 @@ tests:
         values: 0.65x20
       - series: streamnb_log_loss{job="streamnb", predictor="prior"}
         values: 0.69x20
-      - series: streamnb_worse_versions_total{job="streamnb"}
+      - series: streamnb_worse_than_prior_total{job="streamnb"}
         values: 0x9 3x10
     promql_expr_test:
       - {expr: *firing, eval_time: 12m, exp_samples: []}

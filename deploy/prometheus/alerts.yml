@@ -18,11 +18,11 @@ groups:
           (sum by (namespace, job) (rate(streamnb_records_total{outcome="scored"}[5m])) > 0)
 
       # The learner comes to agree with flipped labels within a few thousand of them, which may take
-      # only seconds. So for a model that is usually good, even one bad version counts.
+      # only seconds. So for a model that is usually good, even a moment counts.
       - alert: StreamNBModelWorseThanPrior
         expr: |
           job:streamnb_log_loss:ratio_to_prior > 1
-          or sum by (namespace, job) (increase(streamnb_worse_versions_total[5m])) > 0
+          or sum by (namespace, job) (increase(streamnb_worse_than_prior_total[5m])) > 0
             and avg_over_time(job:streamnb_log_loss:ratio_to_prior[1d]) < 0.8
         for: 1m
         labels: {severity: critical}

@@ -147,6 +147,7 @@ class _Learning:
         labels = [event.label for event in events.values()]
         quality = self._progress.quality.after_testing(self._engine, features, labels)
         self._progress = replace(self._progress, quality=quality)
+        self._metrics.tested(quality)
         refused = self._engine.learn(features, labels, [event.weight for event in events.values()])
         rows = list(events)
         refusals.update({rows[index]: refusal for index, refusal in refused.items()})

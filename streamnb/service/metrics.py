@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from streamnb._jit import Floats
+from streamnb.service.quality import Quality
 from streamnb.service.snapshots import Manifest
 from streamnb.service.tally import Tally
 from streamnb.transport.ports import Offsets
@@ -55,8 +56,7 @@ class Metrics:
                 ("ece", "calibration_error"),
             )
         }
-        # The model adapts to bad labels, so the gauges may have recovered by the next scrape.
-        self._worse = self._counter("worse_versions", "Versions with more log loss than the prior.")
+        self._worse = self._counter("worse_than_prior", "Tests that left the prior ahead.")
         self.join_pending = self._gauge("join_pending", "What waits for its other half.", "kind")
         self._latency = _Latency()
         self.registry.register(self._latency)
@@ -77,12 +77,15 @@ class Metrics:
                 self._warned[role, reason] = time.monotonic() + _QUIET_SECONDS
                 log.warning("%s: dead-lettering (%s), such as %s", role, reason, example)
 
+    def tested(self, quality: Quality) -> None:
+        """The model adapts to bad labels, so its quality may have recovered by the next version."""
+        self._worse.inc(quality.model.loss > quality.prior.loss)
+
     def published(self, manifest: Manifest) -> None:
         self.set_model("learner", manifest.version, manifest.created)
         self._size.labels("learner").set(manifest.size)
         self._paused.labels("learner").set(manifest.progress.paused)
         quality = manifest.progress.quality
-        self._worse.inc(quality.model.loss > quality.prior.loss)
         for predictor, scores in (("model", quality.model), ("prior", quality.prior)):
             for figure, value in (scores.figures() or {}).items():
                 self._quality[figure].labels(predictor).set(value)
