@@ -12,6 +12,7 @@ BINS = 10
 # A probability counts as at least this, so that one impossible event cannot make the loss infinite.
 FLOOR = 1e-6
 _MOST_STRETCHES = 128
+_CONFIDENCE, _HITS, _LOSS = 1, 2, 3
 
 
 class ClassScores(Struct, frozen=True):
@@ -62,8 +63,7 @@ class Scores:
         self.rows = 0
         self.curve = Curve()
         self.confusion: Counter[tuple[str, str]] = Counter()  # By actual and predicted class.
-        self._loss = 0.0
-        self._bins = np.zeros((3, BINS))  # Rows, summed confidence, hits.
+        self._bins = np.zeros((BINS, 4))  # Sums of rows, confidence, hits and loss.
 
     def add(
         self,
@@ -78,12 +78,10 @@ class Scores:
         likelihood = np.where(truth < 0, 0.0, posteriors[np.arange(len(truth)), truth])
         confidence = posteriors.max(axis=1)
         bins = np.minimum(confidence * BINS, BINS - 1).astype(np.int64)
-        for sums, amounts in zip(
-            self._bins, (None, confidence, posteriors.argmax(axis=1) == truth), strict=True
-        ):
-            sums += np.bincount(bins, amounts, BINS)
+        hits, losses = posteriors.argmax(axis=1) == truth, -np.log(np.maximum(likelihood, FLOOR))
+        # Added one by one, so that no digit depends on how the stream was cut.
+        np.add.at(self._bins, bins, np.column_stack([np.ones(len(bins)), confidence, hits, losses]))
         self.rows += len(labels)
-        self._loss -= float(np.log(np.maximum(likelihood, FLOOR)).sum())
         self.curve.add(truth == predictions)
         self.confusion.update(zip(labels, (classes[each] for each in predictions), strict=True))
 
@@ -93,17 +91,17 @@ class Scores:
 
     @property
     def log_loss(self) -> float:
-        return self._loss / self.rows
+        return float(self._bins[:, _LOSS].sum() / self.rows)
 
     @property
     def ece(self) -> float:
         """Expected calibration error: how far confidence is from accuracy, averaged over bins."""
-        return float(np.abs(self._bins[1] - self._bins[2]).sum() / self.rows)
+        return float(np.abs(self._bins[:, _CONFIDENCE] - self._bins[:, _HITS]).sum() / self.rows)
 
     def reliability(self) -> list[Bin]:
         return [
             Bin(int(rows), confidence / rows, hits / rows)
-            for rows, confidence, hits in self._bins.T.tolist()
+            for rows, confidence, hits, _ in self._bins.tolist()
             if rows
         ]
 

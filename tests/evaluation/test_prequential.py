@@ -25,8 +25,7 @@ def evaluated(events, block, cuts=(), options=None, **more):
     return evaluation.figures()
 
 
-@pytest.mark.parametrize("cuts", [(), (1, 31, 32, 33, 100)])
-def test_each_block_is_predicted_before_it_is_learned(cuts):
+def test_each_block_is_predicted_before_it_is_learned():
     model, posteriors = NaiveBayes(), []
     for start in range(0, len(X), 32):
         if start:
@@ -34,10 +33,14 @@ def test_each_block_is_predicted_before_it_is_learned(cuts):
         model.learn_many(X[start : start + 32], Y[start : start + 32])
     likelihood = np.array(posteriors)[np.arange(len(posteriors)), Y[32:]]
 
-    figures = evaluated(chunk(X, Y), 32, cuts)
+    figures = evaluated(chunk(X, Y), 32)
     assert (figures["rows"], figures["scored"]) == (178, 146)
     assert figures["accuracy"] == np.mean(np.argmax(posteriors, axis=1) == Y[32:])
     assert figures["log_loss"] == pytest.approx(-np.log(np.maximum(likelihood, 1e-6)).mean())
+
+
+def test_no_digit_depends_on_how_the_stream_was_cut():
+    assert evaluated(chunk(X, Y), 32, cuts=range(1, 178, 5)) == evaluated(chunk(X, Y), 32)
 
 
 def test_the_baselines_know_only_earlier_labels():

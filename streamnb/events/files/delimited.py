@@ -4,7 +4,6 @@ DuckDB passes over blank lines without a word, and reads on past a quote that is
 the file's lines are counted beside it: each row gets its line, and every line must end up in a row.
 """
 
-import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -18,13 +17,14 @@ from streamnb.events.files.options import FileOptions
 from streamnb.events.files.source import Source
 
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
+_STRAY_QUOTE = 'a quote opens here and does not close its cell; write a quote inside a cell as ""'
 # Read beyond the table's width, so that a row with too many cells shows.
 _SPARE_COLUMNS = 4
 _LENIENT = {
     "header": False,
     "null_padding": True,
     "strict_mode": False,  # Strict mode refuses a file with two kinds of line end.
-    "parallel": False,
+    "parallel": False,  # The parallel reader cannot pad rows that have a quoted line break.
     "comment": "",
     "hive_partitioning": False,
     "buffer_size": 2**22,
@@ -64,10 +64,12 @@ def read_rows(
     text: Iterable[str],
 ) -> Iterator[Row]:
     """Every row that is not blank, with as many cells as it has."""
-    width = dialect.width + _SPARE_COLUMNS
+    width, well_quoted = dialect.width + _SPARE_COLUMNS, _well_quoted(dialect.delimiter)
     lines = islice(enumerate(text, 1), options.skip, None)
     filled = (each for each in lines if each[1] not in ("\n", "\ufeff\n", "\ufeff"))
     try:
+        # DuckDB holds on to all that it has read until it reaches this limit.
+        db.execute(f"SET memory_limit = '{64 + width // 2}MB'")
         _execute(
             db,
             "SELECT * FROM read_csv",
@@ -86,9 +88,10 @@ def read_rows(
         while rows := db.fetchmany(rows_per_chunk(width)):
             for row, (line, first) in zip(rows, filled, strict=False):
                 cells = row[: row.index(None)] if row[-1] is None else row
-                if '"' in first and (breaks := len(_LINE_BREAK.findall(" ".join(cells)))):
-                    record = [first, *(more for _, more in islice(lines, breaks))]
-                    _check_quotes(record, dialect, source.origin, line)
+                if '"' in first:
+                    more = islice(lines, len(_LINE_BREAK.findall(" ".join(cells))))
+                    if not well_quoted.fullmatch(first + "".join(each for _, each in more)):
+                        raise source.origin.error(line, _STRAY_QUOTE)
                 if len(cells) == width and "".join(first.split(dialect.delimiter)[width:]).strip():
                     raise source.origin.error(line, "this row has more cells than the others")
                 if "".join(cells).strip():
@@ -110,15 +113,11 @@ def _execute(
     db.execute(f"{query}(?, {named})", [source.pattern, *arguments.values()])
 
 
-def _check_quotes(record: list[str], dialect: Dialect, origin: Origin, line: int) -> None:
-    """A row of several lines is either a quoted line break or other rows swallowed."""
-    reader = csv.reader(record, delimiter=dialect.delimiter, skipinitialspace=True, strict=True)
-    try:
-        next(reader)
-    except csv.Error:
-        raise origin.error(
-            line, 'a quote opens here and is not closed; write a quote inside a cell as ""'
-        ) from None
+def _well_quoted(delimiter: str) -> re.Pattern[str]:
+    """A row in which every cell that opens with a quote also ends with one."""
+    mark, padding = re.escape(delimiter), "" if delimiter == " " else " *+"
+    cell = rf'(?:{padding}"(?:[^"]++|"")*+"{padding}|(?!{padding}")[^{mark}\n]*+)'
+    return re.compile(rf"\ufeff?+{cell}(?:{mark}{cell})*+\n?")
 
 
 def _explained(error: duckdb.Error, origin: Origin, options: FileOptions) -> InputError:

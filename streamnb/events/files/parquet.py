@@ -9,7 +9,7 @@ from streamnb.events.files.chunk import Chunk, Origin, rows_per_chunk
 from streamnb.events.files.documents import Documents, document_chunks
 from streamnb.events.files.layout import lay_out
 from streamnb.events.files.options import FileOptions
-from streamnb.events.files.source import Source, database
+from streamnb.events.files.source import Source
 from streamnb.events.mapping import FieldMap
 
 _NESTED = ("struct", "list", "array", "map")
@@ -18,10 +18,15 @@ _FILE = "read_parquet(?, hive_partitioning = false)"
 
 
 def parquet_chunks(
-    source: Source, options: FileOptions, mapping: FieldMap, *, labelled: bool
+    db: duckdb.DuckDBPyConnection,
+    source: Source,
+    options: FileOptions,
+    mapping: FieldMap,
+    *,
+    labelled: bool,
 ) -> Iterator[tuple[Chunk, float]]:
     """Each chunk with the share of the file that has been read."""
-    origin, db = Origin(source.origin.name, "row"), database()
+    origin = Origin(source.origin.name, "row")
     try:
         [(total,)] = db.execute(f"SELECT count(*) FROM {_FILE}", [source.pattern]).fetchall()
         columns = db.execute(f"FROM {_FILE} LIMIT 0", [source.pattern]).description
@@ -44,8 +49,6 @@ def parquet_chunks(
     except duckdb.Error as error:
         cause = str(error).splitlines()[0]
         raise origin.error(None, f"the Parquet file cannot be read: {cause}") from None
-    finally:
-        db.close()
 
 
 def _selected(number: int, kind: str) -> str:

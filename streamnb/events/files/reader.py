@@ -50,7 +50,7 @@ def read_events(
             elif source.format == "json":
                 chunks = _json(source, options, mapping, labelled)
             else:
-                chunks = parquet_chunks(source, options, mapping, labelled=labelled)
+                chunks = _parquet(source, options, mapping, labelled)
             for chunk, fraction in chunks:
                 yield rules.apply(chunk[: limit - rules.events])
                 if progress:
@@ -89,6 +89,11 @@ def _delimited(
         rows = islice(rows, limit)
         while batch := list(islice(rows, rows_per_chunk(len(names)))):
             yield layout.chunk(*zip(*batch, strict=True)), source.fraction_read()
+
+
+def _parquet(source: Source, options: FileOptions, mapping: FieldMap, labelled: bool) -> _Chunks:
+    with database() as db:
+        yield from parquet_chunks(db, source, options, mapping, labelled=labelled)
 
 
 def _json(source: Source, options: FileOptions, mapping: FieldMap, labelled: bool) -> _Chunks:

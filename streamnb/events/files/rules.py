@@ -116,4 +116,4 @@ def _id(cell: object, number: int) -> object:
     """An event without an id is known by its number in the file."""
     if isinstance(cell, str):
         return cell.strip() or number
-    return number if values.is_missing(cell) else cell
+    return number if cell is None or cell != cell else cell

@@ -58,7 +58,7 @@ class Source:
 
 @contextmanager
 def opened(path: str | Path, encoding: str) -> Iterator[Source]:
-    """The content tells the format, whatever the file is called. `-` is standard input."""
+    """The content tells the format, so a file may have any name. `-` is standard input."""
     is_stdin = str(path) == "-"
     origin = Origin("standard input" if is_stdin else str(path))
     with ExitStack() as stack:
@@ -72,7 +72,7 @@ def opened(path: str | Path, encoding: str) -> Iterator[Source]:
         if start.startswith(_WORKBOOKS_AND_ARCHIVES):
             raise origin.error(None, "this is a workbook or a zip archive; save the table as CSV")
         file = None if is_stdin or not Path(path).is_file() else Path(path)
-        source = Source(origin, _format(start, encoding), stream, file, stored)
+        source = Source(origin, _format(origin.name, start, encoding), stream, file, stored)
         if source.format != "json" and (not file or (is_gzipped and source.format == "parquet")):
             # DuckDB goes back and forth in a file.
             copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="streamnb-"))) / "in"
@@ -83,22 +83,22 @@ def opened(path: str | Path, encoding: str) -> Iterator[Source]:
         yield source
 
 
-def database() -> duckdb.DuckDBPyConnection:
-    """A DuckDB that fetches nothing, writes nothing, and leaves the other cores alone."""
-    connection = duckdb.connect(
-        config={
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "temp_directory": "",
-            "threads": 1,
-        }
-    )
-    connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
-    return connection
+@contextmanager
+def database() -> Iterator[duckdb.DuckDBPyConnection]:
+    """A DuckDB that fetches nothing, leaves nothing behind, and uses one core."""
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    with (
+        tempfile.TemporaryDirectory(prefix="streamnb-") as spill,
+        duckdb.connect(config={**offline, "temp_directory": spill, "threads": 1}) as db,
+    ):
+        db.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
+        yield db
 
 
-def _format(start: bytes, encoding: str) -> Literal["delimited", "json", "parquet"]:
+def _format(name: str, start: bytes, encoding: str) -> Literal["delimited", "json", "parquet"]:
     if start.startswith(_PARQUET):
         return "parquet"
+    if name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
+        return "json"
     text = "".join(start.decode(encoding, "ignore").removeprefix("\ufeff").split())
     return "json" if text.startswith(("{", "[{")) else "delimited"

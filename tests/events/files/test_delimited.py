@@ -99,6 +99,7 @@ def test_columns_may_be_named_by_numbers(events, header):
         ("one,Oslo,a", "'one' is not one"),
         ("1e999,Oslo,a", "must be finite"),
         ("inf,Oslo,a", "'inf' is not one"),
+        ('1,"Big" Al,a', "quote opens here"),
         ('1,Oslo,"a', "quote opens here"),
         ('1,"Oslo,a\n2,"Rome",b', "quote opens here"),
     ],
@@ -149,7 +150,8 @@ def test_a_path_is_not_a_pattern_or_a_partition(tmp_path):
 
 def test_duckdb_fetches_no_extensions():
     query = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions'"
-    assert database().execute(query).fetchall() == [("false",), ("false",)]
+    with database() as db:
+        assert db.execute(query).fetchall() == [("false",), ("false",)]
 
 
 def test_a_large_file_comes_in_bounded_chunks_with_progress(tmp_path):
