@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 
 import yaml
 
-from tests.harness.events import labelled_events
+from tests.harness.events import CLASSES, labelled_events
 from tests.harness.processes import Process, eventually, free_address, http_get
 from tests.harness.requirements import require
 
@@ -35,7 +35,7 @@ def prometheus(deploy, folder, address, targets):
     return Process(*options, program=[require("prometheus")], cwd=folder)
 
 
-def test_every_series_that_a_rule_or_panel_names_is_scraped(
+def test_rules_and_panels_find_their_series_and_see_flipped_labels(
     deploy, rules, kafka, name, launch, tmp_path
 ):
     address, service, joiner = free_address(), free_address(), free_address()
@@ -77,3 +77,9 @@ def test_every_series_that_a_rule_or_panel_names_is_scraped(
         evaluated = [rule for group in ask("rules")["groups"] for rule in group["rules"]]
         assert [rule["health"] for rule in evaluated] == ["ok"] * len(rules)
         assert [each["value"][1] for each in answer('up{job="streamnb"}')] == ["1", "1"]
+
+        # The learner may agree with these before it publishes, and the alert must still see it.
+        alert = 'ALERTS{alertname="StreamNBModelWorseThanPrior"}'
+        assert not answer(alert)
+        kafka.send(f"{name}.labelled", labelled_events(3000, classes=CLASSES[::-1]), partition=0)
+        eventually(lambda: answer("streamnb_worse_than_prior_total > 0") and answer(alert), alert)
