@@ -15,7 +15,10 @@ EVENTS_FILE = click.Path(exists=True, dir_okay=False, allow_dash=True)
 
 
 def _names(_context: object, _flag: object, given: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for row in csv.reader(given) for name in row if name)
+    try:
+        return tuple(name for row in csv.reader(given) for name in row if name)
+    except csv.Error:
+        raise click.BadParameter("put a name that has a line break in double quotes") from None
 
 
 def _delimiter(_context: object, _flag: object, given: str | None) -> str | None:

@@ -69,14 +69,16 @@ def _numeric(
     peaks = curves.max(axis=1, keepdims=True)
     levels = np.rint(curves / np.where(peaks > 0, peaks, 1) * (len(_LEVELS) - 1)).astype(int)
     plots = dict(zip(engine.classes, levels.tolist(), strict=True))
-    left, right = f"{low:.4g} ", f" {high:.4g}"
+    # Enough digits to tell the ends apart when they lie far from 0, as timestamps do.
+    digits = 4 + int(np.log10(np.clip(max(-low, high) / (high - low or 1), 1, 1e6)))
+    left, right = f"{low:.{digits}g} ", f" {high:.{digits}g}"
     return [
         ["class", "count", "mean", "std", left + right.rjust(_PLOT_WIDTH - len(left), "─")],
         *(
             [
                 name,
                 _count(each.count),
-                f"{each.mean:.5g}",
+                f"{each.mean:.{digits + 1}g}",
                 f"{each.std:.4g}",
                 "".join(_LEVELS[level] for level in plots[name]),
             ]

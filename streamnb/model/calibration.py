@@ -24,6 +24,8 @@ CATEGORIES = 256
 TABLE_BUDGET = 2**22
 MEMORY = 2048
 REPLAYS = 1
+# About how many parameters a KDE amounts to: the kernel's height times the bandwidths it spans.
+KDE_FREEDOM = 5.0
 # A class or feature takes part once it has been seen this often, so a flood of names costs no time.
 ESTABLISHED = 4
 LONGEST_INTERVAL = 4096
@@ -155,6 +157,7 @@ def _nothing_frozen(patience: Ints) -> Frozen:
     return Frozen(
         np.zeros(0, np.int64),
         np.zeros(0),
+        np.zeros((0, CHANNELS)),
         patience,
         np.zeros(1, np.int64),
         np.zeros(0, np.bool_),
@@ -187,9 +190,15 @@ def _freeze(densities: Densities, classes: Ints, patience: Ints) -> Frozen:
             block[1, counted] = densities.evidence(at[0][counted], at[1][counted], left_out=1.0)[0]
         block *= densities.maturity[at[0], None]
         evidence[start : start + step] = block.transpose(1, 2, 0)
+    # A density with k parameters overrates each of its own n events by k/n nats (Akaike, 1974).
+    freedom = np.array([2.0, 3.0 * densities.options.components, KDE_FREEDOM, 0.0])
+    events = densities.normals["events"][densities.index].max(
+        axis=0, where=densities.index >= 0, initial=1.0
+    )
     return Frozen(
         classes,
         np.maximum(densities.log_prior, LEAST_LOG_PRIOR),
+        freedom / (freedom + events[:, None]),
         patience,
         np.concatenate([[0], np.cumsum(sizes)]),
         densities.families.categorical[:count].copy(),

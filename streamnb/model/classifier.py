@@ -17,6 +17,8 @@ from streamnb.model.engine import Engine
 from streamnb.model.options import Density, Family, Kernel, Options
 from streamnb.model.predictor import Predictor
 
+VALUES_AT_ONCE = 2**18
+
 
 class _Classifier:
     """The ways to predict, which a model and its compiled copy share."""
@@ -42,13 +44,12 @@ class _Classifier:
 
     def predict_proba_many(self, X: Any) -> Floats:
         """Posteriors by row of a 2-D array or data frame; the columns follow `classes`."""
-        predictor = self._predictor()
-        return predictor.posteriors(_rows(predictor, frames.events(X)))
+        return _posteriors(self._predictor(), frames.events(X))
 
     def predict_many(self, X: Any) -> NDArray[np.str_]:
         """`predict_one` for each row of a 2-D array or data frame."""
         predictor = self._predictor()
-        posteriors = predictor.posteriors(_rows(predictor, frames.events(X)))
+        posteriors = _posteriors(predictor, frames.events(X))
         return np.array(predictor.classes)[predictor.decide(posteriors)]
 
     def explain_one(self, x: Mapping[str, object]) -> dict[str, Any]:
@@ -180,13 +181,18 @@ class CompiledNaiveBayes(_Classifier):
         return self._tables
 
 
-def _rows(predictor: Predictor, events: Events) -> Floats:
-    rows, refusals = predictor.encode(events)
-    _raise_first(refusals)
-    return rows
+def _posteriors(predictor: Predictor, events: Events) -> Floats:
+    """A row is as wide as the model, however few values it has, so a few are encoded at a time."""
+    step = VALUES_AT_ONCE // len(predictor.features)
+    parts = []
+    for start in range(0, max(len(events), 1), step):
+        rows, refusals = predictor.encode(events[start : start + step])
+        _raise_first(refusals, start)
+        parts.append(predictor.posteriors(rows))
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _raise_first(refusals: Refusals) -> None:
+def _raise_first(refusals: Refusals, start: int = 0) -> None:
     if refusals:
         row = min(refusals)
-        raise Refused(refusals[row].reason, f"row {row}: {refusals[row].message}")
+        raise Refused(refusals[row].reason, f"row {start + row}: {refusals[row].message}")

@@ -33,6 +33,8 @@ class Columns:
         return self.length
 
     def __getitem__(self, rows: slice) -> "Columns":
+        if rows.indices(self.length) == (0, self.length, 1):
+            return self
         if self.matrix is not None:
             return Columns.of_matrix(list(self.columns), self.matrix[rows])
         columns = {name: column[rows] for name, column in self.columns.items()}

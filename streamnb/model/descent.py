@@ -52,6 +52,7 @@ class Frozen(NamedTuple):
 
     classes: Ints
     log_prior: Floats
+    optimism: Floats  # By place in `classes` and channel: the evidence an event lends itself.
     patience: Ints  # By class: its further events until the tables are due.
     starts: Ints  # By feature: its knots.
     categorical: Flags
@@ -86,7 +87,8 @@ class Scratch(NamedTuple):
 def _look_up(frozen: Frozen, scratch: Scratch, length: int, replayed: int) -> int:
     """Fill in the evidence of the event in `scratch`; returns how many entries have any.
 
-    `replayed` is the place of its class if the tables have already counted it, else -1.
+    `replayed` is the place of its class if the tables have already counted it, else -1. Its own
+    part in them is then discounted, or the weights would learn to trust a rare class's noise.
     """
     kept = 0
     for entry in range(length):
@@ -119,6 +121,9 @@ def _look_up(frozen: Frozen, scratch: Scratch, length: int, replayed: int) -> in
                 for channel in range(CHANNELS):
                     low = np.float64(here[place, channel])
                     out[place, channel] = low + along * (there[place, channel] - low)
+            for channel in range(CHANNELS if replayed >= 0 else 0):
+                if frozen.initial[feature, channel] > 0.0:
+                    out[replayed, channel] -= frozen.optimism[replayed, channel]
         scratch.features[kept] = feature
         kept += 1
     return kept

@@ -174,6 +174,7 @@ def check_calibration(calibration: Calibration, statistics: Statistics) -> None:
     )
     require(
         within(frozen.log_prior, LEAST_LOG_PRIOR, 0.0)
+        and within(frozen.optimism, 0.0, 1.0)
         and within(frozen.initial, 0.0, 10.0)
         and within(frozen.knots, -1e3 * MAX_MAGNITUDE, 1e3 * MAX_MAGNITUDE)
         and within(frozen.evidence, -1e3, 1e3),

@@ -216,6 +216,7 @@ def _read_calibration(reader: _Reader, calibration: Calibration, statistics: Sta
     calibration.frozen = Frozen(
         active,
         take("frozen.log_prior", frozen.log_prior, len(active)),
+        take("frozen.optimism", frozen.optimism, len(active), CHANNELS),
         take("frozen.patience", frozen.patience, MAX_CLASSES),
         take("frozen.starts", frozen.starts, len(categorical) + 1),
         categorical,

@@ -110,9 +110,12 @@ def _look_up(
 
 
 @helper
-def _locate(axis: Floats, slots: Numbers, pieces: Floats, values: Floats, found: Numbers) -> None:
-    """Put each value's piece in `found`, and replace the value by its distance into that piece."""
-    origin, scale = axis[0], axis[1]
+def _locate(axis: Floats, slots: Numbers, pieces: Floats, values: Floats, found: Numbers) -> bool:
+    """Put each value's piece in `found`, and replace the value by its distance into that piece.
+
+    Returns whether any value is present.
+    """
+    origin, scale, missing = axis[0], axis[1], 0
     for row in range(len(values)):
         found[row] = _slot(values[row], origin, scale)
     for row in range(len(values)):
@@ -120,9 +123,11 @@ def _locate(axis: Floats, slots: Numbers, pieces: Floats, values: Floats, found:
         if not value < pieces[piece, RIGHT]:
             if np.isnan(value):
                 value, piece = 0.0, np.uint64(MISSING)
+                missing += 1
             else:
                 piece = _search(slots, pieces, found[row], value)
         found[row], values[row] = piece, value - pieces[piece, LEFT]
+    return missing < len(values)
 
 
 @vectorised
@@ -190,7 +195,7 @@ def _score(
         for feature in range(len(axes)):
             for row in range(len(block)):
                 values[row] = block[row, feature]
-            _locate(axes[feature], grid[feature], pieces, values, found)
-            _add_terms(pieces, found, values, logits)
+            if _locate(axes[feature], grid[feature], pieces, values, found):
+                _add_terms(pieces, found, values, logits)
         missed += _normalise(logits, values, out[start : start + ROWS])
     return missed

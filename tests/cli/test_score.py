@@ -78,3 +78,10 @@ def test_each_line_of_a_pipe_is_answered_before_the_next_is_sent(model):
             run.stdin.write(b'{"features": {"x2": %f}}\n' % length)
             assert json.loads(run.stdout.readline())["prediction"] == expected
     assert run.returncode == 0
+
+
+@pytest.mark.parametrize("text", [b"label,y\nred,a\n", b'{"label": "red", "y": "a"}'])
+def test_a_feature_may_be_called_label(tmp_path, text):
+    invoke("train", "-", "--label", "y", "-o", tmp_path / "model.snb", stdin=text)
+    [found] = messages(invoke("score", "-", "-m", tmp_path / "model.snb", "--exact", stdin=text))
+    assert found["prediction"] == "a"

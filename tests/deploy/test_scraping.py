@@ -31,7 +31,8 @@ def prometheus(deploy, folder, address, targets):
     del job["dns_sd_configs"]
     job["static_configs"] = [{"targets": targets}]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-    options = "--config.file=prometheus.yml", f"--web.listen-address={address}"
+    options = "--config.file=prometheus.yml", "--storage.tsdb.path=data"
+    options += (f"--web.listen-address={address}",)
     return Process(*options, program=[require("prometheus")], cwd=folder)
 
 

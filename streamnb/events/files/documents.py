@@ -10,7 +10,7 @@ import msgspec
 from streamnb.errors import Refused
 from streamnb.events.documents import MAX_RECORD_BYTES, check_size, parse_json
 from streamnb.events.files.chunk import Chunk, Origin, rows_per_chunk
-from streamnb.events.files.layout import has_weights, no_such_column
+from streamnb.events.files.layout import NOWHERE, has_weights, no_such_column
 from streamnb.events.files.names import find
 from streamnb.events.files.options import FileOptions
 from streamnb.events.files.source import Source
@@ -20,7 +20,6 @@ from streamnb.model.columns import Columns
 Documents = list[tuple[int, object]]  # Each with its line.
 
 _BLOCK = 2**20
-_NOWHERE = "\0"  # A path that no event has.
 
 
 def json_lines(source: Source, options: FileOptions, *, eager: bool) -> Iterator[Documents]:
@@ -122,7 +121,7 @@ def _mapper(
             id=path(mapping.id),
             id_from_key=False,
             label=path(options.label or mapping.label),
-            weight=path(options.weight or mapping.weight) if is_weighted else _NOWHERE,
+            weight=path(options.weight or mapping.weight) if is_weighted else NOWHERE,
             features=holder,
             aliases={},  # The reader applies them, to every format.
         )

@@ -11,6 +11,7 @@ from streamnb.events.mapping import FieldMap, parse_path
 from streamnb.model.columns import Columns
 from streamnb.model.values import shown
 
+NOWHERE = "\0"  # A name that no column has.
 _NATIVE = FieldMap()
 
 

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from streamnb.errors import InputError
 from streamnb.events.files.chunk import Chunk, rows_per_chunk
 from streamnb.events.files.delimited import read_rows, sniff
 from streamnb.events.files.documents import document_chunks, json_lines
 from streamnb.events.files.header import delimiter_around, split_header
-from streamnb.events.files.layout import expected_names, lay_out
+from streamnb.events.files.layout import NOWHERE, expected_names, lay_out
+from streamnb.events.files.names import find
 from streamnb.events.files.options import FileOptions
 from streamnb.events.files.parquet import parquet_chunks
 from streamnb.events.files.rules import Rules
@@ -42,6 +45,8 @@ def read_events(
     lies beyond the first `limit` events.
     """
     families, limit = families or {}, limit or sys.maxsize
+    if not labelled and find(mapping.label, families):  # A feature that happens to be called so.
+        mapping = replace(mapping, label=NOWHERE)
     rules = Rules(options, mapping, families, labelled=labelled, only_known=only_known)
     try:
         with opened(path, options.encoding) as source:

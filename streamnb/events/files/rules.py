@@ -38,7 +38,8 @@ class Rules:
         self._cells = Cells(options.decimal, families)
         self._ignored = (*options.ignore, *mapping.ignore)
         # The names that the user or the model gave, until a column turns up for each.
-        self._unmet = [name for name in options.ignore if folded(name) != folded(mapping.id)]
+        no_features = {folded(mapping.id), folded(options.label or mapping.label)}
+        self._unmet = [name for name in options.ignore if folded(name) not in no_features]
         self._unmet += families
 
     def apply(self, chunk: Chunk) -> Chunk:

@@ -1,0 +1,134 @@
+"""The real loops on an in-memory cluster, a step at a time, with a fault at any call of Kafka."""
+
+import json
+from contextlib import suppress
+
+import msgspec
+
+from streamnb.service.assembly import event_reader, loops_for
+from streamnb.service.intake import scan
+from streamnb.service.join.joiner import Joiner
+from streamnb.service.metrics import Metrics
+from streamnb.service.settings import Settings
+from streamnb.service.status import read_status
+from streamnb.service.topics import prepare_topics
+from streamnb.transport.memory import MemoryCluster
+from streamnb.transport.outgoing import Outgoing
+from streamnb.transport.ports import Interrupted, TopicNeed
+from streamnb.transport.records import Partition
+
+_MOST_ROUNDS = 2000
+
+
+class Crash(BaseException):
+    """The process dies here."""
+
+
+FAULTS = [(error, when) for error in (Crash, Interrupted) for when in ("before", "after")]
+
+
+class _Tapped:
+    """The cluster, or a client of it, with each call counted."""
+
+    def __init__(self, target, driver):
+        self._target, self._driver = target, driver
+
+    def __getattr__(self, name):
+        method = getattr(self._target, name)
+
+        def call(*arguments):
+            error, when = self._driver.next_fault()
+            if when == "before":
+                raise error("injected")
+            result = method(0) if name == "poll" else method(*arguments)
+            if when == "after":
+                raise error("injected")
+            is_client = name in ("reader", "member", "writer")
+            return _Tapped(result, self._driver) if is_client else result
+
+        return method if name == "close" else call
+
+
+class Driver:
+    """`faults` maps the number of a call to one of FAULTS."""
+
+    def __init__(self, faults=None, *, joins=False, **settings):
+        usual = {"publish_interval": 0, "commit_interval": 0, "exact": True, "partitions": 2}
+        self.settings = msgspec.convert(usual | settings, Settings)
+        self.cluster, self.calls, self.metrics = MemoryCluster(), 0, Metrics()
+        self._faults, self._joins, self._loops = faults or {}, joins, []
+        self.cluster.prepare({self.settings.topics.labels: TopicNeed((), 3)})
+        for use in ("joiner",) if joins else ("learner", "scorer"):
+            prepare_topics(self.cluster, self.settings, use)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.crash()
+
+    def next_fault(self):
+        self.calls += 1
+        return self._faults.get(self.calls, (None, None))
+
+    def send(self, purpose, values, partition=0, at=None, keys=None):
+        if at is not None:
+            self.cluster.now = lambda: at
+        encoded = [v if v is None or isinstance(v, bytes) else json.dumps(v).encode() for v in values]
+        target = Partition(getattr(self.settings.topics, purpose), partition)
+        self.cluster.writer(None).send(target, Outgoing.of(encoded, keys))
+
+    def read(self, purpose):
+        """As (value, headers), one partition after another."""
+        (topic,) = self.cluster.topics(getattr(self.settings.topics, purpose)).values()
+        return [
+            (value, {name.decode(): it.decode() for name, it in piece.headers(row)})
+            for each in topic.partitions
+            for piece in scan(self.cluster.reader(), {each: 0}, self.cluster.ends([each]))
+            for row, value in enumerate(piece.values())
+        ]
+
+    def read_json(self, purpose):
+        return [json.loads(value) for value, _ in self.read(purpose)]
+
+    def status(self):
+        return read_status(self.cluster, self.settings)
+
+    def settle(self, roles=None):
+        """Step until these roles have committed all of their input, and a little longer."""
+        quiet, roles = 0, roles or (["joiner"] if self._joins else ["learner", "scorer"])
+        for _ in range(_MOST_ROUNDS):
+            is_done = self.step() and not any(map(self.status().lag.get, roles))
+            quiet = quiet + 1 if is_done else 0
+            if quiet > 4:
+                return
+        raise TimeoutError(f"it does not settle: {self.status()}")
+
+    def step(self):
+        """One step of each loop. Returns whether all went well."""
+        try:
+            self._loops = self._loops or self._start()
+            return all([self._step(loop) for loop in self._loops])  # noqa: C419
+        except (Crash, Interrupted):  # An interruption while starting ends the process too.
+            self.crash()
+            return False
+
+    def crash(self):
+        for loop in self._loops:
+            with suppress(Crash):
+                loop.close()  # It commits nothing, and only frees the disk.
+        self._loops = []
+
+    def _start(self):
+        cluster, settings = _Tapped(self.cluster, self), self.settings
+        if self._joins:
+            return [Joiner(cluster, settings, event_reader(settings), self.metrics)]
+        return loops_for(settings, lambda: cluster, self.metrics)
+
+    def _step(self, loop):
+        try:
+            loop.step()
+        except Interrupted:
+            loop.reset()
+            return False
+        return True

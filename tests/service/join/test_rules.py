@@ -1,0 +1,145 @@
+"""The real joiner without a broker: its rules, and that no crash or fetch order changes a result."""
+
+import json
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from streamnb import ServiceError
+from tests.harness.driver import FAULTS, Driver
+
+WINDOW, GRACE, LONG_AFTER = 100, 20, 10_000
+
+
+@pytest.fixture(autouse=True)
+def small_steps(monkeypatch):
+    monkeypatch.setattr("streamnb.service.join.joiner._COMMIT_SECONDS", 0)
+    monkeypatch.setattr("streamnb.service.join.merge._ENDS_SECONDS", 0)
+    monkeypatch.setattr("streamnb.service.join.matching._SWEPT_AT_ONCE", 2)
+
+
+def event(time, id_, partition=0):
+    return "events", time, {"id": id_, "features": {"x": time}}, partition
+
+
+def label(time, id_, name="fraud", partition=0, **more):
+    return "labels", time, {"id": id_, "label": name, **more}, partition
+
+
+def joiner(faults=None, **settings):
+    return Driver(faults, joins=True, window=f"{WINDOW}ms", grace=f"{GRACE}ms", **settings)
+
+
+def joined(records, faults=None, *, live=False, **settings):
+    """What comes out by the time every window has closed, and the outcomes that are counted."""
+    with joiner(faults, **settings) as driver:
+        for purpose, time, value, partition in [*records, event(LONG_AFTER, "last")]:
+            driver.send(purpose, [value], partition, at=time)
+            if live:
+                driver.settle()
+        driver.settle()
+    assert driver.status().join.pending_events == 1
+    learned = sorted((e["id"], e["features"]["x"], e["label"]) for e in driver.read_json("labelled"))
+    return learned, sorted(value for value, _ in driver.read("dead")), driver.status().join.outcomes
+
+
+@pytest.mark.parametrize(
+    ("records", "learned", "outcomes"),
+    [
+        ([event(0, "a"), label(WINDOW, "a")], [("a", 0, "fraud")], {"joined": 1}),
+        ([label(0, "a"), event(WINDOW, "a")], [("a", WINDOW, "fraud")], {"joined": 1}),
+        ([event(0, 17), label(1, "17")], [("17", 0, "fraud")], {"joined": 1}),
+        ([event(0, None), label(1, "streamnb.events:0:0")], [("streamnb.events:0:0", 0, "fraud")], {"joined": 1}),
+        ([event(0, "a")], [], {"expired": 1}),
+        ([event(0, "a"), label(WINDOW + 1, "a")], [], {"expired": 1, "dead_lettered:unmatched_label": 1}),
+        ([event(0, "a"), label(1, "a", 1), label(2, "a", "1.0")], [("a", 0, "1")], {"joined": 1, "repeated_label": 1}),
+        (
+            [label(0, "a"), label(1, "a", "fine"), event(2, "a")],
+            [("a", 2, "fraud")],
+            {"joined": 1, "dead_lettered:conflicting_label": 1},
+        ),
+        ([event(0, "a"), event(1, "a"), label(2, "a"), event(3, "a")], [("a", 1, "fraud")], {"joined": 1, "duplicate_event": 2}),
+        ([label(0, None), label(1, "a", None), label(2, "a", weight=-1), ("labels", 3, b"{", 0), ("labels", 4, None, 0)], [],
+            {"dead_lettered:bad_id": 1, "dead_lettered:missing_label": 1, "dead_lettered:bad_weight": 1, "dead_lettered:bad_json": 1, "skipped": 1},
+        ),
+        ([("events", 0, b"{", 0), event(1, "x" * 2000)], [], {"skipped:bad_json": 1, "skipped:bad_id": 1}),
+        ([("events", 0, {"id": "a"}, 0), label(1, "a")], [], {"dead_lettered:bad_shape": 1}),
+    ],
+)  # fmt: skip
+def test_every_record_ends_in_a_counted_outcome(records, learned, outcomes):
+    assert joined(records)[::2] == (learned, outcomes)
+
+
+def test_an_event_with_no_label_gets_the_default_at_the_end_of_its_window():
+    learned, _, outcomes = joined([event(0, "a"), event(1, "b"), label(2, "b")], default_label="ok")
+    assert learned == [("a", 0, "ok"), ("b", 1, "fraud")]
+    assert outcomes == {"joined": 1, "defaulted": 1}
+
+
+def test_a_timestamp_from_the_future_expires_nothing():
+    with joiner() as driver:
+        for purpose, time, value, partition in (event(0, "a"), event(2**60, "b", 1), label(1, "a")):
+            driver.send(purpose, [value], partition, at=time)
+            driver.settle()
+    assert [each["id"] for each in driver.read_json("labelled")] == ["a"]
+
+
+def test_ids_labels_and_weights_follow_the_mapping():
+    labels = {"id": "of.ref", "label": "verdict", "weight": "cost"}
+    mapping = {"id_from_key": True, "features": {"x": "a[1]"}, "aliases": {"CB": "fraud"}}
+    with joiner(mapping=mapping | {"labels": labels}) as driver:
+        driver.send("events", [{"a": [0, 5]}], keys=[b"k"], at=0)
+        driver.send("labels", [{"of": {"ref": "k"}, "verdict": "CB", "cost": 2}], at=1)
+        driver.settle()
+    ((value, headers),) = driver.read("labelled")
+    assert json.loads(value) == {"id": "k", "features": {"x": 5}, "label": "fraud", "weight": 2}
+    assert "streamnb.native" in headers
+
+
+def test_pending_events_that_are_gone_from_their_topic_stop_the_joiner():
+    with joiner() as driver:
+        driver.send("events", [event(0, "a")[2]], at=0)
+        driver.settle()
+        driver.crash()
+        next(log for log in driver.cluster.logs.values() if log.batches and log.end == 1).batches.clear()
+        with pytest.raises(ServiceError, match="1 pending events are no longer on topic"):
+            driver.settle()
+
+
+@st.composite
+def streams(draw, disorder):
+    """A few ids that recur, with timestamps up to `disorder` behind their order of arrival."""
+    records, now = [], 1000
+    for _ in range(draw(st.integers(0, 25))):
+        now += draw(st.sampled_from([1, 10, 60, WINDOW + 5]))
+        time, id_ = now - draw(st.integers(0, disorder)), draw(st.sampled_from("abcd"))
+        name = draw(st.sampled_from([None, None, "fraud", "fine"]))
+        partition = draw(st.integers(0, 1))
+        records.append(label(time, id_, name, partition) if name else event(time, id_, partition))
+    return records
+
+
+faults = st.dictionaries(st.integers(1, 600), st.sampled_from(FAULTS), max_size=10)
+
+
+@given(records=streams(disorder=0))
+def test_a_backlog_gives_what_live_traffic_gave(records):
+    assert joined(records, default_label="ok") == joined(records, live=True, default_label="ok")
+
+
+@given(records=streams(disorder=GRACE), faults=faults, keeps_disk=st.booleans())
+def test_faults_change_nothing_with_or_without_the_disk(records, faults, keeps_disk, tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("state")) if keeps_disk else None
+    expected = joined(records, live=True, default_label="ok")
+    assert joined(records, faults, live=True, default_label="ok", state_dir=folder) == expected
+
+
+@given(records=streams(disorder=5 * WINDOW), faults=faults)
+def test_however_late_records_are_each_is_accounted_for_once(records, faults):
+    learned, dead, outcomes = joined(records, faults, default_label="ok")
+    sent, counted = Counter(purpose for purpose, *_ in records), Counter(outcomes)
+    assert sent["events"] == counted["joined"] + counted["defaulted"] + counted["duplicate_event"]
+    assert sent["labels"] == counted["joined"] + counted["repeated_label"] + len(dead)
+    assert len(learned) == counted["joined"] + counted["defaulted"]

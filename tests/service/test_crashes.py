@@ -1,0 +1,55 @@
+"""The real learner and scorer logic, without a broker, with a fault at every step."""
+
+from contextlib import closing
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from streamnb.service.model_topic import ModelTopic
+from tests.harness.driver import FAULTS, Crash, Driver
+from tests.harness.events import events, labelled_events
+from tests.harness.threads import trained
+
+OPTIONS = {"density": "gaussian", "calibrate": False}
+LESSON, QUERIES = labelled_events(20), events(8)
+
+
+def run(faults, **settings):
+    with Driver(faults, min_labels=10, model_options=OPTIONS, **settings) as driver:
+        driver.send("labelled", LESSON[:10])
+        driver.send("labelled", [b"bad label", *LESSON[10:]])
+        for partition in (0, 1):
+            driver.send("events", [*QUERIES[4 * partition : 4 * partition + 3], None], partition)
+            driver.send("events", [b"bad %d" % partition, QUERIES[4 * partition + 3]], partition)
+        driver.settle()
+    return driver
+
+
+def assert_exactly_once(driver):
+    assert [each["id"] for each in driver.read_json("posteriors")] == [q["id"] for q in QUERIES]
+    assert sorted(value for value, _ in driver.read("dead")) == [b"bad 0", b"bad 1", b"bad label"]
+    with closing(ModelTopic(driver.cluster, "streamnb.model")) as topic:
+        newest = topic.newest()
+    assert newest.model == trained(LESSON, **OPTIONS).to_bytes()
+    versions = [each.version for each in newest.versions()]
+    assert versions == list(range(1, len(versions) + 1))
+
+
+@pytest.mark.parametrize(("error", "when"), FAULTS)
+def test_one_fault_at_any_step_loses_and_doubles_nothing(error, when):
+    for call in range(1, run({}).calls + 1):
+        assert_exactly_once(run({call: (error, when)}))
+
+
+@given(st.dictionaries(st.integers(1, 400), st.sampled_from(FAULTS), min_size=2, max_size=12))
+def test_faults_during_recovery_lose_and_double_nothing(faults):
+    assert_exactly_once(run(faults))
+
+
+def test_the_driver_finds_the_duplicates_of_at_least_once():
+    counts = {
+        len(run({call: (Crash, "after")}, guarantee="at-least-once").read("posteriors"))
+        for call in range(1, run({}).calls + 1)
+    }
+    assert min(counts) == len(QUERIES) < max(counts)

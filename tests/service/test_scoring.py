@@ -1,0 +1,92 @@
+"""The quick decoder decides nothing: with it or without, a batch comes out the same."""
+
+import json
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from streamnb.events.mapping import FieldMap, Mapper
+from streamnb.service.reading import EventReader
+from streamnb.service.scoring import Scoring
+from streamnb.service.tally import Tally
+from streamnb.transport.memory import as_records
+from streamnb.transport.outgoing import Outgoing
+from tests.harness.threads import trained
+
+NESTED = {
+    "id": "meta.ref",
+    "features": {"a": "body.a", "b": "body.items[1].b", "colour": "colour"},
+    "passthrough": {"a": "body.a", "extra": "meta.extra"},
+}
+numbers = st.floats(-5, 5) | st.integers(-300, 300)
+odd = st.sampled_from(
+    [None, True, "", "NA", "1.5", "red", 2**63, -(2**70), 1e200, [], {"k": [1, "é\n"]}, "x" * 300]
+)
+leaves = numbers | numbers | odd
+
+
+def some_of(**fields):
+    return st.fixed_dictionaries(fields) | st.fixed_dictionaries({}, optional=fields) | odd
+
+
+flat = {"a": leaves, "b": leaves, "colour": st.just("red") | leaves, "other": leaves}
+SHAPES = {
+    "native": ({}, some_of(id=leaves, features=some_of(**flat), label=leaves)),
+    "flat": ({"features": ".", "id_from_key": True}, some_of(id=leaves, **flat)),
+    "nested": (
+        NESTED,
+        some_of(
+            meta=some_of(ref=leaves, extra=leaves),
+            body=some_of(a=leaves, items=st.lists(some_of(b=leaves), max_size=3)),
+            colour=flat["colour"],
+        ),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def predictor():
+    lesson = [
+        {"features": {"a": n % 5, "b": n % 3, "colour": ["red", "1.5"][n % 2]}, "label": f'"{n % 2}'}
+        for n in range(30)
+    ]
+    return trained(lesson).predictor(exact=True)
+
+
+def outcome(scoring, records):
+    posteriors, refusals = scoring.score(records, 10**6, Tally())
+    answers = as_records(posteriors).values() if len(posteriors.table) else []
+    return list(map(json.loads, answers)), {row: why.args for row, why in refusals.items()}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@settings(max_examples=150)
+@given(data=st.data())
+def test_the_quick_path_agrees_with_the_general_one(predictor, shape, data):
+    mapping, documents = SHAPES[shape]
+    values = documents.map(lambda it: json.dumps(it).encode()) | st.sampled_from([None, b"{"])
+    keys = st.sampled_from([b"key", b"key", None, b"\xff"])
+    batch = data.draw(st.lists(st.tuples(values, keys), min_size=1, max_size=6))
+    records = as_records(Outgoing.of(*zip(*batch, strict=True)))
+    reader = EventReader(Mapper(msgspec.convert(mapping, FieldMap)))
+    quick, general = Scoring(predictor, 1, reader), Scoring(predictor, 1, reader)
+    assert quick._shaped is not None
+    general._shaped = None
+    assert outcome(quick, records) == outcome(general, records)
+
+
+def test_mapped_events_of_the_usual_shape_never_need_the_general_path(predictor):
+    event = {"meta": {"ref": "r"}, "body": {"a": 1, "items": [{}, {"b": 2.5}]}, "colour": "red"}
+    reader = EventReader(Mapper(msgspec.convert(NESTED, FieldMap)), parse=pytest.fail)
+    records = as_records(Outgoing.of([json.dumps(event).encode()]))
+    (answer,), _ = outcome(Scoring(predictor, 1, reader), records)
+    assert (answer["id"], answer["fields"]) == ("r", {"a": 1, "extra": None})
+
+
+def test_a_posterior_too_large_for_its_topic_is_refused(predictor):
+    values = [json.dumps({"id": id_, "features": {"a": 1}}).encode() for id_ in ("a", "a" * 999)]
+    scoring = Scoring(predictor, 1, EventReader(Mapper(FieldMap())))
+    posteriors, refusals = scoring.score(as_records(Outgoing.of(values)), 1000, Tally())
+    assert (len(posteriors.table), refusals[1].reason) == (1, "too_large")
