@@ -1,0 +1,41 @@
+"""Prints a Markdown table. It needs Linux, about 15 GB of disk and an otherwise idle machine."""
+
+import argparse
+import signal
+import tempfile
+from pathlib import Path
+
+from benchmarks.service import joining, latency, throughput
+from benchmarks.service.arena import Arena
+from benchmarks.service.rows import Row
+from tests.harness.brokers import local_broker
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        throughput.peers,
+        throughput.unbatched,
+        throughput.growth,
+        latency.latency,
+        latency.start_up,
+        joining.joiner,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each contestant")
+    arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    print(Row("Measure", "streamnb", "Beside", "Ratio", "Target"), Row(*["---"] * 5), sep="\n")
+    with local_broker() as broker, tempfile.TemporaryDirectory(prefix="streamnb-") as folder:
+        arena = Arena(broker.address, Path(folder))
+        for part in arguments.only:
+            for row in PARTS[part](arena, arguments.rounds):
+                print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()
