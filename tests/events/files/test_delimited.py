@@ -130,7 +130,7 @@ def test_lines_that_are_not_read_are_reported(events, caplog):
         ("x,x,label\n1,2,a\n", "two columns are called 'x'"),
         ("x,,label\n1,2,a\n", "line 2: column 2 has a value but no name"),
         (b"PK\x03\x04" + bytes(40), "workbook"),
-        (gzip.compress(CLEAN.encode())[:-12], "(?i)gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "(?i)gzip"),
         (b"PAR1" + bytes(40), "Parquet file cannot be read"),
     ],
 )
