@@ -59,8 +59,8 @@ def test_an_event_steps_on_itself_and_on_one_replayed_event():
         logits = np.exp(twin.progress["log_scale"]) * logits_of(twin.frozen, twin.weights, evidence)
         scale = np.array((0.0, twin.progress["scale_squares"][0]), descent.WEIGHT)
         adagrad(scale, softmax(logits) @ logits - logits[y[row]], descent.TEMPERATURE_RATE)
-        change = calibration.progress["log_scale"] - twin.progress["log_scale"]
-        assert change == pytest.approx(scale["value"], abs=1e-7)
+        change = calibration.progress["log_scale"][0] - twin.progress["log_scale"][0]
+        assert change == pytest.approx(float(scale["value"]), abs=1e-7)
 
         step(twin, evidence, y[row])
         past = int(draws(0, row, 1, 4)[0, 3] * row)

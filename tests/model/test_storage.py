@@ -81,7 +81,9 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
         NaiveBayes.load(path)
 
 
-@pytest.mark.parametrize("data", [b"", b"x,label\n1,a\n" * 9, b"\x80\x04\x95 a pickle of something"])
+@pytest.mark.parametrize(
+    "data", [b"", b"x,label\n1,a\n" * 9, b"\x80\x04\x95 a pickle of something"]
+)
 def test_another_kind_of_file_is_named_as_such(data):
     with pytest.raises(ModelFileError, match="not a streamnb model"):
         Engine.from_bytes(data)

@@ -64,7 +64,9 @@ def test_a_model_too_large_for_tables_is_scored_exactly(monkeypatch):
     model = learned(events, labels)
     compiled = model.compile()
     assert compiled._predictor().tables.pieces.nbytes < 1500
-    np.testing.assert_allclose(compiled.predict_proba_many(events), model.predict_proba_many(events))
+    np.testing.assert_allclose(
+        compiled.predict_proba_many(events), model.predict_proba_many(events)
+    )
 
 
 def test_terms_beyond_the_reach_of_rounding_are_not_refined_in_vain():
