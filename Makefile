@@ -10,7 +10,7 @@ demo: .venv/.base
 	$(BIN)/streamnb demo $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -59,4 +59,6 @@ def test_values_far_from_zero_get_the_digits_to_tell_them_apart(tmp_path):
     learned = NaiveBayes()
     learned.learn_many(1.7e9 + np.array([[0], [2000], [6000], [8000]]), list("aabb"))
     learned.save(tmp_path / "model.snb")
-    assert {"1700001000", "1700007000"} <= set(invoke("inspect", tmp_path / "model.snb").out.split())
+    assert {"1700001000", "1700007000"} <= set(
+        invoke("inspect", tmp_path / "model.snb").out.split()
+    )

@@ -74,7 +74,9 @@ class Driver:
     def send(self, purpose, values, partition=0, at=None, keys=None):
         if at is not None:
             self.cluster.now = lambda: at
-        encoded = [v if v is None or isinstance(v, bytes) else json.dumps(v).encode() for v in values]
+        encoded = [
+            v if v is None or isinstance(v, bytes) else json.dumps(v).encode() for v in values
+        ]
         target = Partition(getattr(self.settings.topics, purpose), partition)
         self.cluster.writer(None).send(target, Outgoing.of(encoded, keys))
 

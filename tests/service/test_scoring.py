@@ -49,7 +49,10 @@ SHAPES = {
 @pytest.fixture(scope="module")
 def predictor():
     lesson = [
-        {"features": {"a": n % 5, "b": n % 3, "colour": ["red", "1.5"][n % 2]}, "label": f'"{n % 2}'}
+        {
+            "features": {"a": n % 5, "b": n % 3, "colour": ["red", "1.5"][n % 2]},
+            "label": f'"{n % 2}',
+        }
         for n in range(30)
     ]
     return trained(lesson).predictor(exact=True)

@@ -1,6 +1,7 @@
 """What can happen to topics under a running service, on a real broker."""
 
 import random
+import time
 
 import msgspec
 import pytest
@@ -194,3 +195,23 @@ def test_a_write_that_can_never_succeed_ends_the_service_with_its_cause(kafka, n
     assert "the scorer failed 10 times in a row" in str(error)
     assert "InvalidRecord" in str(error)
     assert service.metric("records_total", role="scorer") == 0
+
+
+def test_replicas_that_start_together_settle_and_do_everything_once(kafka, name, serve, launch):
+    """Each joins its groups while the others are still restoring or loading their kernels."""
+    first = serve()
+    kafka.send(f"{name}.labelled", labelled_events(2000))
+    first.until_learned(2000)
+    first.stop()
+    kafka.send(f"{name}.labelled", labelled_events(2000, seed=1))
+    replicas = [launch("run") for _ in range(2)]
+    watcher, sent = serve(), 0
+    while not all("scorer: assigned" in each.log or not each.is_running() for each in replicas):
+        kafka.send(f"{name}.events", events(100, prefix=f"{sent}/"))
+        sent += 100
+        watcher.until_counted(1, outcome="scored")
+        time.sleep(0.1)
+    ids = [each["id"] for each in kafka.read_json(f"{name}.posteriors", sent)]
+    assert len(ids) == len(set(ids)) == sent
+    assert watcher.until_learned(4000).manifest.events == 4000
+    assert [each.stop() for each in replicas] == [0, 0]

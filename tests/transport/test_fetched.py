@@ -83,4 +83,6 @@ def test_a_batch_that_inflates_past_the_limit_is_set_aside(codec, monkeypatch):
     bomb = of_values(bytes(200_000), base=1, codec=codec)
     pieces = fetch(of_values(b"before") + bomb + of_values(b"after", base=2))
     assert values(pieces) == [(0, b"before"), (1, bomb), (2, b"after")]
-    assert [why.reason for each in pieces for why in each.unreadable.values()] == ["unreadable_batch"]
+    assert [why.reason for each in pieces for why in each.unreadable.values()] == [
+        "unreadable_batch"
+    ]

@@ -51,7 +51,10 @@ def test_the_parts_that_are_replaced_are_still_there():
         (Sender, "_can_split"),
     ):
         assert callable(getattr(owner, method))
-    assert any("_sock_recv" in getattr(getattr(it, "__code__", None), "co_names", ()) for it in vars(KafkaTCPTransport).values())
+    assert any(
+        "_sock_recv" in getattr(getattr(it, "__code__", None), "co_names", ())
+        for it in vars(KafkaTCPTransport).values()
+    )
 
 
 def test_whole_batches_go_out_and_come_back(kafka, name, partition, connect, own):
@@ -125,7 +128,11 @@ def test_offsets_of_an_old_generation_are_refused_and_ride_in_no_later_commit(
 
 
 def test_a_member_that_polled_too_late_has_no_seat_to_commit_with(name, partition, connect, own):
-    member = own(connect(max_poll_interval_ms=1000, session_timeout_ms=1000, heartbeat_interval_ms=100).member(name, name))
+    member = own(
+        connect(
+            max_poll_interval_ms=1000, session_timeout_ms=1000, heartbeat_interval_ms=100
+        ).member(name, name)
+    )
     seat = eventually(member.seat)
     eventually(lambda: not member.holds(seat), "it to leave the group")
     assert eventually(member.seat).ticket.generation_id > seat.ticket.generation_id

@@ -41,7 +41,9 @@ def joined(records, faults=None, *, live=False, **settings):
                 driver.settle()
         driver.settle()
     assert driver.status().join.pending_events == 1
-    learned = sorted((e["id"], e["features"]["x"], e["label"]) for e in driver.read_json("labelled"))
+    learned = sorted(
+        (e["id"], e["features"]["x"], e["label"]) for e in driver.read_json("labelled")
+    )
     return learned, sorted(value for value, _ in driver.read("dead")), driver.status().join.outcomes
 
 
@@ -103,7 +105,9 @@ def test_pending_events_that_are_gone_from_their_topic_stop_the_joiner():
         driver.send("events", [event(0, "a")[2]], at=0)
         driver.settle()
         driver.crash()
-        next(log for log in driver.cluster.logs.values() if log.batches and log.end == 1).batches.clear()
+        next(
+            log for log in driver.cluster.logs.values() if log.batches and log.end == 1
+        ).batches.clear()
         with pytest.raises(ServiceError, match="1 pending events are no longer on topic"):
             driver.settle()
 
@@ -130,7 +134,9 @@ def test_a_backlog_gives_what_live_traffic_gave(records):
 
 
 @given(records=streams(disorder=GRACE), faults=faults, keeps_disk=st.booleans())
-def test_faults_change_nothing_with_or_without_the_disk(records, faults, keeps_disk, tmp_path_factory):
+def test_faults_change_nothing_with_or_without_the_disk(
+    records, faults, keeps_disk, tmp_path_factory
+):
     folder = str(tmp_path_factory.mktemp("state")) if keeps_disk else None
     expected = joined(records, live=True, default_label="ok")
     assert joined(records, faults, live=True, default_label="ok", state_dir=folder) == expected

@@ -1,0 +1,99 @@
+"""The commands as whole processes: what they load, log, serve and leave behind."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+
+from streamnb.local.jars import NoBroker, java_command
+from tests.harness.commands import write_iris
+from tests.harness.events import labelled_events
+from tests.harness.processes import Process, eventually, free_address, http_get, metric, streamnb
+from tests.harness.requirements import cannot_run
+
+
+@pytest.fixture
+def java():
+    try:
+        java_command()
+    except NoBroker as error:
+        cannot_run(str(error))
+
+
+def assert_nothing_listens(said):
+    port = int(re.search(r"127\.0\.0\.1:(\d+)", said)[1])
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port), timeout=5)
+
+
+def test_help_loads_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "streamnb", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "click" in loaded
+    assert not loaded & {"numba", "kafka", "duckdb"}
+
+
+@pytest.mark.usefixtures("java")
+def test_the_demo_runs_through_kafka_and_leaves_nothing_behind(tmp_path):
+    done = streamnb("demo", "--limit", 600, env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert done.returncode == 0, done.stderr
+    assert "Scored 568 events through Kafka" in done.stdout
+    assert_nothing_listens(done.stderr)
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_java_the_demo_says_so_and_runs_in_process(tmp_path):
+    without_java = os.environ | {"PATH": str(tmp_path)}
+    done = streamnb("demo", "--data", write_iris(tmp_path / "iris.csv"), env=without_java)
+    assert "Scored 118 events in process" in done.stdout
+    assert float(re.search(r"Accuracy ([\d.]+)%", done.stdout)[1]) > 85
+    assert "Running without Kafka: a local broker needs Java 17" in done.stderr
+
+    refused = streamnb("broker", env=without_java)
+    assert (refused.returncode, "apt install" in refused.stderr) == (1, True)
+
+
+@pytest.mark.usefixtures("java")
+def test_the_broker_says_when_it_is_ready_and_stops_on_a_signal():
+    with Process("broker", "--port", 0) as broker:
+        try:
+            broker.wait_for("ready 127.0.0.1:")
+            port = broker.log.rpartition(":")[2].strip()
+            assert "cannot listen" in streamnb("broker", "--port", port).stderr
+        finally:
+            code = broker.stop()
+        assert code == 0
+        assert_nothing_listens(broker.log)
+
+
+def test_probes_metrics_and_json_logs(kafka, name, launch):
+    address, awkward = free_address(), 'say "hi"\n\\'
+    service = launch("run", "--http", address, "--log-format", "json")
+    service.wait_for("scorer: waiting for")
+    assert http_get(address, "/healthz") == (200, "ok\n")
+    eventually(lambda: http_get(address, "/readyz") == (503, "not ready: scorer\n"))
+    assert http_get(address, "/other")[0] == 404
+    with pytest.raises(HTTPError, match="501"):
+        build_opener(ProxyHandler({})).open(f"http://{address}/metrics", data=b"", timeout=10)
+
+    kafka.send(f"{name}.labelled", labelled_events(200, classes=("a", awkward)))
+    kafka.send(f"{name}.events", [{"features": {"x0": 3, "x1": 3}}] * 7 + [b"[]", None])
+    eventually(lambda: metric(address, "records_total", role="scorer") == 9)
+    assert http_get(address, "/readyz")[0] == 200
+    assert metric(address, "records_total", outcome="dead_lettered", reason="bad_shape") == 1
+    assert metric(address, "records_total", outcome="skipped") == 1
+    assert metric(address, "predictions_total", **{"class": awkward}) == 7
+    assert metric(address, "missing_values_total", feature="x2") == 7
+    assert metric(address, "latency_seconds_count") == 7
+    assert metric(address, "model_version", role="scorer") >= 1
+
+    assert service.stop() == 0
+    lines = [json.loads(line) for line in service.log.splitlines()]
+    assert any("bad_shape" in each["message"] for each in lines if each["level"] == "warning")

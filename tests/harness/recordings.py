@@ -1,0 +1,76 @@
+"""Topics as a release left them, kept in tests/fixtures for every later release to open.
+
+For a new format, add one with `python -m tests.harness.recordings NUMBER`. Never replace one.
+"""
+
+import sys
+from pathlib import Path
+
+import msgspec
+
+from streamnb.transport.memory import _Log
+from streamnb.transport.ports import Topic
+from streamnb.transport.records import Extent, Partition
+from tests.harness.driver import Driver
+from tests.harness.events import events, labelled_events
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+JOINER = {"joins": True, "window": "1s", "grace": "0s"}
+
+# By topic: its id and settings, and for each partition the end and the batches in Kafka's format.
+_Recording = dict[str, tuple[str, dict[str, str], list[tuple[int, list[tuple[Extent, bytes]]]]]]
+
+
+def restore(driver, file):
+    cluster = driver.cluster
+    recording = msgspec.msgpack.decode((FIXTURES / file).read_bytes(), type=_Recording)
+    for name, (id_, config, logs) in recording.items():
+        partitions = tuple(Partition(name, number) for number in range(len(logs)))
+        cluster._topics[name] = Topic(id_, partitions), config
+        for partition, (end, batches) in zip(partitions, logs, strict=True):
+            cluster.logs[partition] = _Log(batches, end)
+    return driver
+
+
+def _record(driver, file):
+    logs = driver.cluster.logs
+    recording = {
+        name: (
+            topic.id,
+            config,
+            [(logs[each].end, logs[each].batches) for each in topic.partitions],
+        )
+        for name, (topic, config) in driver.cluster._topics.items()
+    }
+    with (FIXTURES / file).open("xb") as output:
+        output.write(msgspec.msgpack.encode(recording))
+
+
+def _learner(file):
+    """Versions of 100 and 120 events, then a pause with 5 events waiting. Ten events are scored."""
+    with Driver() as driver:
+        for batch in (labelled_events(100), labelled_events(20, seed=1)):
+            driver.send("labelled", batch)
+            driver.settle()
+        driver.send("control", [{"id": "1", "action": "pause"}])
+        driver.send("events", events(10))
+        driver.settle()
+    driver.send("labelled", labelled_events(5, seed=2))
+    _record(driver, file)
+
+
+def _joiner(file):
+    """One id of each kind: expired, joined, an event that waits and a label that waits."""
+    with Driver(**JOINER) as driver:
+        driver.send("events", [{"id": "expired", "features": {"x": 0}}], at=1000)
+        for id_ in ("joined", "event"):
+            driver.send("events", [{"id": id_, "features": {"x": 1}}], at=5000)
+        for id_ in ("joined", "label"):
+            driver.send("labels", [{"id": id_, "label": "a", "weight": 2}], at=5001)
+        driver.settle()
+    _record(driver, file)
+
+
+if __name__ == "__main__":
+    _learner(f"model-topic-v{sys.argv[1]}.msgpack")
+    _joiner(f"join-state-v{sys.argv[1]}.msgpack")

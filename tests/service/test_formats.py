@@ -1,0 +1,50 @@
+"""What any release stored in Kafka opens whole."""
+
+import pytest
+
+from streamnb import ModelFileError
+from streamnb.service import sealed, snapshots
+from streamnb.service.join import checkpoints
+from tests.harness.driver import Driver
+from tests.harness.recordings import JOINER, restore
+
+
+@pytest.mark.parametrize("version", range(1, snapshots.FORMAT + 1))
+def test_a_stored_model_topic_serves_learns_and_rolls_back(version):
+    with restore(Driver(), f"model-topic-v{version}.msgpack") as driver:
+        driver.settle(["scorer"])  # No offsets are recorded, so the events are scored again.
+        answers = [each["posteriors"] for each in driver.read_json("posteriors")]
+        assert answers[10:] == [pytest.approx(each, abs=1e-9) for each in answers[:10]]
+        assert (driver.status().model.paused, driver.status().model.events) == (True, 120)
+
+        driver.send("control", [{"id": "2", "action": "resume"}])
+        driver.settle()
+        assert driver.status().model.events == 125
+        driver.send("control", [{"id": "3", "action": "rollback", "version": 1}])
+        driver.settle()
+        assert driver.status().model.events < 120
+
+
+@pytest.mark.parametrize("version", range(1, checkpoints.FORMAT + 1))
+def test_a_stored_join_state_goes_on_joining(version):
+    with restore(Driver(**JOINER), f"join-state-v{version}.msgpack") as driver:
+        driver.send("events", [{"id": "label", "features": {"x": 2}}], at=5002)
+        labels = [{"id": id_, "label": "a"} for id_ in ("event", "joined", "expired")]
+        driver.send("labels", labels, at=5003)
+        driver.settle()
+    assert driver.read_json("labelled") == [
+        {"id": "joined", "features": {"x": 1}, "label": "a", "weight": 2},
+        {"id": "label", "features": {"x": 2}, "label": "a", "weight": 2},
+        {"id": "event", "features": {"x": 1}, "label": "a"},
+    ]
+    join = driver.status().join
+    assert join.outcomes == {"expired": 1, "joined": 3, "repeated_label": 1}
+    assert (join.pending_events, join.pending_labels) == (0, 1)
+
+
+def test_join_state_of_a_newer_format_is_refused_by_name():
+    with Driver(**JOINER) as driver:
+        newer = checkpoints.FORMAT + 1
+        driver.send("join", [sealed.seal({}, newer)], keys=[b"checkpoint"])
+        with pytest.raises(ModelFileError, match=f"join state .* has format {newer}"):
+            driver.settle()

@@ -1,0 +1,24 @@
+from collections import Counter
+
+from streamnb.service import metrics
+from streamnb.service.http import serving
+from streamnb.service.metrics import Metrics
+from streamnb.service.tally import Tally
+from tests.harness.processes import free_address, http_get, metric, samples
+
+
+def test_label_values_stay_bounded_and_nothing_goes_uncounted():
+    address, counted = free_address(), Metrics()
+    counted.committed("scorer", Tally(predictions=Counter(map(str, range(1000)))))
+    with serving(address, counted):
+        assert sum(each.name.endswith("predictions_total") for each in samples(address)) == 201
+        assert metric(address, "predictions_total") == 1000
+
+
+def test_a_loop_that_finishes_no_step_is_unhealthy(monkeypatch):
+    address, counted = free_address(), Metrics()
+    counted.progressed("learner")
+    with serving(address, counted):
+        assert http_get(address, "/healthz") == (200, "ok\n")
+        monkeypatch.setattr(metrics, "STALLED_SECONDS", 0)
+        assert http_get(address, "/healthz") == (503, "stalled: learner\n")

@@ -1,0 +1,135 @@
+"""TLS, SASL and the manual's least ACLs, on a broker that enforces them."""
+
+import pytest
+
+from streamnb import ServiceError
+from streamnb.local.jars import NoBroker, java_command
+from tests.harness import manual
+from tests.harness.commands import invoke
+from tests.harness.events import events, labelled_events
+from tests.harness.processes import free_address
+from tests.harness.requirements import cannot_run
+from tests.harness.secured import PASSWORD, USER, secured_broker
+from tests.harness.threads import Running
+
+pytestmark = pytest.mark.xdist_group("secured")
+
+GRANTS = [
+    (role, resource, name, operation)
+    for role, resource, name, operations in (
+        row for row in manual.table_rows("docs/security.md") if "NAME." in "".join(row[2:3])
+    )
+    for operation in operations.split(", ")
+]
+ROLES = {
+    "learner": {"role": "learner"},
+    "scorer": {"role": "scorer"},
+    "joiner": {"command": "join"},
+}
+# A failure to connect is retried for this long.
+HASTY = {"bootstrap_timeout_ms": 1500}
+
+
+@pytest.fixture(scope="module")
+def secured(tmp_path_factory):
+    try:
+        java_command()
+    except NoBroker as error:
+        cannot_run(str(error))
+    with secured_broker(tmp_path_factory.mktemp("certificates")) as broker:
+        yield broker
+
+
+def flags(address, client):
+    return ["-b", address, *(part for pair in client.items() for part in ("-X", "%s=%s" % pair))]  # noqa: UP031
+
+
+def make_topics(secured, name):
+    for purpose in ("labelled", "events", "labels", "posteriors", "dead", "control"):
+        secured.kafka.create(f"{name}.{purpose}")
+    for purpose in ("model", "join"):
+        secured.kafka.create(f"{name}.{purpose}", cleanup_policy="compact")
+
+
+def allow(secured, name, role, without=None):
+    granted = [grant for grant in GRANTS if grant[0] == role and grant != without]
+    secured.grant([(kind, what.replace("NAME", name), how) for _, kind, what, how in granted])
+
+
+def start(secured, name, role, **client):
+    kafka = secured.sasl(**client)
+    return Running(bootstrap=secured.addresses["SASL"], name=name, kafka=kafka, **ROLES[role])
+
+
+@pytest.mark.parametrize("way", ["TLS", "MTLS", "PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"])
+def test_the_service_works_over(secured, name, way):
+    clients = {
+        "TLS": secured.tls(),
+        "MTLS": secured.tls(ssl_certfile=str(secured.folder / "client.pem")),
+    }
+    address = secured.addresses[way if way in clients else "SASL"]
+    with Running(bootstrap=address, name=name, kafka=clients.get(way, secured.sasl(way))):
+        secured.kafka.send(f"{name}.labelled", labelled_events(200))
+        secured.kafka.send(f"{name}.events", events(20_000))  # Many TLS records to a response.
+        assert len(secured.kafka.read(f"{name}.posteriors", 20_000)) == 20_000
+
+
+def test_a_failure_to_connect_is_one_message_with_its_cause(secured):
+    wrong, at = "not-the-password", secured.addresses
+    for address, client, cause in (
+        (at["SASL"], secured.sasl("PLAIN", password=wrong), "uthentication"),
+        (at["SASL"], secured.sasl("SCRAM-SHA-512", password=wrong), "uthentication"),
+        (at["TLS"], secured.tls(ssl_cafile=secured.folder / "other-ca.pem"), "certificate"),
+        (at["MTLS"], secured.tls(), "certificate"),
+        (at["TLS"], {}, "security_protocol"),
+        (free_address(), {}, "refused"),
+    ):
+        code, _, said = invoke("run", *flags(address, client | HASTY))
+        assert (code, said.count("\n")) == (1, 1), said
+        assert cause in said.lower()
+        assert wrong not in said
+        assert PASSWORD not in said
+
+
+def test_a_certificate_file_that_is_missing_is_named(secured):
+    code, _, said = invoke(
+        "run", *flags(secured.addresses["TLS"], secured.tls(ssl_cafile="no.pem"))
+    )
+    assert code == 2
+    assert "no.pem" in said
+
+
+@pytest.mark.parametrize("limited", [*ROLES, "operator"])
+def test_the_least_acls_are_enough(secured, name, limited):
+    make_topics(secured, name)
+    allow(secured, name, limited)
+    batch = labelled_events(200)
+    secured.kafka.send(f"{name}.events", [*batch, b"bad"])
+    secured.kafka.send(f"{name}.labels", [*batch, b"bad"])
+    secured.kafka.send(f"{name}.labelled", [b"bad"])
+    users = {limited: {"user": USER}}
+    with (
+        start(secured, name, "joiner", **users.get("joiner", {})),
+        start(secured, name, "learner", **users.get("learner", {})),
+        start(secured, name, "scorer", **users.get("scorer", {})),
+    ):
+        version = secured.kafka.read_json(f"{name}.posteriors", 200)[0]["model"]
+        assert len(secured.kafka.read(f"{name}.dead", 3)) == 3
+        client = secured.sasl(**users.get("operator", {}))
+        for command in ("status", "model list", "learning pause", f"model rollback {version}"):
+            line = [*command.split(), "--name", name, *flags(secured.addresses["SASL"], client)]
+            code, _, said = invoke(*line)
+            assert code == 0, said
+
+
+@pytest.mark.parametrize("grant", [each for each in GRANTS if each[0] in ROLES], ids=" ".join)
+def test_without_any_one_of_them_a_role_stops_before_it_has_work(secured, name, grant):
+    role, _, resource, _ = grant
+    make_topics(secured, name)
+    allow(secured, name, role, without=grant)
+    try:
+        failure = start(secured, name, role, user=USER).failure()
+    except ServiceError as error:
+        failure = error
+    assert "denied" in str(failure)
+    assert resource.replace("NAME", name).removesuffix("*") in str(failure)
