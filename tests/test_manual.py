@@ -85,7 +85,7 @@ def test_from_payments_and_chargebacks_to_posteriors(
         arguments, script.replace(ADDRESS, f"{bootstrap} --name {name}").splitlines()
     )
     code, report, _ = invoke(*check)
-    assert (code, "1,001 of 1,001 records accepted" in report) == (0, True)
+    assert (code, "1,000 of 1,000 records accepted" in report) == (0, True)
     for line in services:
         request.addfinalizer(Process(*line).__exit__)
     kafka.read(f"{name}.posteriors", 1001)

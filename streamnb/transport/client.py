@@ -4,6 +4,7 @@ import difflib
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, errors
@@ -50,13 +51,15 @@ _RESERVED = {
     *("key_serializer", "value_serializer", "key_deserializer", "value_deserializer"),
     "partition_assignment_strategy",
 }
+_FILES = ("ssl_cafile", "ssl_certfile", "ssl_keyfile")
+_TIMEOUTS = (errors.KafkaTimeoutError, errors.RequestTimedOutError)
 _KNOWN = (
     KafkaAdminClient.DEFAULT_CONFIG | KafkaConsumer.DEFAULT_CONFIG | KafkaProducer.DEFAULT_CONFIG
 )
 
 
 class ClientSettings:
-    """The user's `-X` settings, checked, over ours. Their values never appear in a message."""
+    """The user's `-X` settings, checked, over ours. No secret ever appears in a message."""
 
     def __init__(self, bootstrap: str, overrides: Mapping[str, object]) -> None:
         self.bootstrap = bootstrap
@@ -72,7 +75,10 @@ class ClientSettings:
                 return client(**(config | extra))
             except errors.KafkaTimeoutError:
                 cause = _LAST_FAILURE.cause or "no answer"
-                raise Unavailable(f"cannot connect to {self.bootstrap}: {cause}") from None
+                protocol = config.get("security_protocol", "PLAINTEXT")
+                raise Unavailable(
+                    f"cannot connect to {self.bootstrap} with security_protocol={protocol}: {cause}"
+                ) from None
             except (errors.KafkaConfigurationError, ValueError, AssertionError) as error:
                 raise SettingsError(f"Kafka client settings: {error}") from None
 
@@ -87,6 +93,8 @@ def _checked(key: str, value: object) -> tuple[str, object]:
         raise SettingsError(f"kafka-python has no setting {key!r}{hint}")
     if not isinstance(value, str):
         return name, value
+    if name in _FILES:
+        Path(value).open("rb").close()  # The library would not say which file it cannot read.
     if isinstance(_KNOWN[name], bool):
         if value.lower() not in ("true", "false"):
             raise SettingsError(f"Kafka client setting {key!r} must be true or false")
@@ -99,12 +107,12 @@ def _checked(key: str, value: object) -> tuple[str, object]:
 
 
 @contextmanager
-def translated() -> Iterator[None]:
+def translated(subject: str = "") -> Iterator[None]:
     """Sort the library's errors into those to wait out, to retry, and to stop for."""
     try:
         yield
     except (errors.AuthorizationError, errors.SaslAuthenticationFailedError) as error:
-        raise ServiceError(f"Kafka denied access: {error}") from None
+        raise ServiceError(f"Kafka denied access{subject and ' to '}{subject}: {error}") from None
     except (errors.RetriableError, errors.CommitFailedError) as error:
         raise Unavailable(str(error)) from error
     except (errors.KafkaError, Corrupt) as error:
@@ -118,10 +126,10 @@ class _LastFailure(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         arguments = record.args if isinstance(record.args, tuple) else ()
-        if str(record.msg).startswith("Bootstrap connection"):
-            self.cause = next(
-                (str(each) for each in arguments if isinstance(each, Exception)), self.cause
-            )
+        for error in arguments if str(record.msg).startswith("Bootstrap connection") else ():
+            # The last attempt is cut short by the deadline, which says nothing of the cause.
+            if isinstance(error, Exception) and not isinstance(error, _TIMEOUTS):
+                self.cause = str(error)
 
 
 _LAST_FAILURE = _LastFailure()

@@ -50,7 +50,7 @@ class TransactionalWriter(_Writer):
     ) -> None:
         super().__init__(settings, size_limit, transactional_id=transactional_id)
         try:
-            with translated():
+            with translated(f"transactional id {transactional_id!r}"):
                 self._producer.init_transactions()
                 self._producer.begin_transaction()  # The broker hears of it at the first write.
         except BaseException:

@@ -44,9 +44,9 @@ def main():
     for title, count in sorted(Counter(title for title, _ in plan).items()):
         print(f"{count:4} {title}")
     print(
-        f"{len(plan)} faults, {len(trial.load.ids):,} events, {len(trial.load.labelled):,} labelled "
-        f"events, {len(trial.load.bad):,} bad records and {len(trial.versions):,} versions "
-        f"in {time.monotonic() - started:.0f} s"
+        f"{len(plan)} faults, {len(trial.load.ids):,} events, "
+        f"{len(trial.load.labelled):,} labelled events, {len(trial.load.bad):,} bad records and "
+        f"{len(trial.versions):,} versions in {time.monotonic() - started:.0f} s"
     )
     print(f"violations: {dict(violations) or 'none'}")
     sys.exit(bool(violations))

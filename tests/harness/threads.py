@@ -22,12 +22,18 @@ class Running:
         self.settings = msgspec.convert({"publish_interval": 0.1} | settings, Settings)
         self.metrics = Metrics()
         self._stack = ExitStack()
-        if command == "join":
-            loops = [
-                Joiner(self.connect(), self.settings, event_reader(self.settings), self.metrics)
-            ]
-        else:
-            loops = loops_for(self.settings, self.connect, self.metrics)
+        with ExitStack() as unless_started:
+
+            def connect():
+                return unless_started.enter_context(closing(self.connect()))
+
+            if command == "join":
+                loops = [
+                    Joiner(connect(), self.settings, event_reader(self.settings), self.metrics)
+                ]
+            else:
+                loops = loops_for(self.settings, connect, self.metrics)
+            unless_started.pop_all()
         self._service = self._stack.enter_context(Service(loops, self.metrics))
         self._model_topic = None
 

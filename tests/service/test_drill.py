@@ -39,7 +39,7 @@ def is_firing(learner, folder):
 
 @pytest.fixture
 def ask(kafka, name):
-    """Gives each partition the same events. Returns their posteriors, and the versions that spoke."""
+    """Gives each partition the same events. Returns their posteriors and model versions."""
     asked = []
 
     def ask():

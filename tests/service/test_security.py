@@ -41,7 +41,7 @@ def secured(tmp_path_factory):
 
 
 def flags(address, client):
-    return ["-b", address, *(part for pair in client.items() for part in ("-X", "%s=%s" % pair))]  # noqa: UP031
+    return ["-b", address, *(f"-X{key}={value}" for key, value in client.items())]
 
 
 def make_topics(secured, name):
@@ -81,8 +81,8 @@ def test_a_failure_to_connect_is_one_message_with_its_cause(secured):
         (at["SASL"], secured.sasl("SCRAM-SHA-512", password=wrong), "uthentication"),
         (at["TLS"], secured.tls(ssl_cafile=secured.folder / "other-ca.pem"), "certificate"),
         (at["MTLS"], secured.tls(), "certificate"),
-        (at["TLS"], {}, "security_protocol"),
-        (free_address(), {}, "refused"),
+        (at["TLS"], {}, "security_protocol=plaintext"),
+        (free_address(), {}, "econnrefused"),
     ):
         code, _, said = invoke("run", *flags(address, client | HASTY))
         assert (code, said.count("\n")) == (1, 1), said

@@ -53,23 +53,57 @@ def joined(records, faults=None, *, live=False, **settings):
         ([event(0, "a"), label(WINDOW, "a")], [("a", 0, "fraud")], {"joined": 1}),
         ([label(0, "a"), event(WINDOW, "a")], [("a", WINDOW, "fraud")], {"joined": 1}),
         ([event(0, 17), label(1, "17")], [("17", 0, "fraud")], {"joined": 1}),
-        ([event(0, None), label(1, "streamnb.events:0:0")], [("streamnb.events:0:0", 0, "fraud")], {"joined": 1}),
+        (
+            [event(0, None), label(1, "streamnb.events:0:0")],
+            [("streamnb.events:0:0", 0, "fraud")],
+            {"joined": 1},
+        ),
         ([event(0, "a")], [], {"expired": 1}),
-        ([event(0, "a"), label(WINDOW + 1, "a")], [], {"expired": 1, "dead_lettered:unmatched_label": 1}),
-        ([event(0, "a"), label(1, "a", 1), label(2, "a", "1.0")], [("a", 0, "1")], {"joined": 1, "repeated_label": 1}),
+        (
+            [event(0, "a"), label(WINDOW + 1, "a")],
+            [],
+            {"expired": 1, "dead_lettered:unmatched_label": 1},
+        ),
+        (
+            [event(0, "a"), label(1, "a", 1), label(2, "a", "1.0")],
+            [("a", 0, "1")],
+            {"joined": 1, "repeated_label": 1},
+        ),
         (
             [label(0, "a"), label(1, "a", "fine"), event(2, "a")],
             [("a", 2, "fraud")],
             {"joined": 1, "dead_lettered:conflicting_label": 1},
         ),
-        ([event(0, "a"), event(1, "a"), label(2, "a"), event(3, "a")], [("a", 1, "fraud")], {"joined": 1, "duplicate_event": 2}),
-        ([label(0, None), label(1, "a", None), label(2, "a", weight=-1), ("labels", 3, b"{", 0), ("labels", 4, None, 0)], [],
-            {"dead_lettered:bad_id": 1, "dead_lettered:missing_label": 1, "dead_lettered:bad_weight": 1, "dead_lettered:bad_json": 1, "skipped": 1},
+        (
+            [event(0, "a"), event(1, "a"), label(2, "a"), event(3, "a")],
+            [("a", 1, "fraud")],
+            {"joined": 1, "duplicate_event": 2},
         ),
-        ([("events", 0, b"{", 0), event(1, "x" * 2000)], [], {"skipped:bad_json": 1, "skipped:bad_id": 1}),
+        (
+            [
+                label(0, None),
+                label(1, "a", None),
+                label(2, "a", weight=-1),
+                ("labels", 3, b"{", 0),
+                ("labels", 4, None, 0),
+            ],
+            [],
+            {
+                "dead_lettered:bad_id": 1,
+                "dead_lettered:missing_label": 1,
+                "dead_lettered:bad_weight": 1,
+                "dead_lettered:bad_json": 1,
+                "skipped": 1,
+            },
+        ),
+        (
+            [("events", 0, b"{", 0), event(1, "x" * 2000)],
+            [],
+            {"skipped:bad_json": 1, "skipped:bad_id": 1},
+        ),
         ([("events", 0, {"id": "a"}, 0), label(1, "a")], [], {"dead_lettered:bad_shape": 1}),
     ],
-)  # fmt: skip
+)
 def test_every_record_ends_in_a_counted_outcome(records, learned, outcomes):
     assert joined(records)[::2] == (learned, outcomes)
 
