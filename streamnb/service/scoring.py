@@ -58,6 +58,7 @@ class Scoring:
         unscored = [*refusals, *nulls]
         if unscored:
             rows, predictions = np.delete(rows, unscored, 0), np.delete(predictions, unscored)
+            records = records.without(unscored)
         tally.count("scored", len(rows))
         tally.count("skipped", len(nulls))
         tally.count_scored(self._predictor, rows, predictions, records.timestamps)

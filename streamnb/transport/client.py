@@ -64,6 +64,9 @@ class ClientSettings:
     def __init__(self, bootstrap: str, overrides: Mapping[str, object]) -> None:
         self.bootstrap = bootstrap
         chosen = dict(_checked(key, value) for key, value in overrides.items())
+        if str(chosen.get("sasl_mechanism")).startswith(("PLAIN", "SCRAM")):
+            for name in sorted({"sasl_plain_username", "sasl_plain_password"} - chosen.keys()):
+                raise SettingsError(f"sasl_mechanism {chosen['sasl_mechanism']} needs {name}")
         self._all = _DEFAULTS | chosen | _FIXED | {"bootstrap_servers": bootstrap.split(",")}
 
     def open(self, client: Any, **extra: object) -> Any:
@@ -126,10 +129,10 @@ class _LastFailure(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         arguments = record.args if isinstance(record.args, tuple) else ()
-        for error in arguments if str(record.msg).startswith("Bootstrap connection") else ():
-            # The last attempt is cut short by the deadline, which says nothing of the cause.
+        for error in arguments if "Connection lost" in str(record.msg) else ():
+            # Some attempts are cut short, by the deadline or by the broker, before they hear why.
             if isinstance(error, Exception) and not isinstance(error, _TIMEOUTS):
-                self.cause = str(error)
+                self.cause = (self.cause if "disconnected" in str(error) else None) or str(error)
 
 
 _LAST_FAILURE = _LastFailure()

@@ -66,6 +66,7 @@ def test_a_bad_setting_is_refused_by_name(toml, text, variables, cause):
         (("-b", "127.0.0.1:1", "-X", "linger_ms=hunter2"), "must be a whole number"),
         (("-b", "127.0.0.1:1", "-X", "sasl.password=hunter2"), "no setting 'sasl.password'"),
         (("-b", "127.0.0.1:1", "-X", "acks=hunter2"), "cannot change"),
+        (("-b", "127.0.0.1:1", "-X", "sasl_mechanism=PLAIN"), "needs sasl_plain_password"),
         (("-b", "127.0.0.1:1", "--http", "8080"), "http must be HOST:PORT"),
     ],
 )

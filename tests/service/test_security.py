@@ -82,6 +82,7 @@ def test_a_failure_to_connect_is_one_message_with_its_cause(secured):
         (at["TLS"], secured.tls(ssl_cafile=secured.folder / "other-ca.pem"), "certificate"),
         (at["MTLS"], secured.tls(), "certificate"),
         (at["TLS"], {}, "security_protocol=plaintext"),
+        (at["SASL"], secured.tls(), "security_protocol=ssl"),
         (free_address(), {}, "econnrefused"),
     ):
         code, _, said = invoke("run", *flags(address, client | HASTY))

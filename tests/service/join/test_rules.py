@@ -1,4 +1,4 @@
-"""The real joiner without a broker: its rules, and that no crash or fetch order changes a result."""
+"""The real joiner without a broker: its rules, and that no crash or fetch order changes them."""
 
 import json
 from collections import Counter
