@@ -31,6 +31,10 @@ ESTABLISHED = 4
 LONGEST_INTERVAL = 4096
 # The prior is evidence too, and is bounded like the rest.
 LEAST_LOG_PRIOR = -20.0
+# Fresh events contradict the weights when they drive the log of the logits' scale below this. Each
+# nat further down, the weights fade this many times as fast as the densities do.
+CONTRADICTED = -0.5
+FADING = 16.0
 
 
 class Trust(NamedTuple):
@@ -100,6 +104,7 @@ class Calibration:
         events = statistics.events
         if events < progress["due"]:
             return
+        self._fade(events - progress["frozen_at"])
         interval = min(events / 16, LONGEST_INTERVAL, self._horizon / 8)
         progress["frozen_at"] = events
         progress["due"] = events + max(int(interval), descent.SOONEST)
@@ -133,6 +138,19 @@ class Calibration:
             * (_initial(densities) + shared["value"][:features]),
             scale * maturity[:, None] * own["value"][:cells],
         )
+
+    def _fade(self, events: int) -> None:
+        """Forget weights that have stopped working, and let their steps grow again.
+
+        After a drift, small steps would take many half-lives to undo them. Fading them at all
+        times would cost accuracy on a stable stream.
+        """
+        shortfall = CONTRADICTED - self.progress["log_scale"][0]
+        if self._statistics.decay and shortfall > 0.0:
+            factor = math.exp(-FADING * shortfall * self._statistics.decay * events)
+            for weights in self.weights:
+                weights["value"] *= factor
+                weights["squares"] *= factor
 
     def _reserve(self, rows: int, width: int) -> None:
         statistics = self._statistics

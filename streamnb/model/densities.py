@@ -19,6 +19,9 @@ from streamnb.model.statistics import CHANNELS, GAUSSIAN, KDE, MIXTURE, SLOPE, S
 # The share of the pooled density in each class's own, which bounds the evidence against it.
 CALIBRATED_DOUBT = math.exp(-5.0)
 SMOOTHED_DOUBT = math.exp(-40.0)
+# A rare class is doubted more, as if it had this many further events from the pooled density. Its
+# few events overfit its densities, and give the weights too few steps to find that out.
+RARE_DOUBT = 8.0
 # The standardised value levels off at this many standard deviations.
 SLOPE_LIMIT = 3.0
 # A feature counts for half when it has been seen this often, unless the model is as young.
@@ -46,12 +49,17 @@ class Densities:
         self.normals = np.zeros(cells, gaussian.NORMAL)
         self.spreads = np.zeros(features, gaussian.SPREAD)
         gaussian.fit(statistics.moments, index, options.smoothing, unit, self.normals, self.spreads)
-        seen, events = self.spreads["seen"], statistics.tallies["seen"][classes].sum()
+        counts = statistics.tallies["seen"][classes]
+        seen, events = self.spreads["seen"], counts.sum()
         self.informative: Flags = self.spreads["informative"].copy()
         self.maturity = self.informative * seen / (seen + MATURITY) * (1.0 + MATURITY / events)
         # How many informative features a typical event has.
         self.breadth = max(math.fsum(seen[self.informative].tolist()) / events, 1.0)
         self.bounded = options.calibrate or options.smoothing > 0
+        self.doubts = np.full(len(classes), SMOOTHED_DOUBT * self.bounded)
+        if options.calibrate:
+            rarity = 1.0 - counts / counts.mean()
+            self.doubts = np.maximum(rarity * RARE_DOUBT / (counts + RARE_DOUBT), CALIBRATED_DOUBT)
 
         if "mixture" in families.in_use:
             numbers = index[families.mixture].ravel()
@@ -102,9 +110,8 @@ class Densities:
             fenced = np.clip(values, self.spreads["low"][features], self.spreads["high"][features])
             values = np.where(self.families.categorical[features], values, fenced)
         out = self.log_densities(features, values, left_out=left_out)
-        doubt = CALIBRATED_DOUBT if self.options.calibrate else SMOOTHED_DOUBT * self.bounded
         shares = self.families.shares
-        _contrast(self.index, self.prior, shares, self.informative, features, doubt, out)
+        _contrast(self.index, self.prior, shares, self.informative, features, self.doubts, out)
         if self.options.calibrate:
             _slopes(self.spreads, self.families.slope, features, values, out[SLOPE])
         return out
@@ -148,7 +155,7 @@ def _contrast(
     shares: Floats,
     informative: Flags,
     features: Ints,
-    doubt: float,
+    doubts: Floats,
     out: Floats,
 ) -> None:
     """Turn log densities into evidence, in place."""
@@ -168,8 +175,8 @@ def _contrast(
                     ratio = math.exp(logs[label] - top)
                     pooled += prior[label] * ratio
                     present += prior[label]
-                    logs[label] = ratio if doubt > 0.0 else logs[label] - top
-            for label in range(len(logs)):
+                    logs[label] = ratio if doubts[label] > 0.0 else logs[label] - top
+            for label, doubt in enumerate(doubts):
                 if cells[label] < 0 or silent:
                     logs[label] = 0.0
                 elif doubt > 0.0:

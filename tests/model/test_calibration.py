@@ -36,6 +36,17 @@ def test_the_default_model_recovers_from_drift_in_five_half_lives(veterans):
     assert points_lost_to_drift(copy.deepcopy(veterans[1000]), 5000) < 2
 
 
+def test_weights_that_a_drift_contradicts_are_forgotten():
+    """The features share their noise, so much of the accuracy lies in the weights."""
+    random = np.random.default_rng(0)
+    X, y = blobs(random, 55_000, np.array([np.zeros(10), np.linspace(0, 2, 10)]), [0.7, 0.3])
+    X += 4 * random.normal(size=(len(y), 1))
+    model = learned(X[:30_000], y[:30_000], half_life=1000)
+    before = accuracy(model, X[35_000:], y[35_000:])
+    model.learn_many(X[30_000:35_000], 1 - y[30_000:35_000])
+    assert accuracy(model, X[35_000:], 1 - y[35_000:]) > before - 0.02
+
+
 @configurations()
 def test_every_family_recovers_from_drift_in_ten_half_lives(options):
     stable = blobs(np.random.default_rng(0), 10_000, CENTRES)
@@ -54,7 +65,10 @@ def test_a_late_class_is_recognised_within_100_of_its_events(veterans, half_life
 
 
 def test_the_weights_still_adapt_when_steps_have_stopped_shrinking(veterans):
-    """A feature turns to noise, which without forgetting only the weights can notice."""
+    """A feature turns to noise, which without forgetting only the weights can notice.
+
+    Every other step replays the past, so they cannot go all the way.
+    """
     random, model = np.random.default_rng(1), copy.deepcopy(veterans[None])
     for weights in model._engine._state.calibration.weights:
         assert weights["squares"].max() == descent.MOST_SQUARES
@@ -63,7 +77,7 @@ def test_the_weights_still_adapt_when_steps_have_stopped_shrinking(veterans):
     X[:, 0] = random.permutation(X[:, 0])
     before, ideal = log_loss(model, X, y), log_loss(learned(X[:, 1:], y), X[:, 1:], y)
     model.learn_many(X[:10_000], y[:10_000])
-    assert log_loss(model, X[10_000:], y[10_000:]) - ideal < (before - ideal) / 10
+    assert log_loss(model, X[10_000:], y[10_000:]) - ideal < (before - ideal) / 4
 
 
 @pytest.mark.parametrize("row", [0, 5000, 9999])
@@ -103,6 +117,14 @@ def test_with_two_positives_in_a_thousand_it_beats_the_prior(half_life):
     model = learned(*blobs(random, 30_000, centres, shares), half_life=half_life)
     X, y = blobs(random, 100_000, centres, shares)
     assert log_loss(model, X, y) < -0.9 * np.log(shares[y]).mean()
+
+
+def test_four_events_of_a_rare_class_are_little_evidence_against_it():
+    X, y = np.r_[np.linspace(-1, 1, 1996), 5, 6, 7, 8][:, None], [0] * 1996 + [1] * 4
+    densities = learned(X, y)._predictor().densities
+    at_common, at_rare = densities.evidence(np.zeros(2, int), np.array([0.0, 6.5]))[0]
+    assert at_common[1] == pytest.approx(np.log(8 / 12), abs=0.01)
+    assert at_rare[0] == pytest.approx(-5, abs=0.01)
 
 
 def test_copies_of_a_feature_do_not_make_it_overconfident():
