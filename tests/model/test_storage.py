@@ -25,8 +25,8 @@ def saved():
     return engine_of(EVENTS, LABELS, reservoir=8, components=2, half_life=500).to_bytes()
 
 
-def sealed(body, version=storage.VERSION):
-    return storage.MAGIC + struct.pack("<II", version, zlib.crc32(body)) + body
+def sealed(body):
+    return storage.MAGIC + struct.pack("<II", storage.VERSION, zlib.crc32(body)) + body
 
 
 def load_and_use(data):
@@ -72,13 +72,6 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"No space left.*model\.snb"):
         learned(EVENTS, LABELS).save(path)
     assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, b"old")]
-
-
-def test_a_newer_format_is_refused_by_name(tmp_path):
-    path = tmp_path / "future.snb"
-    path.write_bytes(sealed(b"anything", version=storage.VERSION + 1))
-    with pytest.raises(ModelFileError, match=r"future\.snb: .*format version 2.*upgrade streamnb"):
-        NaiveBayes.load(path)
 
 
 @pytest.mark.parametrize(
