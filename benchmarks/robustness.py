@@ -67,7 +67,7 @@ def costs(points: list[float]) -> str:
 
 def drift(source: Source) -> Iterator[Row]:
     """Every class takes the place of the next, or every feature moves by three deviations."""
-    for name, density in product(("generated", "weather"), ("auto", *FAMILIES)):
+    for name, density in product(("generated", "weather", "pendigits"), ("auto", *FAMILIES)):
         events = 5000 if density == "auto" else 10_000
         lost: dict[str, list[float]] = {"labels rotate": [], "features shift": []}
         for seed in source.seeds:
