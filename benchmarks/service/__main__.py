@@ -5,7 +5,7 @@ import signal
 import tempfile
 from pathlib import Path
 
-from benchmarks.service import joining, latency, throughput
+from benchmarks.service import joining, latency, recovery, throughput
 from benchmarks.service.arena import Arena
 from benchmarks.service.rows import Row
 from tests.harness.brokers import local_broker
@@ -16,9 +16,11 @@ PARTS = {
         throughput.peers,
         throughput.unbatched,
         throughput.growth,
+        throughput.learner,
         latency.latency,
         latency.start_up,
         joining.joiner,
+        recovery.recovery,
     )
 }
 

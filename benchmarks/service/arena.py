@@ -80,9 +80,9 @@ class Arena:
             yield name, process
         self.kafka.delete(f"{name}.posteriors")
 
-    def drain(self, contestant: Contestant, backlog: Backlog) -> Drained:
+    def drain(self, contestant: Contestant, backlog: Backlog, role: str = "scorer") -> Drained:
         with self.running(contestant, backlog.topic) as (name, process):
-            return self.watch(process, f"{name}.scorer", backlog.records, _LONGEST_DRAIN)
+            return self.watch(process, f"{name}.{role}", backlog.records, _LONGEST_DRAIN)
 
     def watch(self, process: Process, group: str, records: int, seconds: float) -> Drained:
         """The rate from the first commit to the last, which leaves start-up out."""

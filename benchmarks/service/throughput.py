@@ -4,6 +4,8 @@ import threading
 from collections.abc import Iterator
 from functools import partial
 
+import msgspec
+
 from benchmarks.service.arena import Arena, Backlog, Drained
 from benchmarks.service.rows import Row, faster, in_turns
 from benchmarks.service.workload import Workload
@@ -80,6 +82,17 @@ def growth(arena: Arena, rounds: int) -> Iterator[Row]:
             f"{times:.1f}x the time",
             "at most 12x",
         )
+
+
+def learner(arena: Arena, rounds: int) -> Iterator[Row]:
+    pool = [msgspec.json.encode({"features": x, "label": y}) for x, y in USUAL.examples(50_000)]
+    backlog = Backlog(arena.topic(pool * 20), 20 * len(pool))
+
+    def start(source: str, name: str) -> Process:
+        return arena.streamnb(name, "run", "--role", "learner", "--labelled-topic", source)
+
+    (rate,) = in_turns(rounds, learner=partial(arena.drain, start, backlog, "learner")).values()
+    yield Row("The learner", f"{rate.per_second:,.0f}/s, {rate.megabytes:.0f} MB")
 
 
 def _while_learning(arena: Arena, backlog: Backlog) -> Drained:
