@@ -4,6 +4,7 @@ Both are numbered in order of arrival, features of one event by name, so a numbe
 batch boundaries or key order. Nothing is ever removed, except to undo a refused batch.
 """
 
+import re
 from collections.abc import Mapping
 from typing import NoReturn
 
@@ -49,7 +50,7 @@ class Vocabulary:
         self._check_room(label, names)
         new = {
             name: Feature(name, self._family(name, event[name]), name in self._declared)
-            for name in sorted(map(values.feature_name, names))
+            for name in sorted(map(values.feature_name, names), key=_natural_order)
         }
         known = [self.features[self.numbers[name]] for name in event if name in self.numbers]
         codes = [feature.code(event[feature.name]) for feature in (*known, *new.values())]
@@ -84,6 +85,11 @@ class Vocabulary:
 
 def nothing_to_learn() -> Refused:
     return Refused("no_features", "every feature is missing; an event needs at least one value")
+
+
+def _natural_order(name: str) -> tuple[str, str]:
+    """x2 comes before x10, so that an array's columns are in the model's order and need no copy."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(8), name), name
 
 
 def _full(reason: str, limit: str, name: str, mistake: str) -> NoReturn:

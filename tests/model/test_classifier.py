@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from streamnb import NaiveBayes, NotReady, Refused, SettingsError
+from streamnb.model import frames
 from tests.model.samples import blobs, configurations, learned, mixed_events
 
 EVENTS, LABELS = mixed_events(300)
@@ -19,6 +20,12 @@ def test_every_container_gives_the_same_model():
         one_by_one.learn_one(row, label)
     for table in (X, np.asfortranarray(X, float), X.tolist(), frame, frame.to_dict("records")):
         assert learned(table, pd.Series(y)).__getstate__() == one_by_one.__getstate__()
+
+
+def test_a_wide_array_is_scored_without_a_copy():
+    X, y = blobs(np.random.default_rng(0), 20, np.eye(2, 120))
+    rows, _ = learned(X, y)._predictor().encode(frames.events(X))
+    assert np.shares_memory(rows, X)
 
 
 @pytest.mark.parametrize(
