@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 from streamnb.cli.main import streamnb
-from streamnb.local.jars import NoBroker
+from streamnb.local.jars import NoBroker, java_command
 from tests.harness.brokers import any_broker
 from tests.harness.processes import Process
 from tests.harness.requirements import cannot_run
@@ -49,6 +49,15 @@ def bootstrap():
         except NoBroker as error:
             cannot_run(f"no broker: {error}")
         yield address
+
+
+@pytest.fixture(scope="session")
+def java():
+    """For a test that starts a local broker of its own."""
+    try:
+        java_command()
+    except NoBroker as error:
+        cannot_run(str(error))
 
 
 @pytest.fixture(scope="session")

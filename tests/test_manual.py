@@ -86,9 +86,9 @@ def test_from_payments_and_chargebacks_to_posteriors(
     )
     code, report, _ = invoke(*check)
     assert (code, "1,000 of 1,000 records accepted" in report) == (0, True)
-    for line in services:
+    for line, topic, count in zip(services, ("labelled", "posteriors"), (1000, 1001), strict=True):
         request.addfinalizer(Process(*line).__exit__)
-    kafka.read(f"{name}.posteriors", 1001)
+        kafka.read(f"{name}.{topic}", count)
     kafka.send(f"{name}-payments", [payment])
     posterior = next(p for p in kafka.read_json(f"{name}.posteriors", 1002) if p["id"] == "p-1")
     assert list(posterior) == list(shown)

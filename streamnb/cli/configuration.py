@@ -45,7 +45,7 @@ _MODEL_HELP = {
 }
 _PREFIX = "STREAMNB_"
 # The test suite's variables, and those that Kubernetes makes for a Service called streamnb-*.
-_NOT_SETTINGS = re.compile(r"^test_|(^|_)(port|service)(_|$)")
+_NOT_SETTINGS = re.compile(r"^test_|(^|_)(port|service_host)(_|$)")
 
 
 def with_settings(*names: str) -> Callable[[_Command], _Command]:
@@ -108,11 +108,13 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
         table, _, key = name.partition("_")
         if not variable.startswith(_PREFIX) or name == "config" or not text:
             continue
+        if _NOT_SETTINGS.search(name):
+            continue
         if table in ("kafka", "registry") and key:
             found.setdefault(table, {})[key] = text
         elif name in _FIELDS:
             found[name] = _from_text(name, text)
-        elif not _NOT_SETTINGS.search(name):
+        else:
             raise _unknown(f"variable {variable}", name)
     return found
 

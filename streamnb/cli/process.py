@@ -47,9 +47,10 @@ def report_failure(error: Exception) -> None:
 
 def interrupt_on_signals() -> None:
     """Make SIGTERM and SIGHUP unwind the stack, as Ctrl-C does."""
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
 def wait_for(event: threading.Event) -> None:

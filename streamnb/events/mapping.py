@@ -35,12 +35,17 @@ class FieldMap(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     id: str = "id"
     id_from_key: bool = False
     label: str = "label"
-    weight: str = "weight"
+    weight: str | None = None
     features: str | dict[str, str] = "features"
     ignore: tuple[str, ...] = ()
     aliases: dict[str, str] = field(default_factory=dict)
     passthrough: dict[str, str] = field(default_factory=dict)
     labels: LabelMap = LabelMap()
+
+    @property
+    def weight_path(self) -> str | None:
+        """Outside the native shape, a field called `weight` is more likely a measurement."""
+        return self.weight or ("weight" if self.features == "features" else None)
 
 
 class Event(Struct, gc=False):
@@ -94,7 +99,7 @@ class Mapper:
         self.id = None if fields.id_from_key else parse_path(fields.id)
         self.passthrough = {name: parse_path(path) for name, path in fields.passthrough.items()}
         self._label = parse_path(fields.label)
-        self._weight = parse_path(fields.weight)
+        self._weight = parse_path(fields.weight_path) if fields.weight_path else ()
         self._aliases = {values.label(name): alias for name, alias in fields.aliases.items()}
         self._listed: dict[str, Path] | None = None
         self._holder: Path = ()
@@ -124,14 +129,18 @@ class Mapper:
             id=key_id(key) if self.id is None else checked_id(find(document, self.id)),
             features=self._features(document),
             label=self.alias(find(document, self._label)),
-            weight=find(document, self._weight),
+            weight=find(document, self._weight) if self._weight else None,
             fields=passed or None,
         )
 
     def alias(self, label: object) -> object:
+        """A bad label is passed on, since only an event that is learned needs a good one."""
         if not self._aliases or label is None:
             return label
-        return self._aliases.get(values.label(label), label)
+        try:
+            return self._aliases.get(values.label(label), label)
+        except Refused:
+            return label
 
     def _features(self, document: dict[str, object]) -> Mapping[str, object]:
         if self._listed is not None:

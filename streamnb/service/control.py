@@ -17,6 +17,7 @@ class Command(Struct, frozen=True, omit_defaults=True):
     action: Literal["pause", "resume", "rollback"]
     version: int = 0
     resume_from: int | None = None
+    model_topic_id: str = ""  # So that a model begun afresh does not obey the last one's commands.
 
 
 class Rollback(NamedTuple):

@@ -99,6 +99,8 @@ class _Learning:
         self.committed = self._progress.labelled.within(self._labelled)
         self._events = resources.enter_context(closing(cluster.reader()))
         self._seek(self.committed)
+        if not self.committed.items() <= self._intake.positions.items():
+            self._notes.append("skipped lost offsets")
         self.committed = dict(self._intake.positions)
         self._backlog = cluster.ends(self._labelled.partitions)
         commands = self._progress.control.within(self._control)
@@ -184,6 +186,8 @@ class _Learning:
                 command = msgspec.json.decode(value, type=Command)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 log.warning("learner: ignoring a record on the control topic: %s", error)
+                continue
+            if command.model_topic_id not in ("", self._topics[self._settings.topics.model].id):
                 continue
             try:
                 reply = Reply(command.id, True, self._carry_out(command))

@@ -48,5 +48,6 @@ class EventReader:
                 try:
                     read.events[row] = self.event(value, keys[row], is_native=row in native)
                 except Refused as refusal:
-                    read.refusals[row] = refusal
+                    # A copy, as its traceback would tie the whole batch into a reference cycle.
+                    read.refusals[row] = Refused(*refusal.args)
         return read

@@ -49,8 +49,9 @@ class Remote:
         resume_from: int | None = None,
     ) -> str:
         """Send a command, and wait until the learner has committed its answer."""
-        command = Command(uuid.uuid4().hex, action, version, resume_from)
-        control = self._cluster.topics(self._names.control)[self._names.control]
+        topics = self._cluster.topics(self._names.control, self._names.model)
+        control, model = topics[self._names.control], topics[self._names.model]
+        command = Command(uuid.uuid4().hex, action, version, resume_from, model.id)
         read_to = self._topic.end()
         with closing(self._cluster.writer(None)) as writer:
             writer.send(control.partitions[0], Outgoing.of([msgspec.json.encode(command)]))

@@ -5,7 +5,6 @@ from itertools import cycle
 
 import msgspec
 
-from streamnb.errors import InputError
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.events.files.chunk import Chunk
 from streamnb.service.reading import NATIVE_HEADERS
@@ -38,9 +37,8 @@ def encode_chunk(chunk: Chunk) -> list[bytes]:
     ]
     for line, value in zip(chunk.lines, values, strict=True):
         if len(value) > MAX_RECORD_BYTES:
-            raise InputError(
-                f"{chunk.origin.at(line)}: an event may have at most {MAX_RECORD_BYTES} bytes, "
-                f"got {len(value)}"
+            raise chunk.origin.error(
+                line, f"an event may have at most {MAX_RECORD_BYTES} bytes, got {len(value)}"
             )
     return values
 

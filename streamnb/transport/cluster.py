@@ -80,7 +80,7 @@ class KafkaCluster:
         return KafkaReader(self._settings)
 
     def member(self, group: str, topic: str) -> KafkaMember:
-        return KafkaMember(self._settings, group, topic)
+        return KafkaMember(self._settings, group, topic, lambda: self.group_offsets(group))
 
     def writer(self, transactional_id: str | None) -> Writer:
         self._size_limits.clear()  # A limit that was lowered is one reason for a new writer.

@@ -1,7 +1,7 @@
 """Readers and group members on kafka-python's consumer."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from kafka import KafkaConsumer, TopicPartition, errors
@@ -12,6 +12,8 @@ from streamnb.transport.client import PATIENCE, ClientSettings, translated
 from streamnb.transport.ports import Offsets, Seat
 from streamnb.transport.producer import to_commit
 from streamnb.transport.records import Partition, Records
+
+_USUAL_REBALANCE_SECONDS = 15.0
 
 
 class KafkaReader:
@@ -51,7 +53,16 @@ class KafkaReader:
 
 
 class KafkaMember(KafkaReader):
-    def __init__(self, settings: ClientSettings, group: str, topic: str) -> None:
+    """`ask_coordinator` raises if the group's coordinator cannot be reached."""
+
+    def __init__(
+        self,
+        settings: ClientSettings,
+        group: str,
+        topic: str,
+        ask_coordinator: Callable[[], object],
+    ) -> None:
+        self._ask_coordinator, self._seated_at = ask_coordinator, time.monotonic()
         # A lone partition goes to the member whose id sorts first. With the time in the id that is
         # the oldest, so a standby that joins does not unseat the leader.
         super().__init__(settings, group_id=group, client_id=f"{group}-{time.time_ns()}")
@@ -69,7 +80,11 @@ class KafkaMember(KafkaReader):
         ticket = self._consumer.group_metadata()
         # Outside a stable group the generation may be -1, which the broker does not fence.
         if not has_joined or ticket.state != MemberState.STABLE or ticket.generation_id < 0:
+            # To the library an outage is just a long rebalance, and it would pass for progress.
+            if time.monotonic() - self._seated_at > _USUAL_REBALANCE_SECONDS:
+                self._ask_coordinator()
             return None
+        self._seated_at = time.monotonic()
         partitions = frozenset(Partition(*tp) for tp in self._consumer.assignment())
         return Seat(partitions, ticket, self._commit)
 

@@ -35,7 +35,7 @@ def test_model_options_read_the_same_from_flags_and_the_file(toml):
 
 
 def test_the_variables_of_a_kubernetes_service_are_not_settings():
-    variables = {"STREAMNB_SERVICE_HOST": "10.0.0.1", "STREAMNB_SCORER_PORT_80_TCP": "x"}
+    variables = {"STREAMNB_SERVICE_HOST": "10.0.0.1", "STREAMNB_KAFKA_PORT_80_TCP": "x"}
     assert load_settings(None, variables, {}) == load_settings(None, {}, {})
 
 

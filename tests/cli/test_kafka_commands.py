@@ -26,9 +26,12 @@ def test_a_file_that_is_sent_teaches_what_train_learns(kafka, name, serve, call,
     assert len(kafka.read(f"{name}.posteriors", 150)) == len(IRIS_X)
 
 
-def test_a_file_with_a_bad_row_sends_nothing(kafka, name, call, tmp_path):
+@pytest.mark.parametrize(
+    "bad", [["twelve", "", "a"], [1, "long" * 150_000, "a"]], ids=["word", "size"]
+)
+def test_a_file_with_a_bad_row_sends_nothing(kafka, name, call, tmp_path, bad):
     kafka.create(f"{name}.labelled")
-    rows = [["x", "label"], *([n, "a"] for n in range(30_000)), ["twelve", "a"]]
+    rows = [["x", "note", "label"], *([n, "some", "a"] for n in range(30_000)), bad]
     code, _, said = call("send", write_csv(tmp_path / "bad.csv", rows), "--label", "label")
     assert (code, "line 30002" in said) == (2, True)
     assert not kafka.read(f"{name}.labelled")

@@ -11,19 +11,9 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from streamnb.local.jars import NoBroker, java_command
 from tests.harness.commands import write_iris
 from tests.harness.events import labelled_events
 from tests.harness.processes import Process, eventually, free_address, http_get, metric, streamnb
-from tests.harness.requirements import cannot_run
-
-
-@pytest.fixture
-def java():
-    try:
-        java_command()
-    except NoBroker as error:
-        cannot_run(str(error))
 
 
 def assert_nothing_listens(said):

@@ -100,9 +100,11 @@ class Driver:
         """Step until these roles have committed all of their input, and a little longer."""
         quiet, roles = 0, roles or (["joiner"] if self._joins else ["learner", "scorer"])
         for _ in range(_MOST_ROUNDS):
-            is_done = self.step() and not any(map(self.status().lag.get, roles))
+            written = self._written()
+            is_done = self.step() and self._written() == written and not self._is_rebuilding()
+            is_done = is_done and not any(map(self.status().lag.get, roles))
             quiet = quiet + 1 if is_done else 0
-            if quiet > 4:
+            if quiet > 2:
                 return
         raise TimeoutError(f"it does not settle: {self.status()}")
 
@@ -120,6 +122,12 @@ class Driver:
             with suppress(Crash):
                 loop.close()  # It commits nothing, and only frees the disk.
         self._loops = []
+
+    def _written(self):
+        return sum(log.end for log in self.cluster.logs.values())
+
+    def _is_rebuilding(self):
+        return self._joins and not self.metrics.join_pending.collect()[0].samples
 
     def _start(self):
         cluster, settings = _Tapped(self.cluster, self), self.settings

@@ -20,9 +20,9 @@ def test_a_stored_model_topic_serves_learns_and_rolls_back(version):
         driver.send("control", [{"id": "2", "action": "resume"}])
         driver.settle()
         assert driver.status().model.events == 125
-        driver.send("control", [{"id": "3", "action": "rollback", "version": 1}])
+        driver.send("control", [{"id": "3", "action": "rollback", "version": 2}])
         driver.settle()
-        assert driver.status().model.events < 120
+        assert driver.status().model.events == 100
 
 
 @pytest.mark.parametrize("version", range(1, checkpoints.FORMAT + 1))

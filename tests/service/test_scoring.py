@@ -1,13 +1,15 @@
 """The quick decoder decides nothing: with it or without, a batch comes out the same."""
 
+import gc
 import json
+import weakref
 
 import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streamnb.events.mapping import FieldMap, Mapper
+from streamnb.events.mapping import NATIVE, FieldMap, Mapper
 from streamnb.service.reading import EventReader
 from streamnb.service.scoring import Scoring
 from streamnb.service.tally import Tally
@@ -34,7 +36,10 @@ def some_of(**fields):
 flat = {"a": leaves, "b": leaves, "colour": st.just("red") | leaves, "other": leaves}
 SHAPES = {
     "native": ({}, some_of(id=leaves, features=some_of(**flat), label=leaves)),
-    "flat": ({"features": ".", "id_from_key": True}, some_of(id=leaves, **flat)),
+    "flat": (
+        {"features": ".", "id_from_key": True, "aliases": {"CB": "fraud"}},
+        some_of(id=leaves, label=leaves, **flat),
+    ),
     "nested": (
         NESTED,
         some_of(
@@ -86,6 +91,21 @@ def test_mapped_events_of_the_usual_shape_never_need_the_general_path(predictor)
     records = as_records(Outgoing.of([json.dumps(event).encode()]))
     (answer,), _ = outcome(Scoring(predictor, 1, reader), records)
     assert (answer["id"], answer["fields"]) == ("r", {"a": 1, "extra": None})
+
+
+def test_refusals_leave_nothing_for_the_garbage_collector(predictor):
+    """The service seldom collects, so a cycle that held a batch would be a leak."""
+    bad = [b"{", b"[]", *(b'{"features": {"a": %s}}' % it for it in (b'"x"', b"9" * 400, b"null"))]
+    scoring, records = Scoring(predictor, 1, EventReader(NATIVE)), as_records(Outgoing.of(bad))
+    outcome(scoring, records)
+    gc.disable()
+    try:
+        assert len(outcome(scoring, records)[1]) == len(bad)
+        batch = weakref.ref(records.table)
+        del records
+        assert batch() is None
+    finally:
+        gc.enable()
 
 
 def test_a_posterior_too_large_for_its_topic_is_refused(predictor):

@@ -3,12 +3,10 @@
 import pytest
 
 from streamnb import ServiceError
-from streamnb.local.jars import NoBroker, java_command
 from tests.harness import manual
 from tests.harness.commands import invoke
 from tests.harness.events import events, labelled_events
 from tests.harness.processes import free_address
-from tests.harness.requirements import cannot_run
 from tests.harness.secured import PASSWORD, USER, secured_broker
 from tests.harness.threads import Running
 
@@ -31,11 +29,7 @@ HASTY = {"bootstrap_timeout_ms": 1500}
 
 
 @pytest.fixture(scope="module")
-def secured(tmp_path_factory):
-    try:
-        java_command()
-    except NoBroker as error:
-        cannot_run(str(error))
+def secured(java, tmp_path_factory):
     with secured_broker(tmp_path_factory.mktemp("certificates")) as broker:
         yield broker
 

@@ -114,6 +114,28 @@ def test_offsets_lost_to_retention_stop_the_service_unless_skipped(kafka, name, 
     assert service.metric("records_total") == 50
 
 
+def test_a_skip_lasts_even_if_no_record_follows(kafka, name, serve):
+    learner = serve(role="learner")
+    teach_in_versions(kafka, learner, 1)
+    learner.stop()
+    kafka.send(f"{name}.labelled", labelled_events(5))
+    kafka.truncate(f"{name}.labelled", 0, 15)
+    for choice in ("skip", "stop"):
+        learner = serve(role="learner", on_lost_offsets=choice)
+        learner.until(lambda it=learner: it.metric("active"), "the learner")
+        learner.until(lambda it=learner: "skipped" in it.snapshot().manifest.note, "the skip")
+        learner.stop()
+
+
+def test_a_model_begun_afresh_ignores_the_last_ones_commands(kafka, name, serve, command):
+    learner = serve(role="learner")
+    teach_in_versions(kafka, learner, 1)
+    command("learning", "pause")
+    learner.stop()
+    kafka.delete(f"{name}.model")
+    assert not serve(role="learner").until_learned(10).manifest.progress.paused
+
+
 def test_added_partitions_are_read_from_their_start(kafka, name, serve):
     service = serve(partitions=1, start_from="latest", kafka={"metadata_max_age_ms": 500})
     kafka.send(f"{name}.labelled", labelled_events(200))

@@ -10,7 +10,7 @@ import msgspec
 from streamnb.errors import Refused
 from streamnb.events.documents import MAX_RECORD_BYTES, check_size, parse_json
 from streamnb.events.files.chunk import Chunk, Origin, rows_per_chunk
-from streamnb.events.files.layout import NOWHERE, has_weights, no_such_column
+from streamnb.events.files.layout import no_such_column
 from streamnb.events.files.names import find
 from streamnb.events.files.options import FileOptions
 from streamnb.events.files.source import Source
@@ -114,14 +114,14 @@ def _mapper(
     if holder == FieldMap().features:
         key = find(str(holder), first)
         holder = path(key) if key and isinstance(first[key], dict) else FLAT
-    is_weighted = holder != FLAT or options.weight or has_weights(mapping)
+    weight = options.weight or (mapping.weight if holder == FLAT else mapping.weight_path)
     mapper = Mapper(
         msgspec.structs.replace(
             mapping,
             id=path(mapping.id),
             id_from_key=False,
             label=path(options.label or mapping.label),
-            weight=path(options.weight or mapping.weight) if is_weighted else NOWHERE,
+            weight=weight and path(weight),
             features=holder,
             aliases={},  # The reader applies them, to every format.
         )

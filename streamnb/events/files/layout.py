@@ -11,17 +11,9 @@ from streamnb.events.mapping import FieldMap, parse_path
 from streamnb.model.columns import Columns
 from streamnb.model.values import shown
 
-NOWHERE = "\0"  # A name that no column has.
-_NATIVE = FieldMap()
-
 
 def column_name(path: str) -> str:
     return ".".join(map(str, parse_path(path)))
-
-
-def has_weights(mapping: FieldMap) -> bool:
-    """Whether flat data has a weight. Unless a mapping says so, `weight` is just a measurement."""
-    return (mapping.weight, mapping.features) != (_NATIVE.weight, _NATIVE.features)
 
 
 def no_such_column(
@@ -84,9 +76,10 @@ def lay_out(
     held = {name.removeprefix(prefix): at for name, at in places.items() if name.startswith(prefix)}
     label = place(options.label or column_name(mapping.label), "label" if labelled else None)
     weight = None
-    if options.weight or held or has_weights(mapping):
-        is_needed = labelled and (options.weight or mapping.weight != _NATIVE.weight)
-        weight = place(options.weight or column_name(mapping.weight), "weight" if is_needed else "")
+    if asked := options.weight or (mapping.weight and column_name(mapping.weight)):
+        weight = place(asked, "weight" if labelled else None)
+    elif held and mapping.weight_path:
+        weight = place(mapping.weight_path)
     identifier = place(column_name(mapping.id))
 
     if isinstance(mapping.features, str):

@@ -14,7 +14,7 @@ from streamnb.events.files.chunk import Chunk, rows_per_chunk
 from streamnb.events.files.delimited import read_rows, sniff
 from streamnb.events.files.documents import document_chunks, json_lines
 from streamnb.events.files.header import delimiter_around, split_header
-from streamnb.events.files.layout import NOWHERE, expected_names, lay_out
+from streamnb.events.files.layout import expected_names, lay_out
 from streamnb.events.files.names import find
 from streamnb.events.files.options import FileOptions
 from streamnb.events.files.parquet import parquet_chunks
@@ -46,7 +46,7 @@ def read_events(
     """
     families, limit = families or {}, limit or sys.maxsize
     if not labelled and find(mapping.label, families):  # A feature that happens to be called so.
-        mapping = replace(mapping, label=NOWHERE)
+        mapping = replace(mapping, label="\0")  # A name that no column has.
     rules = Rules(options, mapping, families, labelled=labelled, only_known=only_known)
     try:
         with opened(path, options.encoding) as source:

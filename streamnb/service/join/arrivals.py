@@ -43,7 +43,7 @@ class Arrivals:
             try:
                 rows[row] = id_text(given), times[row], kind, values[row] or b""
             except Refused as refusal:
-                refusals[row] = refusal
+                tally.count("skipped", reason=refusal.reason)
         for why in refusals.values():  # A scorer dead-letters these.
             tally.count("skipped", reason=why.reason)
         tally.count("skipped", len(nulls))

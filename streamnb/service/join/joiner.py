@@ -9,29 +9,28 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from streamnb.errors import Refused, ServiceError, SettingsError
-from streamnb.events.documents import MAX_RECORD_BYTES
+from streamnb.errors import ServiceError
 from streamnb.events.labels import LabelMapper
-from streamnb.model import values
 from streamnb.service.dead_letters import DeadLetters
 from streamnb.service.election import Elected
 from streamnb.service.intake import resume_points
 from streamnb.service.join import checkpoints
 from streamnb.service.join.arrivals import Arrivals
 from streamnb.service.join.checkpoints import Checkpoint
-from streamnb.service.join.matching import Matcher, Rules
+from streamnb.service.join.matching import Matcher
 from streamnb.service.join.merge import Merge
 from streamnb.service.join.pending import Pending
 from streamnb.service.join.rebuild import Rebuilder
 from streamnb.service.join.rows import Row
+from streamnb.service.join.rules import Rules, rules_for
 from streamnb.service.metrics import Metrics
 from streamnb.service.quota import Quota
 from streamnb.service.reading import NATIVE_HEADERS, EventReader
-from streamnb.service.settings import Settings, seconds
+from streamnb.service.settings import Settings
 from streamnb.service.snapshots import Position
 from streamnb.service.tally import Tally
 from streamnb.service.topics import Watched, prepare_topics, require_state_topic
-from streamnb.transport.outgoing import OVERHEAD, Outgoing
+from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster, Offsets, Seat
 
 _COMMIT_SECONDS = 0.5
@@ -45,7 +44,7 @@ class Joiner(Elected):
     ) -> None:
         prepare_topics(cluster, settings, "joiner")
         require_state_topic(cluster, settings.topics.join)
-        rules, labels = _rules(cluster, settings), LabelMapper(settings.mapping)
+        rules, labels = rules_for(cluster, settings), LabelMapper(settings.mapping)
         self._disk = ExitStack()
         folder = settings.state_dir or self._disk.enter_context(
             tempfile.TemporaryDirectory(prefix="streamnb-")
@@ -81,25 +80,6 @@ class Joiner(Elected):
             ) from None
 
 
-def _rules(cluster: Cluster, settings: Settings) -> Rules:
-    window = round(1000 * seconds(settings.window, "window"))
-    grace = round(1000 * seconds(settings.grace, "grace"))
-    config = cluster.config(settings.topics.events)
-    retention = int(config.get("retention.ms", -1))
-    if "delete" in config.get("cleanup.policy", "delete") and 0 <= retention < window + grace:
-        raise SettingsError(
-            f"window {settings.window} and grace {settings.grace} need retention.ms of at least "
-            f"{window + grace} on topic {settings.topics.events!r}, which has {retention}; pending "
-            "events are read back from there, so raise it or shorten the window"
-        )
-    try:
-        default = None if settings.default_label is None else values.label(settings.default_label)
-    except Refused as refusal:
-        raise SettingsError(f"setting default_label: {refusal}") from None
-    room = cluster.size_limit(settings.topics.labelled) - OVERHEAD - len(NATIVE_HEADERS.encoded)
-    return Rules(window, grace, default, min(room, MAX_RECORD_BYTES))
-
-
 class _Joining:
     """One term: fence the previous joiner, bring the disk up to its checkpoint, and go on."""
 
@@ -128,6 +108,8 @@ class _Joining:
         source = resources.enter_context(closing(cluster.reader()))
         self._checkpoint = start = checkpoints.newest(cluster, source, names.join) or Checkpoint()
         stored = start.events.within(self._events) | start.labels.within(self._labels)
+        # What is skipped must be committed, or the next start would stop at it again.
+        self._has_skipped = False
         if start == Checkpoint() and (stored := cluster.group_offsets(settings.group("joiner"))):
             self._lost(f"the join state is gone from topic {names.join!r}")
         self.committed: Offsets = resume_points(
@@ -136,6 +118,7 @@ class _Joining:
             stored,
             skip_lost=settings.on_lost_offsets == "skip",
         )
+        self._has_skipped |= not stored.items() <= self.committed.items()
         self._dead = DeadLetters(topics[names.dead], cluster.size_limit(names.dead))
         self._arrivals = Arrivals(reader, labels, cluster.size_limit(names.join))
         self._disk = Rebuilder(cluster, settings, topics, pending)
@@ -144,7 +127,9 @@ class _Joining:
         self._is_joining = False
 
         def work() -> Iterator[None]:
-            yield from self._disk.catch_up(source, self._arrivals, start)
+            for unread in self._disk.catch_up(source, self._arrivals, start):
+                metrics.set_lag("joiner", unread)
+                yield
             self._matcher = Matcher(rules, pending, start.horizon, reader, self._dead)
             if (lost := start.waiting_events - self._matcher.waiting_events) > 0:
                 self._lost(f"{lost} pending events are no longer on topic {names.events!r}")
@@ -169,7 +154,12 @@ class _Joining:
         if not self._is_joining:
             return
         matcher, offsets = self._matcher, dict(self._merge.positions)
-        if offsets != self.committed or matcher.changes or matcher.tally.outcomes:
+        if (
+            offsets != self.committed
+            or matcher.changes
+            or matcher.tally.outcomes
+            or self._has_skipped
+        ):
             self._commit(offsets, seat)
         self._report()
 
@@ -184,7 +174,7 @@ class _Joining:
                     rows += self._arrivals.events(records, matcher.tally)
                 else:
                     rows += self._arrivals.labels(records, self._dead, matcher.tally)
-            matcher.match([*filter(None, map(rows.__getitem__, order.tolist()))])
+            matcher.match([*filter(None, map(rows.__getitem__, order.tolist()))], self._merge.clock)
         if labelled := matcher.labelled:
             # To one partition, so that the learner gets them in time order.
             target = self._topics[self._settings.topics.labelled].partitions[0]
@@ -211,10 +201,10 @@ class _Joining:
         self._writer.send(state, checkpoints.encode(matcher.changes, self._checkpoint))
         with self._quota.committing():
             written = self._writer.commit(offsets, seat)
-        self._disk.commit(written[state] + 1, self._checkpoint)
+        self._disk.commit(written[state] + 1, self._checkpoint.events)
         self._metrics.committed("joiner", matcher.tally)
         self.committed, matcher.changes, matcher.tally = offsets, {}, Tally()
-        self._commit_at = time.monotonic() + _COMMIT_SECONDS
+        self._commit_at, self._has_skipped = time.monotonic() + _COMMIT_SECONDS, False
 
     def _report(self) -> None:
         self._metrics.set_lag("joiner", self._merge.lag())
@@ -225,3 +215,4 @@ class _Joining:
         if self._settings.on_lost_offsets != "skip":
             raise ServiceError(f"{what}; to go on regardless, set --on-lost-offsets skip")
         log.warning("joiner: %s; going on regardless", what)
+        self._has_skipped = True

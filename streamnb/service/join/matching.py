@@ -1,7 +1,8 @@
 """What happens when a record meets the row of its id, and when a row's time is up. No Kafka here.
 
 Two things meet only if their times are within the window of each other; otherwise the older one
-expires. So it makes no difference how long after its window a row is swept away.
+expires. So it makes no difference how long after its window a row is swept away. Only a label that
+is ahead of the clock expires in the older one's place, since its timestamp cannot be right.
 
 A row's time is never before that of any event of its id. That is what lets pending events be read
 back from their own topic: an event is still pending just if it is past the horizon and later than
@@ -9,27 +10,18 @@ the row of its id.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from streamnb.errors import Refused
 from streamnb.model.values import shown
 from streamnb.service.dead_letters import DeadLetters
 from streamnb.service.join.pending import Pending
 from streamnb.service.join.rows import JOINED, LABEL, NATIVE_EVENT, Horizon, Row, decode_label
+from streamnb.service.join.rules import Rules
 from streamnb.service.reading import EventReader
 from streamnb.service.sending import NativeEvent, encode_event
 from streamnb.service.tally import Tally
 
 _SWEPT_AT_ONCE = 8192
-
-
-class Rules(NamedTuple):
-    """Times are in milliseconds."""
-
-    window: int
-    grace: int
-    default_label: str | None
-    most_bytes: int  # Of a labelled event.
 
 
 class Matcher:
@@ -50,13 +42,13 @@ class Matcher:
         self.waiting_events, self.waiting_labels = pending.waiting()
         self._rules, self._pending, self._reader, self._dead = rules, pending, reader, dead
 
-    def match(self, arrivals: list[Row]) -> None:
+    def match(self, arrivals: list[Row], clock: int) -> None:
         before = self._pending.get([row[0] for row in arrivals])
         after = before.copy()
         for new in arrivals:
             id_ = new[0]
             if id_ in after:
-                after[id_] = self._meet(after[id_], new)
+                after[id_] = self._meet(after[id_], new, clock)
             elif (new[1], id_) > self.horizon:
                 after[id_] = new
             else:
@@ -80,12 +72,16 @@ class Matcher:
         self.changes |= {row[0]: None for row in rows if row[2] >= LABEL}
         return is_done
 
-    def _meet(self, old: Row, new: Row) -> Row:
+    def _meet(self, old: Row, new: Row, clock: int) -> Row:
         id_, old_time, old_kind, old_body = old
         _, time, kind, body = new
         if abs(time - old_time) > self._rules.window:
-            self._expire(old if old_time < time else new)
-            return new if old_time < time else old
+            lost, kept = (old, new) if old_time < time else (new, old)
+            is_from_the_future = kept[2] == LABEL and kept[1] > clock + self._rules.grace
+            if is_from_the_future and (lost[1], id_) > self.horizon:
+                lost, kept = kept, lost
+            self._expire(lost)
+            return kept
         if kind == LABEL and old_kind >= LABEL:
             self._repeat(id_, body, old)
             return old

@@ -4,6 +4,9 @@ Without this, a backlog of one topic would run the clock ahead and expire what t
 to match. A record's turn is the latest timestamp so far in its partition, so each partition keeps
 its own order. Nothing is handed over while a partition with unread records might have an earlier
 turn; one that is read to its end holds nothing up.
+
+A timestamp from the future, or from well after a record that is behind it, comes from a broken
+clock. It does not count for the turn, or it would hold up its partition while the windows close.
 """
 
 import time
@@ -18,6 +21,7 @@ from streamnb.transport.ports import Cluster, Offsets, Reader
 from streamnb.transport.records import Partition, Records
 
 _RECORDS_AT_ONCE = 8192
+_LOOKAHEAD = 64  # Records to have seen behind one before its timestamp is believed.
 _ENDS_SECONDS = 1.0
 
 
@@ -46,15 +50,12 @@ class Merge:
         self._turns = dict.fromkeys(positions, 0)
 
     def take(self, timeout: float) -> Taken:
-        if self._starved() or not any(self._queues.values()):
-            self._fetch(timeout)
-        elif not all(self._queues.values()):
-            self._fetch(0)
-        heads = {each: queue[0] for each, queue in self._queues.items() if queue}
-        if not heads or self._starved():
+        self._fetch(0 if self._ready() else timeout)
+        heads = self._ready()
+        if not heads:
             return Taken([], np.empty(0, np.int64))
         most = max(_RECORDS_AT_ONCE // len(heads), 256)
-        turns = [self._turns_of(head)[:most] for head in heads.values()]
+        turns = [self._turns_of(each)[: min(count, most)] for each, count in heads.items()]
         # Equal turns go in the order of the partitions, so that no result hangs on a fetch's size.
         last, last_rank = min((int(each[-1]), rank) for rank, each in enumerate(turns))
         counts = [
@@ -69,28 +70,36 @@ class Merge:
     def lag(self) -> Offsets:
         return lag_behind(self._reader.ends(), self.positions)
 
-    def _starved(self) -> bool:
-        """Whether some partition has records that are not fetched yet, and none that are."""
+    def _ready(self) -> dict[Partition, int]:
+        """How many records of each partition may go now; none, if any has yet to be fetched."""
         if time.monotonic() > self._ends_expire:  # The reader's are old where it was on hold.
             self._ends = self._cluster.ends(self.positions)
             self._ends_expire = time.monotonic() + _ENDS_SECONDS
-        seen = self._reader.ends()
-        return any(
-            not queue
-            and self.positions[partition] < max(self._ends[partition], seen.get(partition, 0))
-            for partition, queue in self._queues.items()
-        )
+        seen, ready = self._reader.ends(), {}
+        for partition, queue in self._queues.items():
+            fetched_to = queue[-1].next_offset if queue else self.positions[partition]
+            has_more = fetched_to < max(self._ends[partition], seen.get(partition, 0))
+            if (count := _length(queue) - _LOOKAHEAD * has_more) > 0:
+                ready[partition] = count
+            elif has_more:
+                return {}
+        return ready
 
     def _fetch(self, timeout: float) -> None:
-        self._reader.hold([partition for partition, queue in self._queues.items() if queue])
-        for records in self._reader.poll(timeout):
+        stocked = [each for each, queue in self._queues.items() if _length(queue) > _LOOKAHEAD]
+        self._reader.hold(stocked)
+        for records in self._reader.poll(timeout) if len(stocked) < len(self._queues) else ():
             self._queues[records.partition].append(records)
             self._pass_markers(records.partition)
 
-    def _turns_of(self, records: Records) -> Ints:
-        """A timestamp from the future is a broken clock, which must not expire everything."""
-        times = np.where(records.timestamps > _now() + self._most_ahead, 0, records.timestamps)
-        return np.maximum.accumulate(np.maximum(times, self._turns[records.partition]))
+    def _turns_of(self, partition: Partition) -> Ints:
+        """The turns of the first piece in the queue."""
+        queue = self._queues[partition]
+        times = np.concatenate([piece.timestamps for piece in queue])
+        earliest_from_here = np.minimum.accumulate(times[::-1])[::-1]
+        times = np.where(times - self._most_ahead > earliest_from_here, earliest_from_here, times)
+        times = np.where(times - self._most_ahead > _now(), 0, times)
+        return np.maximum.accumulate(np.maximum(times[: len(queue[0])], self._turns[partition]))
 
     def _pop(self, partition: Partition, turns: Ints) -> Records:
         records, rest = self._queues[partition].popleft().cut(len(turns))
@@ -104,6 +113,10 @@ class Merge:
         queue = self._queues[partition]
         while queue and not len(queue[0]):
             self.positions[partition] = queue.popleft().next_offset
+
+
+def _length(queue: deque[Records]) -> int:
+    return sum(map(len, queue))
 
 
 def _now() -> int:

@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from streamnb.service.intake import scan
+from streamnb.service.intake import lag_behind, scan
 from streamnb.service.join.arrivals import Arrivals
 from streamnb.service.join.checkpoints import Checkpoint, changes_in
 from streamnb.service.join.pending import Pending
@@ -15,7 +15,7 @@ from streamnb.service.settings import Settings
 from streamnb.service.snapshots import Position
 from streamnb.service.tally import Tally
 from streamnb.service.topics import Watched
-from streamnb.transport.ports import Cluster, Reader
+from streamnb.transport.ports import Cluster, Offsets, Reader
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +37,8 @@ class Rebuilder:
         id_source = "the key" if settings.mapping.id_from_key else settings.mapping.id
         self._source = self._events.id, self._state.id, id_source
 
-    def catch_up(self, reader: Reader, arrivals: Arrivals, goal: Checkpoint) -> Iterator[None]:
-        """It pauses after each piece, since it may take longer than the group would wait."""
+    def catch_up(self, reader: Reader, arrivals: Arrivals, goal: Checkpoint) -> Iterator[Offsets]:
+        """It may take hours, so after each piece it stores its place, and yields what is unread."""
         cluster, pending, partitions = self._cluster, self._pending, self._events.partitions
         (partition,) = self._state.partitions
         ends = cluster.ends([partition])
@@ -48,20 +48,23 @@ class Rebuilder:
             changes = changes_in(records)
             pending.put(filter(None, changes.values()))
             pending.remove([id_ for id_, row in changes.items() if row is None])
-            yield
+            self.commit(records.next_offset, bookmark.events)
+            yield lag_behind(ends, {partition: records.next_offset})
         read = goal.events.within(self._events)
         had = bookmark.events.within(self._events)
         first = cluster.offsets_at(partitions, goal.horizon[0])
-        starts = {each: max(first[each], had.get(each, 0)) for each in read}
-        for records in scan(reader, starts, read):
+        done = {each: min(max(first[each], had.get(each, 0)), read[each]) for each in read}
+        for records in scan(reader, dict(done), read):
             pending.put_if_later(filter(None, arrivals.events(records, Tally())))
-            yield
+            done[records.partition] = min(records.next_offset, read[records.partition])
+            self.commit(ends[partition], Position(self._events.id, tuple(done.values())))
+            yield lag_behind(read, done)
         pending.remove_through(goal.horizon)
-        self.commit(ends[partition], goal)
+        self.commit(ends[partition], goal.events)
 
-    def commit(self, state_offset: int, checkpoint: Checkpoint) -> None:
+    def commit(self, state_offset: int, events: Position) -> None:
         """Only after Kafka has committed, so that the disk is never ahead of it."""
-        bookmark = _Bookmark(self._source, state_offset, checkpoint.events)
+        bookmark = _Bookmark(self._source, state_offset, events)
         self._pending.commit(msgspec.json.encode(bookmark))
 
     def _bookmark(self) -> _Bookmark:

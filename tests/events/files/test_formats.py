@@ -104,9 +104,9 @@ def test_flattened_native_events_are_native_events(chunks):
     "content", ["x,weight,label\n1,70,a\n", '{"x": 1, "weight": 70, "label": "a"}']
 )
 def test_a_column_called_weight_is_a_measurement_unless_told(chunks, content):
-    [chunk] = chunks(content)
-    assert (chunk.rows(), chunk.weights) == ([{"x": 1.0, "weight": 70.0}], None)
-    for [chunk] in (chunks(content, weight="Weight"), chunks(content, FieldMap(features="."))):
+    for [chunk] in (chunks(content), chunks(content, FieldMap(features="."))):
+        assert (chunk.rows(), chunk.weights) == ([{"x": 1.0, "weight": 70.0}], None)
+    for [chunk] in (chunks(content, weight="Weight"), chunks(content, FieldMap(weight="weight"))):
         assert (chunk.rows(), chunk.weights) == ([{"x": 1.0}], [70.0])
 
 

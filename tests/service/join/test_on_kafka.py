@@ -110,6 +110,13 @@ def test_a_window_longer_than_retention_is_refused(kafka, name, serve):
         serve("join", window="2d")
 
 
+def test_topics_that_may_lose_events_or_labels_are_warned_of(kafka, name, serve, caplog):
+    kafka.create(f"{name}.events", cleanup_policy="compact")
+    serve("join", default_label="fine")
+    assert "needs a key of its own" in caplog.text
+    assert "whose labels are gone get the default label" in caplog.text
+
+
 def test_state_that_is_gone_stops_the_joiner_unless_skipped(kafka, name, serve):
     joiner = serve("join")
     kafka.send(f"{name}.events", events(5))

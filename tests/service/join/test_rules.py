@@ -6,17 +6,20 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from streamnb import ServiceError
 from tests.harness.driver import FAULTS, Driver
 
 WINDOW, GRACE, LONG_AFTER = 100, 20, 10_000
+PENDING, LAG = {"kind": "event"}, {"role": "joiner", "topic": "streamnb.events", "partition": "0"}
 
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
     monkeypatch.setattr("streamnb.service.join.joiner._COMMIT_SECONDS", 0)
     monkeypatch.setattr("streamnb.service.join.merge._ENDS_SECONDS", 0)
+    monkeypatch.setattr("streamnb.service.join.merge._LOOKAHEAD", 5)
     monkeypatch.setattr("streamnb.service.join.matching._SWEPT_AT_ONCE", 2)
 
 
@@ -122,6 +125,40 @@ def test_a_timestamp_from_the_future_expires_nothing():
     assert [each["id"] for each in driver.read_json("labelled")] == ["a"]
 
 
+@pytest.mark.parametrize("skewed", [1, 5])
+def test_a_broken_clock_in_a_backlog_holds_nothing_up(skewed):
+    pairs = [(event(10 * n, n), label(10 * n + 1, n)) for n in range(100)]
+    records = [*[label(5000, "skewed")] * skewed, *(record for pair in pairs for record in pair)]
+    assert joined(records, default_label="fine")[2]["joined"] == 100
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_label_from_the_future_does_not_close_its_events_window(order):
+    records = [*[event(0, "a"), label(2**60, "a", "wrong", 1)][::order], label(1, "a")]
+    learned, dead, _ = joined(records, live=True, default_label="fine")
+    assert (learned, len(dead)) == ([("a", 0, "fraud")], 1)
+
+
+def test_a_rebuild_shows_its_lag_and_keeps_its_place(tmp_path):
+    def steps_to_rebuild(crash_every):
+        with joiner() as driver:
+            for number in range(30):
+                driver.send("events", [event(0, number)[2]], at=0)
+            driver.settle()
+            driver.crash()
+            driver.settings = replace(driver.settings, state_dir=str(tmp_path / str(crash_every)))
+            lags = []
+            while not driver.metrics.registry.get_sample_value("streamnb_join_pending", PENDING):
+                assert len(lags) < 100
+                driver.step()
+                lags.append(driver.metrics.registry.get_sample_value("streamnb_lag_records", LAG))
+                if len(lags) % crash_every == 0:
+                    driver.crash()
+        return [lag for lag in lags if lag]
+
+    assert steps_to_rebuild(10) == steps_to_rebuild(99) == list(range(29, 0, -1))
+
+
 def test_ids_labels_and_weights_follow_the_mapping():
     labels = {"id": "of.ref", "label": "verdict", "weight": "cost"}
     mapping = {"id_from_key": True, "features": {"x": "a[1]"}, "aliases": {"CB": "fraud"}}
@@ -144,6 +181,11 @@ def test_pending_events_that_are_gone_from_their_topic_stop_the_joiner():
         ).batches.clear()
         with pytest.raises(ServiceError, match="1 pending events are no longer on topic"):
             driver.settle()
+        for choice in ("skip", "stop"):  # Once is enough.
+            driver.crash()
+            driver.settings = replace(driver.settings, on_lost_offsets=choice)
+            driver.settle()
+    assert driver.status().join.pending_events == 0
 
 
 @st.composite
