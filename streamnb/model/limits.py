@@ -8,6 +8,8 @@ MAX_WEIGHT = 1e15
 MAX_NAME_LENGTH = 256
 MAX_FEATURES = 4096
 MAX_CLASSES = 1000
+# All class names together, as JSON. Each posterior and each snapshot's manifest must hold them.
+MAX_CLASS_BYTES = 256 * 1024
 # Features times classes, at the default number of mixture components.
 MAX_PAIRS = 1_000_000
 

@@ -8,10 +8,12 @@ import re
 from collections.abc import Mapping
 from typing import NoReturn
 
+from msgspec import json
+
 from streamnb.errors import Refused
 from streamnb.model import values
 from streamnb.model.encoding import Feature
-from streamnb.model.limits import MAX_CLASSES, MAX_FEATURES, MAX_PAIRS
+from streamnb.model.limits import MAX_CLASS_BYTES, MAX_CLASSES, MAX_FEATURES, MAX_PAIRS
 from streamnb.model.options import Family, Options
 
 
@@ -76,6 +78,8 @@ class Vocabulary:
             )
         if classes > MAX_CLASSES:
             _full("too_many_classes", f"{MAX_CLASSES} classes", label, "an id or a measurement")
+        if label not in self.classes and len(json.encode([*self.classes, label])) > MAX_CLASS_BYTES:
+            _full("too_many_classes", f"{MAX_CLASS_BYTES} bytes of class names", label, "free text")
         if features > MAX_FEATURES:
             _full("too_many_features", f"{MAX_FEATURES} features", names[0], "a value")
         if classes * features > self.max_pairs:

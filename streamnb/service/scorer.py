@@ -8,6 +8,7 @@ again from the group's offsets. So a partition's new owner never overlaps with i
 import logging
 import time
 import uuid
+from contextlib import suppress
 
 from streamnb.service.dead_letters import DeadLetters
 from streamnb.service.follower import Follower
@@ -18,7 +19,7 @@ from streamnb.service.settings import Settings
 from streamnb.service.snapshots import Position
 from streamnb.service.tally import Tally
 from streamnb.service.topics import Watched, prepare_topics
-from streamnb.transport.ports import Cluster, Member, Offsets, Seat, Writer
+from streamnb.transport.ports import Cluster, Member, Offsets, Seat, Unavailable, Writer
 from streamnb.transport.records import Records
 
 _SLICE_SECONDS = 0.05
@@ -37,7 +38,6 @@ class Scorer:
         self, cluster: Cluster, settings: Settings, follower: Follower, metrics: Metrics
     ) -> None:
         prepare_topics(cluster, settings, "scorer")
-        cluster.group_offsets(settings.group("scorer"))  # To hear now if the group is denied.
         self.committed: Offsets = {}
         self._cluster, self._settings, self._follower, self._metrics = (
             cluster,
@@ -51,7 +51,10 @@ class Scorer:
             self._start = Position.of(events, cluster.ends(events.partitions))
         is_transactional = settings.guarantee == "exactly-once"
         self._id = f"{settings.group('scorer')}.{uuid.uuid4()}" if is_transactional else None
-        self._writer: Writer | None = cluster.writer(self._id)
+        self._writer: Writer | None = None
+        with suppress(Unavailable):  # Only to hear now if the group or the id is denied.
+            cluster.group_offsets(settings.group("scorer"))
+            self._writer = cluster.writer(self._id)
         self._member: Member | None = None
         self._shift: _Shift | None = None
         metrics.expect_ready(self.name)

@@ -34,3 +34,13 @@ def test_a_flood_of_new_names_does_not_stop_known_ones_being_learned(flood, reas
     reasons = Counter(headers["streamnb.reason"] for _, headers in driver.read("dead"))
     assert reasons == {reason: FLOOD - admitted}
     assert len(driver.read("posteriors")) == 10
+
+
+def test_long_labels_cannot_make_snapshots_and_posteriors_too_large_for_a_record():
+    flood = [{"features": {"x0": 1}, "label": f"{n}" + "\x01" * 250} for n in range(1000)]
+    with Driver() as driver:
+        driver.send("labelled", labelled_events(200) + flood)
+        driver.send("events", events(1))
+        driver.settle()
+    assert len(driver.read("posteriors")) == 1
+    assert max(len(value or b"") for value, _ in driver.read("model")) < 600_000
