@@ -54,6 +54,11 @@ def helper(function: _F, **options: Any) -> _F:
     return cast(_F, compiled)
 
 
+def inlined(function: _F) -> _F:
+    """A `helper` so short that passing its arrays would cost more than its work."""
+    return helper(function, forceinline=True)
+
+
 def vectorised(function: _F) -> _F:
     """A `helper` whose sums may be reordered to use vector instructions. NaN keeps its meaning."""
     return helper(function, fastmath={"reassoc", "contract", "nsz"})

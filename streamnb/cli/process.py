@@ -1,5 +1,6 @@
-"""What a long-running command needs of its process: logs and an orderly stop."""
+"""What a long-running command needs of its process: logs, memory and an orderly stop."""
 
+import gc
 import json
 import logging
 import signal
@@ -51,6 +52,16 @@ def interrupt_on_signals() -> None:
         signal.signal(number, signal.default_int_handler)
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
+def tune_memory() -> None:
+    """Call it once start-up's imports are done."""
+    # Full collections would walk all of Numba's objects, and show in the tail latency.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    # glibc keeps freed blocks up to the largest that it has seen freed (mallopt(3), under
+    # M_MMAP_THRESHOLD). Otherwise each batch's buffers go back to the kernel and fault in again.
+    bytes(30 * 1024 * 1024)
 
 
 def wait_for(event: threading.Event) -> None:

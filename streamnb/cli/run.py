@@ -1,6 +1,5 @@
 """`streamnb run` and `streamnb join`: the long-running services."""
 
-import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -9,7 +8,7 @@ import click
 
 from streamnb.cli.configuration import KAFKA, MODEL, with_settings
 from streamnb.cli.connection import connect
-from streamnb.cli.process import interrupt_on_signals, start_logging, wait_for
+from streamnb.cli.process import interrupt_on_signals, start_logging, tune_memory, wait_for
 from streamnb.service.settings import Settings
 
 if TYPE_CHECKING:
@@ -59,8 +58,6 @@ def _serve(settings: Settings, make_loops: Callable[["Metrics"], Sequence["Loop"
         metrics = Metrics()
         with serving(settings.http, metrics):
             service = Service(make_loops(metrics), metrics)
-            # Full collections would walk all of Numba's objects, and show in the tail latency.
-            gc.freeze()
-            gc.set_threshold(50_000)
+            tune_memory()
             with service:
                 wait_for(service.stopping)

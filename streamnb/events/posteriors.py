@@ -1,6 +1,6 @@
 """Posteriors as JSON, a batch at a time.
 
-Building an object per event would cost more than scoring it. So msgspec writes each column in one
+Building an object per event would cost more than scoring it. So each column is written in one
 call (the ids, the probabilities, any extras) and a kernel interleaves them with the fixed text.
 """
 
@@ -10,8 +10,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from streamnb._jit import Bytes, Floats, Ints, kernel
+from streamnb._jit import Bytes, Floats, Ints, inlined, kernel
+from streamnb.events.probabilities import rounded_json
 from streamnb.model.predictor import Predictor
+from streamnb.model.tables import TablePredictor
 
 _NEWLINE, _COMMA, _CLOSE_LIST, _CLOSE_OBJECT = b"\n,]}"
 _json = msgspec.json.Encoder()
@@ -54,13 +56,18 @@ class PosteriorWriter:
         predictions = np.asarray(self._predictor.decide(posteriors), dtype=np.int64)
         text, bounds = _interleave(
             _array(_json.encode_lines(ids)),
-            _array(_json.encode(posteriors.ravel().tolist())),
+            self._numbers(posteriors.ravel()),
             _array(_json.encode_lines(self._extras(rows, fields))),
             predictions,
             self._pieces,
             self._piece_bounds,
         )
         return Posteriors(text, bounds, predictions)
+
+    def _numbers(self, posteriors: Floats) -> Bytes:
+        if isinstance(self._predictor, TablePredictor):
+            return _array(rounded_json(posteriors).data.toreadonly())
+        return _array(_json.encode(posteriors.tolist()))
 
     def _extras(
         self, rows: Floats, fields: Sequence[dict[str, object] | None] | None
@@ -74,7 +81,7 @@ class PosteriorWriter:
         return extras
 
 
-def _array(data: bytes) -> Bytes:
+def _array(data: bytes | memoryview) -> Bytes:
     return np.frombuffer(data, np.uint8)
 
 
@@ -110,21 +117,22 @@ def _interleave(
     return text[:at], bounds
 
 
-@kernel
+@inlined
 def _copy_piece(pieces: Bytes, bounds: Ints, piece: int, text: Bytes, at: int) -> int:
     for source in range(bounds[piece], bounds[piece + 1]):
-        text[at] = pieces[source]
+        text[np.uint64(at)] = pieces[np.uint64(source)]  # Unsigned is quicker.
         at += 1
     return at
 
 
-@kernel
+@inlined
 def _copy_until(
     column: Bytes, source: int, stop: int, other_stop: int, text: Bytes, at: int
 ) -> tuple[int, int]:
     """Copy up to a stop byte. Returns the positions after it and after the copy."""
-    while column[source] != stop and column[source] != other_stop:
-        text[at] = column[source]
-        source += 1
-        at += 1
-    return source + 1, at
+    while True:
+        byte = column[np.uint64(source)]
+        if (byte == stop) | (byte == other_stop):
+            return source + 1, at
+        text[np.uint64(at)] = byte
+        source, at = source + 1, at + 1

@@ -17,7 +17,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from streamnb._jit import Bytes, Floats, Ints, kernel
+from streamnb._jit import Bytes, Floats, Ints, inlined, kernel
 from streamnb.errors import Refused
 from streamnb.events.documents import doubtful_rows
 from streamnb.events.mapping import Id, Mapper, Path
@@ -37,9 +37,18 @@ class Decoded(NamedTuple):
     fields: list[Any] | None
     left_over: list[int]
 
+    def with_rows(self, rows: list[int], other: "Decoded") -> "Decoded":
+        """Fills in `rows`, in place, from another decoding of just those."""
+        self.rows[rows] = other.rows
+        for index, row in enumerate(rows):
+            self.ids[row] = other.ids[index]
+            if self.fields and other.fields:
+                self.fields[row] = other.fields[index]
+        return self._replace(left_over=[rows[index] for index in other.left_over])
+
 
 class Unshapely(Exception):
-    """No Struct describes this mapping, as when one path runs through another's leaf."""
+    """A quick way does not suit this mapping, as when one path runs through another's leaf."""
 
 
 @dataclass
@@ -129,7 +138,7 @@ class ShapedDecoder:
         ids = list(map(self._id, events)) if self._id else [None] * len(events)
         passed = zip(*(map(read, events) for read in self._fields.values()), strict=True)
         fields = [dict(zip(self._fields, each, strict=False)) for each in passed]
-        return Decoded(rows, ids, fields if self._fields else None, _empty_rows(rows).tolist())
+        return Decoded(rows, ids, fields if self._fields else None, empty_rows(rows))
 
     def _reader(self, path: Path, *, is_id: bool = False) -> "attrgetter[Any]":
         node, attributes = self._root.place(path)
@@ -146,6 +155,11 @@ class ShapedDecoder:
             except _UNDECODABLE:
                 events.append(self._blank)
         return events
+
+
+def empty_rows(rows: Floats) -> list[int]:
+    found: list[int] = _empty_rows(rows).tolist()
+    return found
 
 
 @kernel
@@ -169,7 +183,7 @@ def _pick_numbers(packed: Bytes, tokens: Ints, rows: Floats) -> None:
                 inside += more - 1
 
 
-@kernel
+@inlined
 def _token(packed: Bytes, at: int) -> tuple[int, int]:
     """Where a token ends, and how many values it holds: https://msgpack.org's table of formats."""
     kind: Any = np.int64(packed[at])
@@ -188,7 +202,7 @@ def _token(packed: Bytes, at: int) -> tuple[int, int]:
     return at + 1, 0
 
 
-@kernel
+@inlined
 def _integer(packed: Bytes, at: int, end: int) -> int:
     width = end - at - 1
     if width == 0:
@@ -197,7 +211,7 @@ def _integer(packed: Bytes, at: int, end: int) -> int:
     return int(_big_endian(packed, at + 1, width) << unused >> unused)
 
 
-@kernel
+@inlined
 def _big_endian(packed: Bytes, at: int, width: int) -> np.int64:
     bits = np.int64(0)
     for byte in packed[at : at + width]:

@@ -6,16 +6,15 @@ from typing import NamedTuple
 import numpy as np
 from kafka.record.util import encode_varint
 
-from streamnb._jit import Bytes, Ints, kernel
+from streamnb._jit import Bytes, Ints, inlined, kernel
 from streamnb.transport import records
 from streamnb.transport.records import Header, Records
 
 # Columns of `Outgoing.table`. A start is followed by its size, which is -1 for null.
 _KEY, _KEY_SIZE, _VALUE, _VALUE_SIZE, _HEADERS, _HEADERS_SIZE, _HEADER_COUNT = range(7)
 _BATCH_HEADER_SIZE = 61
-_MOST_RECORD_OVERHEAD = (
-    27  # Five varints of up to five bytes, the attributes and a time delta of 0.
-)
+# Five varints of up to five bytes, the attributes and a time delta of 0.
+_MOST_RECORD_OVERHEAD = 27
 OVERHEAD = _BATCH_HEADER_SIZE + _MOST_RECORD_OVERHEAD
 
 
@@ -82,8 +81,7 @@ class Outgoing(NamedTuple):
 
     def sizes(self) -> Ints:
         """An upper bound on each record's size in a batch of its own."""
-        sizes: Ints = np.maximum(self.table[:, _KEY_SIZE::2], 0).sum(axis=1) + OVERHEAD
-        return sizes
+        return _sizes(self.table)
 
     def without(self, rows: Sequence[int]) -> "Outgoing":
         return self._replace(table=np.delete(self.table, rows, axis=0)) if rows else self
@@ -168,13 +166,21 @@ def _encode(
 
 
 @kernel
+def _sizes(table: Ints) -> Ints:
+    sizes = np.empty(len(table), np.int64)
+    for row in range(len(table)):
+        sizes[row] = _payload_size(table, row) + OVERHEAD
+    return sizes
+
+
+@inlined
 def _payload_size(table: Ints, row: int) -> int:
     key_size, value_size = max(table[row, _KEY_SIZE], 0), max(table[row, _VALUE_SIZE], 0)
     size: int = key_size + value_size + table[row, _HEADERS_SIZE]
     return size
 
 
-@kernel
+@inlined
 def _varint_size(number: int) -> int:
     bits, size = (number << 1) ^ (number >> 63), 1
     while bits >= 0x80:
@@ -182,7 +188,7 @@ def _varint_size(number: int) -> int:
     return size
 
 
-@kernel
+@inlined
 def _put_varint(body: Bytes, at: int, number: int) -> int:
     bits = (number << 1) ^ (number >> 63)
     while bits >= 0x80:
@@ -192,7 +198,7 @@ def _put_varint(body: Bytes, at: int, number: int) -> int:
     return at + 1
 
 
-@kernel
+@inlined
 def _put_bytes(body: Bytes, at: int, data: Bytes, start: int, size: int) -> int:
     if size <= 0:
         return at

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from kafka.record.util import decode_varint
 
-from streamnb._jit import Bytes, Ints, kernel
+from streamnb._jit import Bytes, Ints, inlined, kernel
 from streamnb.errors import Refused, ServiceError
 
 # Columns of `Records.table`. A start is followed by its size, which is -1 for null.
@@ -74,6 +74,9 @@ class Records:
     def values(self) -> list[bytes | None]:
         return _decode_list(_as_msgpack(self.data, self.table, VALUE).data)
 
+    def value_spans(self) -> Ints:
+        return np.ascontiguousarray(self.table[:, VALUE:HEADERS])
+
     def headers(self, row: int) -> list[Header]:
         start, size, count = self.table[row, HEADERS:].tolist()
         encoded, at = self.data[start : start + size].tobytes(), 0
@@ -118,7 +121,7 @@ def split(
     return Records(partition, data, table, next_offset)
 
 
-@kernel
+@inlined
 def _varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
     """A zigzag varint and the position after it, which is past `end` if it does not fit."""
     bits = np.uint64(0)
@@ -133,7 +136,7 @@ def _varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
     return 0, end + 1
 
 
-@kernel
+@inlined
 def _span(data: Bytes, at: int, end: int) -> tuple[int, int, int]:
     """Length-prefixed bytes: their start, size and end, which is past `end` if they do not fit."""
     size, at = _varint(data, at, end)
@@ -215,7 +218,7 @@ def _as_msgpack(data: Bytes, table: Ints, column: int) -> Bytes:
     return packed[:at]
 
 
-@kernel
+@inlined
 def _put_prefix(packed: Bytes, at: int, kind: int, size: int) -> int:
     packed[at] = kind
     for index in range(4):

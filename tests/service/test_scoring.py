@@ -1,8 +1,9 @@
-"""The quick decoder decides nothing: with it or without, a batch comes out the same."""
+"""The quick decoders decide nothing: with them or without, a batch comes out the same."""
 
 import gc
 import json
 import weakref
+from unittest.mock import patch
 
 import msgspec
 import pytest
@@ -22,6 +23,11 @@ NESTED = {
     "features": {"a": "body.a", "b": "body.items[1].b", "colour": "colour"},
     "passthrough": {"a": "body.a", "extra": "meta.extra"},
 }
+SAMPLE = (
+    b'{"meta": {"ref": "r1", "extra": true}, "body": {"a": 9, "a": -1.5e0, '
+    b'"items": [null, {"b": 20}]},\n"colour":"red", "k\\"ey": "x"}'
+)
+NOISE = [*(bytes([byte]) for byte in b'01-+.eE"\\,: \n\xff{}[]'), b"", b"null", b"false", b"9" * 20]
 numbers = st.floats(-5, 5) | st.integers(-300, 300)
 odd = st.sampled_from(
     [None, True, "", "NA", "1.5", "red", 2**63, -(2**70), 1e200, [], {"k": [1, "é\n"]}, "x" * 300]
@@ -63,6 +69,17 @@ def predictor():
     return trained(lesson).predictor(exact=True)
 
 
+def assert_all_ways_agree(predictor, reader, records):
+    stencilled, shaped, general = (Scoring(predictor, 1, reader) for _ in range(3))
+    assert shaped._decoder._shaped is not None
+    general._decoder._shaped = None
+    expected = outcome(general, records)
+    assert outcome(shaped, records) == expected
+    with patch("streamnb.service.decoding._WORTH_A_STENCIL", 1):
+        assert outcome(stencilled, records) == expected
+    return stencilled
+
+
 def outcome(scoring, records):
     posteriors, refusals = scoring.score(records, 10**6, Tally())
     answers = as_records(posteriors).values() if len(posteriors.table) else []
@@ -79,10 +96,16 @@ def test_the_quick_path_agrees_with_the_general_one(predictor, shape, data):
     batch = data.draw(st.lists(st.tuples(values, keys), min_size=1, max_size=6))
     records = as_records(Outgoing.of(*zip(*batch, strict=True)))
     reader = EventReader(Mapper(msgspec.convert(mapping, FieldMap)))
-    quick, general = Scoring(predictor, 1, reader), Scoring(predictor, 1, reader)
-    assert quick._shaped is not None
-    general._shaped = None
-    assert outcome(quick, records) == outcome(general, records)
+    assert_all_ways_agree(predictor, reader, records)
+
+
+@settings(max_examples=600)
+@given(st.integers(0, len(SAMPLE)), st.integers(0, 3), st.sampled_from(NOISE))
+def test_a_stencil_fits_nothing_that_the_general_way_reads_otherwise(predictor, at, length, noise):
+    changed = SAMPLE[:at] + noise + SAMPLE[at + length :]
+    reader = EventReader(Mapper(msgspec.convert(NESTED, FieldMap)))
+    records = as_records(Outgoing.of([SAMPLE, SAMPLE, changed]))
+    assert assert_all_ways_agree(predictor, reader, records)._decoder._stencil is not None
 
 
 def test_mapped_events_of_the_usual_shape_never_need_the_general_path(predictor):
