@@ -28,10 +28,23 @@ def parse_json(value: bytes) -> object:
 
 
 def doubtful_rows(values: Sequence[bytes | None]) -> list[int]:
-    """The rows that may break a limit, which only `parse_json` can tell."""
-    if max(map(len, filter(None, values)), default=0) <= 2 * MAX_DEPTH:
+    """The rows that `parse_json` may refuse for a part that a typed decoder skips."""
+    present = list(filter(None, values))
+    if max(map(len, present), default=0) <= 2 * MAX_DEPTH and all(map(bytes.isascii, present)):
         return []
-    return [row for row, value in enumerate(values) if not _is_surely_within_limits(value or b"")]
+    return [
+        row
+        for row, value in enumerate(values)
+        if value and not (_is_surely_within_limits(value) and _is_utf8(value))
+    ]
+
+
+def _is_utf8(value: bytes) -> bool:
+    try:
+        value.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def _is_surely_within_limits(value: bytes) -> bool:

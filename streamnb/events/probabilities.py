@@ -40,8 +40,10 @@ def _put_number(text: Bytes, at: int, probability: float) -> int:
     if probability > _LEAST:
         # From the binary exponent, which is much quicker than a logarithm and at most one short.
         shift = int((1023 - (np.float64(probability).view(np.int64) >> 52)) * _LOG10_2)
-        shift += probability * _POWERS[shift] < 1.0 - 0.5 / 10**_DIGITS
+        shift += probability * _POWERS[shift] < 1.0
         digits = int(probability * _POWERS[shift + _DIGITS - 1] + 0.5)
+        if digits == 10**_DIGITS:
+            digits, shift = digits // 10, shift - 1
     is_plain = 0 < shift <= _MOST_LEADING_ZEROS + 1
     if is_plain:
         _put_digits(text, at, 0, _MOST_LEADING_ZEROS + 2)

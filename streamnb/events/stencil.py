@@ -59,9 +59,10 @@ class Stencil:
                 self._uses[place] = column
             else:
                 raise Unshapely
-        read = {self._id, *self._fields.values(), *self._categories.values()} - {None}
+        wanted = {self._id, *self._fields.values(), *self._categories.values()}
+        read = [place for place in wanted if place is not None]
         self._kept = np.full(len(self._uses), -1)  # By hole: its place among the spans.
-        self._kept[list(read)] = range(len(read))
+        self._kept[read] = range(len(read))
         try:
             mapper.event(numbered)
         except Refused:

@@ -7,7 +7,7 @@ from streamnb.errors import Refused
 from streamnb.service.tally import Tally
 from streamnb.transport.outgoing import OVERHEAD, Headers, Outgoing
 from streamnb.transport.ports import Topic, Writer
-from streamnb.transport.records import Header, Partition, Records
+from streamnb.transport.records import HEADER_COUNT, Header, Partition, Records
 
 _MOST_MESSAGE_CHARACTERS = 1000
 _MOST_HELD_BYTES = 8 * 1024 * 1024
@@ -26,9 +26,12 @@ class Original(NamedTuple):
 
 def originals(records: Records, rows: Iterable[int]) -> list[Original]:
     keys, values, offsets = records.keys(), records.values(), records.offsets.tolist()
+    partition, has_headers = records.partition, records.table[:, HEADER_COUNT].tolist()
     return [
-        Original(records.partition, offsets[row], keys[row], values[row], records.headers(row))
-        for row in rows
+        Original(
+            partition, offsets[n], keys[n], values[n], records.headers(n) if has_headers[n] else []
+        )
+        for n in rows
     ]
 
 

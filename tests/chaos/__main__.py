@@ -48,6 +48,7 @@ def main():
         f"{len(trial.load.labelled):,} labelled events, {len(trial.load.bad):,} bad records and "
         f"{len(trial.versions):,} versions in {time.monotonic() - started:.0f} s"
     )
+    print(f"starts that failed, and were made again: {trial.fleet.failed_starts or 'none'}")
     print(f"violations: {dict(violations) or 'none'}")
     sys.exit(bool(violations))
 

@@ -18,6 +18,7 @@ class Fleet(ExitStack):
     def __init__(self, arguments, environment):
         super().__init__()
         self.members = {"learner": [], "scorer": []}
+        self.failed_starts = []
         self._arguments, self._environment = arguments, os.environ | environment
 
     def start(self, role):
@@ -26,9 +27,13 @@ class Fleet(ExitStack):
         self.members[role].append(self.enter_context(process))
 
     def started(self, role):
-        """The members that are past start-up. None may have ended by itself."""
-        for process in self.members[role]:
-            assert process.is_running(), f"a {role} ended by itself:\n{process.log}"
+        """The members that are past start-up. None may have ended by itself since then."""
+        for process in [each for each in self.members[role] if not each.is_running()]:
+            said = process.log.strip()
+            assert said.startswith("streamnb: "), f"a {role} ended by itself:\n{said}"
+            self.failed_starts.append(said)  # As it should while Kafka cannot be reached.
+            self.remove(role, process)
+            self.start(role)
         return [each for each in self.members[role] if any(map(each.log.count, _STARTED[role]))]
 
     def active(self, role):

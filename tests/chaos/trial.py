@@ -18,6 +18,7 @@ from tests.harness.brokers import EAGER_COMPACTION
 from tests.harness.processes import eventually
 
 SESSION_SECONDS = 3  # Shorter than the default, so that more faults fit in the time.
+_SLOW_SECONDS = 45
 _QUICK = (
     *("-X", f"session_timeout_ms={SESSION_SECONDS * 1000}"),
     *("-X", f"transaction_timeout_ms={SESSION_SECONDS * 2000}"),
@@ -63,8 +64,11 @@ class Trial(ExitStack):
         self.replenish()
 
     def inject(self, fault):
+        started = time.monotonic()
         fault(self)
         self.replenish()
+        if time.monotonic() - started > _SLOW_SECONDS:
+            print(f"that was slow:\n{self.fleet.logs()}", file=sys.stderr)
         time.sleep(self.random.uniform(0, 0.5))
 
     def replenish(self):
