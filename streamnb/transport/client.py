@@ -52,6 +52,7 @@ _RESERVED = {
     "partition_assignment_strategy",
 }
 _FILES = ("ssl_cafile", "ssl_certfile", "ssl_keyfile")
+_HUNG_UP = "the broker hung up, as it does when the protocol is wrong or authentication fails"
 _TIMEOUTS = (errors.KafkaTimeoutError, errors.RequestTimedOutError)
 _KNOWN = (
     KafkaAdminClient.DEFAULT_CONFIG | KafkaConsumer.DEFAULT_CONFIG | KafkaProducer.DEFAULT_CONFIG
@@ -132,7 +133,8 @@ class _LastFailure(logging.Handler):
         for error in arguments if "Connection lost" in str(record.msg) else ():
             # Some attempts are cut short, by the deadline or by the broker, before they hear why.
             if isinstance(error, Exception) and not isinstance(error, _TIMEOUTS):
-                self.cause = (self.cause if "disconnected" in str(error) else None) or str(error)
+                is_mute = "socket disconnected" in str(error)
+                self.cause = (self.cause or _HUNG_UP) if is_mute else str(error)
 
 
 _LAST_FAILURE = _LastFailure()

@@ -19,6 +19,9 @@ def test_nothing_is_lost_or_doubled_under_faults(kafka, name):
 def test_at_least_once_doubles_posteriors_and_loses_none(kafka, name):
     flags = ("--guarantee", "at-least-once")
     with Trial(kafka, name, seed=2, rate=500, replicas=1, flags=flags) as trial:
+        with trial.load.lock:
+            trial.load.burst(200)
+            trial.drain()  # So that the next commit is an ordinary one.
         trial.inject(partial(faults.kill_in_transaction, role="scorer", point="written"))
         assert set(trial.verdict()) - {"dead letters doubled"} == {"posteriors doubled"}
 

@@ -36,7 +36,8 @@ def main():
     def confirm_sends_and_freeze(writer):
         _reach("queued")
         written = confirm_sends(writer)
-        _reach("written")
+        if written:
+            _reach("written")
         return written
 
     def freeze_and_commit(*arguments):

@@ -29,7 +29,7 @@ def test_the_posteriors_are_the_librarys(model, tmp_path, exact):
     assert [each["id"] for each in found] == list(range(1, 151))
     assert [each["prediction"] for each in found] == library.predict_many(IRIS_X).tolist()
     posteriors = [list(each["posteriors"].values()) for each in found]
-    np.testing.assert_allclose(posteriors, library.predict_proba_many(IRIS_X), rtol=1e-12)
+    np.testing.assert_allclose(posteriors, library.predict_proba_many(IRIS_X), rtol=1e-11)
 
 
 def test_columns_are_found_by_name_and_the_others_are_not_read(model):

@@ -1,5 +1,7 @@
 """TLS, SASL and the manual's least ACLs, on a broker that enforces them."""
 
+import re
+
 import pytest
 
 from streamnb import ServiceError
@@ -74,14 +76,14 @@ def test_a_failure_to_connect_is_one_message_with_its_cause(secured):
         (at["SASL"], secured.sasl("PLAIN", password=wrong), "uthentication"),
         (at["SASL"], secured.sasl("SCRAM-SHA-512", password=wrong), "uthentication"),
         (at["TLS"], secured.tls(ssl_cafile=secured.folder / "other-ca.pem"), "certificate"),
-        (at["MTLS"], secured.tls(), "certificate"),
+        (at["MTLS"], secured.tls(), "certificate|hung up"),
         (at["TLS"], {}, "security_protocol=plaintext"),
         (at["SASL"], secured.tls(), "security_protocol=ssl"),
         (free_address(), {}, "econnrefused"),
     ):
         code, _, said = invoke("run", *flags(address, client | HASTY))
         assert (code, said.count("\n")) == (1, 1), said
-        assert cause in said.lower()
+        assert re.search(cause, said.lower()), said
         assert wrong not in said
         assert PASSWORD not in said
 
