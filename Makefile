@@ -3,14 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Broker tests mostly wait, so more workers than cores pay.
 WORKERS ?= 4
+# The tests start many processes, each of which would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint chaos bench
+.PHONY: demo test kernels lint chaos bench
 
 demo: .venv/.base
 	$(BIN)/streamnb demo $(ARGS)
 
-test: .venv/.dev
+test: kernels
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
+
+# Fills Numba's cache, or every test process would compile the same kernels at the same time.
+kernels: .venv/.dev
+	$(BIN)/streamnb demo --no-broker --limit 64 >/dev/null
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -18,7 +24,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-chaos: .venv/.dev
+chaos: kernels
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 bench: .venv/.bench
@@ -29,7 +35,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.base: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable .
+	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
