@@ -76,6 +76,12 @@ def committed(consumer: Any, partitions: Collection[Any], seconds: float) -> dic
     return dict(consumer._coordinator.fetch_committed_offsets(partitions, seconds * 1000))
 
 
+def group_offsets(admin: Any, group: str) -> dict[Any, Any]:
+    # The admin client would go on asking a broker that has stopped being the coordinator.
+    admin._manager.cluster._coordinators.clear()
+    return dict(admin.list_group_offsets(group)[group])
+
+
 def send_whole_batches(producer: Any) -> None:
     # Splitting a refused batch would leave its future pending for ever.
     producer._sender._can_split = lambda batch, error: False
