@@ -55,9 +55,10 @@ class Elected:
         self._metrics.ready(self.name)
         if not seat.partitions:
             if not self._has_stood_by:
+                self.reset()
+                self.get_ready()
                 log.info("%s: standing by while another is active", self.name)
             self._has_stood_by = True
-            self.reset()
             return 0.1
         if self._term is None:
             self._term = self._begin(self._resources)
@@ -68,6 +69,9 @@ class Elected:
             rest = self._term.step(seat)
         self.committed = self._term.committed
         return rest
+
+    def get_ready(self) -> None:
+        """What a standby can do now to take over sooner."""
 
     def reset(self) -> None:
         self._term = None

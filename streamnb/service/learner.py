@@ -24,6 +24,7 @@ from streamnb.service.settings import Settings
 from streamnb.service.snapshots import Position, Progress, Reply, Snapshot
 from streamnb.service.tally import Tally
 from streamnb.service.topics import Watched, prepare_topics, require_state_topic
+from streamnb.service.warm_up import warm_up_learning
 from streamnb.transport.ports import Cluster, Offsets, Seat
 from streamnb.transport.records import Records
 
@@ -41,7 +42,7 @@ class Learner(Elected):
         with closing(ModelTopic(cluster, settings.topics.model)) as topic:
             # A standby should find out now that it could never take over.
             self._last = topic.newest()
-            _engine_from(self._last, settings)
+            self._options = _engine_from(self._last, settings).options
 
         def begin(resources: ExitStack) -> _Learning:
             term = _Learning(cluster, settings, reader, metrics, resources, self._last)
@@ -50,6 +51,9 @@ class Learner(Elected):
 
         member = cluster.member(settings.group("learner"), settings.topics.model)
         super().__init__("learner", cluster, member, begin, metrics)
+
+    def get_ready(self) -> None:
+        warm_up_learning(self._options)
 
 
 def _engine_from(snapshot: Snapshot | None, settings: Settings) -> Engine:

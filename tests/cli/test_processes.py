@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 
 from tests.harness.commands import write_iris
 from tests.harness.events import labelled_events
+from tests.harness.manual import ROOT
 from tests.harness.processes import Process, eventually, free_address, http_get, metric, streamnb
 
 
@@ -87,3 +89,37 @@ def test_probes_metrics_and_json_logs(kafka, name, launch):
     assert service.stop() == 0
     lines = [json.loads(line) for line in service.log.splitlines()]
     assert any("bad_shape" in each["message"] for each in lines if each["level"] == "warning")
+
+
+def test_kernels_run_where_no_folder_can_hold_their_cache(tmp_path):
+    """Files stand where the folders would be, since root may write anywhere."""
+    package = shutil.copytree(
+        ROOT / "streamnb", tmp_path / "streamnb", ignore=lambda *_: ["__pycache__"]
+    )
+    for folder in [each.parent for each in package.rglob("__init__.py")]:
+        (folder / "__pycache__").touch()
+    code = (
+        "import numpy, streamnb.service.assembly; from streamnb.service.tally import _missing;"
+        "print(_missing(numpy.full((2, 1), numpy.nan)), _missing.stats.cache_path)"
+    )
+    command, nowhere = [sys.executable, "-c", code], {"HOME": os.devnull}
+    done = subprocess.run(command, cwd=tmp_path, env=nowhere, capture_output=True, text=True)
+    assert done.stdout == "[2] None\n", done.stderr
+
+
+def test_a_standby_compiles_all_that_learning_needs():
+    code = """
+from numba.core import event
+from streamnb.model.options import Options
+from streamnb.service.warm_up import warm_up_learning
+from tests.harness.driver import Driver
+from tests.harness.events import labelled_events
+
+warm_up_learning(Options())
+with event.install_recorder("numba:compiler_lock") as compiled, Driver(role="learner") as driver:
+    driver.send("labelled", [*labelled_events(3000), b"bad"])
+    driver.settle(["learner"])
+print(len(compiled.buffer))
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "0\n", done.stderr

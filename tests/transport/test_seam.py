@@ -160,3 +160,12 @@ def test_a_commit_that_gets_no_answer_has_a_deadline(name, partition, connect, o
     time.sleep(0.2)
     with pytest.raises(Interrupted, match="the transaction coordinator did not answer"):
         writer.commit({}, None)
+
+
+def test_a_coordinator_that_has_moved_is_found_again(connect, name):
+    cluster = connect()
+    assert cluster.group_offsets(name) == {}
+    remembered = cluster._admin._manager.cluster._coordinators
+    assert remembered
+    remembered.update(dict.fromkeys(remembered, 99))
+    assert cluster.group_offsets(name) == {}
