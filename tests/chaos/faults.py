@@ -67,23 +67,24 @@ def restart_broker(trial):
 
 
 def kill_leader(trial):
-    topic = f"{trial.name}.{trial.random.choice(['events', 'posteriors', 'labelled', 'model'])}"
-    described = trial.kafka.admin.list_topics(topic, timeout=30).topics[topic]
-    _bounce(trial, trial.random.choice([each.leader for each in described.partitions.values()]))
+    purpose = trial.random.choice(["events", "posteriors", "labelled", "model"])
+    _kill_a_leader_of(trial, f"{trial.name}.{purpose}")
 
 
 def kill_group_coordinator(trial):
-    group = f"{trial.name}.{trial.random.choice(['scorer', 'learner'])}"
-    _bounce(
-        trial, trial.kafka.admin.describe_consumer_groups([group])[group].result().coordinator.id
-    )
+    _kill_a_leader_of(trial, "__consumer_offsets")  # The cluster gives it one partition.
 
 
 def kill_transaction_coordinator(trial):
-    topic = "__transaction_state"  # The trial's cluster gives it one partition.
-    _bounce(
-        trial, trial.kafka.admin.list_topics(topic, timeout=30).topics[topic].partitions[0].leader
-    )
+    _kill_a_leader_of(trial, "__transaction_state")  # This too.
+
+
+def _kill_a_leader_of(trial, topic):
+    def leaders():
+        described = trial.kafka.admin.list_topics(topic, timeout=30).topics[topic]
+        return [each.leader for each in described.partitions.values() if each.leader > 0]
+
+    _bounce(trial, trial.random.choice(eventually(leaders, f"a leader of {topic}")))
 
 
 def _bounce(trial, node, how="kill"):
@@ -92,6 +93,7 @@ def _bounce(trial, node, how="kill"):
     time.sleep(trial.random.uniform(0, 6))
     broker.launch()
     broker.wait_until_ready()
+    trial.kafka.reconnect()
     eventually(trial.kafka.is_in_sync, "every replica to catch up")
 
 

@@ -54,6 +54,7 @@ def local_cluster(size):
     shared = BRISK | {
         "controller.quorum.voters": ",".join(f"{n}@{HOST}:{port}" for n, (_, port) in nodes),
         "default.replication.factor": size,
+        "offsets.topic.num.partitions": 1,
         "offsets.topic.replication.factor": size,
         "transaction.state.log.replication.factor": size,
         "transaction.state.log.num.partitions": 1,

@@ -23,8 +23,12 @@ class Witness:
     def __init__(self, bootstrap, **config):
         self.config = {"bootstrap.servers": bootstrap, "logger": logging.getLogger("rdkafka")}
         self.config |= config
-        self.admin = AdminClient(self.config)
+        self.reconnect()
         self._producer = self.producer()
+
+    def reconnect(self):
+        """After a failover, since the admin client can go on waiting for the broker it knew."""
+        self.admin = AdminClient(self.config)
 
     def producer(self, **config):
         return Producer(self.config | {"enable.idempotence": True} | config)
