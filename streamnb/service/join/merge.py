@@ -55,7 +55,7 @@ class Merge:
         if not heads:
             return Taken([], np.empty(0, np.int64))
         most = max(_RECORDS_AT_ONCE // len(heads), 256)
-        turns = [self._turns_of(each)[: min(count, most)] for each, count in heads.items()]
+        turns = [self._turns_of(each, min(count, most)) for each, count in heads.items()]
         # Equal turns go in the order of the partitions, so that no result hangs on a fetch's size.
         last, last_rank = min((int(each[-1]), rank) for rank, each in enumerate(turns))
         counts = [
@@ -92,14 +92,16 @@ class Merge:
             self._queues[records.partition].append(records)
             self._pass_markers(records.partition)
 
-    def _turns_of(self, partition: Partition) -> Ints:
-        """The turns of the first piece in the queue."""
+    def _turns_of(self, partition: Partition, most: int) -> Ints:
+        """The turns at the front of the first piece in the queue."""
         queue = self._queues[partition]
         times = np.concatenate([piece.timestamps for piece in queue])
-        earliest_from_here = np.minimum.accumulate(times[::-1])[::-1]
+        count = min(most, len(queue[0]))
+        times, earliest_behind = times[:count], times[count - 1 :].min()
+        earliest_from_here = np.minimum(np.minimum.accumulate(times[::-1])[::-1], earliest_behind)
         times = np.where(times - self._most_ahead > earliest_from_here, earliest_from_here, times)
         times = np.where(times - self._most_ahead > _now(), 0, times)
-        return np.maximum.accumulate(np.maximum(times[: len(queue[0])], self._turns[partition]))
+        return np.maximum.accumulate(np.maximum(times, self._turns[partition]))
 
     def _pop(self, partition: Partition, turns: Ints) -> Records:
         records, rest = self._queues[partition].popleft().cut(len(turns))

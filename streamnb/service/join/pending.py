@@ -1,24 +1,26 @@
 """One row per id, on disk in SQLite. It is only a cache: Kafka holds all that it is made from."""
 
 import sqlite3
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from streamnb.service.join.rows import JOINED, LABEL, Horizon, Row
 
-_IDS_AT_ONCE = 500
+_VALUES_AT_ONCE = 800  # Whole rows of four. Older builds of SQLite take 999 at most.
 _SCHEMA = """
+    PRAGMA page_size = 16384;
     PRAGMA locking_mode = EXCLUSIVE;
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
     PRAGMA cache_size = -32768;
-    PRAGMA wal_autocheckpoint = 16384;
+    PRAGMA wal_autocheckpoint = 4096;
     CREATE TABLE IF NOT EXISTS rows (id TEXT UNIQUE, time INTEGER, kind INTEGER, body BLOB);
     CREATE INDEX IF NOT EXISTS by_time ON rows (time, id);
     CREATE TABLE IF NOT EXISTS bookmark (content BLOB);
 """
 _PUT = """
-    INSERT INTO rows VALUES (?, ?, ?, ?)
+    INSERT INTO rows VALUES {}
     ON CONFLICT (id) DO UPDATE SET time = excluded.time, kind = excluded.kind, body = excluded.body
 """
 
@@ -32,17 +34,16 @@ class Pending:
 
     def get(self, ids: list[str]) -> dict[str, Row]:
         found: dict[str, Row] = {}
-        for start in range(0, len(ids), _IDS_AT_ONCE):
-            some = ids[start : start + _IDS_AT_ONCE]
+        for some in _in_lots(ids):
             query = f"SELECT * FROM rows WHERE id IN ({','.join('?' * len(some))})"
             found |= {row[0]: row for row in self._database.execute(query, some)}
         return found
 
     def put(self, rows: Iterable[Row]) -> None:
-        self._database.executemany(_PUT, rows)
+        self._insert(_PUT, rows)
 
     def put_if_later(self, rows: Iterable[Row]) -> None:
-        self._database.executemany(_PUT + "WHERE excluded.time > time", rows)
+        self._insert(_PUT + "WHERE excluded.time > time", rows)
 
     def remove(self, ids: Collection[str]) -> None:
         self._database.executemany("DELETE FROM rows WHERE id = ?", zip(ids))
@@ -80,3 +81,13 @@ class Pending:
 
     def close(self) -> None:
         self._database.close()
+
+    def _insert(self, statement: str, rows: Iterable[Row]) -> None:
+        """Many rows to a statement, which is much quicker than `executemany`."""
+        for values in _in_lots([*chain.from_iterable(rows)]):
+            places = ",".join(["(?,?,?,?)"] * (len(values) // 4))
+            self._database.execute(statement.format(places), values)
+
+
+def _in_lots(values: Sequence[object]) -> Iterator[Sequence[object]]:
+    return (values[at : at + _VALUES_AT_ONCE] for at in range(0, len(values), _VALUES_AT_ONCE))
