@@ -28,7 +28,7 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each contestant")
+    parser.add_argument("--rounds", type=int, default=5, help="turns for each contestant")
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(Row("Measure", "streamnb", "Beside", "Ratio", "Target"), Row(*["---"] * 5), sep="\n")

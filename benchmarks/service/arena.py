@@ -1,5 +1,6 @@
 """Fills topics, starts contestants, and times them all alike: by the offsets that they commit."""
 
+import os
 import re
 import sys
 import time
@@ -10,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from confluent_kafka import ConsumerGroupTopicPartitions
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaError, KafkaException
 
 from benchmarks.service.workload import PARTITIONS, Workload
 from tests.harness.processes import PATIENCE, Process
@@ -69,6 +70,7 @@ class Arena:
                 client.poll(0.01)
             client.produce(topic, value, partition=number % PARTITIONS)
         assert client.flush(10 * PATIENCE) == 0
+        os.sync()  # Or the write-back would slow whoever runs next.
         return topic
 
     @contextmanager
@@ -100,7 +102,12 @@ class Arena:
 
     def _committed(self, group: str) -> int:
         asked = self.kafka.admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)])
-        return sum(max(each.offset, 0) for each in asked[group].result().topic_partitions)
+        try:
+            return sum(max(each.offset, 0) for each in asked[group].result().topic_partitions)
+        except KafkaException as error:
+            if error.args[0].code() != KafkaError.COORDINATOR_LOAD_IN_PROGRESS:
+                raise
+            return 0  # A new broker is still making its offsets topic.
 
     def _backlog(self, workload: Workload, records: int, per_batch: int = 10_000) -> Backlog:
         batching = {"batch.num.messages": per_batch}

@@ -19,21 +19,31 @@ class Row(NamedTuple):
         return f"| {' | '.join(self)} |"
 
 
-def in_turns(rounds: int, **runs: Callable[[], Drained]) -> dict[str, Drained]:
-    """Each one's median, so that a busy moment of the machine favours none."""
+class Turns:
+    """One contestant's result in each round, and their medians."""
+
+    def __init__(self, results: list[Drained]) -> None:
+        self.rates = [each.per_second for each in results]
+        self.per_second = median(self.rates)
+        self.megabytes = median(each.megabytes for each in results)
+
+
+def in_turns(rounds: int, **runs: Callable[[], Drained]) -> dict[str, Turns]:
+    """Every one runs once in each round, so that a busy spell of the machine favours none."""
     results: dict[str, list[Drained]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
             results[name].append(run())
             print(f"{name}: {results[name][-1].per_second:,.0f}/s", file=sys.stderr)
-    return {name: Drained(*map(median, zip(*each, strict=True))) for name, each in results.items()}
+    return {name: Turns(each) for name, each in results.items()}
 
 
-def faster(measure: str, ours: Drained, peer: str, theirs: Drained, target: str) -> Row:
-    return Row(
-        measure,
-        f"{ours.per_second:,.0f}/s",
-        f"{peer}: {theirs.per_second:,.0f}/s",
-        f"{ours.per_second / theirs.per_second:.2f}x",
-        target,
-    )
+def ratio(above: Turns, below: Turns, scale: float = 1) -> str:
+    """The median and the range of the ratios within each round."""
+    ratios = [scale * a / b for a, b in zip(above.rates, below.rates, strict=True)]
+    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def faster(measure: str, ours: Turns, peer: str, theirs: Turns, target: str) -> Row:
+    beside = f"{peer}: {theirs.per_second:,.0f}/s"
+    return Row(measure, f"{ours.per_second:,.0f}/s", beside, ratio(ours, theirs), target)

@@ -7,7 +7,7 @@ from functools import partial
 import msgspec
 
 from benchmarks.service.arena import Arena, Backlog, Drained
-from benchmarks.service.rows import Row, faster, in_turns
+from benchmarks.service.rows import Row, faster, in_turns, ratio
 from benchmarks.service.workload import Workload
 from streamnb.service.settings import Settings
 from tests.harness.processes import Process
@@ -74,12 +74,12 @@ def growth(arena: Arena, rounds: int) -> Iterator[Row]:
     )
     base = found.pop("base")
     for what, grown in found.items():
-        times = base.per_second / grown.per_second * (10 if what == "events" else 1)
+        times = ratio(base, grown, scale=10 if what == "events" else 1)
         yield Row(
             f"Ten times the {what}",
             f"{grown.per_second:,.0f}/s, {grown.megabytes:.0f} MB",
             f"{few:,} events: {base.per_second:,.0f}/s, {base.megabytes:.0f} MB",
-            f"{times:.1f}x the time",
+            f"{times} the time",
             "at most 12x",
         )
 
