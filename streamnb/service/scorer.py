@@ -143,6 +143,7 @@ class _Shift:
         self._tally = Tally()
         self._quota = Quota()
         self._last_commit = 0.0
+        self._has_just_committed = False
         self._interval = settings.commit_interval
         log.info("scorer: assigned %s", ", ".join(map(str, sorted(points))) or "no partition")
 
@@ -165,7 +166,11 @@ class _Shift:
         lag = self._intake.lag()
         stretch = _BACKLOG_STRETCH if sum(lag.values()) > _BACKLOG else 1
         self._interval = self._settings.commit_interval * stretch
-        if self._until_commit() <= 0 or self._quota.left <= 0 or self._dead.is_full():
+        # The first step after a commit gets what was fetched before it. Without a second step, the
+        # events that came during a slow commit would miss the next one too.
+        is_due = self._until_commit() <= 0 and not self._has_just_committed
+        self._has_just_committed = False
+        if is_due or self._quota.left <= 0 or self._dead.is_full():
             self.commit()
             self._metrics.set_lag("scorer", lag)
 
@@ -180,7 +185,7 @@ class _Shift:
             self._writer.commit(offsets, self.seat)
         self.committed.update(offsets)
         self._metrics.committed("scorer", self._tally)
-        self._tally, self._last_commit = Tally(), started
+        self._tally, self._last_commit, self._has_just_committed = Tally(), started, True
 
     def _until_commit(self) -> float:
         """Counted from the last commit, so an event that comes after a lull does not wait."""
