@@ -11,28 +11,31 @@ import numpy as np
 from confluent_kafka import TopicPartition
 
 from benchmarks.service.arena import Arena, Contestant
-from benchmarks.service.rows import Row
+from benchmarks.service.rows import Row, spread
 from benchmarks.service.workload import PARTITIONS, Workload
 from streamnb.service.settings import Settings
 from tests.harness.processes import PATIENCE
 
-_SECONDS, _WARM_UP_SECONDS = 20, 3
+_RATES = (10_000, 10)
+_SECONDS, _WARM_UP_SECONDS, _WARM_UP_ROUNDS = 20, 3, 3
 
 
 def latency(arena: Arena, rounds: int) -> Iterator[Row]:
     ours = arena.scorer("--model", arena.model(Workload()))
     theirs = arena.peer("confluent_copy", Settings().commit_interval)
-    for rate in (10_000, 10):
+    # Until its JIT compiler has caught up, a new broker triples the delays of whoever goes first.
+    for each in (ours, theirs) * _WARM_UP_ROUNDS:
+        _delays(arena, each, _RATES[0])
+    for rate in _RATES:
         turns = [[_delays(arena, each, rate) for each in (ours, theirs)] for _ in range(rounds)]
-        (our_median, our_tail), (their_median, their_tail) = (
-            1000 * np.percentile(np.concatenate(each), (50, 99))
-            for each in zip(*turns, strict=True)
-        )
+        medians, tails = 1000 * np.percentile(turns, (50, 99), axis=2)
+        our_median, their_median = np.median(medians, axis=0)
+        our_tail, their_tail = np.median(tails, axis=0)
         yield Row(
             f"p99 latency at {rate:,} events/s",
             f"{our_tail:.0f} ms (median {our_median:.0f})",
             f"confluent-kafka, only copying: {their_tail:.0f} ms (median {their_median:.0f})",
-            f"{our_tail / their_tail:.2f}x the time",
+            f"{spread(tails[:, 0] / tails[:, 1])} the time",
             "at most 1.5x",
         )
 

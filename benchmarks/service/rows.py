@@ -1,7 +1,7 @@
 """A line of the results, and the rule that contestants take turns."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from statistics import median
 from typing import NamedTuple
 
@@ -39,8 +39,11 @@ def in_turns(rounds: int, **runs: Callable[[], Drained]) -> dict[str, Turns]:
 
 
 def ratio(above: Turns, below: Turns, scale: float = 1) -> str:
+    return spread([scale * a / b for a, b in zip(above.rates, below.rates, strict=True)])
+
+
+def spread(ratios: Collection[float]) -> str:
     """The median and the range of the ratios within each round."""
-    ratios = [scale * a / b for a, b in zip(above.rates, below.rates, strict=True)]
     return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
