@@ -4,9 +4,20 @@ from tests.chaos import faults
 from tests.chaos.trial import Trial
 from tests.chaos.tripwire import WITHOUT_SEND_CHECK
 from tests.harness.events import events, labelled_events
+from tests.harness.processes import eventually
 
 # A scorer that stalls for longer than this finds that its queued batches have expired.
 HASTY = ("-X", "delivery_timeout_ms=1000", "-X", "request_timeout_ms=900")
+
+
+def stall_scorer(trial):
+    """Usually with batches in its queue.
+
+    A burst fills the queue. A high rate would too, but a busy machine would never catch up with it.
+    """
+    with trial.load.lock:
+        trial.load.burst(2000)
+    trial.inject(partial(faults.zombie, role="scorer", point="queued", seconds=1.2))
 
 
 def test_nothing_is_lost_or_doubled_under_faults(kafka, name):
@@ -26,16 +37,17 @@ def test_at_least_once_doubles_posteriors_and_loses_none(kafka, name):
         assert set(trial.verdict()) - {"dead letters doubled"} == {"posteriors doubled"}
 
 
-def test_only_the_send_check_stops_expired_batches_from_being_lost(kafka, name):
-    verdicts = {}
-    for setting in ("", "1"):
-        conditions = {"flags": HASTY, "environment": {WITHOUT_SEND_CHECK: setting}}
-        with Trial(kafka, name + setting, seed=3, rate=4000, replicas=1, **conditions) as trial:
-            for _ in range(3):
-                trial.inject(partial(faults.zombie, role="scorer", point="queued", seconds=1.2))
-            verdicts[setting] = trial.verdict()
-    assert not verdicts[""]
-    assert verdicts["1"]["posteriors lost"] > 0
+def test_batches_that_expire_in_the_queue_are_written_again(kafka, name):
+    with Trial(kafka, name, seed=3, rate=200, replicas=1, flags=HASTY) as trial:
+        eventually(lambda: stall_scorer(trial) or "Expiring" in trial.fleet.logs(), "an expiry")
+        assert not trial.verdict(), trial.fleet.logs()
+
+
+def test_without_the_send_check_expired_batches_are_lost(kafka, name):
+    conditions = {"flags": HASTY, "environment": {WITHOUT_SEND_CHECK: "1"}}
+    with Trial(kafka, name, seed=3, rate=200, replicas=1, **conditions) as trial:
+        lost = eventually(lambda: stall_scorer(trial) or trial.verdict()["posteriors lost"], "loss")
+        assert 0 < lost < len(trial.load.ids)
 
 
 def test_on_default_settings_standbys_take_over_from_a_kill(kafka, name, launch):
