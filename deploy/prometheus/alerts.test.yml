@@ -40,6 +40,20 @@ tests:
           - {labels: '{alertname="StreamNBModelWorseThanPrior"}', value: 1}
       - {expr: *firing, eval_time: 16m, exp_samples: []}
 
+  - name: flipped labels come a few at a time
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_surprises_total{job="streamnb"}
+        values: 0x9 3x30
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="StreamNBModelSurprised"}', value: 1}
+      - {expr: *firing, eval_time: 26m, exp_samples: []}
+
   - name: a weak model falls behind the prior for a moment
     interval: 1m
     input_series:

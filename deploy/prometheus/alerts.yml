@@ -30,6 +30,14 @@ groups:
           summary: The model has predicted recent labels worse than the class frequencies did.
           runbook: docs/alerts.md#streamnbmodelworsethanprior
 
+      # Flipped labels that come a few at a time are learned before they move the log loss enough.
+      - alert: StreamNBModelSurprised
+        expr: sum by (namespace, job) (increase(streamnb_surprises_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The model was confident and wrong on a run of labels.
+          runbook: docs/alerts.md#streamnbmodelsurprised
+
       - alert: StreamNBModelQualityDropped
         expr: |
           avg_over_time(job:streamnb_log_loss:ratio_to_prior[15m])

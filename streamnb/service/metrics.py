@@ -57,6 +57,7 @@ class Metrics:
             )
         }
         self._worse = self._counter("worse_than_prior", "Tests that left the prior ahead.")
+        self._surprises = self._counter("surprises", "Tests within a spell of confident misses.")
         self.join_pending = self._gauge("join_pending", "What waits for its other half.", "kind")
         self._latency = _Latency()
         self.registry.register(self._latency)
@@ -80,6 +81,7 @@ class Metrics:
     def tested(self, quality: Quality) -> None:
         """The model adapts to bad labels, so its quality may have recovered by the next version."""
         self._worse.inc(quality.model.loss > quality.prior.loss)
+        self._surprises.inc(quality.is_surprised())
 
     def published(self, manifest: Manifest) -> None:
         self.set_model("learner", manifest.version, manifest.created)

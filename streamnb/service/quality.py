@@ -2,6 +2,9 @@
 
 Sums decay with the number of labelled events, so the figures describe the last thousand or so
 whatever the rate. Testing costs more than learning, so a large batch is tested on a sample.
+
+Bad labels that come a few at a time hardly move those figures, since the model adapts within dozens
+of events. Page's cumulative sum of the model's loss less the prior's sees even that short spell.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,6 +21,8 @@ _HALF_LIFE = 500
 _SAMPLE = 128
 _BINS = 10
 _FLOOR = 1e-6
+# In nats. If the model is right about its odds, a spell has a chance of exp(-30) to cost this much.
+_SURPRISING = 30.0
 
 
 class Scores(Struct, frozen=True):
@@ -42,13 +47,12 @@ class Scores(Struct, frozen=True):
         kept = 0.5 ** (events / _HALF_LIFE)
         each = (1 - kept) / len(truth)
         confidence, correct = posteriors.max(axis=1), posteriors.argmax(axis=1) == truth
-        likelihood = np.where(truth < 0, 0, posteriors[np.arange(len(truth)), truth])
         bins = np.minimum(confidence * _BINS, _BINS - 1).astype(np.int64)
         gaps = kept * np.array(self.gaps) + each * np.bincount(bins, confidence - correct, _BINS)
         return Scores(
             weight=kept * self.weight + 1 - kept,
             correct=kept * self.correct + each * int(correct.sum()),
-            loss=kept * self.loss - each * float(np.log(np.maximum(likelihood, _FLOOR)).sum()),
+            loss=kept * self.loss + each * float(_losses(posteriors, truth).sum()),
             gaps=tuple(gaps.tolist()),
         )
 
@@ -56,6 +60,10 @@ class Scores(Struct, frozen=True):
 class Quality(Struct, frozen=True):
     model: Scores = Scores()
     prior: Scores = Scores()
+    deficit: float = 0.0  # How much more than the prior the model has lost in its latest bad spell.
+
+    def is_surprised(self) -> bool:
+        return self.deficit > _SURPRISING
 
     def after_testing(
         self, engine: Engine, features: Sequence[Mapping[str, object]], labels: Sequence[object]
@@ -64,7 +72,8 @@ class Quality(Struct, frozen=True):
             return self
         predictor = engine.predictor(exact=True)
         # Not a fixed stride, which could fall in step with a pattern in the labels.
-        sample = np.random.default_rng(engine.events).permutation(len(features))[:_SAMPLE].tolist()
+        shuffled = np.random.default_rng(engine.events).permutation(len(features))
+        sample = sorted(shuffled[:_SAMPLE].tolist())
         rows, refusals = predictor.encode([features[row] for row in sample])
         columns = {name: column for column, name in enumerate(predictor.classes)}
         truths = {}
@@ -79,6 +88,17 @@ class Quality(Struct, frozen=True):
         truth, posteriors = np.array([*truths.values()]), predictor.posteriors(rows[[*truths]])
         events = len(features) * len(truths) // len(sample)
         prior = np.broadcast_to(predictor.prior, posteriors.shape)
+        deficit = self.deficit
+        for excess in (_losses(posteriors, truth) - _losses(prior, truth)).tolist():
+            deficit = min(max(deficit + excess, 0.0), 2 * _SURPRISING)  # Capped, to clear soon.
         return Quality(
-            self.model.after(posteriors, truth, events), self.prior.after(prior, truth, events)
+            self.model.after(posteriors, truth, events),
+            self.prior.after(prior, truth, events),
+            deficit,
         )
+
+
+def _losses(posteriors: Floats, truth: Ints) -> Floats:
+    likelihood = np.where(truth < 0, 0, posteriors[np.arange(len(truth)), truth])
+    losses: Floats = -np.log(np.maximum(likelihood, _FLOOR))
+    return losses

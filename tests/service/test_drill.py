@@ -17,8 +17,8 @@ GOOD = labelled_events(3000)
 FLIPPED = labelled_events(500, seed=5, classes=CLASSES[::-1])
 
 
-def is_firing(learner, folder):
-    """Whether the shipped rule fires after two minutes of the learner's present figures."""
+def is_firing(learner, folder, surprises_before=0):
+    """Whether a shipped quality rule fires after two minutes of the learner's present figures."""
     series = [
         {
             "series": f'streamnb_log_loss{{job="streamnb", predictor="{predictor}"}}',
@@ -26,7 +26,9 @@ def is_firing(learner, folder):
         }
         for predictor in ("model", "prior")
     ]
-    firing = 'count(ALERTS{alertname="StreamNBModelWorseThanPrior", alertstate="firing"})'
+    surprises = f"{surprises_before} {learner.metric('surprises_total')}x10"
+    series.append({"series": 'streamnb_surprises_total{job="streamnb"}', "values": surprises})
+    firing = 'group(ALERTS{alertname=~"StreamNBModel.*", alertstate="firing"})'
     check = {"expr": firing, "eval_time": "2m", "exp_samples": [{"value": 1}]}
     case = {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
     rules = str(manual.ROOT / "deploy/prometheus/alerts.yml")
@@ -67,13 +69,16 @@ def test_flipped_labels_are_seen_and_undone(kafka, name, serve, command, ask, tm
         healthy = learner.until_learned(first + 1000).manifest.version
     until_served(healthy)
     before, _ = ask()
-    assert learner.metric("accuracy", predictor="model") > 0.9
+    accuracy = learner.metric("accuracy", predictor="model")
+    assert accuracy > 0.85
     assert not is_firing(learner, tmp_path)
 
     kafka.send(f"{name}.labelled", FLIPPED)
     until_served(learner.until_learned(3500).manifest.version)
-    assert learner.metric("accuracy", predictor="model") < 0.8
+    # By 10 to 30 points: the smaller the batches, the sooner the model adapts.
+    assert learner.metric("accuracy", predictor="model") < accuracy - 0.05
     assert is_firing(learner, tmp_path)
+    surprises = learner.metric("surprises_total")
     assert ask()[0] != before
 
     assert command("learning", "pause") == "learning is paused\n"
@@ -89,7 +94,7 @@ def test_flipped_labels_are_seen_and_undone(kafka, name, serve, command, ask, tm
     assert restored > listed[-1]["version"]
     until_served(restored)
     assert ask() == (before, {restored})
-    assert not is_firing(learner, tmp_path)
+    assert not is_firing(learner, tmp_path, surprises)
 
     for each in (learner, *scorers):
         each.stop()

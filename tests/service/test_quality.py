@@ -31,6 +31,24 @@ def test_recent_events_outweigh_old_ones():
     assert bad.model.loss > bad.prior.loss
 
 
+@pytest.mark.parametrize("size", [1, 8, 50, 500])
+def test_flipped_labels_surprise_the_model_in_batches_of_any_size(size):
+    engine, quality = trained(labelled_events(2000)), Quality()
+
+    def surprises(events):
+        nonlocal quality
+        for first in range(0, len(events), size):
+            batch = events[first : first + size]
+            quality = quality_after(engine, batch, quality)
+            engine.learn([each["features"] for each in batch], [each["label"] for each in batch])
+            yield quality.is_surprised()
+
+    assert not any(surprises(labelled_events(500, seed=1)))
+    assert any([*surprises(labelled_events(500, seed=2, classes=CLASSES[::-1]))])
+    *_, is_still_surprised = surprises(labelled_events(1000, seed=3, classes=CLASSES[::-1]))
+    assert not is_still_surprised
+
+
 def test_a_class_that_is_not_known_yet_counts_as_a_miss_and_bad_events_not_at_all():
     engine = trained(labelled_events(100))
     bad = [{"features": {"x0": "?!"}, "label": "low"}, {"features": {"x0": 0}, "label": None}]
