@@ -29,6 +29,7 @@ def test_an_outage_shows_and_is_waited_out(monkeypatch):
             each.until(
                 lambda it=each, role=role: it.metric("step_age_seconds", role=role) > 6, role
             )
+        monkeypatch.undo()  # The test's own client needs its retries to connect again.
         broker.launch()
         broker.wait_until_ready()
         kafka.send("streamnb.labelled", labelled_events(10))
