@@ -30,6 +30,9 @@ for variable in [name for name in os.environ if name.startswith("STREAMNB_")]:
     if not variable.startswith("STREAMNB_TEST_"):
         del os.environ[variable]
 
+# A broker's optimising compiler takes more time than it saves in a test, and starves the others.
+os.environ.setdefault("JDK_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1")
+
 
 def pytest_configure(config):
     """Parallel workers share one broker. If there is none, each finds that out for itself."""

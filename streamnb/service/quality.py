@@ -19,6 +19,7 @@ from streamnb.model.engine import Engine
 
 _HALF_LIFE = 500
 _SAMPLE = 128
+_FEWEST_EVENTS = 20  # A model of fewer can be sure and wrong, which would set off alerts.
 _BINS = 10
 _FLOOR = 1e-6
 # In nats. If the model is right about its odds, a spell has a chance of exp(-30) to cost this much.
@@ -68,7 +69,7 @@ class Quality(Struct, frozen=True):
     def after_testing(
         self, engine: Engine, features: Sequence[Mapping[str, object]], labels: Sequence[object]
     ) -> "Quality":
-        if len(engine.classes) < 2 or not engine.events or not features:
+        if len(engine.classes) < 2 or engine.events < _FEWEST_EVENTS or not features:
             return self
         predictor = engine.predictor(exact=True)
         # Not a fixed stride, which could fall in step with a pattern in the labels.

@@ -80,7 +80,7 @@ def test_rules_and_panels_find_their_series_and_see_flipped_labels(
         assert [each["value"][1] for each in answer('up{job="streamnb"}')] == ["1", "1"]
 
         # The learner may agree with these before it publishes, and the alert must still see it.
-        alert = 'ALERTS{alertname="StreamNBModelWorseThanPrior"}'
+        alert = 'ALERTS{alertname="StreamNBModelSurprised"}'
         assert not answer(alert)
         kafka.send(f"{name}.labelled", labelled_events(3000, classes=CLASSES[::-1]), partition=0)
-        eventually(lambda: answer("streamnb_worse_than_prior_total > 0") and answer(alert), alert)
+        eventually(lambda: answer(alert), alert)

@@ -3,6 +3,7 @@ from collections import Counter
 from streamnb.service import metrics
 from streamnb.service.http import serving
 from streamnb.service.metrics import Metrics
+from streamnb.service.quality import Quality, Scores
 from streamnb.service.tally import Tally
 from tests.harness.processes import free_address, http_get, metric, samples
 
@@ -13,6 +14,16 @@ def test_label_values_stay_bounded_and_nothing_goes_uncounted():
     with serving(address, counted):
         assert sum(each.name.endswith("predictions_total") for each in samples(address)) == 201
         assert metric(address, "predictions_total") == 1000
+
+
+def test_a_bad_spell_is_counted_though_it_ends_before_a_scrape():
+    address, counted = free_address(), Metrics()
+    low, high = Scores(weight=1, loss=0.2), Scores(weight=1, loss=0.7)
+    for quality in (Quality(low, high, 40), Quality(high, low, 60), Quality(low, high)):
+        counted.tested(quality)
+    with serving(address, counted):
+        assert metric(address, "surprises_total") == 2
+        assert metric(address, "worse_than_prior_total") == 1
 
 
 def test_a_loop_that_finishes_no_step_is_unhealthy(monkeypatch):

@@ -49,6 +49,10 @@ def test_flipped_labels_surprise_the_model_in_batches_of_any_size(size):
     assert not is_still_surprised
 
 
+def test_a_model_of_a_few_events_is_not_judged():
+    assert quality_after(trained(labelled_events(5)), labelled_events(200, seed=1)) == Quality()
+
+
 def test_a_class_that_is_not_known_yet_counts_as_a_miss_and_bad_events_not_at_all():
     engine = trained(labelled_events(100))
     bad = [{"features": {"x0": "?!"}, "label": "low"}, {"features": {"x0": 0}, "label": None}]
