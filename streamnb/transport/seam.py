@@ -63,7 +63,12 @@ def prefetch(consumer: Any) -> None:
 
 def join_group(consumer: Any, seconds: float) -> bool:
     """The group's half of `poll`, which fetches nothing and so needs no positions."""
-    return bool(consumer._coordinator.poll(timeout_ms=seconds * 1000))
+    coordinator = consumer._coordinator
+    # A join for new partitions that outlasts its poll removes its own cause. The library would then
+    # never complete it, and stay without heartbeats or partitions for good.
+    if coordinator.rejoining:
+        coordinator.request_rejoin()
+    return bool(coordinator.poll(timeout_ms=seconds * 1000))
 
 
 def must_rejoin(consumer: Any) -> bool:

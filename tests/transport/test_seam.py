@@ -138,6 +138,19 @@ def test_a_member_that_polled_too_late_has_no_seat_to_commit_with(name, partitio
     assert eventually(member.seat).ticket.generation_id > seat.ticket.generation_id
 
 
+def test_a_rejoin_for_new_partitions_is_completed_after_the_poll_that_began_it(
+    kafka, name, partition, connect, own
+):
+    member = own(connect(metadata_max_age_ms=200).member(name, name))
+    eventually(member.seat)
+    member.seek({partition: 0})
+    kafka.grow(name, 2)
+    eventually(member.must_rejoin, "the new partition to be noticed")
+    member.poll(0)
+    eventually(lambda: not member.must_rejoin(), "the library to assign it in the background")
+    assert eventually(member.seat, "a seat", 30).partitions == {partition, Partition(name, 1)}
+
+
 def test_offsets_are_read_only_once_a_pending_transaction_is_decided(name, partition, connect, own):
     cluster = connect()
     member, writer = own(cluster.member(name, name)), own(cluster.writer(name))
