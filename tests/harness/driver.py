@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from unittest.mock import patch
 
 import msgspec
 
@@ -108,6 +109,9 @@ class Driver:
                 return
         raise TimeoutError(f"it does not settle: {self.status()}")
 
+    # The joiner's timers have no setting, and a fast machine uses up all rounds before one is due.
+    @patch("streamnb.service.join.joiner._COMMIT_SECONDS", 0)
+    @patch("streamnb.service.join.merge._ENDS_SECONDS", 0)
     def step(self):
         """One step of each loop. Returns whether all went well."""
         try:

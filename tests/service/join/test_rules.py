@@ -17,8 +17,6 @@ PENDING, LAG = {"kind": "event"}, {"role": "joiner", "topic": "streamnb.events",
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
-    monkeypatch.setattr("streamnb.service.join.joiner._COMMIT_SECONDS", 0)
-    monkeypatch.setattr("streamnb.service.join.merge._ENDS_SECONDS", 0)
     monkeypatch.setattr("streamnb.service.join.merge._LOOKAHEAD", 5)
     monkeypatch.setattr("streamnb.service.join.matching._SWEPT_AT_ONCE", 2)
 
