@@ -6,8 +6,8 @@ from typing import Any, Literal
 from river import base
 
 from streamnb._jit import Floats
-from streamnb.model import values
 from streamnb.model.classifier import NaiveBayes
+from streamnb.model.input import values
 from streamnb.model.options import Density, Family, Kernel, Options
 
 __all__ = ["StreamNBClassifier"]

@@ -10,9 +10,9 @@ from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from streamnb._jit import Floats
-from streamnb.model import frames, values
 from streamnb.model.classifier import NaiveBayes
-from streamnb.model.columns import Columns
+from streamnb.model.input import frames, values
+from streamnb.model.input.columns import Columns
 from streamnb.model.options import Density, Family, Kernel
 
 __all__ = ["StreamNBClassifier"]

@@ -36,11 +36,17 @@ os.environ.setdefault("JDK_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1")
 
 def pytest_configure(config):
     """Parallel workers share one broker. If there is none, each finds that out for itself."""
-    if config.getoption("numprocesses", None) and not hasattr(config, "workerinput"):
+    is_parallel = config.getoption("numprocesses", None) and not hasattr(config, "workerinput")
+    if is_parallel and "not broker" not in config.getoption("markexpr"):
         stack = ExitStack()
         config.add_cleanup(stack.close)
         with suppress(NoBroker):
             os.environ["STREAMNB_TEST_BOOTSTRAP"] = stack.enter_context(any_broker())
+
+
+def pytest_itemcollected(item):
+    if {"bootstrap", "java"} & set(getattr(item, "fixturenames", ())):
+        item.add_marker("broker")
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from streamnb.cli.configuration import load_settings
-from streamnb.service.metrics import Metrics
-from streamnb.service.settings import Settings
+from streamnb.service.runtime.metrics import Metrics
+from streamnb.settings import Settings
 from tests.harness import manual
 from tests.harness.commands import invoke
 from tests.harness.processes import PATIENCE, Process

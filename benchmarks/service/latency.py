@@ -13,7 +13,7 @@ from confluent_kafka import TopicPartition
 from benchmarks.service.arena import Arena, Contestant
 from benchmarks.service.rows import Row, spread
 from benchmarks.service.workload import PARTITIONS, Workload
-from streamnb.service.settings import Settings
+from streamnb.settings import Settings
 from tests.harness.processes import PATIENCE
 
 _RATES = (10_000, 10)

@@ -9,7 +9,7 @@ import msgspec
 from benchmarks.service.arena import Arena, Backlog, Drained
 from benchmarks.service.rows import Row, faster, in_turns, ratio
 from benchmarks.service.workload import Workload
-from streamnb.service.settings import Settings
+from streamnb.settings import Settings
 from tests.harness.processes import Process
 
 USUAL = Workload()

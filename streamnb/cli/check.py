@@ -10,10 +10,10 @@ from streamnb.cli import screen
 from streamnb.cli.configuration import KAFKA, MODEL, with_settings
 from streamnb.cli.connection import connect
 from streamnb.errors import ServiceError
-from streamnb.service.settings import Settings
+from streamnb.settings import Settings
 
 if TYPE_CHECKING:
-    from streamnb.service.checking import Findings
+    from streamnb.service.admin.check import Findings
 
 
 @click.command()
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 @screen.as_json
 def check(settings: Settings, limit: int, as_json: bool) -> None:
     """Try the settings on live records, committing nothing. Exits 1 if any would be refused."""
+    from streamnb.service.admin.check import Checker
     from streamnb.service.assembly import event_reader
-    from streamnb.service.checking import Checker
 
     with closing(connect(settings)) as cluster:
         report = Checker(cluster, settings, event_reader(settings)).check(limit)

@@ -14,7 +14,7 @@ from msgspec import inspect
 
 from streamnb.errors import SettingsError
 from streamnb.model.options import Options
-from streamnb.service.settings import Settings, Topics
+from streamnb.settings import Settings, Topics
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

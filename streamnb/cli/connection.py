@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from streamnb.service.settings import Settings
+from streamnb.settings import Settings
 
 if TYPE_CHECKING:
     from streamnb.transport.ports import Cluster

@@ -12,10 +12,10 @@ from streamnb.cli import screen
 from streamnb.cli.configuration import KAFKA, with_settings
 from streamnb.cli.connection import connect
 from streamnb.errors import SettingsError
-from streamnb.service.settings import Settings, seconds
+from streamnb.settings import Settings, seconds
 
 if TYPE_CHECKING:
-    from streamnb.service.remote import Remote
+    from streamnb.service.admin.control import Remote
 
 _wait = click.option(
     "--wait",
@@ -140,6 +140,6 @@ def milliseconds(moment: str) -> int:
 
 
 def _remote(settings: Settings) -> "closing[Remote]":
-    from streamnb.service.remote import Remote
+    from streamnb.service.admin.control import Remote
 
     return closing(Remote(connect(settings), settings))

@@ -16,14 +16,14 @@ from streamnb.cli.configuration import MODEL, with_settings
 from streamnb.cli.connection import connect
 from streamnb.cli.file_options import EVENTS_FILE, with_file_options
 from streamnb.cli.process import interrupt_on_signals, start_logging
-from streamnb.events.files.options import FileOptions
+from streamnb.files.options import FileOptions
 from streamnb.local.broker import Broker
 from streamnb.local.jars import NoBroker
-from streamnb.service.settings import Settings
+from streamnb.settings import Settings
 from streamnb.terminal import printable
 
 if TYPE_CHECKING:
-    from streamnb.local.rehearsal import Scoreboard
+    from streamnb.local.demo_traffic import Scoreboard
     from streamnb.local.sensors import Example
     from streamnb.transport.ports import Cluster
 
@@ -47,10 +47,10 @@ def demo(
 ) -> None:
     """Start a private Kafka, a learner and a scorer, and stream events through them."""
     from streamnb.cli.scoreboard import watch
-    from streamnb.local.rehearsal import Rehearsal
+    from streamnb.local.demo_traffic import DemoTraffic
     from streamnb.service.assembly import loops_for
-    from streamnb.service.metrics import Metrics
-    from streamnb.service.supervisor import Service
+    from streamnb.service.runtime.metrics import Metrics
+    from streamnb.service.runtime.supervisor import Service
 
     interrupt_on_signals()
     start_logging(level=logging.WARNING)
@@ -66,15 +66,15 @@ def demo(
         metrics = Metrics()
         loops = loops_for(own, reach, metrics)
         stack.callback((cluster := reach()).close)
-        rehearsal = Rehearsal(cluster, own, stack)
-        watch(rehearsal.play(feed_read, stack.enter_context(Service(loops, metrics))))
-        _summarise(rehearsal.board, route)
+        traffic = DemoTraffic(cluster, own, stack)
+        watch(traffic.play(feed_read, stack.enter_context(Service(loops, metrics))))
+        _summarise(traffic.board, route)
 
 
 def _feed(
     data: str | None, limit: int | None, options: FileOptions, settings: Settings
 ) -> Iterator["Example"]:
-    from streamnb.events.files.reader import read_events
+    from streamnb.files.reader import read_events
     from streamnb.local.sensors import pump_readings
 
     if data is None:

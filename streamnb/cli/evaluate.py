@@ -10,8 +10,8 @@ from streamnb.cli.file_options import EVENTS_FILE, with_file_options
 from streamnb.cli.outputs import OUTPUT_FILE, check_output, echo_json, echo_table
 from streamnb.cli.progress import progress_bar
 from streamnb.errors import InputError, SettingsError
-from streamnb.events.files.options import FileOptions
-from streamnb.service.settings import Settings
+from streamnb.files.options import FileOptions
+from streamnb.settings import Settings
 
 
 @click.command()
@@ -41,10 +41,10 @@ def evaluate(
     settings: Settings,
 ) -> None:
     """Test, then train, on a labelled file: accuracy, log loss and calibration."""
-    from streamnb.evaluation import tables
+    from streamnb.evaluation import figures
     from streamnb.evaluation.prequential import Evaluation
     from streamnb.evaluation.sample import Sample
-    from streamnb.events.files.reader import read_events
+    from streamnb.files.reader import read_events
 
     if report:
         check_output(report, "--report", made_from=file)
@@ -73,11 +73,11 @@ def evaluate(
     if as_json:
         echo_json(evaluation.figures())
     else:
-        click.echo(tables.method(evaluation))
-        for table in (tables.models(evaluation), tables.classes(evaluation)):
+        click.echo(figures.method(evaluation))
+        for table in (figures.models(evaluation), figures.classes(evaluation)):
             click.echo()
             echo_table(table, "<>>>")
-        if caveat := tables.caveat(evaluation):
+        if caveat := figures.caveat(evaluation):
             click.echo(f"\n{caveat}")
     if report:
         from streamnb.evaluation.report import render

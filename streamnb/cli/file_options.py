@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import click
 
-from streamnb.events.files.options import FileOptions
+from streamnb.files.options import FileOptions
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

@@ -9,11 +9,11 @@ import click
 from streamnb.cli.configuration import KAFKA, MODEL, with_settings
 from streamnb.cli.connection import connect
 from streamnb.cli.process import interrupt_on_signals, start_logging, tune_memory, wait_for
-from streamnb.service.settings import Settings
+from streamnb.settings import Settings
 
 if TYPE_CHECKING:
-    from streamnb.service.metrics import Metrics
-    from streamnb.service.supervisor import Loop
+    from streamnb.service.runtime.metrics import Metrics
+    from streamnb.service.runtime.supervisor import Loop
 
 _SERVICE = ("partitions", "on_lost_offsets", "http", "log_format")
 _RUN = ("role", "model", "guarantee", "min_labels", "explain", "exact", "start_from")
@@ -51,9 +51,9 @@ def _serve(settings: Settings, make_loops: Callable[["Metrics"], Sequence["Loop"
     interrupt_on_signals()
     start_logging(settings.log_format)
     with suppress(KeyboardInterrupt):
-        from streamnb.service.http import serving
-        from streamnb.service.metrics import Metrics
-        from streamnb.service.supervisor import Service
+        from streamnb.service.runtime.metrics import Metrics
+        from streamnb.service.runtime.probes import serving
+        from streamnb.service.runtime.supervisor import Service
 
         metrics = Metrics()
         with serving(settings.http, metrics):

@@ -7,8 +7,8 @@ import click
 from streamnb.cli.configuration import with_settings
 from streamnb.cli.file_options import EVENTS_FILE, with_file_options
 from streamnb.cli.progress import progress_bar
-from streamnb.events.files.options import FileOptions
-from streamnb.service.settings import Settings
+from streamnb.files.options import FileOptions
+from streamnb.settings import Settings
 
 # Posteriors written at a time, which bounds memory when there are many classes.
 _AT_ONCE = 2**18
@@ -29,8 +29,8 @@ _AT_ONCE = 2**18
 @with_settings("explain", "exact")
 def score(file: str, model_file: str, file_options: FileOptions, settings: Settings) -> None:
     """Write a posterior for each event of FILE, or of standard input if it is -, as JSON Lines."""
-    from streamnb.events.files.reader import read_events
     from streamnb.events.posteriors import PosteriorWriter
+    from streamnb.files.reader import read_events
     from streamnb.model.engine import Engine
 
     predictor = Engine.load(model_file).predictor(exact=settings.exact)

@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from streamnb.local.rehearsal import Scoreboard
+from streamnb.local.demo_traffic import Scoreboard
 from streamnb.terminal import printable
 
 _LINE_SECONDS = 2.0

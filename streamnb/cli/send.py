@@ -12,8 +12,8 @@ from streamnb.cli.connection import connect
 from streamnb.cli.file_options import EVENTS_FILE, with_file_options
 from streamnb.cli.progress import progress_bar
 from streamnb.errors import StreamNBError
-from streamnb.events.files.options import FileOptions
-from streamnb.service.settings import Settings
+from streamnb.files.options import FileOptions
+from streamnb.settings import Settings
 
 
 @click.command()
@@ -22,8 +22,8 @@ from streamnb.service.settings import Settings
 @with_settings(*KAFKA, "partitions", "features")
 def send(file: str, file_options: FileOptions, settings: Settings) -> None:
     """Send a file to NAME.labelled if --label is given, and otherwise to NAME.events."""
-    from streamnb.events.files.reader import read_events
-    from streamnb.service.sending import Sender, encode_chunk
+    from streamnb.files.reader import read_events
+    from streamnb.service.admin.send import Sender, encode_chunk
 
     labelled = file_options.label is not None
 

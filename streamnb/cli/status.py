@@ -10,10 +10,10 @@ import click
 from streamnb.cli import screen
 from streamnb.cli.configuration import KAFKA, with_settings
 from streamnb.cli.connection import connect
-from streamnb.service.settings import Settings
+from streamnb.settings import Settings
 
 if TYPE_CHECKING:
-    from streamnb.service.status import Status
+    from streamnb.service.admin.status import Status
 
 
 @click.command()
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @screen.as_json
 def status(settings: Settings, as_json: bool) -> None:
     """Show the model's version, age and recent quality, and each role's lag."""
-    from streamnb.service.status import read_status
+    from streamnb.service.admin.status import read_status
 
     with closing(connect(settings)) as cluster:
         found = read_status(cluster, settings)

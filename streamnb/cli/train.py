@@ -8,8 +8,8 @@ from streamnb.cli.configuration import MODEL, with_settings
 from streamnb.cli.file_options import EVENTS_FILE, with_file_options
 from streamnb.cli.outputs import OUTPUT_FILE, check_output
 from streamnb.cli.progress import progress_bar
-from streamnb.events.files.options import FileOptions
-from streamnb.service.settings import Settings
+from streamnb.files.options import FileOptions
+from streamnb.settings import Settings
 from streamnb.terminal import printable
 
 
@@ -27,7 +27,7 @@ from streamnb.terminal import printable
 @with_settings(*MODEL)
 def train(file: str, output: Path, file_options: FileOptions, settings: Settings) -> None:
     """Learn a model from a CSV, TSV, JSON Lines or Parquet file."""
-    from streamnb.events.files.reader import read_events
+    from streamnb.files.reader import read_events
     from streamnb.model.engine import Engine
 
     check_output(output, "--output", made_from=file)

@@ -12,10 +12,10 @@ import msgspec
 import numpy as np
 
 from streamnb.evaluation.scores import Curve, Scores
-from streamnb.events.files.chunk import Chunk
+from streamnb.files.chunk import Chunk
 from streamnb.model.engine import Engine
 from streamnb.model.options import Options
-from streamnb.model.predictor import Predictor
+from streamnb.model.scoring.exact import Predictor
 
 
 class Trial:

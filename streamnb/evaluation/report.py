@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element, tostring
 
 import numpy as np
 
-from streamnb.evaluation import plots, tables
+from streamnb.evaluation import figures, plots
 from streamnb.evaluation.prequential import Evaluation
 from streamnb.evaluation.sample import Sample
 from streamnb.model.engine import Engine
@@ -23,7 +23,7 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
-    engine, caveat = evaluation.model.engine, tables.caveat(evaluation)
+    engine, caveat = evaluation.model.engine, figures.caveat(evaluation)
     by_size = sorted(engine.classes, key=engine.class_counts.__getitem__, reverse=True)
     style = Element("style")
     style.text = files(__package__).joinpath("report.css").read_text("utf-8")
@@ -36,13 +36,13 @@ def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
         style,
     )
     scores = _section(
-        "Scores", "Lower is better for log loss and ECE.", _table(tables.models(evaluation))
+        "Scores", "Lower is better for log loss and ECE.", _table(figures.models(evaluation))
     )
-    classes = _section("Classes", "Among the scored events.", _table(tables.classes(evaluation)))
+    classes = _section("Classes", "Among the scored events.", _table(figures.classes(evaluation)))
     body = _tag(
         "body",
         _tag("h1", name),
-        _tag("p", tables.method(evaluation)),
+        _tag("p", figures.method(evaluation)),
         *([_tag("p", caveat, class_="caveat")] if caveat else []),
         _tag("div", scores, classes, class_="row"),
         _tag("div", _learning_curve(evaluation), _reliability(evaluation), class_="row"),
@@ -82,12 +82,12 @@ def _reliability(evaluation: Evaluation) -> Element:
 def _confusion(evaluation: Evaluation, by_size: Sequence[str]) -> Element:
     scores, classes = evaluation.model.scores, sorted(by_size[:_MOST_CONFUSED])
     rows = [_tag("tr", _tag("th"), *map(_name, classes))]
-    for actual, figures in scores.by_class(classes).items():
+    for actual, own in scores.by_class(classes).items():
         cells = []
         for predicted in classes:
             count = scores.confusion[actual, predicted]
             hue = "0,114,178" if predicted == actual else "213,94,0"
-            shade = f"background:rgba({hue},{0.55 * count / max(figures.support, 1):.2f})"
+            shade = f"background:rgba({hue},{0.55 * count / max(own.support, 1):.2f})"
             cells.append(_tag("td", f"{count:,}" if count else "·", style=shade))
         rows.append(_tag("tr", _name(actual), *cells))
     return _section(
@@ -164,7 +164,7 @@ def _section(title: str, note: str, *content: Element, **attributes: str) -> Ele
     return _tag("section", _tag("h2", title), _tag("p", note), *content, **attributes)
 
 
-def _table(table: tables.Table) -> Element:
+def _table(table: figures.Table) -> Element:
     rows = [_tag("tr", _name(name), *(_tag("td", c) for c in cells)) for name, *cells in table[1:]]
     return _tag("div", _tag("table", _tag("tr", *map(_name, table[0])), *rows), class_="scroll")
 

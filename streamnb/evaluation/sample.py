@@ -3,7 +3,7 @@
 import numpy as np
 
 from streamnb._jit import Floats
-from streamnb.events.files.chunk import Chunk
+from streamnb.files.chunk import Chunk
 
 _MOST_PER_FEATURE, _MOST_IN_ALL = 20_000, 2_000_000
 _KEY, _VALUE, _CLASS = range(3)

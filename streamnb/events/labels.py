@@ -5,7 +5,7 @@ from functools import lru_cache
 from streamnb.errors import Refused
 from streamnb.events.ids import id_text
 from streamnb.events.mapping import FieldMap, Mapper, checked_id, find, key_id, parse_path
-from streamnb.model import values
+from streamnb.model.input import values
 
 
 class LabelMapper:

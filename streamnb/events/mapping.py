@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from streamnb.errors import Refused, SettingsError
-from streamnb.model import values
+from streamnb.model.input import values
 
 Path = tuple[str | int, ...]
 Id = str | int | float

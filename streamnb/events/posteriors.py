@@ -12,8 +12,8 @@ import numpy as np
 
 from streamnb._jit import Bytes, Floats, Ints, inlined, kernel
 from streamnb.events.probabilities import rounded_json
-from streamnb.model.predictor import Predictor
-from streamnb.model.tables import TablePredictor
+from streamnb.model.scoring.compiled import CompiledPredictor
+from streamnb.model.scoring.exact import Predictor
 
 _NEWLINE, _COMMA, _CLOSE_LIST, _CLOSE_OBJECT = b"\n,]}"
 _json = msgspec.json.Encoder()
@@ -65,7 +65,7 @@ class PosteriorWriter:
         return Posteriors(text, bounds, predictions)
 
     def _numbers(self, posteriors: Floats) -> Bytes:
-        if isinstance(self._predictor, TablePredictor):
+        if isinstance(self._predictor, CompiledPredictor):
             return _array(rounded_json(posteriors).data.toreadonly())
         return _array(_json.encode(posteriors.tolist()))
 

@@ -22,7 +22,7 @@ from streamnb.errors import Refused
 from streamnb.events.documents import doubtful_rows
 from streamnb.events.mapping import Id, Mapper, Path
 from streamnb.model.limits import MAX_MAGNITUDE
-from streamnb.model.predictor import Predictor
+from streamnb.model.scoring.exact import Predictor
 
 _Number = Annotated[float, msgspec.Meta(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)]
 _Whole = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]
@@ -47,7 +47,7 @@ class Decoded(NamedTuple):
         return self._replace(left_over=[rows[index] for index in other.left_over])
 
 
-class Unshapely(Exception):
+class NoFastPath(Exception):
     """A quick way does not suit this mapping, as when one path runs through another's leaf."""
 
 
@@ -64,7 +64,7 @@ class _Node:
         for step in path:
             if isinstance(step, int) and node is not self:
                 if step > _MAX_INDEX:
-                    raise Unshapely
+                    raise NoFastPath
                 for index in range(step):
                     node.children.setdefault(index, _Node())
             node.children.setdefault(step, _Node())
@@ -83,7 +83,7 @@ class _Node:
                 return (_Number | _Whole | None if self.is_read else _Number | None), None
             return (Id | None if self.is_id else Any), None
         if is_numeric or self.is_read:
-            raise Unshapely
+            raise NoFastPath
         fields = [(f"a{i}", *child.annotation()) for i, child in enumerate(self.children.values())]
         names = {f"a{index}": str(step) for index, step in enumerate(self.children)}
         try:
@@ -91,7 +91,7 @@ class _Node:
                 "Shape", fields, rename=names, array_like=self.is_list(), frozen=True, gc=False
             )
         except ValueError:  # A name with a quote, a backslash or a control character.
-            raise Unshapely from None
+            raise NoFastPath from None
         return struct, struct()
 
     def tokens(self) -> Iterator[int]:
@@ -114,12 +114,12 @@ class ShapedDecoder:
             elif path is not None:
                 node, _ = self._root.place(path)
                 if node.column >= 0:
-                    raise Unshapely
+                    raise NoFastPath
                 node.column = column
         self._fields = {name: self._reader(path) for name, path in mapper.passthrough.items()}
         self._id = None if mapper.id is None else self._reader(mapper.id, is_id=True)
         if self._root.is_list():
-            raise Unshapely
+            raise NoFastPath
         shape, self._blank = self._root.annotation()
         self._decode = msgspec.json.Decoder(shape).decode
         self._pack = msgspec.msgpack.Encoder().encode

@@ -17,8 +17,8 @@ from streamnb._jit import Bytes, Flags, Floats, Ints, inlined, kernel, loop
 from streamnb.errors import Refused
 from streamnb.events.documents import MAX_RECORD_BYTES, parse_json
 from streamnb.events.mapping import Mapper, Path, find
-from streamnb.events.shaped import Decoded, Unshapely, empty_rows
-from streamnb.model.predictor import Predictor
+from streamnb.events.shaped import Decoded, NoFastPath, empty_rows
+from streamnb.model.scoring.exact import Predictor
 
 # A key with its colon, or else a scalar.
 _TOKEN = re.compile(rb'"(?:[^"\\]|\\.)*"\s*:|("(?:[^"\\]|\\.)*"|[-+.\w]+)')
@@ -38,7 +38,7 @@ class Stencil:
         def hole(path: Path | None) -> int | None:
             found = None if path is None else find(numbered, path)
             if isinstance(found, dict | list):
-                raise Unshapely
+                raise NoFastPath
             return None if found is None else int(found)
 
         self._predictor = predictor
@@ -58,7 +58,7 @@ class Stencil:
             elif self._uses[place] == _ANYTHING:
                 self._uses[place] = column
             else:
-                raise Unshapely
+                raise NoFastPath
         wanted = {self._id, *self._fields.values(), *self._categories.values()}
         read = [place for place in wanted if place is not None]
         self._kept = np.full(len(self._uses), -1)  # By hole: its place among the spans.
@@ -66,7 +66,7 @@ class Stencil:
         try:
             mapper.event(numbered)
         except Refused:
-            raise Unshapely from None
+            raise NoFastPath from None
 
     def decode(self, data: Bytes, values: Ints) -> Decoded:
         """`values` holds the start and size of each in `data`."""
@@ -94,11 +94,11 @@ class Stencil:
 def _cut(sample: bytes) -> tuple[list[bytes], object]:
     """The text around the holes, and the document with each hole's number in it."""
     if len(sample) > _LARGEST_SAMPLE:
-        raise Unshapely
+        raise NoFastPath
     try:
         parse_json(sample)
     except Refused:
-        raise Unshapely from None
+        raise NoFastPath from None
     edges = [0, *(at for each in _TOKEN.finditer(sample) if each[1] for at in each.span()), None]
     texts = [sample[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
     numbered = b"".join(b"%s%d" % each for each in zip(texts[:-1], itertools.count())) + texts[-1]

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from streamnb._jit import Floats
 from streamnb.errors import Refused
-from streamnb.model import frames
-from streamnb.model.columns import Events
-from streamnb.model.encoding import Refusals
 from streamnb.model.engine import Engine
+from streamnb.model.input import frames
+from streamnb.model.input.columns import Events
+from streamnb.model.input.encoding import Refusals
 from streamnb.model.options import Density, Family, Kernel, Options
-from streamnb.model.predictor import Predictor
+from streamnb.model.scoring.exact import Predictor
 
 VALUES_AT_ONCE = 2**18
 

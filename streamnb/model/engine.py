@@ -8,17 +8,19 @@ import numpy as np
 
 from streamnb._jit import Floats
 from streamnb.errors import ModelFileError, NotReady
-from streamnb.model import storage, summary, values
-from streamnb.model.batch import pack
-from streamnb.model.calibration import fixed_trust
-from streamnb.model.columns import Column, Columns, Events
-from streamnb.model.densities import Densities
-from streamnb.model.encoding import Refusals
-from streamnb.model.intake import Lesson, prepare
+from streamnb.model import summary
+from streamnb.model.densities.fitted import Densities
+from streamnb.model.densities.sparse_rows import pack
+from streamnb.model.file import storage
+from streamnb.model.input import values
+from streamnb.model.input.columns import Column, Columns, Events
+from streamnb.model.input.encoding import Refusals
+from streamnb.model.input.labelled import EncodedRows, prepare
 from streamnb.model.options import Options
-from streamnb.model.predictor import Predictor
+from streamnb.model.scoring.compiled import CompiledPredictor
+from streamnb.model.scoring.exact import Predictor
 from streamnb.model.state import State
-from streamnb.model.tables import TablePredictor
+from streamnb.model.weights.calibration import fixed_weights
 
 # Mappings are encoded this many at a time, as each may bring names that widen the matrix.
 ROWS_AT_ONCE = 1024
@@ -56,23 +58,23 @@ class Engine:
         """Learn every acceptable row, in order; returns the refusals by row."""
         refusals: Refusals = {}
         for rows in _portions(events, labels, weights):
-            lesson = self._prepare(events, labels, weights, rows)
-            self._study(lesson)
-            refusals |= {rows.start + row: why for row, why in sorted(lesson.refusals.items())}
+            encoded = self._prepare(events, labels, weights, rows)
+            self._update(encoded)
+            refusals |= {rows.start + row: why for row, why in sorted(encoded.refusals.items())}
         return refusals
 
     def learn_all(self, events: Events, labels: Column, weights: Column | None = None) -> Refusals:
         """Learn every row, or else none and return the first refusal."""
         vocabulary = self._state.vocabulary
         size = len(vocabulary.classes), len(vocabulary.features)
-        lessons = []
+        portions = []
         for rows in _portions(events, labels, weights):
-            lessons.append(self._prepare(events, labels, weights, rows))
-            if refusals := lessons[-1].refusals:
+            portions.append(self._prepare(events, labels, weights, rows))
+            if refusals := portions[-1].refusals:
                 vocabulary.truncate(*size)
                 return {rows.start + min(refusals): refusals[min(refusals)]}
-        for lesson in lessons:
-            self._study(lesson)
+        for encoded in portions:
+            self._update(encoded)
         return {}
 
     def predictor(self, *, exact: bool) -> Predictor:
@@ -84,9 +86,13 @@ class Engine:
             names = self.classes
             classes = np.array([vocabulary.classes[name] for name in names])
             densities = Densities(statistics, classes)
-            trust = calibration.trust(densities, classes) if calibration else fixed_trust(densities)
-            self._exact = Predictor(names, vocabulary.features, densities, trust)
-        return self._exact if exact else TablePredictor(self._exact)
+            weights = (
+                calibration.effective(densities, classes)
+                if calibration
+                else fixed_weights(densities)
+            )
+            self._exact = Predictor(names, vocabulary.features, densities, weights)
+        return self._exact if exact else CompiledPredictor(self._exact)
 
     def summary(self) -> summary.Summary:
         vocabulary, statistics, _ = self._state.parts()
@@ -140,19 +146,19 @@ class Engine:
 
     def _prepare(
         self, events: Events, labels: Column, weights: Column | None, rows: slice
-    ) -> Lesson:
+    ) -> EncodedRows:
         some_weights = None if weights is None else weights[rows]
         return prepare(self._state.vocabulary, events[rows], labels[rows], some_weights)
 
-    def _study(self, lesson: Lesson) -> None:
+    def _update(self, encoded: EncodedRows) -> None:
         vocabulary, statistics, calibration = self._state.parts()
         self._exact = None
         statistics.admit(vocabulary.features, len(vocabulary.classes))
-        step = max(VALUES_AT_ONCE // max(len(lesson.features), 1), 1)
-        for start in range(0, len(lesson.matrix), step):
+        step = max(VALUES_AT_ONCE // max(len(encoded.features), 1), 1)
+        for start in range(0, len(encoded.matrix), step):
             rows = slice(start, start + step)
-            labelled = lesson.features, lesson.classes[rows], lesson.weights[rows]
-            batch, cells = pack(lesson.matrix[rows], *labelled, statistics.index, statistics.cells)
+            labelled = encoded.features, encoded.classes[rows], encoded.weights[rows]
+            batch, cells = pack(encoded.matrix[rows], *labelled, statistics.index, statistics.cells)
             statistics.reserve(cells)
             while length := len(batch.classes):
                 done = calibration.learn(batch) if calibration else length
@@ -160,7 +166,7 @@ class Engine:
                 if calibration:
                     calibration.refresh()
                 batch = batch.rows(done, length)
-        self._state.note_spellings(lesson.spellings)
+        self._state.note_spellings(encoded.spellings)
 
 
 def _portions(events: Events, labels: Column, weights: Column | None) -> list[slice]:

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from streamnb.errors import Refused, SettingsError
-from streamnb.model import values
+from streamnb.model.input import values
 from streamnb.model.limits import (
     MAX_CLASSES,
     MAX_COMPONENTS,

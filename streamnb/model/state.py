@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from streamnb.model import reservoir
-from streamnb.model.calibration import Calibration
+from streamnb.model.densities import reservoir
+from streamnb.model.densities.statistics import Statistics
+from streamnb.model.input.vocabulary import Vocabulary
 from streamnb.model.options import Options
-from streamnb.model.statistics import Statistics
-from streamnb.model.vocabulary import Vocabulary
+from streamnb.model.weights.calibration import Calibration
 
 # Categories are counted by their codes. Their text is only ever shown, so its start will do.
 SPELLING_LENGTH = 48

@@ -7,9 +7,9 @@ import numpy as np
 from msgspec import Struct
 
 from streamnb._jit import Floats
+from streamnb.model.densities.statistics import CHANNELS
 from streamnb.model.options import Family, Options
-from streamnb.model.predictor import Predictor
-from streamnb.model.statistics import CHANNELS
+from streamnb.model.scoring.exact import Predictor
 
 MOST_CATEGORIES = 8
 
@@ -51,8 +51,8 @@ def describe(
     cells = densities.index[feature][present]
     labels = [label for label, has in zip(predictor.classes, present, strict=True) if has]
     normals = densities.normals[cells]
-    own = np.average(predictor.trust.own[cells], axis=0, weights=normals["count"])
-    trusted = (predictor.trust.shared[feature] + own).tolist()
+    own = np.average(predictor.weights.own[cells], axis=0, weights=normals["count"])
+    trusted = (predictor.weights.shared[feature] + own).tolist()
 
     classes = {}
     if family == "categorical":

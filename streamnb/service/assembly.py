@@ -5,14 +5,14 @@ from collections.abc import Callable
 from streamnb.events.avro import AvroParser, parse_without_registry
 from streamnb.events.documents import Parse
 from streamnb.events.mapping import FieldMap, Mapper
-from streamnb.service.follower import Follower
-from streamnb.service.learner import Learner
-from streamnb.service.metrics import Metrics
-from streamnb.service.reading import EventReader
-from streamnb.service.registry import SchemaRegistry
-from streamnb.service.scorer import Scorer
-from streamnb.service.settings import Registry, Settings
-from streamnb.service.supervisor import Loop
+from streamnb.service.input.reading import EventReader
+from streamnb.service.input.registry import SchemaRegistry
+from streamnb.service.learner.learner import Learner
+from streamnb.service.runtime.metrics import Metrics
+from streamnb.service.runtime.supervisor import Loop
+from streamnb.service.scorer.scorer import Scorer
+from streamnb.service.versions.model_watcher import ModelWatcher
+from streamnb.settings import Registry, Settings
 from streamnb.transport.ports import Cluster
 
 
@@ -29,6 +29,6 @@ def loops_for(settings: Settings, connect: Callable[[], Cluster], metrics: Metri
     if settings.role != "scorer":
         loops.append(Learner(connect(), settings, event_reader(settings), metrics))
     if settings.role != "learner":
-        follower = Follower(connect(), settings, event_reader(settings), metrics)
-        loops += [follower, Scorer(connect(), settings, follower, metrics)]
+        watcher = ModelWatcher(connect(), settings, event_reader(settings), metrics)
+        loops += [watcher, Scorer(connect(), settings, watcher, metrics)]
     return loops

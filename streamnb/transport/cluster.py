@@ -9,7 +9,7 @@ from kafka import KafkaAdminClient, TopicPartition, errors
 from kafka.admin import ConfigResource, OffsetSpec
 
 from streamnb.errors import ServiceError, SettingsError
-from streamnb.transport import seam
+from streamnb.transport import kafka_internals
 from streamnb.transport.client import PATIENCE, ClientSettings, translated
 from streamnb.transport.consumer import KafkaMember, KafkaReader
 from streamnb.transport.ports import Offsets, Topic, TopicNeed, Unavailable, Writer
@@ -74,7 +74,7 @@ class KafkaCluster:
         return {each: offset if offset >= 0 else ends[each] for each, offset in found.items()}
 
     def group_offsets(self, group: str) -> Offsets:
-        found = _ask(lambda: seam.group_offsets(self._admin, group))
+        found = _ask(lambda: kafka_internals.group_offsets(self._admin, group))
         return {Partition(*tp): each.offset for tp, each in found.items() if each.offset >= 0}
 
     def reader(self) -> KafkaReader:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from kafka import KafkaConsumer, TopicPartition, errors
 from kafka.structs import MemberState
 
-from streamnb.transport import seam
+from streamnb.transport import kafka_internals
 from streamnb.transport.client import PATIENCE, ClientSettings, translated
-from streamnb.transport.ports import Offsets, Seat
+from streamnb.transport.ports import Assignment, Offsets
 from streamnb.transport.producer import to_commit
 from streamnb.transport.records import Partition, Records
 
@@ -19,7 +19,7 @@ _USUAL_REBALANCE_SECONDS = 15.0
 class KafkaReader:
     def __init__(self, settings: ClientSettings, **extra: object) -> None:
         self._consumer = settings.open(KafkaConsumer, **extra)
-        seam.fetch_whole_batches(self._consumer)
+        kafka_internals.fetch_whole_batches(self._consumer)
 
     def seek(self, positions: Offsets) -> None:
         with translated():
@@ -35,7 +35,7 @@ class KafkaReader:
         # A partition has no position if a rebalance within this poll has only just assigned it.
         with translated(), suppress(errors.NoOffsetForPartitionError):
             if polled := self._consumer.poll(timeout_ms=timeout * 1000):
-                seam.prefetch(self._consumer)
+                kafka_internals.prefetch(self._consumer)
                 return [piece for pieces in polled.values() for piece in pieces]
         return []
 
@@ -73,31 +73,31 @@ class KafkaMember(KafkaReader):
     def seek(self, positions: Offsets) -> None:
         self._move(positions)
 
-    def seat(self) -> Seat | None:
+    def assignment(self) -> Assignment | None:
         # A join that completes between two calls is thrown away, so call again at once on None.
         with translated():
-            has_joined = seam.join_group(self._consumer, seconds=1)
-        ticket = self._consumer.group_metadata()
+            has_joined = kafka_internals.join_group(self._consumer, seconds=1)
+        generation = self._consumer.group_metadata()
         # Outside a stable group the generation may be -1, which the broker does not fence.
-        if not has_joined or ticket.state != MemberState.STABLE or ticket.generation_id < 0:
+        if not has_joined or generation.state != MemberState.STABLE or generation.generation_id < 0:
             # To the library an outage is just a long rebalance, and it would pass for progress.
             if time.monotonic() - self._seated_at > _USUAL_REBALANCE_SECONDS:
                 self._ask_coordinator()
             return None
         self._seated_at = time.monotonic()
         partitions = frozenset(Partition(*tp) for tp in self._consumer.assignment())
-        return Seat(partitions, ticket, self._commit)
+        return Assignment(partitions, generation, self._commit)
 
-    def holds(self, seat: Seat) -> bool:
-        return bool(self._consumer.group_metadata() == seat.ticket)
+    def holds(self, assignment: Assignment) -> bool:
+        return bool(self._consumer.group_metadata() == assignment.generation)
 
     def must_rejoin(self) -> bool:
-        return seam.must_rejoin(self._consumer)
+        return kafka_internals.must_rejoin(self._consumer)
 
     def committed(self, partitions: Collection[Partition]) -> Offsets:
         wanted = [TopicPartition(*partition) for partition in partitions]
         with translated():
-            found = seam.committed(self._consumer, wanted, PATIENCE)
+            found = kafka_internals.committed(self._consumer, wanted, PATIENCE)
         return {Partition(*tp): each.offset for tp, each in found.items() if each.offset >= 0}
 
     def _commit(self, offsets: Offsets) -> None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from streamnb.transport import records
 from streamnb.transport.outgoing import Batch, BatchBuilder, Outgoing
-from streamnb.transport.ports import Interrupted, Offsets, Seat, Topic, TopicNeed, Unavailable
+from streamnb.transport.ports import Assignment, Interrupted, Offsets, Topic, TopicNeed, Unavailable
 from streamnb.transport.records import Extent, Partition, Records
 
 _SIZE_LIMIT = 1_000_000
@@ -152,13 +152,13 @@ class _Member(_Reader):
         cluster.generations[group] += 1
         self._group, self._topic, self._generation = group, topic, cluster.generations[group]
 
-    def seat(self) -> Seat:
+    def assignment(self) -> Assignment:
         partitions = self._cluster.topics(self._topic)[self._topic].partitions
         is_newest = self._generation == self._cluster.generations[self._group]
-        return Seat(frozenset(partitions if is_newest else ()), is_newest, self._commit)
+        return Assignment(frozenset(partitions if is_newest else ()), is_newest, self._commit)
 
-    def holds(self, seat: Seat) -> bool:
-        return seat.ticket == self.seat().ticket
+    def holds(self, assignment: Assignment) -> bool:
+        return assignment.generation == self.assignment().generation
 
     def must_rejoin(self) -> bool:
         return False
@@ -168,7 +168,7 @@ class _Member(_Reader):
         return {partition: offsets[partition] for partition in partitions if partition in offsets}
 
     def _commit(self, offsets: Offsets) -> None:
-        if not self.seat().ticket:
+        if not self.assignment().generation:
             raise Unavailable("the group has moved on to another generation")
         self._cluster.offsets[self._group].update(offsets)
 
@@ -187,12 +187,12 @@ class _Writer:
         if self._id is None:
             self._append_pending()
 
-    def commit(self, offsets: Offsets, seat: Seat | None) -> Offsets:
+    def commit(self, offsets: Offsets, assignment: Assignment | None) -> Offsets:
         with self._cluster.changed:
             if self._id is not None and self._epoch != self._cluster.epochs[self._id]:
                 raise Interrupted(f"a newer writer has fenced {self._id!r}")
-            if seat is not None:
-                seat.commit(offsets)
+            if assignment is not None:
+                assignment.commit(offsets)
             self._append_pending()
             written, self._written = self._written, {}
             for partition in written if self._id is not None else ():

@@ -42,14 +42,14 @@ class Topic(NamedTuple):
         return self.partitions[source.number % len(self.partitions)]
 
 
-class Seat(NamedTuple):
-    """A place in one generation of a group. The broker refuses offsets sent with an old `ticket`.
+class Assignment(NamedTuple):
+    """A member's partitions. The broker refuses offsets sent with an old `generation`.
 
     `commit` stores the group's offsets outside any transaction.
     """
 
     partitions: frozenset[Partition]
-    ticket: object
+    generation: object
     commit: Callable[[Offsets], None]
 
 
@@ -71,16 +71,16 @@ class Reader(Protocol):
 
 
 class Member(Reader, Protocol):
-    """A reader in a consumer group. Records count only if the seat is the same after the poll."""
+    """A reader in a consumer group. Records count only if the assignment outlasts the poll."""
 
-    def seat(self) -> Seat | None:
+    def assignment(self) -> Assignment | None:
         """Take part in any rebalance, for up to a second. None while it lasts."""
 
-    def holds(self, seat: Seat) -> bool:
-        """Whether `seat` is still this member's, as far as it knows. Does no I/O."""
+    def holds(self, assignment: Assignment) -> bool:
+        """Whether `assignment` is still this member's, as far as it knows. Does no I/O."""
 
     def must_rejoin(self) -> bool:
-        """Whether the next call of `seat` will start a new generation."""
+        """Whether the next call of `assignment` will start a new generation."""
 
     def committed(self, partitions: Collection[Partition]) -> Offsets:
         """The group's offsets, once no transaction is pending on them."""
@@ -91,7 +91,7 @@ class Writer(Protocol):
 
     def send(self, partition: Partition, records: Outgoing) -> None: ...
 
-    def commit(self, offsets: Offsets, seat: Seat | None) -> Offsets:
+    def commit(self, offsets: Offsets, assignment: Assignment | None) -> Offsets:
         """Commit what was sent, and the group's offsets. Returns the last offsets written."""
 
     def close(self) -> None:

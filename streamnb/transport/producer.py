@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from kafka import KafkaProducer, OffsetAndMetadata, TopicPartition, errors
 
-from streamnb.transport import seam
+from streamnb.transport import kafka_internals
 from streamnb.transport.client import PATIENCE, ClientSettings, translated
 from streamnb.transport.outgoing import Batch, BatchBuilder, Outgoing
-from streamnb.transport.ports import Offsets, Seat
+from streamnb.transport.ports import Assignment, Offsets
 from streamnb.transport.records import Partition
 
 
@@ -20,7 +20,7 @@ class _Writer:
         self._size_limit = size_limit
         self._builders: dict[Partition, BatchBuilder] = {}
         self._sent: list[tuple[Partition, Callable[[float], int]]] = []
-        seam.send_whole_batches(self._producer)
+        kafka_internals.send_whole_batches(self._producer)
 
     def send(self, partition: Partition, records: Outgoing) -> None:
         with translated():
@@ -30,11 +30,13 @@ class _Writer:
             self._dispatch(partition, self._builders[partition].add(records))
 
     def close(self) -> None:
-        seam.discard(self._producer)
+        kafka_internals.discard(self._producer)
 
     def _dispatch(self, partition: Partition, batches: list[Batch]) -> None:
         for batch in batches:
-            self._sent.append((partition, seam.send_batch(self._producer, partition, batch)))
+            self._sent.append(
+                (partition, kafka_internals.send_batch(self._producer, partition, batch))
+            )
 
     def _confirm_sends(self) -> Offsets:
         """The library lets a transaction commit although one of its batches has failed."""
@@ -57,30 +59,32 @@ class TransactionalWriter(_Writer):
             super().close()
             raise
 
-    def commit(self, offsets: Offsets, seat: Seat | None) -> Offsets:
+    def commit(self, offsets: Offsets, assignment: Assignment | None) -> Offsets:
         with translated():
             written = self._confirm_sends()
-            if seat is not None:
-                seam.send_offsets(self._producer, to_commit(offsets), seat.ticket, PATIENCE)
-            seam.commit(self._producer, PATIENCE)
+            if assignment is not None:
+                kafka_internals.send_offsets(
+                    self._producer, to_commit(offsets), assignment.generation, PATIENCE
+                )
+            kafka_internals.commit(self._producer, PATIENCE)
             self._producer.begin_transaction()
         return written
 
     def close(self) -> None:
         # Only a courtesy to readers, who would otherwise wait for the transaction to time out.
         with suppress(errors.KafkaError):
-            seam.abort(self._producer, seconds=1)
+            kafka_internals.abort(self._producer, seconds=1)
         super().close()
 
 
 class PlainWriter(_Writer):
     """At least once: offsets follow the output, so a crash between the two repeats work."""
 
-    def commit(self, offsets: Offsets, seat: Seat | None) -> Offsets:
+    def commit(self, offsets: Offsets, assignment: Assignment | None) -> Offsets:
         with translated():
             written = self._confirm_sends()
-            if seat is not None and offsets:
-                seat.commit(offsets)
+            if assignment is not None and offsets:
+                assignment.commit(offsets)
         return written
 
 

@@ -7,8 +7,8 @@ import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from streamnb.service.settings import Settings
-from streamnb.service.status import read_status
+from streamnb.service.admin.status import read_status
+from streamnb.settings import Settings
 from streamnb.transport.cluster import KafkaCluster
 from streamnb.transport.ports import Interrupted
 from tests.chaos.audit import VersionWatch, audit

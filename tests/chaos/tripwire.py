@@ -26,12 +26,12 @@ def main():
     from kafka.errors import KafkaError
 
     from streamnb.cli.main import main as streamnb
-    from streamnb.transport import producer, seam
+    from streamnb.transport import kafka_internals, producer
 
     confirm_sends, commit, send_batch = (
         producer._Writer._confirm_sends,
-        seam.commit,
-        seam.send_batch,
+        kafka_internals.commit,
+        kafka_internals.send_batch,
     )
 
     def confirm_sends_and_freeze(writer):
@@ -54,9 +54,12 @@ def main():
 
         return flush_only
 
-    producer._Writer._confirm_sends, seam.commit = confirm_sends_and_freeze, freeze_and_commit
+    producer._Writer._confirm_sends, kafka_internals.commit = (
+        confirm_sends_and_freeze,
+        freeze_and_commit,
+    )
     if os.environ.get(WITHOUT_SEND_CHECK) and "scorer" in sys.argv:
-        seam.send_batch = send_batch_unchecked
+        kafka_internals.send_batch = send_batch_unchecked
     streamnb()
 
 

@@ -99,7 +99,8 @@ def test_kernels_run_where_no_folder_can_hold_their_cache(tmp_path):
     for folder in [each.parent for each in package.rglob("__init__.py")]:
         (folder / "__pycache__").touch()
     code = (
-        "import numpy, streamnb.service.assembly; from streamnb.service.tally import _missing;"
+        "import numpy, streamnb.service.assembly;"
+        "from streamnb.service.runtime.counts import _missing;"
         "print(_missing(numpy.full((2, 1), numpy.nan)), _missing.stats.cache_path)"
     )
     command, nowhere = [sys.executable, "-c", code], {"HOME": os.devnull}
@@ -111,7 +112,7 @@ def test_a_standby_compiles_all_that_learning_needs():
     code = """
 from numba.core import event
 from streamnb.model.options import Options
-from streamnb.service.warm_up import warm_up_learning
+from streamnb.service.learner.warm_up import warm_up_learning
 from tests.harness.driver import Driver
 from tests.harness.events import labelled_events
 

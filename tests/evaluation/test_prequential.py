@@ -6,8 +6,8 @@ from sklearn.utils import shuffle
 from streamnb import NaiveBayes
 from streamnb.evaluation.prequential import Evaluation
 from streamnb.evaluation.sample import Sample
-from streamnb.events.files.chunk import Chunk, Origin
-from streamnb.model import frames
+from streamnb.files.chunk import Chunk, Origin
+from streamnb.model.input import frames
 from streamnb.model.options import Options
 
 X, Y = shuffle(*load_wine(return_X_y=True), random_state=0)

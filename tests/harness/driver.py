@@ -6,13 +6,13 @@ from unittest.mock import patch
 
 import msgspec
 
+from streamnb.service.admin.status import read_status
 from streamnb.service.assembly import event_reader, loops_for
-from streamnb.service.intake import scan
+from streamnb.service.input.slices import scan
 from streamnb.service.join.joiner import Joiner
-from streamnb.service.metrics import Metrics
-from streamnb.service.settings import Settings
-from streamnb.service.status import read_status
-from streamnb.service.topics import prepare_topics
+from streamnb.service.runtime.metrics import Metrics
+from streamnb.service.runtime.topics import prepare_topics
+from streamnb.settings import Settings
 from streamnb.transport.memory import MemoryCluster
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Interrupted, TopicNeed

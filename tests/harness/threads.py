@@ -7,10 +7,10 @@ import msgspec
 from streamnb.model.engine import Engine
 from streamnb.service.assembly import event_reader, loops_for
 from streamnb.service.join.joiner import Joiner
-from streamnb.service.metrics import Metrics
-from streamnb.service.model_topic import ModelTopic
-from streamnb.service.settings import Settings
-from streamnb.service.supervisor import Service
+from streamnb.service.runtime.metrics import Metrics
+from streamnb.service.runtime.supervisor import Service
+from streamnb.service.versions.model_topic import ModelTopic
+from streamnb.settings import Settings
 from streamnb.transport.cluster import KafkaCluster
 from tests.harness.processes import PATIENCE, eventually
 

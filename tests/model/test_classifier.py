@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from streamnb import NaiveBayes, NotReady, Refused, SettingsError
-from streamnb.model import frames
+from streamnb.model.input import frames
 from tests.model.samples import blobs, configurations, learned, mixed_events
 
 EVENTS, LABELS = mixed_events(300)

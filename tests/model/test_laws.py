@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamnb import NaiveBayes, Refused
-from streamnb.model.columns import Columns
 from streamnb.model.engine import Engine
+from streamnb.model.input.columns import Columns
 from streamnb.model.limits import MAX_MAGNITUDE, MAX_WEIGHT, MIN_WEIGHT
 from streamnb.model.options import Options
 from tests.model.samples import configurations, engine_of, learned

@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 from streamnb import Refused
-from streamnb.model import limits, statistics, storage, vocabulary
+from streamnb.model import limits
+from streamnb.model.densities import statistics
 from streamnb.model.engine import Engine
+from streamnb.model.file import storage
+from streamnb.model.input import vocabulary
 from tests.model.samples import blobs, engine_of, learned, mixed_events
 
 

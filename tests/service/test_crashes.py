@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamnb.service.model_topic import ModelTopic
+from streamnb.service.versions.model_topic import ModelTopic
 from tests.harness.driver import FAULTS, Crash, Driver
 from tests.harness.events import events, labelled_events
 from tests.harness.threads import trained

@@ -3,8 +3,9 @@
 import pytest
 
 from streamnb import ModelFileError
-from streamnb.service import sealed, snapshots
 from streamnb.service.join import checkpoints
+from streamnb.service.runtime import envelope
+from streamnb.service.versions import snapshots
 from tests.harness.driver import Driver
 from tests.harness.recordings import JOINER, restore
 
@@ -45,6 +46,6 @@ def test_a_stored_join_state_goes_on_joining(version):
 def test_join_state_of_a_newer_format_is_refused_by_name():
     with Driver(**JOINER) as driver:
         newer = checkpoints.FORMAT + 1
-        driver.send("join", [sealed.seal({}, newer)], keys=[b"checkpoint"])
+        driver.send("join", [envelope.seal({}, newer)], keys=[b"checkpoint"])
         with pytest.raises(ModelFileError, match=f"join state .* has format {newer}"):
             driver.settle()

@@ -9,7 +9,7 @@ from confluent_kafka import TopicPartition
 
 from streamnb import ServiceError, SettingsError
 from streamnb.model.engine import Engine
-from streamnb.service import model_topic
+from streamnb.service.versions import model_topic
 from tests.harness.brokers import EAGER_COMPACTION
 from tests.harness.events import events, labelled_events
 from tests.harness.processes import eventually
@@ -25,12 +25,12 @@ def teach_in_versions(kafka, service, count, start=0):
 
 def test_a_snapshot_larger_than_a_batch_is_published_and_restored(kafka, name, serve):
     options = {"density": "kde", "reservoir": 1000, "calibrate": False}
-    lesson = labelled_events(12_000, features=20, classes=list("abcdefghij"))
+    encoded = labelled_events(12_000, features=20, classes=list("abcdefghij"))
     learner = serve(role="learner", model_options=options)
-    kafka.send(f"{name}.labelled", lesson)
+    kafka.send(f"{name}.labelled", encoded)
     snapshot = learner.until_learned(12_000)
     assert snapshot.manifest.size > 1_000_000
-    assert snapshot.model == trained(lesson, **options).to_bytes()
+    assert snapshot.model == trained(encoded, **options).to_bytes()
     learner.stop()
     serve(role="scorer", exact=True)
     kafka.send(f"{name}.events", events(1, features=20))
@@ -54,8 +54,8 @@ def test_an_aborted_snapshot_at_the_tail_is_passed_over(kafka, name, serve):
 def test_the_model_topic_stays_bounded_and_restores_while_compacted(
     kafka, name, serve, monkeypatch
 ):
-    monkeypatch.setattr("streamnb.service.history._NEWEST", 1)
-    monkeypatch.setattr("streamnb.service.history._PERIODS_AND_SPANS", ())
+    monkeypatch.setattr("streamnb.service.versions.retention._NEWEST", 1)
+    monkeypatch.setattr("streamnb.service.versions.retention._PERIODS_AND_SPANS", ())
     kafka.create(f"{name}.model", **EAGER_COMPACTION)
     learner = serve(role="learner", publish_interval=0)
     taught = 3
@@ -178,7 +178,7 @@ def test_a_model_topic_that_is_made_again_gets_the_model_back(kafka, name, serve
 
 
 def test_compacted_input_with_gaps_and_empty_markers_is_read(kafka, name, serve):
-    topic, lesson = f"{name}.labelled", labelled_events(400)
+    topic, encoded = f"{name}.labelled", labelled_events(400)
     kafka.create(topic, **EAGER_COMPACTION)
     producer = kafka.producer(**{"transactional.id": name})
     producer.init_transactions()
@@ -191,11 +191,11 @@ def test_compacted_input_with_gaps_and_empty_markers_is_read(kafka, name, serve)
         producer.commit_transaction()
 
     def has_emptied_markers():
-        write(lesson[:1])
+        write(encoded[:1])
         return kafka.read(topic)[0].offset() > 200 and len(kafka.read(topic)) < 40
 
     for start in range(0, 400, 20):
-        write(lesson[start : start + 20])
+        write(encoded[start : start + 20])
     eventually(has_emptied_markers, "compaction")
     learner = serve(role="learner")
     snapshot = learner.until_learned(30)

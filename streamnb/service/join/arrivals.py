@@ -5,10 +5,10 @@ from itertools import repeat
 from streamnb.errors import Refused
 from streamnb.events.ids import IdDecoder, id_text
 from streamnb.events.labels import LabelMapper
-from streamnb.service.dead_letters import DeadLetters, Original, originals
+from streamnb.service.input.dead_letters import DeadLetters, Original, originals
+from streamnb.service.input.reading import EventReader
 from streamnb.service.join.rows import EVENT, LABEL, NATIVE_EVENT, Label, Row, encode_label
-from streamnb.service.reading import EventReader
-from streamnb.service.tally import Tally
+from streamnb.service.runtime.counts import Counts
 from streamnb.transport.records import Records
 
 _ROOM_FOR_THE_REST = 8192  # Of a stored label: its id, time and framing.
@@ -23,7 +23,7 @@ class Arrivals:
         self._labels = labels
         self._most_label_bytes = size_limit - _ROOM_FOR_THE_REST
 
-    def events(self, records: Records, tally: Tally) -> list[Row | None]:
+    def events(self, records: Records, counts: Counts) -> list[Row | None]:
         values, times = records.values(), records.timestamps.tolist()
         ids = self._ids.decode(values, records.keys())
         rows: list[Row | None] = list(zip(ids, times, repeat(EVENT), values))  # type: ignore[arg-type]
@@ -43,26 +43,26 @@ class Arrivals:
             try:
                 rows[row] = id_text(given), times[row], kind, values[row] or b""
             except Refused as refusal:
-                tally.count("skipped", reason=refusal.reason)
+                counts.count("skipped", reason=refusal.reason)
         for why in refusals.values():  # A scorer dead-letters these.
-            tally.count("skipped", reason=why.reason)
-        tally.count("skipped", len(nulls))
+            counts.count("skipped", reason=why.reason)
+        counts.count("skipped", len(nulls))
         return rows
 
-    def labels(self, records: Records, dead: DeadLetters, tally: Tally) -> list[Row | None]:
+    def labels(self, records: Records, dead: DeadLetters, counts: Counts) -> list[Row | None]:
         rows: list[Row | None] = []
         times = records.timestamps.tolist()
         for original, time in zip(originals(records, range(len(records))), times, strict=True):
             row = None
             if original.offset in records.unreadable:
-                dead.add(original, records.unreadable[original.offset], tally)
+                dead.add(original, records.unreadable[original.offset], counts)
             elif original.value is None:
-                tally.count("skipped")
+                counts.count("skipped")
             else:
                 try:
                     row = self._label(original, original.value, time)
                 except Refused as refusal:
-                    dead.add(original, refusal, tally)
+                    dead.add(original, refusal, counts)
             rows.append(row)
         return rows
 

@@ -10,10 +10,10 @@ import msgspec
 from msgspec import Struct, field
 
 from streamnb.errors import ModelFileError
-from streamnb.service import sealed
-from streamnb.service.intake import scan
+from streamnb.service.input.slices import scan
 from streamnb.service.join.rows import Horizon, Row
-from streamnb.service.snapshots import Position
+from streamnb.service.runtime import envelope
+from streamnb.service.versions.snapshots import Position
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster, Reader
 from streamnb.transport.records import Partition, Records
@@ -37,7 +37,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
 def encode(changes: Mapping[str, Row | None], checkpoint: Checkpoint) -> Outgoing:
     keys = [_ROW + id_.encode() for id_ in changes]
     values = [row and _encode(row[1:]) for row in changes.values()]
-    return Outgoing.of([*values, sealed.seal(checkpoint, FORMAT)], [*keys, _CHECKPOINT])
+    return Outgoing.of([*values, envelope.seal(checkpoint, FORMAT)], [*keys, _CHECKPOINT])
 
 
 def changes_in(records: Records) -> dict[str, Row | None]:
@@ -63,7 +63,7 @@ def newest(cluster: Cluster, reader: Reader, topic: str) -> Checkpoint | None:
         for records in scan(reader, {partition: start}, ends):
             found = dict(zip(records.keys(), records.values(), strict=True)).get(_CHECKPOINT, found)
         if found is not None:
-            return sealed.unseal(found, Checkpoint, FORMAT, f"the join state in topic {topic!r}")
+            return envelope.unseal(found, Checkpoint, FORMAT, f"the join state in topic {topic!r}")
         if start == first:
             return None
         window *= 8

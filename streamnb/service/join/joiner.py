@@ -11,9 +11,9 @@ from pathlib import Path
 
 from streamnb.errors import ServiceError
 from streamnb.events.labels import LabelMapper
-from streamnb.service.dead_letters import DeadLetters
-from streamnb.service.election import Elected
-from streamnb.service.intake import resume_points
+from streamnb.service.input.dead_letters import DeadLetters
+from streamnb.service.input.reading import NATIVE_HEADERS, EventReader
+from streamnb.service.input.slices import resume_points
 from streamnb.service.join import checkpoints
 from streamnb.service.join.arrivals import Arrivals
 from streamnb.service.join.checkpoints import Checkpoint
@@ -22,16 +22,16 @@ from streamnb.service.join.merge import Merge
 from streamnb.service.join.pending import Pending
 from streamnb.service.join.rebuild import Rebuilder
 from streamnb.service.join.rows import Row
-from streamnb.service.join.rules import Rules, rules_for
-from streamnb.service.metrics import Metrics
-from streamnb.service.quota import Quota
-from streamnb.service.reading import NATIVE_HEADERS, EventReader
-from streamnb.service.settings import Settings
-from streamnb.service.snapshots import Position
-from streamnb.service.tally import Tally
-from streamnb.service.topics import Watched, prepare_topics, require_state_topic
+from streamnb.service.join.windows import Windows, windows_for
+from streamnb.service.runtime.counts import Counts
+from streamnb.service.runtime.election import Elected
+from streamnb.service.runtime.metrics import Metrics
+from streamnb.service.runtime.topics import Watched, prepare_topics, require_state_topic
+from streamnb.service.runtime.transaction_size import TransactionSize
+from streamnb.service.versions.snapshots import Position
+from streamnb.settings import Settings
 from streamnb.transport.outgoing import Outgoing
-from streamnb.transport.ports import Cluster, Offsets, Seat
+from streamnb.transport.ports import Assignment, Cluster, Offsets
 
 _COMMIT_SECONDS = 0.5
 _IDLE_SECONDS = 0.1
@@ -44,7 +44,7 @@ class Joiner(Elected):
     ) -> None:
         prepare_topics(cluster, settings, "joiner")
         require_state_topic(cluster, settings.topics.join)
-        rules, labels = rules_for(cluster, settings), LabelMapper(settings.mapping)
+        rules, labels = windows_for(cluster, settings), LabelMapper(settings.mapping)
         self._disk = ExitStack()
         folder = settings.state_dir or self._disk.enter_context(
             tempfile.TemporaryDirectory(prefix="streamnb-")
@@ -89,7 +89,7 @@ class _Joining:
         settings: Settings,
         reader: EventReader,
         labels: LabelMapper,
-        rules: Rules,
+        rules: Windows,
         pending: Pending,
         metrics: Metrics,
         resources: ExitStack,
@@ -122,7 +122,7 @@ class _Joining:
         self._dead = DeadLetters(topics[names.dead], cluster.size_limit(names.dead))
         self._arrivals = Arrivals(reader, labels, cluster.size_limit(names.join))
         self._disk = Rebuilder(cluster, settings, topics, pending)
-        self._quota = Quota()
+        self._size = TransactionSize()
         self._commit_at = 0.0
         self._is_joining = False
 
@@ -143,24 +143,24 @@ class _Joining:
 
         self._work = work()
 
-    def step(self, seat: Seat) -> float:
+    def step(self, assignment: Assignment) -> float:
         self._topics.check_now_and_then()
         next(self._work)
-        if time.monotonic() >= self._commit_at or self._quota.left <= 0 or self._dead.is_full():
-            self.finish(seat)
+        if time.monotonic() >= self._commit_at or self._size.left <= 0 or self._dead.is_full():
+            self.finish(assignment)
         return 0.0
 
-    def finish(self, seat: Seat) -> None:
+    def finish(self, assignment: Assignment) -> None:
         if not self._is_joining:
             return
         matcher, offsets = self._matcher, dict(self._merge.positions)
         if (
             offsets != self.committed
             or matcher.changes
-            or matcher.tally.outcomes
+            or matcher.counts.outcomes
             or self._has_skipped
         ):
-            self._commit(offsets, seat)
+            self._commit(offsets, assignment)
         self._report()
 
     def _advance(self) -> None:
@@ -171,20 +171,20 @@ class _Joining:
             rows: list[Row | None] = []
             for records in pieces:
                 if records.partition.topic == self._settings.topics.events:
-                    rows += self._arrivals.events(records, matcher.tally)
+                    rows += self._arrivals.events(records, matcher.counts)
                 else:
-                    rows += self._arrivals.labels(records, self._dead, matcher.tally)
+                    rows += self._arrivals.labels(records, self._dead, matcher.counts)
             matcher.match([*filter(None, map(rows.__getitem__, order.tolist()))], self._merge.clock)
         if labelled := matcher.labelled:
             # To one partition, so that the learner gets them in time order.
             target = self._topics[self._settings.topics.labelled].partitions[0]
             self._writer.send(target, Outgoing.of(labelled, None, [NATIVE_HEADERS] * len(labelled)))
-            self._quota.left -= len(labelled)
+            self._size.left -= len(labelled)
             matcher.labelled = []
 
-    def _commit(self, offsets: Offsets, seat: Seat) -> None:
+    def _commit(self, offsets: Offsets, assignment: Assignment) -> None:
         matcher, outcomes = self._matcher, Counter(self._checkpoint.outcomes)
-        for (outcome, reason), count in matcher.tally.outcomes.items():
+        for (outcome, reason), count in matcher.counts.outcomes.items():
             outcomes[f"{outcome}:{reason}" if reason else outcome] += count
         self._checkpoint = Checkpoint(
             events=Position.of(self._events, offsets),
@@ -199,11 +199,11 @@ class _Joining:
         self._topics.check()
         self._dead.send(self._writer)
         self._writer.send(state, checkpoints.encode(matcher.changes, self._checkpoint))
-        with self._quota.committing():
-            written = self._writer.commit(offsets, seat)
+        with self._size.committing():
+            written = self._writer.commit(offsets, assignment)
         self._disk.commit(written[state] + 1, self._checkpoint.events)
-        self._metrics.committed("joiner", matcher.tally)
-        self.committed, matcher.changes, matcher.tally = offsets, {}, Tally()
+        self._metrics.committed("joiner", matcher.counts)
+        self.committed, matcher.changes, matcher.counts = offsets, {}, Counts()
         self._commit_at, self._has_skipped = time.monotonic() + _COMMIT_SECONDS, False
 
     def _report(self) -> None:

@@ -12,14 +12,14 @@ the row of its id.
 from collections.abc import Iterable
 
 from streamnb.errors import Refused
-from streamnb.model.values import shown
-from streamnb.service.dead_letters import DeadLetters
+from streamnb.model.input.values import shown
+from streamnb.service.admin.send import NativeEvent, encode_event
+from streamnb.service.input.dead_letters import DeadLetters
+from streamnb.service.input.reading import EventReader
 from streamnb.service.join.pending import Pending
 from streamnb.service.join.rows import JOINED, LABEL, NATIVE_EVENT, Horizon, Row, decode_label
-from streamnb.service.join.rules import Rules
-from streamnb.service.reading import EventReader
-from streamnb.service.sending import NativeEvent, encode_event
-from streamnb.service.tally import Tally
+from streamnb.service.join.windows import Windows
+from streamnb.service.runtime.counts import Counts
 
 _SWEPT_AT_ONCE = 8192
 
@@ -29,14 +29,14 @@ class Matcher:
 
     def __init__(
         self,
-        rules: Rules,
+        rules: Windows,
         pending: Pending,
         horizon: Horizon,
         reader: EventReader,
         dead: DeadLetters,
     ) -> None:
         self.horizon = horizon
-        self.tally = Tally()
+        self.counts = Counts()
         self.labelled: list[bytes] = []
         self.changes: dict[str, Row | None] = {}
         self.waiting_events, self.waiting_labels = pending.waiting()
@@ -88,7 +88,7 @@ class Matcher:
         if kind == LABEL or old_kind == LABEL:
             name = self._join(*((old, body) if kind == LABEL else (new, old_body)))
             return id_, max(time, old_time), JOINED, name.encode()
-        self.tally.count("duplicate_event")
+        self.counts.count("duplicate_event")
         if time <= old_time:
             return old
         return (id_, time, JOINED, old_body) if old_kind == JOINED else new
@@ -97,34 +97,34 @@ class Matcher:
         label = decode_label(body)
         first = old[3].decode() if old[2] == JOINED else decode_label(old[3]).name
         if label.name == first:
-            self.tally.count("repeated_label")
+            self.counts.count("repeated_label")
         else:
             message = f"event {shown(id_)} is labelled {shown(first)}, got {shown(label.name)}"
-            self._dead.add(label.original, Refused("conflicting_label", message), self.tally)
+            self._dead.add(label.original, Refused("conflicting_label", message), self.counts)
 
     def _join(self, event: Row, body: bytes) -> str:
         label = decode_label(body)
         try:
             self._emit(event, label.name, label.weight)
-            self.tally.outcomes["joined", ""] += 1
+            self.counts.outcomes["joined", ""] += 1
         except Refused as refusal:
             message = f"the event of this label is refused: {refusal}"
-            self._dead.add(label.original, Refused(refusal.reason, message), self.tally)
+            self._dead.add(label.original, Refused(refusal.reason, message), self.counts)
         return label.name
 
     def _expire(self, row: Row) -> None:
         id_, _, kind, body = row
         if kind == LABEL:
             refusal = Refused("unmatched_label", f"no event {shown(id_)} came within the window")
-            self._dead.add(decode_label(body).original, refusal, self.tally)
+            self._dead.add(decode_label(body).original, refusal, self.counts)
         elif kind != JOINED and self._rules.default_label is None:
-            self.tally.outcomes["expired", ""] += 1
+            self.counts.outcomes["expired", ""] += 1
         elif kind != JOINED:
             try:
                 self._emit(row, self._rules.default_label or "", None)
-                self.tally.outcomes["defaulted", ""] += 1
+                self.counts.outcomes["defaulted", ""] += 1
             except Refused as refusal:
-                self.tally.count("skipped", reason=refusal.reason)
+                self.counts.count("skipped", reason=refusal.reason)
 
     def _emit(self, row: Row, label: str, weight: float | None) -> None:
         id_, _, kind, value = row

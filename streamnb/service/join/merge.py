@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamnb._jit import Ints
-from streamnb.service.intake import lag_behind
+from streamnb.service.input.slices import lag_behind
 from streamnb.transport.ports import Cluster, Offsets, Reader
 from streamnb.transport.records import Partition, Records
 

@@ -7,14 +7,14 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from streamnb.service.intake import lag_behind, scan
+from streamnb.service.input.slices import lag_behind, scan
 from streamnb.service.join.arrivals import Arrivals
 from streamnb.service.join.checkpoints import Checkpoint, changes_in
 from streamnb.service.join.pending import Pending
-from streamnb.service.settings import Settings
-from streamnb.service.snapshots import Position
-from streamnb.service.tally import Tally
-from streamnb.service.topics import Watched
+from streamnb.service.runtime.counts import Counts
+from streamnb.service.runtime.topics import Watched
+from streamnb.service.versions.snapshots import Position
+from streamnb.settings import Settings
 from streamnb.transport.ports import Cluster, Offsets, Reader
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Rebuilder:
         first = cluster.offsets_at(partitions, goal.horizon[0])
         done = {each: min(max(first[each], had.get(each, 0)), read[each]) for each in read}
         for records in scan(reader, dict(done), read):
-            pending.put_if_later(filter(None, arrivals.events(records, Tally())))
+            pending.put_if_later(filter(None, arrivals.events(records, Counts())))
             done[records.partition] = min(records.next_offset, read[records.partition])
             self.commit(ends[partition], Position(self._events.id, tuple(done.values())))
             yield lag_behind(read, done)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from streamnb.service.dead_letters import Original
+from streamnb.service.input.dead_letters import Original
 
 # A row's kind says what its body is.
 EVENT = 0  # An event without a label so far: its value as it came.

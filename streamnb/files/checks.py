@@ -1,0 +1,120 @@
+"""The rules for names and values that every format's chunks pass through."""
+
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from streamnb.errors import Refused
+from streamnb.events.mapping import FieldMap
+from streamnb.files.cells import Cells
+from streamnb.files.chunk import Chunk, Origin
+from streamnb.files.labels import Labels
+from streamnb.files.names import find, folded, listed
+from streamnb.files.options import FileOptions
+from streamnb.model.input import values
+from streamnb.model.input.columns import Column, Columns
+from streamnb.model.input.encoding import factorize
+
+
+class Rules:
+    """For one pass over one file, since earlier chunks decide how later ones are read."""
+
+    def __init__(
+        self,
+        options: FileOptions,
+        mapping: FieldMap,
+        families: Mapping[str, str],
+        *,
+        labelled: bool,
+        only_known: bool,
+    ) -> None:
+        self.events = 0
+        self.delimiter: str | None = None  # Of a CSV file, whose values have no types.
+        self._labelled = labelled
+        self._only_known = only_known
+        self._families = families
+        self._labels = Labels(mapping)
+        self._cells = Cells(options.decimal, families)
+        self._ignored = (*options.ignore, *mapping.ignore)
+        # The names that the user or the model gave, until a column turns up for each.
+        no_features = {folded(mapping.id), folded(options.label or mapping.label)}
+        self._unmet = [name for name in options.ignore if folded(name) not in no_features]
+        self._unmet += families
+
+    def apply(self, chunk: Chunk) -> Chunk:
+        columns = self._named(chunk.features.columns)
+        if self.delimiter not in (None, ","):
+            self._cells.settle_decimal(columns)
+        if self._labelled and not columns and not self.events:
+            raise chunk.origin.error(None, "no column is left to learn from")
+        features = {name: self._feature(name, cells, chunk) for name, cells in columns.items()}
+        labels = _each(self._label, chunk.labels, chunk) if self._labelled else ()
+        weights = None
+        if self._labelled and chunk.weights is not None:
+            weights = _each(self._weight, chunk.weights, chunk)
+        ids = [_id(cell, number) for number, cell in enumerate(chunk.ids, self.events + 1)]
+        self.events += len(chunk)
+        converted = Columns(features, len(chunk))
+        return Chunk(chunk.origin, chunk.lines, converted, ids, labels, weights, chunk.fields)
+
+    def finish(self, origin: Origin) -> None:
+        if self._labelled and not self.events:
+            raise origin.error(None, "there are no events in it")
+        if self._unmet and self.events:
+            origin.warn(None, f"there is no column for {listed(self._unmet)}")
+        for doubt in self._labels.doubts():
+            origin.warn(None, doubt)
+
+    def _named(self, columns: Mapping[str, Column]) -> dict[str, Column]:
+        """The columns to keep, under the names that the model knows them by."""
+        self._unmet = [name for name in self._unmet if find(name, columns) is None]
+        ignored = {find(name, columns) for name in self._ignored}
+        known = {find(name, columns): name for name in self._families if name not in columns}
+        known |= {name: name for name in self._families}
+        return {
+            known.get(name, name): cells
+            for name, cells in columns.items()
+            if name not in ignored and (name in known or not self._only_known)
+        }
+
+    def _label(self, cell: object) -> object:
+        number = self._cells.with_point(cell) if self._cells.decimal == "," else None
+        if values.is_numeric(number):
+            return self._labels.read(cell, number)
+        return self._labels.read(cell, _respelled(str(cell)) if self.delimiter else cell)
+
+    def _feature(self, name: str, cells: Column, chunk: Chunk) -> Column:
+        column = self._cells.convert(name, cells, chunk.lines, chunk.origin)
+        if self.delimiter and not isinstance(column, np.ndarray):
+            spellings = {cell: _respelled(str(cell)) for cell in set(column)}
+            return [spellings[cell] for cell in column]
+        return column
+
+    def _weight(self, cell: object) -> object:
+        spelled = self._cells.with_point(cell)
+        return values.weight(None if values.is_missing(spelled) else spelled)
+
+
+def _each(rule: Callable[[object], object], cells: Sequence[object], chunk: Chunk) -> list[object]:
+    distinct, places = factorize(cells)
+    results = []
+    for place, cell in enumerate(distinct):
+        try:
+            results.append(rule(cell))
+        except Refused as refusal:
+            raise chunk.origin.error(chunk.lines[places.tolist().index(place)], refusal) from None
+    return [results[place] for place in places.tolist()]
+
+
+def _respelled(cell: str) -> str:
+    """As a JSON event would have it: spreadsheets write TRUE, and macOS may split off accents."""
+    lower = cell.strip().lower()
+    return lower if lower in ("true", "false") else unicodedata.normalize("NFC", cell)
+
+
+def _id(cell: object, number: int) -> object:
+    """An event without an id is known by its number in the file."""
+    if isinstance(cell, str):
+        return cell.strip() or number
+    return number if cell is None or cell != cell else cell

@@ -1,0 +1,84 @@
+"""Consecutive events of one file, with where each came from."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from streamnb.errors import InputError, Refused
+from streamnb.model.input.columns import Columns
+from streamnb.terminal import printable
+
+_T = TypeVar("_T")
+_MOST_ROWS, _MOST_CELLS = 8192, 2**18
+log = logging.getLogger(__name__)
+
+
+def rows_per_chunk(width: int) -> int:
+    return min(_MOST_ROWS, max(_MOST_CELLS // max(width, 1), 1))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Names a place in a file for messages. Parquet has rows where the others have lines."""
+
+    name: str
+    unit: str = "line"
+
+    def error(self, line: int | None, cause: object) -> InputError:
+        return InputError(f"{self._at(line)}: {cause}")
+
+    def warn(self, line: int | None, doubt: str) -> None:
+        log.warning("%s: %s", printable(self._at(line)), doubt)
+
+    def _at(self, line: int | None) -> str:
+        return self.name if line is None else f"{self.name}, {self.unit} {line}"
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """`labels` is empty unless the file is read as labelled; None means the file has none."""
+
+    origin: Origin
+    lines: Sequence[int]
+    features: Columns
+    ids: Sequence[object]
+    labels: Sequence[object]
+    weights: Sequence[object] | None
+    fields: Sequence[dict[str, object] | None] | None
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __getitem__(self, rows: slice) -> "Chunk":
+        return Chunk(
+            self.origin,
+            self.lines[rows],
+            self.features[rows],
+            self.ids[rows],
+            self.labels[rows],
+            _sliced(self.weights, rows),
+            _sliced(self.fields, rows),
+        )
+
+    def rows(self) -> list[dict[str, object]]:
+        """Each event's features for JSON. They teach a model exactly what `features` does."""
+        rows: list[dict[str, object]] = [{} for _ in self.lines]
+        for name, column in self.features.columns.items():
+            cells = column.tolist() if isinstance(column, np.ndarray) else column
+            for row, cell in zip(rows, cells, strict=True):
+                if cell is not None and cell == cell and cell != "":
+                    row[name] = cell
+        return rows
+
+    def raise_first(self, refusals: Mapping[int, Refused]) -> None:
+        """Stop at the first row that the model refused, if it refused any."""
+        if refusals:
+            row = min(refusals)
+            raise self.origin.error(self.lines[row], refusals[row])
+
+
+def _sliced(column: Sequence[_T] | None, rows: slice) -> Sequence[_T] | None:
+    return None if column is None else column[rows]

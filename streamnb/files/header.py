@@ -1,0 +1,102 @@
+"""Which row names the columns, and whether the rows below it fit."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice, product
+
+from streamnb.files.chunk import Origin
+from streamnb.files.delimited import Row
+from streamnb.files.names import folded, listed
+from streamnb.files.options import FileOptions
+from streamnb.model.input import values
+
+_MOST_TITLE_ROWS = 30
+_TOTALS = ("total", "totals", "grand total", "sum")
+
+
+def delimiter_around(expected: Collection[str], lines: Iterable[str]) -> str | None:
+    """What sets off the `expected` names, if any is there.
+
+    Values alone can mislead: a row of `1,5;2,5` has more commas than semicolons.
+    """
+    wanted = _wanted(expected)
+    hits = dict.fromkeys(",;\t|", 0)
+    for line, mark in product(islice(lines, _MOST_TITLE_ROWS), hits):
+        if mark in line:
+            hits[mark] += sum(folded(cell).strip('"\ufeff') in wanted for cell in line.split(mark))
+    return max(hits, key=hits.__getitem__) if any(hits.values()) else None
+
+
+def split_header(
+    rows: Iterator[Row], origin: Origin, options: FileOptions, expected: Collection[str]
+) -> tuple[list[str], Iterator[Row]]:
+    """The columns' names, "" for one that has none, and the rows of events.
+
+    The header is the first row that has the most of the `expected` names.
+    """
+    top = list(islice(rows, _MOST_TITLE_ROWS))
+    if not top:
+        return [], iter(())
+    if not options.header:
+        names = [f"x{number}" for number in range(len(top[0].cells))]
+        return names, _fitted(chain(top, rows), names, origin)
+
+    place = _header_place(top if options.skip is None else top[:1], origin, expected)
+    for row in top[:place]:
+        origin.warn(row.line, "not read, as it is above the header")
+    line, names = top[place].line, [cell.strip() for cell in top[place].cells]
+    for name in filter(None, names):
+        if names.count(name) > 1:
+            raise origin.error(line, f"two columns are called {values.shown(name)}; rename one")
+    if not names[0]:
+        origin.warn(line, "the first column has no name, and is not read")
+    return names, _fitted(chain(top[place + 1 :], rows), names, origin)
+
+
+def _wanted(expected: Collection[str]) -> set[str]:
+    """A name that is a number could as well be a value, so it marks nothing."""
+    return {folded(name) for name in expected if values.number(name) is None}
+
+
+def _header_place(top: Sequence[Row], origin: Origin, expected: Collection[str]) -> int:
+    wanted = _wanted(expected)
+    hits = [len(wanted.intersection(map(folded, row.cells))) for row in top]
+    filled = [sum(1 for cell in row.cells if cell.strip()) for row in top]
+    if max(hits):
+        best = [place for place, count in enumerate(hits) if count == max(hits)]
+        return max(best, key=filled.__getitem__)
+    place = next(place for place, count in enumerate(filled) if 2 * count > max(filled))
+    names = [cell.strip() for cell in top[place].cells]
+    numbers = [name for name in names if values.number(name) is not None]
+    is_numbered = numbers == [str(number) for number in range(max(len(numbers), 2))]
+    if numbers and not is_numbered and not set(numbers) <= set(expected):
+        raise origin.error(
+            top[place].line,
+            f"this row holds values, not the columns' names: {listed(names)}; "
+            "give --no-header, or --delimiter or --skip if the table is misread",
+        )
+    return place
+
+
+def _fitted(rows: Iterable[Row], names: list[str], origin: Origin) -> Iterator[Row]:
+    width = max(place for place, name in enumerate(names, 1) if name)
+    unnamed = [place for place in range(1, width) if not names[place]]
+    has_words = any(name and values.number(name) is None for name in names)
+    row = None
+    for row in rows:
+        line, cells = row
+        if len(cells) < width or "".join(cells[width:]).strip():
+            raise origin.error(
+                line,
+                f"the table has {width} columns but this row has {len(cells)}: {listed(cells)}; "
+                "mend or remove the row, or give --delimiter or --skip if the table is misread",
+            )
+        for place in unnamed:
+            if cells[place].strip():
+                raise origin.error(line, f"column {place + 1} has a value but no name; name it")
+        may_repeat = has_words and cells[width - 1].strip() == names[width - 1]
+        if may_repeat and names[:width] == [cell.strip("\ufeff ") for cell in cells[:width]]:
+            origin.warn(line, "not read, as it repeats the header")
+        else:
+            yield row
+    if row and folded(row.cells[0]).rstrip(":") in _TOTALS:
+        origin.warn(row.line, "read as an event, though it looks like a row of totals")

@@ -1,0 +1,68 @@
+"""Smoothed frequencies of categories, read from the reservoir's counts.
+
+Laplace's rule would give an unseen value a higher frequency in a small class than in a large one,
+so that an id column would vote for the rare class on every event. Here a thin class leans on the
+value's pooled frequency, and all classes share one floor: a value seen once says little, and a
+value never seen says nothing.
+"""
+
+import math
+
+from streamnb._jit import Flags, Floats, Ints, Records, helper, loop
+from streamnb.model.densities.reservoir import Sample
+
+# Both in events, at smoothing 1.
+LEAN = 1.0
+FLOOR = 2.0
+
+
+@helper
+def _count(sample: Sample, number: int, code: float) -> float:
+    low, high = sample.starts[number], sample.starts[number + 1]
+    while low < high:
+        middle = (low + high) >> 1
+        if sample.values[middle] == code:
+            return float(sample.weights[middle])
+        if sample.values[middle] < code:
+            low = middle + 1
+        else:
+            high = middle
+    return 0.0
+
+
+@loop
+def log_density(
+    sample: Sample,
+    normals: Records,
+    grains: Floats,
+    index: Ints,
+    wanted: Flags,
+    features: Ints,
+    values: Floats,
+    settings: tuple[float, float],
+    out: Floats,
+) -> None:
+    """Log frequencies, up to a constant. `grains` is the least weight each cell can resolve.
+
+    `settings` holds the smoothing, and how many events to leave out of each class's count.
+    """
+    smoothing, left_out = settings
+    for point in range(len(values)):
+        if not wanted[features[point]]:
+            continue
+        row = index[features[point]]
+        matches = total = grain = 0.0
+        for label, number in enumerate(row):
+            if number >= 0:
+                out[point, label] = _count(sample, number, values[point])
+                matches += out[point, label]
+                total += normals[number].count
+                grain = max(grain, grains[number])
+        for label, number in enumerate(row):
+            if number >= 0:
+                normal = normals[number]
+                removed = min(left_out * grains[number], out[point, label])
+                lean = smoothing * LEAN * normal.count / normal.events
+                own = out[point, label] - removed + lean * (matches - removed) / total
+                floor = smoothing * FLOOR * grain / total
+                out[point, label] = math.log(own / (normal.count + lean) + floor)

@@ -1,0 +1,172 @@
+"""Kernel density estimates over a cell's sorted support points.
+
+Only the points within a kernel's reach of the query are visited. The Gaussian kernel's reach is
+measured from the nearest point, so its log density stays exact far from all data.
+"""
+
+import math
+
+import numpy as np
+
+from streamnb._jit import Flags, Floats, Ints, Records, helper, loop, vectorised
+from streamnb.model.densities.reservoir import Sample
+
+GAUSSIAN, EPANECHNIKOV, BOX = range(3)
+KERNELS = {"gaussian": GAUSSIAN, "epanechnikov": EPANECHNIKOV, "box": BOX}
+SILVERMAN, SCOTT = -1.0, -2.0
+RULES = {"silverman": SILVERMAN, "scott": SCOTT}
+# Bandwidths that smooth as much as the Gaussian's 1 (Marron and Nolan, 1988).
+EQUIVALENT = (1.0, (30.0 * math.sqrt(math.pi)) ** 0.2, (9.0 * math.sqrt(math.pi)) ** 0.2)
+# A point this close to the edge is on it, whatever rounding made of the distance.
+EDGE = 1e-9
+# Terms below exp(-REACH) of the nearest point's are left out.
+REACH = 36.0
+
+
+@helper
+def _quantile(values: Floats, weights: Floats, share: float, total: float, events: float) -> float:
+    """The mean over one event's worth of weight, which for equal weights interpolates linearly."""
+    width = total / events
+    start = share * (total - width)
+    result = passed = 0.0
+    origin = values[len(values) // 2]
+    for i in range(len(values)):
+        overlap = min(passed + weights[i], start + width) - max(passed, start)
+        if overlap > 1e-9 * width:
+            result += (values[i] - origin) * (overlap / width)
+        passed += weights[i]
+        if passed > start + width:
+            break
+    return result
+
+
+@helper
+def _resolution(sample: Sample, row: Ints) -> float:
+    """The smallest step between two values of one class: 1 for a column of whole numbers."""
+    step = math.inf
+    for number in row:
+        if number >= 0:
+            for i in range(sample.starts[number] + 1, sample.starts[number + 1]):
+                step = min(step, sample.values[i] - sample.values[i - 1])
+    return step if step < math.inf else 0.0
+
+
+@loop
+def fit(
+    sample: Sample,
+    index: Ints,
+    wanted: Flags,
+    normals: Records,
+    settings: tuple[int, float, float, float],
+    bandwidths: Floats,
+) -> None:
+    """Fill `bandwidths` by cell, and scale each cell's weights in `sample` to sum to 1."""
+    shape, rule, most, smoothing = settings
+    for feature in range(len(index)):
+        if not wanted[feature]:
+            continue
+        floor = 0.5 * min(smoothing, 1.0) * _resolution(sample, index[feature])
+        for number in index[feature]:
+            if number < 0:
+                continue
+            values = sample.values[sample.starts[number] : sample.starts[number + 1]]
+            weights = sample.weights[sample.starts[number] : sample.starts[number + 1]]
+            total = 0.0
+            for weight in weights:
+                total += weight
+            for i in range(len(weights)):
+                weights[i] /= total
+            events = min(max(normals[number].events, 1.0), most)
+            spread = math.sqrt(normals[number].variance)
+            if rule == SILVERMAN:
+                quartiles = _quantile(values, weights, 0.75, 1.0, events)
+                quartiles -= _quantile(values, weights, 0.25, 1.0, events)
+                if quartiles > 1e-6 * spread:
+                    spread = min(spread, quartiles / 1.34)
+            width = (0.9 if rule == SILVERMAN else 1.06) * spread * events**-0.2
+            bandwidths[number] = rule if rule > 0.0 else EQUIVALENT[shape] * max(width, floor)
+
+
+@helper
+def _below(values: Floats, value: float) -> int:
+    """How many of the sorted `values`, at least one, are below `value`."""
+    place, span = 0, len(values)
+    while span > 1:
+        half = span >> 1
+        place += half * (values[np.uint64(place + half - 1)] < value)
+        span -= half
+    return place + int(values[place] < value)
+
+
+@vectorised
+def _bells(values: Floats, weights: Floats, value: float, scale: float, offset: float) -> float:
+    """Σ weight · exp(offset - u²/2), for exponents from -REACH to 0."""
+    total = 0.0
+    for i in range(len(values)):
+        u = (values[i] - value) * scale
+        # The library's exp cannot be vectorised: take a series for exp(t / 256), and square it.
+        t = (offset - 0.5 * u * u) * (1.0 / 256.0)
+        e = 1 / 24 + t * (1 / 120 + t * (1 / 720 + t * (1 / 5040)))
+        e = 1.0 + t * (1.0 + t * (1 / 2 + t * (1 / 6 + t * e)))
+        for _ in range(8):
+            e *= e
+        total += weights[i] * e
+    return total
+
+
+@vectorised
+def _arches(values: Floats, weights: Floats, value: float, scale: float, bend: float) -> float:
+    """Σ weight · (1 - bend · u²)."""
+    total = 0.0
+    for i in range(len(values)):
+        u = (values[i] - value) * scale
+        total += weights[i] * (1.0 - bend * u * u)
+    return total
+
+
+@helper
+def _log_sum(values: Floats, weights: Floats, value: float, width: float, shape: int) -> float:
+    if shape == GAUSSIAN:
+        place = _below(values, value)
+        nearest = min(
+            abs(value - values[max(place - 1, 0)]), abs(values[min(place, len(values) - 1)] - value)
+        )
+        offset = 0.5 * (nearest / width) ** 2
+        if offset > 1e12:  # Rounding would swamp the other terms.
+            return -float(offset)
+        reach = width * math.sqrt(2.0 * (offset + REACH))
+    else:
+        offset, reach = 0.0, width * (1.0 + EDGE if shape == BOX else 1.0 - EDGE)
+    first, last = _below(values, value - reach), _below(values, value + reach)
+    while last < len(values) and values[last] <= value + reach:
+        last += 1
+    values, weights = values[first:last], weights[first:last]
+    if shape == GAUSSIAN:
+        total = _bells(values, weights, value, 1.0 / width, offset) / math.sqrt(2.0 * math.pi)
+    elif shape == EPANECHNIKOV:
+        total = 0.75 * _arches(values, weights, value, 1.0 / width, 1.0)
+    else:
+        total = 0.5 * _arches(values, weights, value, 1.0 / width, 0.0)
+    return math.log(total / width) - offset if 0.0 < total < math.inf else -math.inf
+
+
+@loop
+def log_density(
+    sample: Sample,
+    bandwidths: Floats,
+    shape: int,
+    index: Ints,
+    wanted: Flags,
+    features: Ints,
+    values: Floats,
+    out: Floats,
+) -> None:
+    for point in range(len(values)):
+        if wanted[features[point]]:
+            for label, number in enumerate(index[features[point]]):
+                if number >= 0:
+                    first, last = sample.starts[number], sample.starts[number + 1]
+                    support, weights = sample.values[first:last], sample.weights[first:last]
+                    out[point, label] = _log_sum(
+                        support, weights, values[point], bandwidths[number], shape
+                    )

@@ -1,0 +1,182 @@
+"""A mixture of normals per cell, by incremental EM (Neal and Hinton, 1998).
+
+EM alone never recovers from a poor start, and never finds a mode that arrives late. So a value
+that no component explains starts one of its own, as does every value while the cell is young, and
+the pair whose merging loses least (Runnalls, 2007) makes room. A cell has SPARE more components
+than it may use, so that a stray value never forces two real modes together.
+"""
+
+import math
+
+import numpy as np
+
+from streamnb._jit import Flags, Floats, Ints, Records, helper, loop
+from streamnb.model.densities.sparse_rows import SparseRows
+
+SPARE = 2
+# Thresholds sit off round numbers and ties have a margin, so that on whole-numbered data
+# rounding, and hence the feature's unit, decides nothing.
+YOUNG = 48.001
+UNEXPLAINED = 12.001
+MARGIN = 1e-6
+# No component is narrower than this share of the pooled variance, so that classes with a spike
+# at the same value are compared by its weight and not by its width.
+SPIKE = 1e-4
+RELATIVE_FLOOR = 1e-9
+TINY = 1e-290
+
+COMPONENT = np.dtype([(name, "<f8") for name in ("count", "mean", "m2")])
+BELL = np.dtype([(name, "<f8") for name in ("log_height", "mean", "deviation")])
+
+
+@helper
+def _typical_variance(parts: Records) -> tuple[float, float]:
+    """The total weight, and the variance within components apart from the widest."""
+    count = m2 = widest = 0.0
+    for part in parts:
+        count += part.count
+        m2 += min(part.m2, widest)
+        widest = max(part.m2, widest)
+    return count, (m2 / count if m2 > 0.0 else 0.0)
+
+
+@helper
+def _merge_closest(parts: Records) -> int:
+    """Merge two of at least two components; returns the place that is then free."""
+    blur = _typical_variance(parts)[1]
+    if blur == 0.0:
+        blur = math.inf
+        for i in range(len(parts)):
+            for j in range(i):
+                if parts[i].count > 0.0 and parts[j].count > 0.0:
+                    blur = min(blur, (parts[i].mean - parts[j].mean) ** 2)
+    blur = max(0.1 * blur, TINY)
+    least, keep, drop = math.inf, 0, 0
+    for i in range(len(parts)):
+        for j in range(i):
+            a, b = parts[j], parts[i]
+            if a.count > 0.0 and b.count > 0.0:
+                count = a.count + b.count
+                between = a.count * (b.count / count) * (a.mean - b.mean) ** 2
+                merged = (a.m2 + b.m2 + between) / count + blur
+                loss = a.count * math.log(merged / (a.m2 / a.count + blur))
+                loss += b.count * math.log(merged / (b.m2 / b.count + blur))
+                if drop == 0 or loss < least * (1.0 - MARGIN):
+                    least, keep, drop = loss, j, i
+    a, b = parts[keep], parts[drop]
+    step = (b.mean - a.mean) * (b.count / (a.count + b.count))
+    a.m2 += b.m2 + a.count * (b.mean - a.mean) * step
+    a.mean += step
+    a.count += b.count
+    b.count = b.mean = b.m2 = 0.0
+    return drop
+
+
+@helper
+def _absorb(parts: Records, value: float, weight: float, shares: Floats) -> bool:
+    """One E step and M step, unless the cell is young or no component explains `value`."""
+    count, typical = _typical_variance(parts)
+    if count < YOUNG * weight or typical < TINY:
+        return False
+    nearest, total = math.inf, 0.0
+    for k in range(len(parts)):
+        part = parts[k]
+        precision = (part.count + weight) / (part.m2 + weight * typical)
+        z2 = (value - part.mean) ** 2 * precision
+        shares[k] = 0.0
+        if part.count > 0.0 and z2 < 3.0 * UNEXPLAINED:
+            nearest = min(nearest, z2)
+            shares[k] = part.count * math.sqrt(precision) * math.exp(-0.5 * z2)
+            total += shares[k]
+    if nearest > UNEXPLAINED or not 0.0 < total < math.inf:
+        return False
+    for k in range(len(parts)):
+        if shares[k] > 0.0:
+            part, share = parts[k], weight * (shares[k] / total)
+            delta = value - part.mean
+            step = delta * (share / (part.count + share))
+            part.m2 += part.count * delta * step
+            part.mean += step
+            part.count += share
+    return True
+
+
+@helper
+def _start_component(parts: Records, value: float, weight: float) -> None:
+    free = -1
+    for k in range(len(parts)):
+        if parts[k].count == 0.0:
+            free = k
+        elif parts[k].mean == value and parts[k].m2 == 0.0:
+            parts[k].count += weight
+            return
+    part = parts[free if free >= 0 else _merge_closest(parts)]
+    part.count, part.mean, part.m2 = weight, value, 0.0
+
+
+@loop
+def update(cells: Records, batch: SparseRows, wanted: Flags, fades: Floats, shares: Floats) -> None:
+    """Learn `batch`. `fades` is empty without forgetting; `shares` is room for one E step."""
+    for row in range(len(batch.classes)):
+        for entry in range(batch.starts[row], batch.starts[row + 1]):
+            if wanted[batch.features[entry]]:
+                parts = cells[batch.cells[entry]]
+                if len(fades):
+                    for part in parts:
+                        part.count *= fades[entry]
+                        part.m2 *= fades[entry]
+                        if part.count < 1e-100:
+                            part.count = part.mean = part.m2 = 0.0
+                if not _absorb(parts, batch.values[entry], batch.weights[row], shares):
+                    _start_component(parts, batch.values[entry], batch.weights[row])
+
+
+@loop
+def fit(cells: Records, numbers: Ints, normals: Records, smoothing: float, bells: Records) -> None:
+    """Fill `bells` for the cells `numbers`. The spare components of `cells` are merged away."""
+    for number in numbers:
+        parts, normal = cells[number], normals[number]
+        used = 0
+        for part in parts:
+            used += part.count > 0.0
+        for _ in range(used - bells.shape[1]):
+            _merge_closest(parts)
+        count, typical = _typical_variance(parts)
+        # What a component of one value assumes: about a KDE's bandwidth, or its fellows' width.
+        assumed = normal.variance * max(normal.events, 1.0) ** -0.4
+        if typical > 0.0:
+            assumed = min(assumed, typical)
+        floor = max(smoothing * SPIKE * normal.pooled, TINY)
+        place = 0
+        for part in parts:
+            if part.count > 0.0:
+                lean = 1.0 / (1.0 + normal.events * part.count / count) if used > 1 else 0.0
+                variance = part.m2 / part.count
+                variance += lean * max(assumed - variance, 0.0)
+                if used == 1 or bells.shape[1] == 1:
+                    variance = normal.variance
+                variance = max(variance, floor)
+                bell = bells[number, place]
+                bell.mean, bell.deviation = part.mean, math.sqrt(variance)
+                bell.log_height = math.log(part.count / count / math.sqrt(2 * math.pi * variance))
+                place += 1
+
+
+@loop
+def log_density(
+    bells: Records, index: Ints, wanted: Flags, features: Ints, values: Floats, out: Floats
+) -> None:
+    for point in range(len(values)):
+        if wanted[features[point]]:
+            for label, number in enumerate(index[features[point]]):
+                if number >= 0:
+                    top, total = -math.inf, 0.0
+                    for bell in bells[number]:
+                        if bell.deviation > 0.0:
+                            z = (values[point] - bell.mean) / bell.deviation
+                            term = bell.log_height - 0.5 * z * z
+                            if term > top:
+                                top, total = term, 1.0 + total * math.exp(top - term)
+                            elif term > top - 40.0:
+                                total += math.exp(term - top)
+                    out[point, label] = top + math.log(total)

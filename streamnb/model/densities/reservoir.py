@@ -1,0 +1,211 @@
+"""A bounded, weighted sample of each cell's values: a KDE's support, or a feature's categories.
+
+Equal values share one point and add their weights, so a cell with few distinct values is counted
+exactly. A full cell drops one point per new value by VarOpt sampling (Cohen, Duffield, Kaplan, Lund
+and Thorup, 2009): points above a threshold stay with their own weight, and the "light" rest
+survive in proportion to theirs and then weigh the threshold. Every total stays unbiased. Equal
+weights give a uniform reservoir, and fading weights a time-biased one.
+
+Each cell's points lie in order of value in a block of one shared pool. Blocks double as they fill.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from streamnb._jit import Floats, Ints, Record, Records, helper, loop, vectorised
+from streamnb.model.densities.sparse_rows import SparseRows
+
+FIRST_CAPACITY = 2
+
+BLOCK = np.dtype(
+    [(name, "<i8") for name in ("start", "capacity", "size", "light")]
+    # A point weighs scale * max(its stored weight, threshold). No heavy one is below `lightest`.
+    + [(name, "<f8") for name in ("threshold", "lightest", "scale")]
+)
+
+
+class Pool(NamedTuple):
+    values: Floats
+    weights: Floats
+    # The end of the last block, and how many more points may be granted.
+    marks: Ints
+
+
+class Sample(NamedTuple):
+    """A packed copy: cell n has the points from `starts[n]` up to `starts[n + 1]`."""
+
+    starts: Ints
+    values: Floats
+    weights: Floats
+
+
+def sample(blocks: Records, pool: Pool, *, stored: bool = False) -> Sample:
+    """Every cell's points, with their true weights or else as `stored`."""
+    starts = np.zeros(len(blocks) + 1, np.int64)
+    np.cumsum(blocks["size"], out=starts[1:])
+    out = Sample(starts, np.empty(starts[-1]), np.empty(starts[-1]))
+    _gather(blocks, pool, stored, out)
+    return out
+
+
+@loop
+def _gather(blocks: Records, pool: Pool, stored: bool, out: Sample) -> None:
+    for number in range(len(blocks)):
+        block = blocks[number]
+        least, scale = (0.0, 1.0) if stored else (block["threshold"], block["scale"])
+        for i in range(block["size"]):
+            out.values[out.starts[number] + i] = pool.values[block["start"] + i]
+            out.weights[out.starts[number] + i] = scale * max(
+                pool.weights[block["start"] + i], least
+            )
+
+
+@vectorised
+def _at_most(weights: Floats, least: float, limit: float) -> tuple[float, float]:
+    """The number and total of the points that weigh at most `limit`."""
+    count = total = 0.0
+    for i in range(len(weights)):
+        weight = weights[i] if weights[i] > least else least
+        count += 1.0 if weight <= limit else 0.0
+        total += weight if weight <= limit else 0.0
+    return count, total
+
+
+@helper
+def _next_threshold(block: Record, weights: Floats, weight: float) -> float:
+    """The threshold at which the chances of being dropped, a newcomer's included, sum to 1."""
+    # Any two or more points give an upper bound, and each pass tightens it.
+    threshold = math.inf
+    if block.light > 1:
+        threshold = block.threshold * block.light / (block.light - 1)
+    while True:
+        count, total = _at_most(weights, block.threshold, threshold)
+        if weight <= threshold:
+            count, total = count + 1.0, total + weight
+        if count < 2.0 or not total / (count - 1.0) < threshold:
+            return threshold
+        threshold = total / (count - 1.0)
+
+
+@helper
+def _evict(block: Record, weights: Floats, weight: float, draw: float) -> int:
+    """Raise the threshold and choose the point that makes way; -1 if it is the newcomer."""
+    if block.light > 0:
+        threshold = block.threshold + weight / block.light
+        if weight <= threshold < block.lightest:  # The usual case: no point changes sides.
+            if draw * threshold >= weight:
+                block.threshold = threshold
+                return -1
+            if block.light == len(weights):
+                block.threshold = threshold
+                return min(int(draw * threshold / weight * block.light), len(weights) - 1)
+    threshold = _next_threshold(block, weights, weight)
+    stays = draw * threshold < weight
+    victim, light, lightest = -1, 0, 1e300
+    for i in range(len(weights)):
+        if weights[i] > threshold:
+            lightest = min(lightest, weights[i])
+            continue
+        light += 1
+        if stays and draw >= 0.0:
+            victim = i
+            draw -= 1.0 - max(weights[i], block.threshold) / threshold
+    if victim >= 0 and weight > threshold:
+        light, lightest = light - 1, min(lightest, weight)
+    block.threshold, block.light, block.lightest = threshold, light, lightest
+    return victim
+
+
+@helper
+def _fade(block: Record, weights: Floats, factor: float) -> None:
+    block.scale *= factor
+    if block.scale < 1e-30:
+        for i in range(len(weights)):
+            weights[i] = max(weights[i] * block.scale, 1e-200)
+        block.threshold = max(block.threshold * block.scale, 1e-200) if block.threshold else 0.0
+        block.lightest, block.scale = 0.0, 1.0
+
+
+@helper
+def _add(block: Record, pool: Pool, value: float, weight: float, draw: float) -> None:
+    values = pool.values[block.start : block.start + block.capacity]
+    weights = pool.weights[block.start : block.start + block.capacity]
+    size = block["size"]
+    place, span = 0, size
+    while span > 1:
+        half = span >> 1
+        place += half * (values[np.uint64(place + half - 1)] < value)
+        span -= half
+    if size > 0 and values[place] < value:
+        place += 1
+    if place < size and values[place] == value:
+        if weights[place] <= block.threshold < block.threshold + weight:
+            block.light = max(block.light - 1, 0)
+        weights[place] = max(weights[place], block.threshold) + weight
+        block.lightest = min(block.lightest, weights[place])
+        return
+    if size < block.capacity:
+        gap = size
+        block["size"] += 1
+    else:
+        gap = _evict(block, weights, weight, draw)
+        if gap < 0:
+            return
+    if gap < place:
+        place -= 1
+    for i in range(np.uint64(gap), np.uint64(place)):
+        values[i], weights[i] = values[i + np.uint64(1)], weights[i + np.uint64(1)]
+    for i in range(gap, place, -1):
+        values[i], weights[i] = values[i - 1], weights[i - 1]
+    values[place], weights[place] = value, weight
+
+
+@helper
+def _make_room(block: Record, pool: Pool, limit: int) -> bool:
+    """Move a full block to a larger one if it may grow. False if the pool must grow first."""
+    capacity = min(max(2 * block.capacity, FIRST_CAPACITY), limit)
+    extra = capacity - block.capacity
+    if block.capacity > 0 and (extra <= 0 or extra > pool.marks[1] or block.threshold > 0.0):
+        return True
+    start = pool.marks[0]
+    if start + capacity > len(pool.values):
+        return False
+    for i in range(block["size"]):
+        pool.values[start + i] = pool.values[block.start + i]
+        pool.weights[start + i] = pool.weights[block.start + i]
+    if block.capacity == 0:
+        block.scale = 1.0
+    block.start, block.capacity = start, capacity
+    pool.marks[0] += capacity
+    pool.marks[1] -= extra
+    return True
+
+
+@loop
+def update(
+    blocks: Records,
+    pool: Pool,
+    batch: SparseRows,
+    limits: Ints,
+    fades: Floats,
+    draws: Floats,
+    resume: int,
+) -> int:
+    """Learn the entries from `resume` on, with at most `limits[feature]` points to a cell.
+
+    Returns -1 when done, or the entry at which to resume once the pool has grown.
+    """
+    for row in range(len(batch.classes)):
+        for entry in range(max(batch.starts[row], resume), batch.starts[row + 1]):
+            limit = limits[batch.features[entry]]
+            if limit == 0:
+                continue
+            block = blocks[batch.cells[entry]]
+            if block["size"] == block.capacity < limit and not _make_room(block, pool, limit):
+                return entry
+            if len(fades):
+                _fade(block, pool.weights[block.start : block.start + block["size"]], fades[entry])
+            _add(block, pool, batch.values[entry], batch.weights[row] / block.scale, draws[row, 0])
+    return -1

@@ -1,0 +1,1 @@
+"""The .snb format, its checks and its migrations."""

@@ -1,0 +1,1 @@
+"""Value rules, frames, the vocabulary and encoding: anything in, encoded rows out."""

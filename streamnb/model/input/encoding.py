@@ -1,0 +1,169 @@
+"""Events to a matrix of floats, for learning and scoring alike.
+
+A number stands for itself, a category for a hash of its text, and NaN for a missing value. Plain
+numbers are converted in bulk; everything else goes through the value rules one by one.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from hashlib import blake2b
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamnb._jit import Floats, Ints
+from streamnb.errors import Refused
+from streamnb.model.input import values
+from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Events
+from streamnb.model.limits import MAX_MAGNITUDE
+from streamnb.model.options import Family
+
+PLAIN_NUMBERS = frozenset({float, int, np.float64})
+_FACTORABLE = frozenset({str, int, float, bool})
+Refusals = dict[int, Refused]
+
+
+class Feature(NamedTuple):
+    name: str
+    family: Family
+    declared: bool
+
+    def code(self, value: object, spellings: dict[float, str] | None = None) -> float:
+        """The float that stands for `value`. A category's text is noted in `spellings`."""
+        if self.family != "categorical":
+            return values.numeric(self.name, value)
+        text = values.category(self.name, value, declared=self.declared)
+        if text is None:
+            return math.nan
+        code = category_code(text)
+        if spellings is not None:
+            spellings[code] = text
+        return code
+
+
+@lru_cache(maxsize=8192)
+def category_code(text: str) -> float:
+    """48 bits of a hash, so that a code needs no table and means the same in every model."""
+    return float(int.from_bytes(blake2b(text.encode(), digest_size=6).digest(), "little"))
+
+
+def factorize(column: Column) -> tuple[Sequence[object], Ints]:
+    """Values that cover `column`, as few as is cheap, and where each row finds its own."""
+    if isinstance(column, DictionaryColumn):
+        return column.values, column.places
+    if isinstance(column, np.ndarray):
+        if column.dtype.kind in "iu" and len(column) > 256:
+            low, high = int(column.min()), int(column.max())
+            if high - low < 256 and high < 2**63:
+                return range(low, high + 1), np.subtract(column, low, dtype=np.int64)
+        column = column.tolist()
+    kinds = set(map(type, column)) - {type(None)}
+    # As keys 1, 1.0 and True are equal, so types must not be mixed.
+    if len(kinds) > 1 or not kinds <= _FACTORABLE:
+        return column, np.arange(len(column))
+    places = {value: place for place, value in enumerate(dict.fromkeys(column))}
+    return list(places), np.fromiter(map(places.__getitem__, column), np.int64, len(column))
+
+
+def encode(
+    events: Events,
+    features: Sequence[Feature],
+    spellings: dict[float, str] | None = None,
+) -> tuple[Floats, Refusals]:
+    """One column for each of `features`, and the rows that break a value rule."""
+    if not isinstance(events, Columns):
+        return _encode_rows(events, features, spellings)
+    if (
+        events.matrix is not None
+        and list(events.columns) == [f.name for f in features if f.family != "categorical"]
+        and len(events.columns) == len(features)
+        and _in_range(events.matrix)
+    ):
+        return np.require(events.matrix, np.float64, ["C", "A", "W"]), {}
+    matrix = np.full((len(events), len(features)), np.nan)
+    refusals: Refusals = {}
+    for place, feature in enumerate(features):
+        if (column := events.columns.get(feature.name)) is not None:
+            matrix[:, place], refused = encode_column(column, feature, spellings)
+            refusals = refused | refusals
+    return matrix, refusals
+
+
+def encode_column(
+    column: Column, feature: Feature, spellings: dict[float, str] | None = None
+) -> tuple[Floats, Refusals]:
+    if feature.family != "categorical" and not isinstance(column, DictionaryColumn):
+        numbers = _plain_numbers(column)
+        if numbers is not None:
+            return numbers, {}
+    distinct, places = factorize(column)
+    codes = np.full(len(distinct), np.nan)
+    faults: Refusals = {}
+    for place, value in enumerate(distinct):
+        try:
+            codes[place] = feature.code(value, spellings)
+        except Refused as refusal:
+            faults[place] = refusal.with_traceback(None)
+    return codes[places], spread_refusals(faults, places)
+
+
+def spread_refusals(faults: Refusals, places: Ints) -> Refusals:
+    """From the refusals of `factorize`'s values to those of its rows."""
+    if not faults:
+        return {}
+    rows = np.flatnonzero(np.isin(places, list(faults)))
+    return {row: faults[int(places[row])] for row in rows.tolist()}
+
+
+def _in_range(numbers: Floats) -> bool:
+    """Whether every number is acceptable; fmin and fmax pass over NaN."""
+    low = np.fmin.reduce(numbers, axis=None, initial=0.0)
+    high = np.fmax.reduce(numbers, axis=None, initial=0.0)
+    return bool(low >= -MAX_MAGNITUDE and high <= MAX_MAGNITUDE)
+
+
+def _plain_numbers(column: Column) -> Floats | None:
+    """`column` as floats, if it holds nothing but acceptable numbers and missing values."""
+    if isinstance(column, np.ndarray) and column.dtype.kind in "fiu":
+        numbers = column.astype(np.float64, copy=False)
+    elif set(map(type, column)) - {type(None)} <= PLAIN_NUMBERS:
+        try:
+            numbers = np.array(column, np.float64)
+        except OverflowError:
+            return None
+    else:
+        return None
+    return numbers if _in_range(numbers) else None
+
+
+def _encode_rows(
+    rows: Sequence[Mapping[str, object]],
+    features: Sequence[Feature],
+    spellings: dict[float, str] | None,
+) -> tuple[Floats, Refusals]:
+    """Rows are flattened to entries, so that the cost follows the values present."""
+    place_of = {feature.name: place for place, feature in enumerate(features)}
+    raw: list[Any] = list(chain.from_iterable([row.values() for row in rows]))
+    names = chain.from_iterable(rows)
+    places = np.fromiter(map(place_of.get, names, repeat(len(features))), np.int64, len(raw))
+    owners = np.repeat(np.arange(len(rows)), list(map(len, rows)))
+    matrix = np.full((len(rows), len(features)), np.nan)
+    refusals: Refusals = {}
+
+    numeric = all(feature.family != "categorical" for feature in features)
+    if numeric and (numbers := _plain_numbers(raw)) is not None:
+        known = places < len(features)
+        matrix.ravel()[(owners * len(features) + places)[known]] = numbers[known]
+        return matrix, refusals
+
+    order = np.argsort(places, kind="stable")
+    edges = np.searchsorted(places[order], np.arange(len(features) + 1))
+    for place in np.flatnonzero(np.diff(edges)).tolist():
+        entries = order[edges[place] : edges[place + 1]]
+        column = [raw[entry] for entry in entries.tolist()]
+        matrix[owners[entries], place], refused = encode_column(column, features[place], spellings)
+        for entry, refusal in refused.items():
+            refusals.setdefault(int(owners[entries[entry]]), refusal)
+    return matrix, refusals

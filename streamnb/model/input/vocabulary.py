@@ -1,0 +1,104 @@
+"""The classes and features that a model knows, and the limits on admitting more.
+
+Both are numbered in order of arrival, features of one event by name, so a number never depends on
+batch boundaries or key order. Nothing is ever removed, except to undo a refused batch.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import NoReturn
+
+from msgspec import json
+
+from streamnb.errors import Refused
+from streamnb.model.input import values
+from streamnb.model.input.encoding import Feature
+from streamnb.model.limits import MAX_CLASS_BYTES, MAX_CLASSES, MAX_FEATURES, MAX_PAIRS
+from streamnb.model.options import Family, Options
+
+
+class Vocabulary:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._declared = options.features or {}
+        self.classes = {name: number for number, name in enumerate(options.declared_classes)}
+        self.features: list[Feature] = []
+        self.numbers: dict[str, int] = {}
+        # A pair's size is mostly its mixture, which holds two spare components.
+        self.max_pairs = MAX_PAIRS * 8 // max(8, options.components + 2)
+
+    def add_feature(self, name: str, family: Family) -> None:
+        self.numbers[name] = len(self.features)
+        self.features.append(Feature(name, family, name in self._declared))
+
+    def truncate(self, classes: int, features: int) -> None:
+        """Forget all but the first `classes` and `features`."""
+        while len(self.classes) > classes:
+            self.classes.popitem()
+        while len(self.features) > features:
+            del self.numbers[self.features.pop().name]
+
+    def is_new(self, name: str, value: object) -> bool:
+        """Whether this value would introduce a feature."""
+        if name in self.numbers:
+            return False
+        if isinstance(value, str) and self._declared.get(name) == "categorical":
+            return bool(value.strip())
+        return not values.is_missing(value)
+
+    def admit(self, event: Mapping[str, object], label: str) -> None:
+        """Add the event's new names, unless anything at all is wrong with it."""
+        names = [name for name, value in event.items() if self.is_new(name, value)]
+        self._check_room(label, names)
+        new = {
+            name: Feature(name, self._family(name, event[name]), name in self._declared)
+            for name in sorted(map(values.feature_name, names), key=_natural_order)
+        }
+        known = [self.features[self.numbers[name]] for name in event if name in self.numbers]
+        codes = [feature.code(event[feature.name]) for feature in (*known, *new.values())]
+        if all(code != code for code in codes):
+            raise nothing_to_learn()
+        self.classes.setdefault(label, len(self.classes))
+        for feature in new.values():
+            self.add_feature(feature.name, feature.family)
+
+    def _family(self, name: str, value: object) -> Family:
+        if name in self._declared:
+            return self._declared[name]
+        return self._options.density if values.is_numeric(value) else "categorical"
+
+    def _check_room(self, label: str, names: list[str]) -> None:
+        classes = len(self.classes) + (label not in self.classes)
+        features = len(self.features) + len(names)
+        if label not in self.classes and self._options.declared_classes:
+            raise Refused(
+                "unknown_class",
+                f"the label must be one of the declared classes "
+                f"{values.shown(list(self.classes))}, got {values.shown(label)}",
+            )
+        if classes > MAX_CLASSES:
+            _full("too_many_classes", f"{MAX_CLASSES} classes", label, "an id or a measurement")
+        if label not in self.classes and len(json.encode([*self.classes, label])) > MAX_CLASS_BYTES:
+            _full("too_many_classes", f"{MAX_CLASS_BYTES} bytes of class names", label, "free text")
+        if features > MAX_FEATURES:
+            _full("too_many_features", f"{MAX_FEATURES} features", names[0], "a value")
+        if classes * features > self.max_pairs:
+            limit = f"{self.max_pairs} pairs of feature and class"
+            _full("model_too_large", limit, names[0] if names else label, "an id")
+
+
+def nothing_to_learn() -> Refused:
+    return Refused("no_features", "every feature is missing; an event needs at least one value")
+
+
+def _natural_order(name: str) -> tuple[str, str]:
+    """x2 comes before x10, so that an array's columns are in the model's order and need no copy."""
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(8), name), name
+
+
+def _full(reason: str, limit: str, name: str, mistake: str) -> NoReturn:
+    raise Refused(
+        reason,
+        f"a model holds at most {limit}, so there is no room for {values.shown(name)}; "
+        f"check that this is not {mistake} sent as a name",
+    )

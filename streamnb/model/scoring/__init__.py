@@ -1,0 +1,1 @@
+"""Exact and compiled predictors, and their explanations."""

@@ -1,0 +1,201 @@
+"""An immutable snapshot of the model that scores exactly. Any thread may use it.
+
+A logit is a bias plus one term for each feature that is present. Scoring sums the terms, explaining
+lists them, and `tables` stores them.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from streamnb._jit import Floats, Ints, loop
+from streamnb.errors import Refused
+from streamnb.model.densities.fitted import Densities
+from streamnb.model.input import values as rules
+from streamnb.model.input.columns import Events
+from streamnb.model.input.encoding import Feature, Refusals, encode, encode_column
+from streamnb.model.input.labelled import empty_rows
+from streamnb.model.limits import MAX_MAGNITUDE
+from streamnb.model.weights.calibration import EffectiveWeights
+
+# Terms (values times classes) computed at once, which keeps the working set in cache.
+BLOCK = 2**15
+# An explanation shows the textbook classifier's infinite log-odds as this, since JSON has none.
+CERTAIN = 1e9
+
+
+class Predictor:
+    def __init__(
+        self,
+        classes: Sequence[str],
+        features: Sequence[Feature],
+        densities: Densities,
+        weights: EffectiveWeights,
+    ) -> None:
+        self.classes = tuple(classes)
+        self.schema = tuple(features)
+        self.features = tuple(feature.name for feature in features)
+        self.categorical = tuple(feature.family == "categorical" for feature in features)
+        # Within its limit a float stands for itself, which a category never does.
+        self._readers = [
+            (f.name, -1.0 if f.family == "categorical" else MAX_MAGNITUDE, f) for f in features
+        ]
+        self.densities = densities
+        self.weights = weights
+        self.prior: Floats = np.exp(densities.log_prior)
+        self.bias = weights.bias
+        options = densities.options
+        if options.priors:
+            given = np.array([options.priors[name] for name in classes])
+            self.prior = given / given.sum()
+            seen = np.isfinite(weights.bias)
+            self.bias = np.log(self.prior)
+            if options.calibrate:
+                self.bias[seen] += weights.bias[seen] - weights.log_prior[seen]
+        self._costs = None
+        if costs := options.costs:
+            self._costs = np.array(
+                [[costs.get(a, {}).get(p, float(a != p)) for p in classes] for a in classes]
+            )
+
+    def encode(self, events: Events) -> tuple[Floats, Refusals]:
+        """Rows for `posteriors`, and the refusals by row. A refused row is all NaN."""
+        rows, refusals = encode(events, self.schema)
+        if refusals:
+            rows[list(refusals)] = np.nan
+        if empty := empty_rows(rows):
+            refusals = dict.fromkeys(empty, self._unusable()) | refusals
+        return rows, refusals
+
+    def encode_one(self, event: Mapping[str, object]) -> Floats:
+        """`encode` for one event, without the fixed cost of bulk work; raises its refusal."""
+        codes = [
+            value
+            if type(value := event.get(name)) is float and -limit <= value <= limit
+            else feature.code(value)
+            for name, limit, feature in self._readers
+        ]
+        if math.isnan(codes[0]) and all(map(math.isnan, codes)):
+            raise self._unusable()
+        return np.array([codes])
+
+    def category_codes(self, feature: int, values: Sequence[object]) -> Floats:
+        """One column as `encode` would code it; raises the first refusal."""
+        codes, refusals = encode_column(values, self.schema[feature])
+        if refusals:
+            raise refusals[min(refusals)]
+        return codes
+
+    def posteriors(self, rows: Floats) -> Floats:
+        """By row and class. A row with no values gets the bias alone."""
+        rows = self._checked(rows)
+        out = np.empty((len(rows), len(self.classes)))
+        step = max(BLOCK // (len(self.classes) * len(self.features)), 1)
+        for start in range(0, len(rows), step):
+            block = rows[start : start + step].T
+            features, owners = (axis.copy() for axis in np.nonzero(~np.isnan(block)))
+            terms = self.terms(features, block[features, owners])
+            sums = np.zeros((2, block.shape[1], len(self.classes)))
+            _posteriors(self.bias, owners, terms, sums, out[start : start + step])
+        return out
+
+    def decide(self, posteriors: Floats) -> Ints:
+        """The most probable class, or with costs the one of least expected cost."""
+        if self._costs is None:
+            return np.asarray(posteriors.argmax(axis=1))
+        return np.asarray((posteriors @ self._costs).argmin(axis=1))
+
+    def explain(self, rows: Floats, top: int | None = None) -> list[dict[str, object]]:
+        """Each feature's share of the log-odds between a row's two most probable classes."""
+        rows = self._checked(rows)
+        step = max(BLOCK // (len(self.classes) * len(self.features)), 1)
+        return [
+            explanation
+            for start in range(0, len(rows), step)
+            for explanation in self._explain(rows[start : start + step], top)
+        ]
+
+    def terms(self, features: Ints, values: Floats) -> Floats:
+        """What each value adds to each class's logit."""
+        out = np.zeros((len(values), len(self.classes)))
+        evidence = self.densities.evidence(features, values)
+        _weigh(evidence, self.densities.index, self.weights.shared, self.weights.own, features, out)
+        return out
+
+    def _explain(self, rows: Floats, top: int | None) -> list[dict[str, object]]:
+        present = ~np.isnan(rows)
+        features, owners = (axis.copy() for axis in np.nonzero(present.T))
+        terms = np.zeros((*rows.shape, len(self.classes)))
+        terms[owners, features] = self.terms(features, rows[owners, features])
+        terms[terms == -np.inf] = -CERTAIN
+        bias = np.maximum(self.bias, -CERTAIN * (len(self.features) + 1))
+        ranking = np.argsort(-(bias + terms.sum(axis=1)), axis=1, kind="stable")
+        best, second = ranking[:, 0], ranking[:, min(1, len(self.classes) - 1)]
+        every = np.arange(len(rows))
+        shares = terms[every, :, best] - terms[every, :, second]
+        order = np.argsort(np.where(present, -np.abs(shares), 1.0), axis=1, kind="stable")[:, :top]
+        names = np.array(self.features, object)[order].tolist()
+        amounts = np.take_along_axis(shares, order, axis=1).tolist()
+        counts, odds = present.sum(axis=1).tolist(), (bias[best] - bias[second]).tolist()
+        return [
+            {
+                "class": self.classes[first],
+                "versus": self.classes[other] if other != first else None,
+                "bias": odds[row],
+                "features": dict(zip(names[row][: counts[row]], amounts[row], strict=False)),
+            }
+            for row, (first, other) in enumerate(zip(best.tolist(), second.tolist(), strict=True))
+        ]
+
+    def _unusable(self) -> Refused:
+        return Refused(
+            "no_features",
+            f"the event has no value for any of the {len(self.features)} known features: "
+            + ", ".join(map(rules.shown, self.features[:20]))
+            + (", ..." if len(self.features) > 20 else ""),
+        )
+
+    def _checked(self, rows: Floats) -> Floats:
+        """Kernels check no bounds, and compile again for every other layout."""
+        if rows.ndim != 2 or rows.shape[1] != len(self.features):
+            raise ValueError(f"expected rows of {len(self.features)} features, got {rows.shape}")
+        return rows if rows.flags.carray and rows.dtype == np.float64 else rows.astype(float, "C")
+
+
+@loop
+def _weigh(
+    evidence: Floats, index: Ints, shared: Floats, own: Floats, features: Ints, out: Floats
+) -> None:
+    for point, feature in enumerate(features):
+        for label, cell in enumerate(index[feature]):
+            if cell >= 0:
+                for channel in range(len(evidence)):
+                    weight = shared[feature, channel] + own[cell, channel]
+                    out[point, label] += weight * evidence[channel, point, label]
+
+
+@loop
+def _posteriors(bias: Floats, owners: Ints, terms: Floats, sums: Floats, out: Floats) -> None:
+    """Sum each row's terms and normalise. Only classes with the fewest zero densities compete."""
+    logits, zeros = sums[0], sums[1]
+    for point, row in enumerate(owners):
+        for label in range(len(bias)):
+            if terms[point, label] < -1e300:
+                zeros[row, label] += 1.0
+            else:
+                logits[row, label] += terms[point, label]
+    for row in range(len(out)):
+        fewest, top, total = math.inf, -math.inf, 0.0
+        for label in range(len(bias)):
+            if bias[label] > -math.inf:
+                fewest = min(fewest, zeros[row, label])
+        for label in range(len(bias)):
+            logit = logits[row, label] + bias[label]
+            out[row, label] = logit if zeros[row, label] == fewest else -math.inf
+            top = max(top, out[row, label])
+        for label in range(len(bias)):
+            out[row, label] = math.exp(out[row, label] - top)
+            total += out[row, label]
+        for label in range(len(bias)):
+            out[row, label] /= total

@@ -1,0 +1,167 @@
+"""Approximating each feature's term of the logit by quadratic pieces.
+
+Pieces start out as fine as the narrowest bump near them, so that no spike falls between samples,
+and break where a compact kernel does. Each is fitted through three exact values, checked at two
+more, and halved until it fits. One that never does, or for which there is no room, is left NaN and
+scored exactly instead.
+
+Posteriors depend only on differences between classes, so the first class's term is subtracted.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from streamnb._jit import Floats, Ints
+from streamnb.model.densities import kde
+from streamnb.model.densities.fitted import Densities
+from streamnb.model.scoring.exact import BLOCK, Predictor
+
+# The error allowed in the log-odds of a whole event; a posterior's is at most a quarter of it.
+TOLERANCE = 2e-3
+MOST_HALVINGS = 24
+# Beside a larger term, as only the textbook classifier has, rounding would swallow the others.
+LARGEST_TERM = 1e10
+TABLE_BYTES = 64 * 2**20
+# A piece is sampled this far inside its ends, which may lie on a step.
+INSET = 1e-7
+_AROUND = np.arange(-2.0, 3.0)[:, None]
+
+
+class Pieces(NamedTuple):
+    """From `left` up to the next piece, a term is c0 + c1·d + c2·d², where d = x - left."""
+
+    features: Ints
+    left: Floats
+    coefficients: Floats  # By piece, class after the first, and power.
+
+
+def tabulate(exact: Predictor) -> Pieces:
+    """Pieces in order of feature and value. Each feature's first also covers all below it."""
+    densities = exact.densities
+    room = TABLE_BYTES // (24 * len(exact.classes) * max(int(densities.informative.sum()), 1))
+    parts: list[Pieces] = []
+    pending: dict[int, Floats] = {}
+    with np.errstate(all="ignore"):
+        for feature, categorical in enumerate(exact.categorical):
+            if not densities.informative[feature]:
+                parts.append(_flat(exact, feature, np.zeros(1), 0.0))
+            elif categorical:
+                parts.append(_categories(exact, feature, room))
+            elif len(knots := _first_knots(densities, feature)) > room:
+                parts.append(_flat(exact, feature, np.zeros(1), math.nan))
+            else:
+                parts.append(_ends(exact, feature, knots))
+                pending[feature] = knots
+            # Features are refined together to share the calls, but few enough to bound memory.
+            last = feature == len(exact.features) - 1
+            if pending and (last or sum(map(len, pending.values())) * len(exact.classes) > BLOCK):
+                parts.extend(_refine(exact, pending, room))
+                pending = {}
+    features, left, coefficients = (np.concatenate(field) for field in zip(*parts, strict=True))
+    order = np.lexsort((left, features))
+    coefficients[~np.isfinite(coefficients).all(axis=(1, 2))] = np.nan
+    return Pieces(features[order], left[order], coefficients[order])
+
+
+def _differences(exact: Predictor, features: Ints, values: Floats) -> Floats:
+    out = np.empty((len(values), len(exact.classes) - 1))
+    step = max(BLOCK // len(exact.classes), 1)
+    for start in range(0, len(values), step):
+        terms = exact.terms(features[start : start + step], values[start : start + step])
+        out[start : start + step] = terms[:, 1:] - terms[:, :1]
+    out[np.abs(out) > LARGEST_TERM] = np.nan
+    return out
+
+
+def _flat(exact: Predictor, feature: int, left: Floats, heights: Floats | float) -> Pieces:
+    coefficients = np.zeros((len(left), len(exact.classes) - 1, 3))
+    coefficients[:, :, 0] = heights
+    return Pieces(np.full(len(left), feature), left, coefficients)
+
+
+def _categories(exact: Predictor, feature: int, room: int) -> Pieces:
+    """Codes are whole numbers, so the half after each stands for every unknown one."""
+    codes, _ = exact.densities.categories(feature)
+    if 2 * len(codes) > room:
+        return _flat(exact, feature, np.zeros(1), math.nan)
+    left = np.concatenate([[-1.0], codes, codes + 0.5])
+    heights = np.zeros((len(left), len(exact.classes) - 1))
+    heights[1 : 1 + len(codes)] = _differences(exact, np.full(len(codes), feature), codes)
+    return _flat(exact, feature, left, heights)
+
+
+def _ends(exact: Predictor, feature: int, knots: Floats) -> Pieces:
+    """Beyond its fences a term is level, except in the textbook classifier."""
+    left = np.array([np.nextafter(knots[0], -np.inf), knots[-1]])
+    if not exact.densities.bounded:
+        return _flat(exact, feature, left, math.nan)
+    return _flat(exact, feature, left, _differences(exact, np.full(2, feature), left))
+
+
+def _first_knots(densities: Densities, feature: int) -> Floats:
+    cells = densities.index[feature][densities.index[feature] >= 0]
+    normals, spread = densities.normals[cells], densities.spreads[feature]
+    knots = [_around(normals["mean"], np.sqrt(normals["variance"]))]
+    if densities.families.mixture[feature]:
+        bells = densities.bells[cells].ravel()
+        bells = bells[bells["deviation"] > 0]
+        knots.append(_around(bells["mean"], bells["deviation"]))
+    if densities.families.kde[feature]:
+        supports = [densities.support(cell)[0] for cell in cells.tolist()]
+        points = np.concatenate(supports)
+        widths = np.repeat(densities.bandwidths[cells], list(map(len, supports)))
+        if densities.options.kernel == "gaussian":
+            knots.append(_around(points, widths))
+        else:
+            reach = widths * (1 + kde.EDGE if densities.options.kernel == "box" else 1 - kde.EDGE)
+            knots += [points - reach, np.nextafter(points + reach, np.inf)]
+    fences = spread["low"], spread["high"]
+    return np.unique(np.clip(np.concatenate([fences, *knots], axis=None), *fences))
+
+
+def _around(centres: Floats, widths: Floats) -> Floats:
+    """Knots about each bump, on grids of powers of two, so that neighbours share theirs."""
+    pitch = np.exp2(np.ceil(np.log2(widths)))
+    return np.asarray((np.rint(centres / pitch) + _AROUND) * pitch)
+
+
+def _refine(exact: Predictor, knots: dict[int, Floats], room: int) -> Iterator[Pieces]:
+    tolerance = TOLERANCE / math.sqrt(exact.densities.breadth)
+    features = np.repeat(list(knots), [len(some) - 1 for some in knots.values()])
+    left = np.concatenate([some[:-1] for some in knots.values()])
+    width = np.concatenate([np.diff(some) for some in knots.values()])
+    used = np.bincount(features, minlength=len(exact.features))
+
+    def sample(*shares: float) -> Floats:
+        values = (left[:, None] + width[:, None] * shares).ravel()
+        found = _differences(exact, np.repeat(features, len(shares)), values)
+        return found.reshape(len(left), len(shares), -1).transpose(1, 0, 2)
+
+    start, middle, end = sample(INSET, 0.5, 1 - INSET)
+    for halvings in range(MOST_HALVINGS + 1):
+        early, late = sample(0.25, 0.75)
+        slope, bend = 4 * middle - 3 * start - end, 2 * (start + end) - 4 * middle
+        errors = np.stack(
+            [start + slope / 4 + bend / 16 - early, start + slope * 3 / 4 + bend * 9 / 16 - late]
+        )
+        error = (errors.max(axis=2, initial=0.0) - errors.min(axis=2, initial=0.0)).max(axis=0)
+        fits = error <= tolerance
+        # A piece with no term at its middle will not mend; nor one that floats cannot halve.
+        halve = ~fits & np.isfinite(middle).all(axis=1) & (left + width / 8 > left)
+        used += np.bincount(features[halve], minlength=len(used))
+        halve &= (used[features] <= room) & (halvings < MOST_HALVINGS)
+
+        coefficients = np.stack([start, slope / width[:, None], bend / width[:, None] ** 2], axis=2)
+        coefficients[~fits] = np.nan
+        yield Pieces(features[~halve], left[~halve], coefficients[~halve])
+        if not halve.any():
+            return
+        features, width = np.tile(features[halve], 2), np.tile(width[halve] / 2, 2)
+        left = np.concatenate([left[halve], left[halve] + width[: halve.sum()]])
+        start, middle, end = (
+            np.concatenate([first[halve], second[halve]])
+            for first, second in ((start, middle), (early, late), (middle, end))
+        )

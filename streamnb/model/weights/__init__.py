@@ -1,0 +1,1 @@
+"""How far to trust each term of the logit, learned online."""

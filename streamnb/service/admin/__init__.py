@@ -1,0 +1,1 @@
+"""What an operator's commands do: status, check, control and send."""

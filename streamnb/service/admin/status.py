@@ -1,0 +1,86 @@
+"""What `streamnb status` shows. The fields are the keys of its JSON, so they are public."""
+
+import time
+from contextlib import closing
+
+from msgspec import Struct
+
+from streamnb.errors import ServiceError
+from streamnb.service.input.slices import lag_behind
+from streamnb.service.join import checkpoints
+from streamnb.service.versions.model_topic import ModelTopic
+from streamnb.service.versions.snapshots import Manifest
+from streamnb.settings import Settings
+from streamnb.transport.ports import Cluster, Offsets, Topic
+
+
+class ModelStatus(Struct):
+    version: int
+    age_seconds: float
+    events: int
+    classes: dict[str, float]
+    paused: bool
+    quality: dict[str, float] | None
+    prior_quality: dict[str, float] | None
+
+
+class JoinStatus(Struct):
+    pending_events: int
+    pending_labels: int
+    outcomes: dict[str, int]
+
+
+class Status(Struct):
+    name: str
+    model: ModelStatus | None
+    lag: dict[str, int]  # By role, in offsets.
+    dead_letters: int | None  # In offsets, of which each transaction's marker takes one.
+    join: JoinStatus | None
+
+
+def read_status(cluster: Cluster, settings: Settings) -> Status:
+    names = settings.topics
+    topics = cluster.existing(
+        names.model, names.labelled, names.events, names.labels, names.join, names.dead
+    )
+    if names.model not in topics and names.join not in topics:
+        raise ServiceError(
+            f"topic {names.model!r} cannot be found; "
+            "check --name and the permissions, or start `streamnb run`"
+        )
+    status = Status(settings.name, None, {}, None, None)
+
+    def lag(topic: Topic, read: Offsets) -> int:
+        positions = cluster.starts(topic.partitions) | read
+        return sum(lag_behind(cluster.ends(topic.partitions), positions).values())
+
+    if names.model in topics:
+        with closing(ModelTopic(cluster, names.model)) as model_topic:
+            newest = model_topic.newest(with_model=False)
+        status.model = newest and _model_status(newest.manifest)
+        if labelled := topics.get(names.labelled):
+            read = newest.manifest.progress.labelled.within(labelled) if newest else {}
+            status.lag["learner"] = lag(labelled, read)
+    if events := topics.get(names.events):
+        status.lag["scorer"] = lag(events, cluster.group_offsets(settings.group("scorer")))
+    if dead := topics.get(names.dead):
+        status.dead_letters = lag(dead, {})
+    if names.join in topics:
+        with closing(cluster.reader()) as reader:
+            last = checkpoints.newest(cluster, reader, names.join) or checkpoints.Checkpoint()
+        status.join = JoinStatus(last.waiting_events, last.waiting_labels, last.outcomes)
+        inputs = ((events, last.events), (topics.get(names.labels), last.labels))
+        status.lag["joiner"] = sum(lag(topic, at.within(topic)) for topic, at in inputs if topic)
+    return status
+
+
+def _model_status(manifest: Manifest) -> ModelStatus:
+    return ModelStatus(
+        version=manifest.version,
+        age_seconds=max(time.time() - manifest.created, 0.0),
+        events=manifest.events,
+        classes=manifest.class_counts,
+        paused=manifest.progress.paused,
+        quality=manifest.progress.quality.model.figures(),
+        prior_quality=manifest.progress.quality.prior.figures(),
+    )

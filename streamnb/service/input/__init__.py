@@ -1,0 +1,1 @@
+"""Records in: slices, decoding, dead letters and the schema registry."""

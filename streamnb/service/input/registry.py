@@ -1,0 +1,162 @@
+"""Schemas by id, from a registry with Confluent's REST API.
+
+A refusal cannot be taken back, so only the registry's own word that it has no such schema refuses
+an event. A bare 404 may come from a proxy with nothing behind it, and is waited out like any other
+outage. What waiting cannot cure, such as a wrong password, ends the process.
+"""
+
+import base64
+import http.client
+import re
+import ssl
+import time
+from contextlib import closing
+from http import HTTPStatus
+from urllib.parse import SplitResult, quote, unquote, urlsplit
+
+import msgspec
+from msgspec import Struct, field
+
+from streamnb.errors import Refused, ServiceError, SettingsError
+from streamnb.events.avro import Schema
+from streamnb.settings import Registry
+from streamnb.transport.ports import Unavailable
+
+_PATIENCE = 5.0  # Less than a transaction may last.
+_MOST_ANSWER_BYTES = 16 * 1024 * 1024
+_NO_SUCH = (40401, 40402, 40403)  # Subject, version, schema.
+# Long enough to spare the registry a request per record, and no longer: the id may be the next one.
+_UNKNOWN_SECONDS = 1.0
+_LASTING_TLS_FAILURE = re.compile("CERTIFICATE|UNKNOWN_CA|HANDSHAKE_FAILURE|WRONG_VERSION")
+
+
+class _Reference(Struct, frozen=True):
+    subject: str
+    version: int
+
+
+class _Stored(Struct):
+    schema: str
+    format: str | None = field(default=None, name="schemaType")
+    references: list[_Reference] | None = None
+
+
+class _Problem(Struct):
+    error_code: int
+
+
+class SchemaRegistry:
+    """Messages name the host and port alone, since the rest of the settings may hold secrets."""
+
+    def __init__(self, settings: Registry) -> None:
+        url = _checked_url(settings.url or "")
+        self._address = url.netloc.rpartition("@")[2]
+        self._name = f"the schema registry at {self._address}"
+        self._prefix = quote(url.path.rstrip("/"), safe="/%:")
+        self._headers = {"Accept": "application/vnd.schemaregistry.v1+json, application/json"}
+        username = settings.username or unquote(url.username or "")
+        password = settings.password or unquote(url.password or "")
+        if password and not username:
+            raise SettingsError("registry: a password needs a username")
+        if username:
+            token = base64.b64encode(f"{username}:{password}".encode()).decode()
+            self._headers["Authorization"] = f"Basic {token}"
+        self._tls = _tls_context(settings) if url.scheme == "https" else None
+        if self._tls is None and (settings.cafile or settings.certfile or settings.keyfile):
+            raise SettingsError("registry: cafile, certfile and keyfile need an https:// url")
+        self._unknown: set[str] = set()
+        self._forget_at = 0.0
+
+    def find(self, schema_id: int) -> Schema:
+        stored = self._stored(f"/schemas/ids/{schema_id}", f"schema with id {schema_id}")
+        return Schema(stored.format or "AVRO", self._texts(stored, set()))
+
+    def _texts(self, stored: _Stored, seen: set[_Reference]) -> list[str]:
+        texts = []
+        for reference in stored.references or ():
+            if reference not in seen:
+                seen.add(reference)
+                subject, version = reference.subject, reference.version
+                path = f"/subjects/{quote(subject, safe='')}/versions/{version}"
+                texts += self._texts(self._stored(path, f"version {version} of {subject!r}"), seen)
+        return [*texts, stored.schema]
+
+    def _stored(self, path: str, what: str) -> _Stored:
+        if time.monotonic() > self._forget_at:
+            self._unknown, self._forget_at = set(), time.monotonic() + _UNKNOWN_SECONDS
+        if path not in self._unknown:
+            if stored := self._understood(*self._get(path), what):
+                return stored
+            self._unknown.add(path)
+        raise Refused("unknown_schema", f"{self._name} has no {what}")
+
+    def _understood(self, status: int, body: bytes, what: str) -> _Stored | None:
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            advice = "check" if "Authorization" in self._headers else "set"
+            raise ServiceError(
+                f"{self._name} denied access to the {what} (HTTP {status}); "
+                f"{advice} username and password under [registry]"
+            )
+        try:
+            if status == HTTPStatus.OK:
+                return msgspec.json.decode(body, type=_Stored)
+            problem = msgspec.json.decode(body, type=_Problem)
+            if status == HTTPStatus.NOT_FOUND and problem.error_code in _NO_SUCH:
+                return None
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            pass
+        is_busy = status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == 429
+        hint = "" if is_busy else "; if this lasts, check url under [registry]"
+        raise Unavailable(f"{self._name} answered HTTP {status} without the {what}{hint}")
+
+    def _get(self, path: str) -> tuple[int, bytes]:
+        """Follows no redirect, which could take the password elsewhere."""
+        connection = (
+            http.client.HTTPSConnection(self._address, timeout=_PATIENCE, context=self._tls)
+            if self._tls
+            else http.client.HTTPConnection(self._address, timeout=_PATIENCE)
+        )
+        try:
+            with closing(connection):
+                connection.request("GET", self._prefix + path, headers=self._headers)
+                with connection.getresponse() as response:
+                    return response.status, response.read(_MOST_ANSWER_BYTES)
+        except OSError as error:
+            if isinstance(error, ssl.SSLError) and _LASTING_TLS_FAILURE.search(error.reason or ""):
+                raise ServiceError(
+                    f"TLS with {self._name} failed: {error.strerror}; "
+                    "check url, cafile, certfile and keyfile under [registry]"
+                ) from None
+            raise Unavailable(f"cannot reach {self._name}: {error.strerror or error}") from None
+        except http.client.HTTPException:
+            raise Unavailable(f"{self._name} did not answer in HTTP") from None
+
+
+def _checked_url(text: str) -> SplitResult:
+    try:
+        url = urlsplit(text)
+        is_host = re.fullmatch(r"[\w.:-]+", (url.hostname or "").encode("idna").decode())
+        # An @ after the host means that a password was cut short by an unescaped character.
+        is_plain = not (url.query or url.fragment or "@" in url.path or "," in url.path)
+        if url.scheme in ("http", "https") and is_host and url.port != 0 and is_plain:
+            return url
+    except ValueError:
+        pass
+    raise SettingsError("registry: url must be one address, such as https://registry:8081")
+
+
+def _tls_context(settings: Registry) -> ssl.SSLContext:
+    def refuse_passphrase() -> str:  # OpenSSL would wait for one at the terminal.
+        raise SettingsError("registry: keyfile must not be encrypted")
+
+    if settings.keyfile and not settings.certfile:
+        raise SettingsError("registry: a keyfile needs a certfile")
+    loading = "cafile"
+    try:
+        context = ssl.create_default_context(cafile=settings.cafile)
+        if settings.certfile:
+            loading = "certfile and keyfile"
+            context.load_cert_chain(settings.certfile, settings.keyfile, refuse_passphrase)
+    except OSError as error:
+        raise SettingsError(f"registry: cannot load {loading} as PEM: {error.strerror}") from None
+    return context

@@ -1,0 +1,104 @@
+"""Input, in slices that take a bounded time to process, and where in a topic to resume."""
+
+import logging
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+
+from streamnb.errors import ServiceError
+from streamnb.transport.ports import Cluster, Offsets, Reader, Unavailable
+from streamnb.transport.records import Partition, Records
+
+_FIRST_SLICE, _LARGEST_SLICE = 64, 8192
+_SCAN_PATIENCE = 10.0
+log = logging.getLogger(__name__)
+
+
+class SlicedReader:
+    """One fetch can hold minutes of work for a large model, while a transaction lasts seconds."""
+
+    def __init__(self, reader: Reader, positions: Offsets, slice_seconds: float) -> None:
+        reader.seek(positions)
+        self.positions = dict(positions)  # The next offsets to process.
+        self._reader = reader
+        self._slice_seconds = slice_seconds
+        self._slice = _FIRST_SLICE
+        self._queue: deque[Records] = deque()
+
+    def fetch(self, timeout: float) -> None:
+        if not self._queue:
+            self._queue.extend(self._reader.poll(timeout))
+
+    def process(self, handle: Callable[[Records], None], most: int = sys.maxsize) -> int:
+        """Hand over what was fetched, for about one slice of time. Returns how many records."""
+        count = 0
+        deadline = time.monotonic() + self._slice_seconds
+        while self._queue and count < most and (started := time.monotonic()) < deadline:
+            records, rest = self._queue.popleft().cut(min(self._slice, most - count))
+            if rest is not None:
+                self._queue.appendleft(rest)
+            if len(records):
+                handle(records)
+            self.positions[records.partition] = records.next_offset
+            count += len(records)
+            elapsed = time.monotonic() - started
+            if elapsed > self._slice_seconds:
+                self._slice = max(self._slice // 2, 1)
+            elif elapsed < self._slice_seconds / 2 and len(records) == self._slice:
+                self._slice = min(self._slice * 2, _LARGEST_SLICE)
+        return count
+
+    def reached(self, offsets: Offsets) -> bool:
+        return all(self.positions[partition] >= offset for partition, offset in offsets.items())
+
+    def lag(self) -> Offsets:
+        return lag_behind(self._reader.ends(), self.positions)
+
+
+def lag_behind(ends: Offsets, positions: Offsets) -> Offsets:
+    return {each: max(end - positions[each], 0) for each, end in ends.items() if each in positions}
+
+
+def resume_points(
+    cluster: Cluster, partitions: Collection[Partition], stored: Offsets, *, skip_lost: bool
+) -> Offsets:
+    """The stored offsets if they are still in the log, and the log's start where none is stored."""
+    starts, ends = cluster.starts(partitions), cluster.ends(partitions)
+    points = {partition: stored.get(partition, starts[partition]) for partition in partitions}
+    for partition, offset in points.items():
+        start, end = starts[partition], ends[partition]
+        if offset < start:
+            loss = f"offsets {offset} to {start - 1} of {partition} were deleted before being read"
+        elif offset > end:
+            loss = f"offsets {end} to {offset - 1} of {partition} were read but are no longer there"
+        else:
+            continue
+        if not skip_lost:
+            raise ServiceError(f"{loss}; to go on without them, set --on-lost-offsets skip")
+        log.warning("%s; going on without them", loss)
+        points[partition] = min(max(offset, start), end)
+    return points
+
+
+def scan(reader: Reader, starts: Offsets, ends: Offsets) -> Iterator[Records]:
+    """The committed records from `starts` up to `ends`.
+
+    Markers and aborts leave gaps, so only the position tells when the end is reached.
+    """
+    pending = {partition: start for partition, start in starts.items() if start < ends[partition]}
+    if pending:
+        reader.seek(pending)
+        reader.hold(())
+    positions, deadline = dict(pending), time.monotonic() + _SCAN_PATIENCE
+    while pending:
+        for records in reader.poll(0.1):
+            partition = records.partition
+            if partition in pending:
+                yield records.cut(int(records.offsets.searchsorted(ends[partition])))[0]
+                if records.next_offset >= ends[partition]:
+                    del pending[partition]
+                    reader.hold(positions.keys() - pending.keys())
+            deadline = time.monotonic() + _SCAN_PATIENCE
+        if time.monotonic() > deadline:
+            raise Unavailable(f"{', '.join(map(str, pending))} sent nothing for a while")

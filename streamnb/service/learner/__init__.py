@@ -1,0 +1,1 @@
+"""The learner: labelled events in, model versions out."""

@@ -1,0 +1,21 @@
+"""Compiles a learner's kernels ahead of need, so that a standby takes over without that wait."""
+
+from streamnb.events.mapping import NATIVE
+from streamnb.model.engine import Engine
+from streamnb.model.options import Options
+from streamnb.service.input.reading import EventReader
+from streamnb.service.versions.quality import Quality
+from streamnb.transport.memory import as_records
+from streamnb.transport.outgoing import Outgoing
+
+_EVENTS = 200
+
+
+def warm_up_learning(options: Options) -> None:
+    EventReader(NATIVE).read(as_records(Outgoing.of([b"{}"])))
+    classes = options.declared_classes or ("a", "b")
+    labels = [classes[n % len(classes)] for n in range(_EVENTS)]
+    features = [{"number": n / 7, "text": label + "."} for n, label in enumerate(labels)]
+    engine = Engine(options)
+    engine.learn(features, labels)
+    Quality().after_testing(engine, features, labels)

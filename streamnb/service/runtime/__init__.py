@@ -1,0 +1,1 @@
+"""What every role runs on: supervision, election, transactions, topics, metrics and probes."""

@@ -1,0 +1,188 @@
+"""What the service tells Prometheus and its probes. docs/operations.md describes each metric."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from streamnb._jit import Floats
+from streamnb.service.runtime.counts import Counts
+from streamnb.service.versions.quality import Quality
+from streamnb.service.versions.snapshots import Manifest
+from streamnb.transport.ports import Offsets
+
+STALLED_SECONDS = 60.0
+_LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, float("inf"))
+_MOST_LABEL_VALUES, _OTHER = 200, "(other)"
+_QUIET_SECONDS = 60.0
+log = logging.getLogger(__name__)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(namespace="streamnb", registry=self.registry)
+        self._records = self._counter(
+            "records", "Input records in committed work.", "role", "outcome", "reason"
+        )
+        self._predictions = _Bounded(self._counter("predictions", "Predictions.", "class"))
+        self._missing = _Bounded(
+            self._counter("missing_values", "Scored events that lacked a feature.", "feature")
+        )
+        self.interruptions = self._counter(
+            "interruptions", "Restarts from committed state.", "role"
+        )
+        self._lag = self._gauge(
+            "lag_records", "Input offsets not yet read.", "role", "topic", "partition"
+        )
+        self._active = self._gauge("active", "1 on the leader, 0 on a standby.", "role")
+        self._readiness = self._gauge("ready", "1 once the role passes /readyz.", "role")
+        self._idle = self._gauge("step_age_seconds", "Time since a loop finished a step.", "role")
+        self._version = self._gauge("model_version", "The version published or served.", "role")
+        self._age = self._gauge("model_age_seconds", "Time since that version was made.", "role")
+        self._size = self._gauge("model_bytes", "The size of the last snapshot.", "role")
+        self._paused = self._gauge("learning_paused", "1 while learning is paused.", "role")
+        self._quality = {
+            figure: self._gauge(name, f"Recent test-then-train {name}.", "predictor")
+            for figure, name in (
+                ("accuracy", "accuracy"),
+                ("log_loss", "log_loss"),
+                ("ece", "calibration_error"),
+            )
+        }
+        self._worse = self._counter("worse_than_prior", "Tests that left the prior ahead.")
+        self._surprises = self._counter("surprises", "Tests within a spell of confident misses.")
+        self.join_pending = self._gauge("join_pending", "What waits for its other half.", "kind")
+        self._latency = _Latency()
+        self.registry.register(self._latency)
+        self._lagging: dict[str, Offsets] = {}
+        self._progress: dict[str, float] = {}
+        self._ready: dict[str, bool] = {}
+        self._warned: dict[tuple[str, str], float] = {}
+
+    def committed(self, role: str, counts: Counts) -> None:
+        for (outcome, reason), count in counts.outcomes.items():
+            self._records.labels(role, outcome, reason).inc(count)
+        self._predictions.add(counts.predictions)
+        self._missing.add(counts.missing)
+        if counts.timestamps:
+            self._latency.observe(time.time() - np.concatenate(counts.timestamps) / 1000)
+        for reason, example in counts.examples.items():
+            if time.monotonic() >= self._warned.get((role, reason), 0):
+                self._warned[role, reason] = time.monotonic() + _QUIET_SECONDS
+                log.warning("%s: dead-lettering (%s), such as %s", role, reason, example)
+
+    def tested(self, quality: Quality) -> None:
+        """The model adapts to bad labels, so its quality may have recovered by the next version."""
+        self._worse.inc(quality.model.loss > quality.prior.loss)
+        self._surprises.inc(quality.is_surprised())
+
+    def published(self, manifest: Manifest) -> None:
+        self.set_model("learner", manifest.version, manifest.created)
+        self._size.labels("learner").set(manifest.size)
+        self._paused.labels("learner").set(manifest.progress.paused)
+        quality = manifest.progress.quality
+        for predictor, scores in (("model", quality.model), ("prior", quality.prior)):
+            for figure, value in (scores.figures() or {}).items():
+                self._quality[figure].labels(predictor).set(value)
+
+    def set_model(self, role: str, version: int, created: float) -> None:
+        self._version.labels(role).set(version)
+        self._age.labels(role).set_function(lambda: time.time() - created)
+
+    def set_lag(self, role: str, lag: Offsets) -> None:
+        before, self._lagging[role] = self._lagging.get(role, {}), lag
+        for partition in before.keys() - lag.keys():
+            self._lag.remove(role, *partition)
+        for partition, records in lag.items() - before.items():
+            self._lag.labels(role, *partition).set(records)
+
+    def set_active(self, role: str, is_active: bool) -> None:
+        """A standby reports nothing else, so that no alert fires on what it knew as leader."""
+        self._active.labels(role).set(is_active)
+        self.expect_ready(role)
+        if is_active:
+            return
+        self.set_lag(role, {})
+        for gauge in (self._version, self._age, self._size, self._paused):
+            with suppress(KeyError):
+                gauge.remove(role)
+        for gauge in self._quality.values() if role == "learner" else (self.join_pending,):
+            gauge.clear()
+
+    def progressed(self, loop: str) -> None:
+        is_first = loop not in self._progress
+        self._progress[loop] = time.monotonic()
+        if is_first:
+            self._idle.labels(loop).set_function(lambda: time.monotonic() - self._progress[loop])
+
+    def stalled(self) -> list[str]:
+        """The loops that have not completed a step for a while."""
+        now = time.monotonic()
+        return [
+            loop for loop, last in self._progress.copy().items() if now - last > STALLED_SECONDS
+        ]
+
+    def expect_ready(self, role: str) -> None:
+        self._ready.setdefault(role, False)
+        self._readiness.labels(role).set_function(lambda: self._ready[role])
+
+    def ready(self, role: str) -> None:
+        self._ready[role] = True
+
+    def unready(self) -> list[str]:
+        if not self._progress:
+            return ["the service"]
+        return [role for role, is_ready in self._ready.copy().items() if not is_ready]
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(name, text, labels, namespace="streamnb", registry=self.registry)
+
+    def _gauge(self, name: str, text: str, *labels: str) -> Gauge:
+        return Gauge(name, text, labels, namespace="streamnb", registry=self.registry)
+
+
+class _Bounded:
+    """A counter labelled by users' names, of which there may be any number."""
+
+    def __init__(self, counter: Counter) -> None:
+        self._counter = counter
+        self._children: dict[str, Counter] = {}
+
+    def add(self, counts: dict[str, int]) -> None:
+        for name, count in counts.items():
+            has_room = name in self._children or len(self._children) < _MOST_LABEL_VALUES
+            label = name if has_room else _OTHER
+            if label not in self._children:
+                self._children[label] = self._counter.labels(label)
+            if count:
+                self._children[label].inc(count)
+
+
+class _Latency(Collector):
+    """The library's histogram takes one observation per call, which costs more than scoring."""
+
+    def __init__(self) -> None:
+        self._state = np.zeros(len(_LATENCY_BUCKETS), np.int64), 0.0
+
+    def observe(self, seconds: Floats) -> None:
+        counts, total = self._state
+        buckets = np.searchsorted(_LATENCY_BUCKETS, seconds)
+        counts = counts + np.bincount(buckets, minlength=len(counts))
+        self._state = counts, total + float(np.maximum(seconds, 0).sum())
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        counts, total = self._state
+        bounds = map(floatToGoString, _LATENCY_BUCKETS)
+        yield HistogramMetricFamily(
+            "streamnb_latency_seconds",
+            "From an event's timestamp to the commit of its posterior.",
+            buckets=list(zip(bounds, np.cumsum(counts).tolist(), strict=True)),
+            sum_value=total,
+        )

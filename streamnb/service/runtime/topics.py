@@ -1,0 +1,89 @@
+"""The topics that each role needs, and noticing when they change under it."""
+
+import time
+from typing import Literal
+
+from streamnb.errors import SettingsError
+from streamnb.settings import Settings
+from streamnb.transport.ports import Cluster, Operation, Topic, TopicNeed, Unavailable
+
+_CHECK_SECONDS = 2.0
+# Compaction skips the active segment, so only small segments keep these topics bounded.
+_COMPACTED = {
+    "cleanup.policy": "compact",
+    "segment.bytes": str(64 * 1024 * 1024),
+    "segment.ms": str(600_000),
+    "min.cleanable.dirty.ratio": "0.2",
+}
+
+Use = Literal["learner", "scorer", "joiner", "send_labelled", "send_events"]
+_READ: tuple[Operation, ...] = ("READ",)
+_WRITE: tuple[Operation, ...] = ("WRITE",)
+_OWN: tuple[Operation, ...] = ("READ", "WRITE", "DESCRIBE_CONFIGS")
+_OPERATIONS: dict[Use, dict[str, tuple[Operation, ...]]] = {
+    "learner": {"labelled": _READ, "control": _READ, "model": _OWN, "dead": _WRITE},
+    "scorer": {"events": _READ, "model": _READ, "posteriors": _WRITE, "dead": _WRITE},
+    "joiner": {
+        "events": ("READ", "DESCRIBE_CONFIGS"),
+        "labels": _READ,
+        "join": _OWN,
+        "labelled": _WRITE,
+        "dead": _WRITE,
+    },
+    "send_labelled": {"labelled": _WRITE},
+    "send_events": {"events": _WRITE},
+}
+
+
+def prepare_topics(cluster: Cluster, settings: Settings, use: Use) -> None:
+    cluster.prepare(
+        {
+            getattr(settings.topics, purpose): TopicNeed(
+                operations,
+                settings.partitions if purpose in ("events", "posteriors") else 1,
+                _COMPACTED if purpose in ("model", "join") else {},
+            )
+            for purpose, operations in _OPERATIONS[use].items()
+        }
+    )
+
+
+def require_state_topic(cluster: Cluster, name: str) -> None:
+    partitions = len(cluster.topics(name)[name].partitions)
+    policy = cluster.config(name).get("cleanup.policy")
+    if policy is None:
+        raise Unavailable(f"the settings of topic {name!r} cannot be read yet")
+    if partitions != 1 or policy != "compact":
+        raise SettingsError(
+            f"topic {name!r} must have 1 partition and cleanup.policy=compact, or retention would "
+            f"delete the state that it holds; it has {partitions} and {policy}"
+        )
+
+
+class Watched:
+    """Topics as they were when the work began.
+
+    Fetches and writes go by name, so a topic that is deleted and made again would be read from the
+    old offsets without any error. Only its id tells.
+    """
+
+    def __init__(self, cluster: Cluster, *names: str) -> None:
+        self._cluster = cluster
+        self._topics = cluster.topics(*names)
+        self._checked = time.monotonic()
+
+    def __getitem__(self, name: str) -> Topic:
+        return self._topics[name]
+
+    def check(self) -> None:
+        for name, topic in self._cluster.topics(*self._topics).items():
+            if topic.id != self._topics[name].id:
+                raise Unavailable(f"topic {name!r} was deleted and made again")
+            if len(topic.partitions) > len(self._topics[name].partitions):
+                raise Unavailable(f"topic {name!r} now has {len(topic.partitions)} partitions")
+        self._checked = time.monotonic()
+
+    def check_now_and_then(self) -> None:
+        """An idle poll succeeds even with every broker down, so this is also the sign of life."""
+        if time.monotonic() - self._checked > _CHECK_SECONDS:
+            self.check()

@@ -1,0 +1,1 @@
+"""The scorer: events in, posteriors out."""

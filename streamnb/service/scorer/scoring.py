@@ -1,0 +1,60 @@
+"""What a scorer makes of a batch of records with one version of the model. No I/O."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streamnb.errors import Refused
+from streamnb.events.posteriors import PosteriorWriter
+from streamnb.model.scoring.exact import Predictor
+from streamnb.service.input.decoding import Decoder
+from streamnb.service.input.reading import EventReader
+from streamnb.service.runtime.counts import Counts
+from streamnb.transport.memory import as_records
+from streamnb.transport.outgoing import Outgoing
+from streamnb.transport.records import Records
+
+_TRACE_HEADER = b"traceparent"
+
+
+class Scored(NamedTuple):
+    posteriors: Outgoing
+    refusals: dict[int, Refused]
+
+
+class Scoring:
+    def __init__(
+        self, predictor: Predictor, version: int, reader: EventReader, explain: int = 0
+    ) -> None:
+        self._predictor = predictor
+        self._decoder = Decoder(predictor, reader)
+        self._writer = PosteriorWriter(predictor, version, explain)
+
+    def warm_up(self) -> None:
+        """Compile every kernel now, rather than while a group and a transaction wait."""
+        self._decoder.warm_up()
+        self._writer.write([None], np.zeros((1, len(self._predictor.features))))
+        self.score(as_records(Outgoing.of([b"{}"])), 0, Counts())
+
+    def score(self, records: Records, size_limit: int, counts: Counts) -> Scored:
+        """Every record ends as a posterior, a refusal, or a null that is counted and skipped."""
+        (rows, ids, fields, _), refusals, nulls = self._decoder.decode(records)
+        if None in ids:
+            prefix, offsets = f"{records.partition}:", records.offsets.tolist()
+            ids = [
+                f"{prefix}{at}" if id_ is None else id_
+                for id_, at in zip(ids, offsets, strict=True)
+            ]
+        text, bounds, predictions = self._writer.write(ids, rows, fields)
+        posteriors = Outgoing.replying(records, text, bounds, _TRACE_HEADER)
+        for row in {*np.flatnonzero(posteriors.sizes() > size_limit).tolist()}.difference(nulls):
+            message = f"the posterior and its key would exceed the topic's {size_limit} bytes"
+            refusals.setdefault(row, Refused("too_large", message))
+        unscored = [*refusals, *nulls]
+        if unscored:
+            rows, predictions = np.delete(rows, unscored, 0), np.delete(predictions, unscored)
+            records = records.without(unscored)
+        counts.count("scored", len(rows))
+        counts.count("skipped", len(nulls))
+        counts.count_scored(self._predictor, rows, predictions, records.timestamps)
+        return Scored(posteriors.without(unscored), refusals)

@@ -1,0 +1,1 @@
+"""The model topic: its format, publishing, watching and retention."""

@@ -1,0 +1,91 @@
+"""Finding snapshots on the model topic without reading all of it."""
+
+from pathlib import Path
+
+from streamnb.errors import ModelFileError, SettingsError
+from streamnb.model.engine import Engine
+from streamnb.service.input.slices import scan
+from streamnb.service.versions.retention import Version
+from streamnb.service.versions.snapshots import Snapshot, last_snapshot
+from streamnb.settings import Settings
+from streamnb.transport.ports import Cluster
+from streamnb.transport.records import Partition
+
+_FIRST_WINDOW = 4
+
+
+class ModelTopic:
+    def __init__(self, cluster: Cluster, name: str) -> None:
+        self._cluster = cluster
+        self._reader = cluster.reader()
+        self.partition = Partition(name, 0)
+
+    def end(self) -> int:
+        return self._cluster.ends([self.partition])[self.partition]
+
+    def newest(self, *, after: int = 0, with_model: bool = True) -> Snapshot | None:
+        """The last committed snapshot at or past offset `after`, found backwards from the tail."""
+        floor = max(after, self._cluster.starts([self.partition])[self.partition])
+        window = _FIRST_WINDOW
+        while True:
+            end = self.end()
+            start = max(floor, end - window)
+            snapshot = self._last(start, end, with_model)
+            if snapshot is not None and (snapshot.model or not with_model):
+                return snapshot
+            # While the topic grows, compaction may have removed what we were about to read.
+            if start == floor and self.end() == end:
+                break
+            window *= 4
+        if snapshot is not None:
+            raise ModelFileError(
+                f"model version {snapshot.manifest.version} is damaged: a chunk of it is missing "
+                f"from topic {self.partition.topic!r}"
+            )
+        return None
+
+    def kept(self, version: Version, *, with_model: bool = True) -> Snapshot:
+        snapshot = self._last(
+            max(version.offset - version.chunks, 0), version.offset + 1, with_model
+        )
+        is_whole = snapshot is not None and bool(snapshot.model or not with_model)
+        if snapshot is None or not is_whole or snapshot.manifest.version != version.version:
+            raise SettingsError(f"version {version.version} is no longer on the model topic")
+        return snapshot
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _last(self, start: int, end: int, with_model: bool) -> Snapshot | None:
+        pieces = scan(self._reader, {self.partition: start}, {self.partition: end})
+        return last_snapshot(pieces, with_model=with_model)
+
+
+def find_version(newest: Snapshot | None, number: int) -> Version:
+    for version in newest.versions() if newest else ():
+        if version.version == number:
+            return version
+    raise SettingsError(f"version {number} is not kept; `streamnb model list` shows those that are")
+
+
+def restored(snapshot: Snapshot, settings: Settings) -> Engine:
+    return _agreeing(Engine.from_bytes(snapshot.model), settings, "the stored model")
+
+
+def seed(settings: Settings) -> Engine | None:
+    """The model of `--model`, which applies only while the model topic is empty."""
+    if settings.model is None:
+        return None
+    return _agreeing(Engine.load(Path(settings.model)), settings, settings.model)
+
+
+def _agreeing(engine: Engine, settings: Settings, source: str) -> Engine:
+    """`engine`, unless a model option was asked for that it was not made with."""
+    for name, value in settings.model_options.items():
+        stored = getattr(engine.options, name)
+        if value != stored:
+            raise SettingsError(
+                f"setting {name} is {value!r}, but {source} was made with {stored!r}; "
+                "drop the setting, or learn a new model under another --name"
+            )
+    return engine

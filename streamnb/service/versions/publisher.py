@@ -1,0 +1,65 @@
+"""Writes versions to the model topic: when, under which number, and which old ones they retire."""
+
+import time
+
+from streamnb.model.engine import Engine
+from streamnb.service.input.dead_letters import DeadLetters
+from streamnb.service.versions import retention, snapshots
+from streamnb.service.versions.snapshots import Manifest, Progress, Snapshot
+from streamnb.settings import Settings
+from streamnb.transport.outgoing import OVERHEAD
+from streamnb.transport.ports import Assignment, Offsets, Writer
+from streamnb.transport.records import Partition
+
+_CHUNK_BYTES = 512 * 1024
+_KEY_BYTES = 64
+
+
+class Publisher:
+    """`newest` is the last committed snapshot, whose offset is -1 if its topic has since gone."""
+
+    def __init__(
+        self, writer: Writer, settings: Settings, size_limit: int, newest: Snapshot | None
+    ) -> None:
+        self.newest = newest
+        self._writer = writer
+        self._settings = settings
+        self._partition = Partition(settings.topics.model, 0)
+        self._chunk_size = min(_CHUNK_BYTES, size_limit - OVERHEAD - _KEY_BYTES)
+        self._due = 0.0
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def publish(
+        self,
+        engine: Engine,
+        progress: Progress,
+        note: str,
+        dead: DeadLetters,
+        offsets: Offsets,
+        assignment: Assignment,
+    ) -> Snapshot:
+        """Commit a new version with its dead letters, and `offsets` for tools that show lag."""
+        model, now, newest = engine.to_bytes(), time.time(), self.newest
+        past = newest.versions() if newest and newest.offset >= 0 else []
+        kept = retention.thinned(past, now)
+        manifest = Manifest(
+            version=newest.manifest.version + 1 if newest else 1,
+            created=now,
+            note=note,
+            events=engine.events,
+            class_counts=engine.class_counts,
+            progress=progress,
+            history=tuple(kept),
+        )
+        manifest, records = snapshots.encode(
+            manifest, model, [old for old in past if old not in kept], self._chunk_size
+        )
+        dead.send(self._writer)
+        self._writer.send(self._partition, records)
+        written = self._writer.commit(offsets, assignment)
+        self.newest = Snapshot(manifest, written[self._partition], model)
+        pause = max(self._settings.publish_interval, len(model) / self._settings.publish_budget)
+        self._due = time.monotonic() + pause
+        return self.newest

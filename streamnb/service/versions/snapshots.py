@@ -1,0 +1,159 @@
+"""The format of the model topic. What is written here must stay readable for ever.
+
+One transaction holds one version: tombstones for the versions it retires, the model file in chunks
+keyed `VERSION/0`, `VERSION/1`, ..., and last a manifest keyed `VERSION/manifest`. The manifest says
+how far the input was read, so the snapshot alone is the learner's whole state.
+"""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct, structs
+
+from streamnb.errors import ModelFileError
+from streamnb.service.runtime import envelope
+from streamnb.service.versions.quality import Quality
+from streamnb.service.versions.retention import Version
+from streamnb.transport.outgoing import Outgoing
+from streamnb.transport.ports import Offsets, Topic
+from streamnb.transport.records import Records
+
+FORMAT = 1
+_MANIFEST = b"manifest"
+
+
+class Position(Struct, frozen=True):
+    """The next offset of each partition of one incarnation of a topic."""
+
+    topic_id: str = ""
+    offsets: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, topic: Topic, offsets: Offsets) -> "Position":
+        return cls(topic.id, tuple(offsets[partition] for partition in topic.partitions))
+
+    def within(self, topic: Topic) -> Offsets:
+        """Empty if the topic has since been deleted and made again."""
+        same = topic.id == self.topic_id
+        return dict(zip(topic.partitions, self.offsets, strict=False)) if same else {}
+
+
+class Reply(Struct, frozen=True):
+    """The learner's answer to a command."""
+
+    id: str
+    done: bool
+    message: str
+
+
+class Progress(Struct, frozen=True, kw_only=True):
+    """The learner's state apart from the model."""
+
+    labelled: Position = Position()
+    control: Position = Position()
+    caught_up: bool = False  # Whether the backlog of the very first start has been read.
+    paused: bool = False
+    quality: Quality = Quality()
+    replies: tuple[Reply, ...] = ()
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    version: int
+    created: float
+    note: str
+    events: int
+    class_counts: dict[str, float]
+    progress: Progress
+    history: tuple[Version, ...]
+    size: int = 0
+    chunks: Annotated[int, Meta(ge=0, le=1_000_000)] = 0
+    sha256: str = ""
+
+    def unfit_because(self, min_labels: int) -> str | None:
+        return unfit_because(self.class_counts, self.events, min_labels)
+
+
+class Snapshot(NamedTuple):
+    """`offset` is the manifest's. `model` is empty where only the manifest was asked for."""
+
+    manifest: Manifest
+    offset: int
+    model: bytes
+
+    def versions(self) -> list[Version]:
+        """Every version that is kept, ending with this one."""
+        manifest = self.manifest
+        figures = manifest.progress.quality.model.figures()
+        this = Version(
+            version=manifest.version,
+            created=manifest.created,
+            events=manifest.events,
+            accuracy=figures["accuracy"] if figures else None,
+            note=manifest.note,
+            chunks=manifest.chunks,
+            offset=self.offset,
+        )
+        return [*manifest.history, this]
+
+
+def unfit_because(class_counts: dict[str, float], events: int, min_labels: int) -> str | None:
+    """A committed posterior cannot be taken back, so a model must earn the right to serve."""
+    classes = sum(count > 0 for count in class_counts.values())
+    if classes < 2:
+        return f"it needs two classes and has {classes}"
+    if events < min_labels:
+        return f"it needs {min_labels} labelled events (--min-labels) and has {events}"
+    return None
+
+
+def encode(
+    manifest: Manifest, model: bytes, retired: Iterable[Version], chunk_size: int
+) -> tuple[Manifest, Outgoing]:
+    """The manifest with the model's size and checksum filled in, and the records to write."""
+    chunks = [model[start : start + chunk_size] for start in range(0, len(model), chunk_size)]
+    manifest = structs.replace(
+        manifest, size=len(model), chunks=len(chunks), sha256=hashlib.sha256(model).hexdigest()
+    )
+    tombstones = [key for old in retired for key in _keys(old.version, old.chunks)]
+    keys = tombstones + _keys(manifest.version, len(chunks))
+    values = [*(None for _ in tombstones), *chunks, envelope.seal(manifest, FORMAT)]
+    return manifest, Outgoing.of(values, keys)
+
+
+def last_snapshot(pieces: Iterable[Records], *, with_model: bool) -> Snapshot | None:
+    """The snapshot of the last manifest in `pieces`. Its model is empty if a chunk is not there."""
+    chunks: dict[bytes, bytes] = {}
+    last: tuple[bytes, int, dict[bytes, bytes]] | None = None
+    for records in pieces:
+        for key, value, offset in zip(
+            records.keys(), records.values(), records.offsets, strict=True
+        ):
+            if key is None or value is None:
+                continue
+            if key.endswith(b"/" + _MANIFEST):
+                last, chunks = (value, int(offset), chunks), {}
+            elif with_model:
+                chunks[key] = value
+    if last is None:
+        return None
+    value, offset, chunks = last
+    manifest = envelope.unseal(value, Manifest, FORMAT, f"the snapshot at offset {offset}")
+    keys = _keys(manifest.version, manifest.chunks)[:-1]
+    if not all(key in chunks for key in keys):
+        return Snapshot(manifest, offset, b"")
+    return Snapshot(manifest, offset, _verified(manifest, [chunks[key] for key in keys]))
+
+
+def _verified(manifest: Manifest, chunks: Sequence[bytes]) -> bytes:
+    model = b"".join(chunks)
+    if hashlib.sha256(model).hexdigest() != manifest.sha256:
+        raise ModelFileError(f"model version {manifest.version} is damaged: it fails its checksum")
+    return model
+
+
+def _keys(version: int, chunks: int) -> list[bytes]:
+    return [
+        *(b"%d/%d" % (version, chunk) for chunk in range(chunks)),
+        b"%d/%s" % (version, _MANIFEST),
+    ]

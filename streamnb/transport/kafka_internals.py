@@ -1,0 +1,158 @@
+"""Every use of kafka-python's private parts. Its tests fail if they move.
+
+The public API handles a record at a time, at about ten times the cost of the rest of the job. Here
+whole batches go in and out, while the library keeps its sessions, positions, sequence numbers,
+compression and retries. The other functions close gaps that would break exactly-once.
+"""
+
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from kafka import TopicPartition
+from kafka.consumer.fetcher import Fetcher
+from kafka.errors import KafkaConnectionError, KafkaTimeoutError
+from kafka.net.transport import KafkaTCPTransport
+from kafka.producer.producer_batch import ProducerBatch
+from kafka.record.memory_records import MemoryRecordsBuilder
+
+from streamnb.transport.fetched import Fetched
+from streamnb.transport.outgoing import Batch
+from streamnb.transport.records import Partition, Records
+
+_READ_BYTES = 4 * 1024 * 1024
+
+
+class _WholeBatches(Fetcher.PartitionRecords):  # type: ignore[misc]
+    """Makes `poll` return `Records` where it would return single records."""
+
+    def _maybe_skip_record(self, record: Records) -> bool:
+        return False
+
+    def _unpack_records(self, tp: Any, records: Any, *_deserializers: object) -> Iterator[Records]:
+        aborted = [(each.first_offset, each.producer_id) for each in self.aborted_transactions]
+        fetched = Fetched(Partition(*tp), records._buffer, self.fetch_offset, aborted)
+        self.bytes_read = records.size_in_bytes()
+        for piece in fetched:
+            self.leader_epoch, self.next_fetch_offset = fetched.leader_epoch, piece.next_offset
+            yield piece
+        self.drain()
+
+
+def _read_in_bulk(transport: Any) -> tuple[bytes, Exception | None]:
+    try:
+        data = transport._sock.recv(_READ_BYTES)
+    except (BlockingIOError, InterruptedError):
+        return b"", None
+    except OSError as error:
+        return b"", KafkaConnectionError(error)
+    return data, None if data else KafkaConnectionError("socket disconnected")
+
+
+def fetch_whole_batches(consumer: Any) -> None:
+    consumer._fetcher.PartitionRecords = _WholeBatches
+    # The library reads 4 KB at a time and waits for the GIL after each read. It makes its
+    # transports itself, so this can only be replaced for the whole process.
+    KafkaTCPTransport._sock_recv = _read_in_bulk
+
+
+def prefetch(consumer: Any) -> None:
+    """Ask for more now. After a poll that had to wait, the library does not."""
+    consumer._net.call_soon_threadsafe(consumer._fetcher._send_fetches_async)
+
+
+def join_group(consumer: Any, seconds: float) -> bool:
+    """The group's half of `poll`, which fetches nothing and so needs no positions."""
+    coordinator = consumer._coordinator
+    # A join for new partitions that outlasts its poll removes its own cause. The library would then
+    # never complete it, and stay without heartbeats or partitions for good.
+    if coordinator.rejoining:
+        coordinator.request_rejoin()
+    return bool(coordinator.poll(timeout_ms=seconds * 1000))
+
+
+def must_rejoin(consumer: Any) -> bool:
+    return bool(consumer._coordinator.need_rejoin())
+
+
+def committed(consumer: Any, partitions: Collection[Any], seconds: float) -> dict[Any, Any]:
+    # The answer to a lookup that timed out is kept and handed to the next one, however much later.
+    consumer._coordinator._offset_fetch_futures.clear()
+    return dict(consumer._coordinator.fetch_committed_offsets(partitions, seconds * 1000))
+
+
+def group_offsets(admin: Any, group: str) -> dict[Any, Any]:
+    # The admin client would go on asking a broker that has stopped being the coordinator.
+    admin._manager.cluster._coordinators.clear()
+    return dict(admin.list_group_offsets(group)[group])
+
+
+def send_whole_batches(producer: Any) -> None:
+    # Splitting a refused batch would leave its future pending for ever.
+    producer._sender._can_split = lambda batch, error: False
+
+
+def send_batch(producer: Any, partition: Partition, batch: Batch) -> Callable[[float], int]:
+    """Queue a batch. The result waits for it, then raises its error or gives its last offset."""
+    tp, accumulator = TopicPartition(*partition), producer._accumulator
+    records = MemoryRecordsBuilder(2, producer.config["compression_attrs"], batch_size=0)
+    builder = records._builder
+    for part in batch.parts:
+        builder._buffer += part
+    builder._first_timestamp = builder._max_timestamp = int(time.time() * 1000)
+    builder._last_offset = batch.records - 1
+    builder._num_records = records._next_offset = batch.records
+    queued = ProducerBatch(tp, records)
+    if producer.config["transactional_id"]:
+        _raise_last_error(producer)
+        producer._transaction_manager.maybe_add_partition_to_transaction(tp)
+    with accumulator._tp_lock(tp):
+        accumulator._incomplete.add(queued)
+        accumulator._batches[tp].append(queued)
+    producer._sender.wakeup()
+    future, count = queued.produce_future, batch.records
+
+    def confirm(seconds: float) -> int:
+        if not future.wait(seconds):
+            raise KafkaTimeoutError(f"{partition} did not acknowledge a write")
+        base_offset, _, error_of = future.value
+        if error_of is not None:
+            raise error_of(0)
+        return int(base_offset) + count - 1
+
+    return confirm
+
+
+def send_offsets(producer: Any, offsets: dict[Any, Any], group: object, seconds: float) -> None:
+    _raise_last_error(producer)
+    request = producer._transaction_manager.send_offsets_to_transaction(offsets, group)
+    _wait(producer, request, seconds)
+
+
+def commit(producer: Any, seconds: float) -> None:
+    _raise_last_error(producer)
+    _wait(producer, producer._transaction_manager.begin_commit(), seconds)
+
+
+def abort(producer: Any, seconds: float) -> None:
+    _wait(producer, producer._transaction_manager.begin_abort(), seconds)
+
+
+def discard(producer: Any) -> None:
+    """Close at once. The library's `close` flushes first, and raises if it cannot."""
+    producer._closed = True
+    producer._unregister_cleanup()
+    producer._sender.force_close()
+
+
+def _wait(producer: Any, request: Any, seconds: float) -> None:
+    """The public methods wait without a deadline."""
+    producer._sender.wakeup()
+    if not request.wait(timeout_ms=seconds * 1000):
+        raise KafkaTimeoutError("the transaction coordinator did not answer")
+
+
+def _raise_last_error(producer: Any) -> None:
+    """The library would wrap it in text, and a denied permission must be told from the rest."""
+    if (error := producer._transaction_manager.last_error) is not None:
+        raise error

@@ -1,0 +1,52 @@
+"""A file of format version 1, which every later streamnb must open. Never write it again.
+
+It is the default model after `mixed_events(300)`.
+"""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from streamnb import ModelFileError, NaiveBayes
+from streamnb.model.file import storage
+from tests.model.samples import accuracy, mixed_events
+
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "model-v1.snb"
+RECORDED = [
+    ({"x": 0.4, "n": 2, "colour": "green"}, [0.437237885, 0.562606794, 0.000155321]),
+    ({"x": 1.7, "n": 4, "colour": "blue"}, [2.6824e-05, 0.357189573, 0.642783603]),
+    ({"x": -1.25}, [0.86481757, 0.111633091, 0.023549339]),
+    ({"n": 9, "colour": "unseen"}, [0.002615816, 0.010995069, 0.986389115]),
+    ({"colour": "grey"}, [0.00164962, 0.001727571, 0.996622808]),
+    ({"x": 1000000.0, "n": 0}, [0.119129368, 0.706274099, 0.174596533]),
+]
+
+
+@pytest.mark.parametrize(("event", "posteriors"), RECORDED)
+def test_it_opens_with_the_recorded_posteriors(event, posteriors):
+    model, expected = NaiveBayes.load(FIXTURE), dict(zip("abc", posteriors, strict=True))
+    assert repr(model) == "NaiveBayes()"
+    assert model.predict_proba_one(event) == pytest.approx(expected, abs=1e-8)
+    assert model.compile().predict_proba_one(event) == pytest.approx(expected, abs=1e-3)
+
+
+def test_it_goes_on_learning(tmp_path):
+    model = NaiveBayes.load(FIXTURE)
+    events, labels = mixed_events(900, seed=1)
+    labels[::3], events[::3] = ["d"] * 300, [{"x": 9 + x} for x in np.linspace(-1, 1, 300)]
+    model.learn_many(events, labels)
+    model.save(tmp_path / "later.snb")
+    model = NaiveBayes.load(tmp_path / "later.snb")
+    assert sum(model.class_counts.values()) == 300 + 900
+    assert model.predict_one({"x": 9}) == "d"
+    assert accuracy(model, *mixed_events(1000, seed=2)) > 0.75
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path):
+    data, path, newer = FIXTURE.read_bytes(), tmp_path / "future.snb", storage.VERSION + 1
+    assert data[:12] == b"STREAMNB" + struct.pack("<I", 1)
+    path.write_bytes(data[:8] + struct.pack("<I", newer) + data[12:])
+    with pytest.raises(ModelFileError, match=rf"future\.snb: .*version {newer}.*upgrade streamnb"):
+        NaiveBayes.load(path)

@@ -1,0 +1,96 @@
+"""Compiled tables beside exact scoring, on the shapes that defeat a plain grid."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from streamnb.model.scoring import tabulation
+from tests.model.samples import TEXTBOOK, configurations, engine_of, learned, mixed_events
+
+
+def awkward(count, seed):
+    random = np.random.default_rng(seed)
+    y = random.integers(3, size=count)
+    columns = [
+        random.normal(y, 1 + y),
+        np.where(random.random(count) < 0.7 + 0.1 * y, 0, random.lognormal(y, 2)),  # A spike.
+        random.standard_cauchy(count) + y,
+        random.poisson(2 + y),
+        1.7e9 + random.normal(y) * 1e-2,
+        np.where(y == 1, 4.0, random.normal(4, 1e-3, count)),  # Constant in one class.
+        np.where(y == 0, np.nan, random.normal(y)),
+        np.full(count, 7.0),
+    ]
+    X = np.transpose(columns)
+    X[:, 1:][random.random((count, len(columns) - 1)) < 0.2] = np.nan
+    return X, y
+
+
+@configurations()
+def test_tables_agree_with_exact_scoring(options):
+    X, y = awkward(900, seed=0)
+    model = learned(X, y, reservoir=128, **options)
+    far = awkward(200, seed=2)[0] * np.random.default_rng(0).choice([-50, 1, 1e6], (200, 8))
+    queries = np.concatenate([X, awkward(1500, seed=1)[0], far])
+    errors = np.abs(model.compile().predict_proba_many(queries) - model.predict_proba_many(queries))
+    assert np.quantile(errors.max(axis=1), 0.999) < 1e-3
+    assert errors.max() < 1e-2
+
+
+@configurations("calibrated", "textbook")
+def test_tables_answer_and_explain_mixed_events_alike(options):
+    events, labels = mixed_events(300)
+    engine = engine_of(events, labels, **options)
+    exact, tabled = engine.predictor(exact=True), engine.predictor(exact=False)
+    rows, refusals = tabled.encode([*events, {"colour": "unseen"}, {}])
+    assert list(refusals) == [301]
+    np.testing.assert_allclose(tabled.posteriors(rows), exact.posteriors(rows), atol=1e-3)
+    for found, posteriors in zip(tabled.explain(rows), tabled.posteriors(rows), strict=True):
+        first, second = (posteriors[tabled.classes.index(found[k])] for k in ("class", "versus"))
+        if second > 0:
+            odds = found["bias"] + sum(found["features"].values())
+            assert odds == pytest.approx(np.log(first / second), abs=1e-8)
+
+
+def test_the_default_model_needs_no_exact_scoring():
+    predictor = learned(*awkward(900, seed=0))._engine.predictor(exact=False)
+    assert not np.isnan(predictor.tables.pieces).any()
+
+
+def test_a_model_too_large_for_tables_is_scored_exactly(monkeypatch):
+    monkeypatch.setattr(tabulation, "TABLE_BYTES", 1000)
+    events, labels = mixed_events(300)
+    model = learned(events, labels)
+    compiled = model.compile()
+    assert compiled._predictor().tables.pieces.nbytes < 1500
+    np.testing.assert_allclose(
+        compiled.predict_proba_many(events), model.predict_proba_many(events)
+    )
+
+
+def test_terms_beyond_the_reach_of_rounding_are_not_refined_in_vain():
+    model = learned(np.c_[[1e100, 0, 1, 3, 2, 5]], list("abbccc"), density="gaussian", **TEXTBOOK)
+    compiled, queries = model.compile(), np.c_[[0.5, 2, 4, 1e100]]
+    assert len(compiled._predictor().tables.pieces) < 1000
+    np.testing.assert_allclose(
+        compiled.predict_proba_many(queries), model.predict_proba_many(queries), atol=1e-3
+    )
+
+
+def test_a_rows_answer_does_not_depend_on_its_batch_or_thread():
+    X, y = awkward(700, seed=0)
+    compiled = learned(X, y).compile()
+    with ThreadPoolExecutor(4) as pool:
+        parts = pool.map(compiled.predict_proba_many, np.split(X, [1, 2, 9, 300, 301, 650]))
+    np.testing.assert_array_equal(np.concatenate(list(parts)), compiled.predict_proba_many(X))
+
+
+def test_a_compiled_model_does_not_follow_later_learning():
+    X, y = awkward(300, seed=0)
+    model = learned(X, y)
+    compiled = model.compile()
+    before = compiled.predict_proba_many(X)
+    model.learn_many(X, y + 1)
+    np.testing.assert_array_equal(compiled.predict_proba_many(X), before)
+    assert compiled.classes == ["0", "1", "2"]

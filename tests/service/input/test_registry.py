@@ -1,0 +1,165 @@
+import json
+import socket
+import ssl
+import time
+import traceback
+
+import pytest
+import trustme
+
+from streamnb.errors import Refused, ServiceError, SettingsError
+from streamnb.service.assembly import event_reader
+from streamnb.service.input import registry
+from streamnb.service.input.registry import SchemaRegistry
+from streamnb.settings import Registry, Settings
+from streamnb.transport.ports import Unavailable
+from tests.harness.registries import Gateway
+
+SECRET = "s3cr:et/é"
+FOUND = 200, json.dumps({"schema": '"long"'})
+NOT_FOUND = 404, json.dumps({"error_code": 40403, "message": "Schema not found"})
+
+
+def find(**settings):
+    return SchemaRegistry(Registry(**settings)).find(1)
+
+
+def failure(**settings):
+    """The error, once it is known that nothing printed with it holds the password."""
+    with pytest.raises((ServiceError, SettingsError)) as caught:
+        find(**settings)
+    printed = "".join(traceback.format_exception(caught.value, limit=0))
+    assert "s3cr" not in printed
+    return caught.value
+
+
+def test_a_password_comes_from_its_setting_or_the_url():
+    with Gateway(lambda _: FOUND, credentials=f"ann:{SECRET}") as gateway:
+        assert find(url=gateway.url, username="ann", password=SECRET).texts == ['"long"']
+        assert find(url=f"http://ann:s3cr%3Aet%2F%C3%A9@{gateway.address}/api/").format == "AVRO"
+    assert gateway.requests == ["/schemas/ids/1", "/api/schemas/ids/1"]
+
+
+@pytest.mark.parametrize(
+    ("user", "advice"), [("", "set username"), ("ann:s3cr@", "check username")]
+)
+def test_a_wrong_password_is_not_waited_out(user, advice):
+    with Gateway(lambda _: FOUND, credentials="ann:right") as gateway:
+        error = failure(url=f"http://{user}{gateway.address}")
+    assert type(error) is ServiceError
+    assert advice in str(error)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        (500, json.dumps({"error_code": 50001, "message": "Error in the backend datastore"})),
+        (503, "<html>upstream is down</html>"),
+        (429, ""),
+        (404, "default backend - 404"),
+        (404, json.dumps({"error_code": 404, "message": "HTTP 404 Not Found"})),
+        (200, "<html>Back soon</html>"),
+        (200, FOUND[1][:-3]),
+        (302, ""),
+    ],
+)
+def test_only_the_registrys_own_word_refuses_an_event(answer):
+    with Gateway(lambda _: answer, credentials="ann:s3cr") as gateway:
+        assert type(failure(url=f"http://ann:s3cr@{gateway.address}")) is Unavailable
+    assert gateway.requests == ["/schemas/ids/1"]
+
+
+def test_a_registry_that_is_silent_or_gone_is_waited_out(monkeypatch):
+    monkeypatch.setattr(registry, "_PATIENCE", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://ann:s3cr@127.0.0.1:{silent.getsockname()[1]}"
+        error = failure(url=url)
+    assert (type(error), type(failure(url=url))) == (Unavailable, Unavailable)
+    assert "timed out" in str(error)
+
+
+def test_an_unknown_id_is_refused_and_asked_for_again_only_after_a_while(monkeypatch):
+    with Gateway(lambda _: NOT_FOUND) as gateway:
+        schemas = SchemaRegistry(Registry(url=gateway.url))
+        now = time.monotonic()
+        monkeypatch.setattr(registry.time, "monotonic", lambda: now)
+        for _ in range(20):
+            with pytest.raises(Refused, match="has no schema with id 7") as caught:
+                schemas.find(7)
+        assert (caught.value.reason, len(gateway.requests)) == ("unknown_schema", 1)
+        gateway.answer, now = lambda _: FOUND, now + 1.1
+        assert schemas.find(7).texts == ['"long"']
+
+
+def test_references_come_first_and_once_even_in_a_cycle():
+    def stored(text, *subjects):
+        references = [{"name": each, "subject": each, "version": 1} for each in subjects]
+        return 200, json.dumps({"schema": text, "references": references})
+
+    answers = {
+        "/schemas/ids/1": stored("top", "a/b?", "c"),
+        "/subjects/a%2Fb%3F/versions/1": stored("middle", "c"),
+        "/subjects/c/versions/1": stored("bottom", "a/b?"),
+    }
+    with Gateway(answers.get) as gateway:
+        assert find(url=gateway.url).texts == ["bottom", "middle", "top"]
+
+
+@pytest.fixture
+def mutual_tls(tmp_path):
+    """Settings that work with a gateway that demands a client certificate."""
+    authority = trustme.CA()
+    client = authority.issue_cert("streamnb.example")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.verify_mode = ssl.CERT_REQUIRED
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.configure_trust(context)
+    files = {
+        "cafile": authority.cert_pem,
+        "certfile": client.cert_chain_pems[0],
+        "keyfile": client.private_key_pem,
+    }
+    for name, pem in files.items():
+        pem.write_to_path(tmp_path / name)
+    with Gateway(lambda _: FOUND, tls=context) as gateway:
+        yield {"url": gateway.url} | {name: str(tmp_path / name) for name in files}
+
+
+def test_mutual_tls(mutual_tls):
+    assert find(**mutual_tls).texts == ['"long"']
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda _: {"cafile": None}, "certificate verify failed"),
+        (lambda good: {"url": good["url"].replace("127.0.0.1", "localhost")}, "mismatch"),
+        (lambda _: {"certfile": None, "keyfile": None}, "certificate required"),
+    ],
+)
+def test_a_certificate_that_either_side_rejects_is_not_waited_out(mutual_tls, change, cause):
+    error = failure(**mutual_tls | change(mutual_tls))
+    assert type(error) is ServiceError
+    assert cause in str(error)
+
+
+@pytest.mark.parametrize(
+    ("settings", "problem"),
+    [
+        ({"username": "ann"}, "url must be"),
+        ({"url": "localhost:8081"}, "url must be"),
+        ({"url": "http://localhost:1,http://localhost:2"}, "url must be"),
+        ({"url": "http://ann:s3cr/et@localhost"}, "url must be"),
+        ({"url": "http://ann:1/s3cr@localhost"}, "url must be"),
+        ({"url": "http://local host"}, "url must be"),
+        ({"url": "http://localhost", "password": SECRET}, "needs a username"),
+        ({"url": "http://localhost", "cafile": __file__}, "need an https"),
+        ({"url": "https://localhost", "cafile": __file__}, "cannot load cafile"),
+        ({"url": "https://localhost", "certfile": "missing"}, "cannot load certfile"),
+        ({"url": "https://localhost", "keyfile": __file__}, "needs a certfile"),
+    ],
+)
+def test_bad_settings_are_refused_at_the_start(settings, problem):
+    with pytest.raises(SettingsError, match=problem) as caught:
+        event_reader(Settings(registry=Registry(**settings)))
+    assert "s3cr" not in str(caught.value)

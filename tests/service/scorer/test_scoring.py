@@ -1,0 +1,138 @@
+"""The quick decoders decide nothing: with them or without, a batch comes out the same."""
+
+import gc
+import json
+import weakref
+from unittest.mock import patch
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from streamnb.events.mapping import NATIVE, FieldMap, Mapper
+from streamnb.service.input.reading import EventReader
+from streamnb.service.runtime.counts import Counts
+from streamnb.service.scorer.scoring import Scoring
+from streamnb.transport.memory import as_records
+from streamnb.transport.outgoing import Outgoing
+from tests.harness.threads import trained
+
+NESTED = {
+    "id": "meta.ref",
+    "features": {"a": "body.a", "b": "body.items[1].b", "colour": "colour"},
+    "passthrough": {"a": "body.a", "extra": "meta.extra"},
+}
+SAMPLE = (
+    b'{"meta": {"ref": "r1", "extra": true}, "body": {"a": 9, "a": -1.5e0, '
+    b'"items": [null, {"b": 20}]},\n"colour":"red", "k\\"ey": "x"}'
+)
+NOISE = [*(bytes([byte]) for byte in b'01-+.eE"\\,: \n\xff{}[]'), b"", b"null", b"false", b"9" * 20]
+numbers = st.floats(-5, 5) | st.integers(-300, 300)
+odd = st.sampled_from(
+    [None, True, "", "NA", "1.5", "red", 2**63, -(2**70), 1e200, [], {"k": [1, "é\n"]}, "x" * 300]
+)
+leaves = numbers | numbers | odd
+
+
+def some_of(**fields):
+    return st.fixed_dictionaries(fields) | st.fixed_dictionaries({}, optional=fields) | odd
+
+
+flat = {"a": leaves, "b": leaves, "colour": st.just("red") | leaves, "other": leaves}
+SHAPES = {
+    "native": ({}, some_of(id=leaves, features=some_of(**flat), label=leaves)),
+    "flat": (
+        {"features": ".", "id_from_key": True, "aliases": {"CB": "fraud"}},
+        some_of(id=leaves, label=leaves, **flat),
+    ),
+    "nested": (
+        NESTED,
+        some_of(
+            meta=some_of(ref=leaves, extra=leaves),
+            body=some_of(a=leaves, items=st.lists(some_of(b=leaves), max_size=3)),
+            colour=flat["colour"],
+        ),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def predictor():
+    encoded = [
+        {
+            "features": {"a": n % 5, "b": n % 3, "colour": ["red", "1.5"][n % 2]},
+            "label": f'"{n % 2}',
+        }
+        for n in range(30)
+    ]
+    return trained(encoded).predictor(exact=True)
+
+
+def assert_all_ways_agree(predictor, reader, records):
+    stencilled, shaped, general = (Scoring(predictor, 1, reader) for _ in range(3))
+    assert shaped._decoder._shaped is not None
+    general._decoder._shaped = None
+    expected = outcome(general, records)
+    assert outcome(shaped, records) == expected
+    with patch("streamnb.service.input.decoding._WORTH_A_STENCIL", 1):
+        assert outcome(stencilled, records) == expected
+    return stencilled
+
+
+def outcome(scoring, records):
+    posteriors, refusals = scoring.score(records, 10**6, Counts())
+    answers = as_records(posteriors).values() if len(posteriors.table) else []
+    return list(map(json.loads, answers)), {row: why.args for row, why in refusals.items()}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@settings(max_examples=150)
+@given(data=st.data())
+def test_the_quick_path_agrees_with_the_general_one(predictor, shape, data):
+    mapping, documents = SHAPES[shape]
+    values = documents.map(lambda it: json.dumps(it).encode()) | st.sampled_from([None, b"{"])
+    keys = st.sampled_from([b"key", b"key", None, b"\xff"])
+    batch = data.draw(st.lists(st.tuples(values, keys), min_size=1, max_size=6))
+    records = as_records(Outgoing.of(*zip(*batch, strict=True)))
+    reader = EventReader(Mapper(msgspec.convert(mapping, FieldMap)))
+    assert_all_ways_agree(predictor, reader, records)
+
+
+@settings(max_examples=600)
+@given(st.integers(0, len(SAMPLE)), st.integers(0, 3), st.sampled_from(NOISE))
+def test_a_stencil_fits_nothing_that_the_general_way_reads_otherwise(predictor, at, length, noise):
+    changed = SAMPLE[:at] + noise + SAMPLE[at + length :]
+    reader = EventReader(Mapper(msgspec.convert(NESTED, FieldMap)))
+    records = as_records(Outgoing.of([SAMPLE, SAMPLE, changed]))
+    assert assert_all_ways_agree(predictor, reader, records)._decoder._stencil is not None
+
+
+def test_mapped_events_of_the_usual_shape_never_need_the_general_path(predictor):
+    event = {"meta": {"ref": "r"}, "body": {"a": 1, "items": [{}, {"b": 2.5}]}, "colour": "red"}
+    reader = EventReader(Mapper(msgspec.convert(NESTED, FieldMap)), parse=pytest.fail)
+    records = as_records(Outgoing.of([json.dumps(event).encode()]))
+    (answer,), _ = outcome(Scoring(predictor, 1, reader), records)
+    assert (answer["id"], answer["fields"]) == ("r", {"a": 1, "extra": None})
+
+
+def test_refusals_leave_nothing_for_the_garbage_collector(predictor):
+    """The service seldom collects, so a cycle that held a batch would be a leak."""
+    bad = [b"{", b"[]", *(b'{"features": {"a": %s}}' % it for it in (b'"x"', b"9" * 400, b"null"))]
+    scoring, records = Scoring(predictor, 1, EventReader(NATIVE)), as_records(Outgoing.of(bad))
+    outcome(scoring, records)
+    gc.disable()
+    try:
+        assert len(outcome(scoring, records)[1]) == len(bad)
+        batch = weakref.ref(records.table)
+        del records
+        assert batch() is None
+    finally:
+        gc.enable()
+
+
+def test_a_posterior_too_large_for_its_topic_is_refused(predictor):
+    values = [json.dumps({"id": id_, "features": {"a": 1}}).encode() for id_ in ("a", "a" * 999)]
+    scoring = Scoring(predictor, 1, EventReader(Mapper(FieldMap())))
+    posteriors, refusals = scoring.score(as_records(Outgoing.of(values)), 1000, Counts())
+    assert (len(posteriors.table), refusals[1].reason) == (1, "too_large")

@@ -1,0 +1,66 @@
+"""A damaged snapshot is refused with a clear error, and never read as something else."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from streamnb import ModelFileError
+from streamnb.service.runtime import envelope
+from streamnb.service.versions import snapshots
+from streamnb.service.versions.snapshots import Manifest, Progress, last_snapshot
+from streamnb.transport.memory import as_records
+from streamnb.transport.outgoing import Outgoing
+
+MODEL = bytes(range(250))
+BLANK = Manifest(
+    version=7,
+    created=1.5,
+    note="",
+    events=9,
+    class_counts={"a": 9},
+    progress=Progress(),
+    history=(),
+)
+MANIFEST, WRITTEN = snapshots.encode(BLANK, MODEL, [], chunk_size=100)
+
+
+def read(change=lambda values: values):
+    records = as_records(WRITTEN)
+    changed = Outgoing.of(change(records.values()), records.keys())
+    return last_snapshot([as_records(changed)], with_model=True)
+
+
+def test_a_snapshot_comes_back_whole():
+    assert read() == (MANIFEST, 3, MODEL)
+
+
+def test_a_missing_chunk_gives_no_model():
+    assert read(lambda values: [None, *values[1:]]).model == b""
+
+
+@settings(max_examples=400)
+@given(st.integers(0, 3), st.integers(0, 700), st.integers(0, 700), st.binary(max_size=4))
+def test_damage_is_refused_or_changes_nothing(record, at, length, noise):
+    def damage(values):
+        start = at % len(values[record])
+        values[record] = values[record][:start] + noise + values[record][start + length % 90 :]
+        return values
+
+    try:
+        outcome = read(damage)
+    except ModelFileError as error:
+        outcome = str(error)
+    assert outcome == read() or "damaged" in outcome or "has format" in outcome
+
+
+@pytest.mark.parametrize(
+    "manifest", [b"", b"[" * 100_000, envelope.seal({"chunks": 2**60}, 1)], ids=len
+)
+def test_a_manifest_that_is_none_is_refused(manifest):
+    with pytest.raises(ModelFileError, match="the snapshot at offset 3 is damaged"):
+        read(lambda values: [*values[:-1], manifest])
+
+
+def test_a_newer_format_is_refused_by_name():
+    with pytest.raises(ModelFileError, match=r"has format 2, .* reads up to format 1; upgrade"):
+        read(lambda values: [*values[:-1], envelope.seal({"all": "new"}, 2)])
