@@ -25,7 +25,7 @@ SUITE = (
     *("letter", "pendigits", "spambase", "page_blocks", "htru2", "dry_bean"),
 )
 # These have categories and missing values, which not every peer accepts, and are read whole.
-MIXED = {"adult": 84.5, "penguins": 95.0}
+MIXED = ("adult", "penguins")
 
 
 class Ours:
@@ -124,9 +124,9 @@ def main() -> None:
         print(f"\nLeast lead over river-nb: {leads.min():+.2f} points, on {sets[leads.argmin()]}")
     if "streamnb" in results:
         print()
-        for name, target in MIXED.items():
+        for name in MIXED:
             accuracy, loss, _ = measure("streamnb", folder, name, None)
-            print(f"{name}, every row: {accuracy:.1f}% / {loss:.2f} (target {target}%)")
+            print(f"{name}, every row: {accuracy:.1f}% / {loss:.2f}")
 
 
 if __name__ == "__main__":

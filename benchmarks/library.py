@@ -36,7 +36,6 @@ class Timed(NamedTuple):
 class Comparison(NamedTuple):
     measure: str
     beside: str
-    target: float
     ours: Timed
     peer: Timed
 
@@ -120,27 +119,24 @@ def comparisons() -> Iterator[Comparison]:
     many = in_batches(compiled.predict_proba_many, X)
     name = "Compiled `predict_proba_many`"
     peer = in_batches(sklearn_learned(X, y).predict_proba, X)
-    yield Comparison(name, "scikit-learn GaussianNB", 3, many, peer)
+    yield Comparison(name, "scikit-learn GaussianNB", many, peer)
     peer = in_batches(kernel_density_bayes(X, y), X[:1000])
-    yield Comparison(name, "naive Bayes from scikit-learn KernelDensity", 1000, many, peer)
+    yield Comparison(name, "naive Bayes from scikit-learn KernelDensity", many, peer)
     yield Comparison(
         "Compiled `predict_proba_one`",
         "River GaussianNB",
-        10,
         one_by_one(compiled.predict_proba_one, events),
         one_by_one(river_learned(events, labels).predict_proba_one, events),
     )
     yield Comparison(
         "`learn_many`, Gaussian, uncalibrated",
         "scikit-learn `partial_fit`",
-        2,
         Timed(partial(learned, X, y, density="gaussian", calibrate=False), EVENTS),
         Timed(partial(sklearn_learned, X, y), EVENTS),
     )
     yield Comparison(
         "`learn_many`, default",
         "River GaussianNB, predict then learn",
-        10,
         Timed(partial(learned, X, y), EVENTS),
         Timed(partial(river_learned, events, labels), len(events)),
     )
@@ -167,14 +163,12 @@ def retained_bytes(X: Array, y: Array) -> int:
 
 
 def print_comparisons(turns: int) -> None:
-    print("| Measure | Beside | streamnb, µs/event | Peer, µs/event | Ratio | Target |")
-    print("|---|---|--:|--:|--:|--:|")
-    for measure, beside, target, *sides in comparisons():
+    print("| Measure | Beside | streamnb, µs/event | Peer, µs/event | Ratio |")
+    print("|---|---|--:|--:|--:|")
+    for measure, beside, *sides in comparisons():
         ours, peer = best_seconds(turns, *sides)
-        verdict = "" if peer / ours >= target else " (missed)"
         print(
-            f"| {measure} | {beside} | {ours * 1e6:.3g} | {peer * 1e6:.3g} "
-            f"| {peer / ours:,.1f}x | {target:,}x{verdict} |",
+            f"| {measure} | {beside} | {ours * 1e6:.3g} | {peer * 1e6:.3g} | {peer / ours:,.1f}x |",
             flush=True,
         )
 

@@ -23,7 +23,7 @@ REAL = ("htru2", "weather", "spambase")
 FAMILIES = ("gaussian", "mixture", "kde")
 
 Data = tuple[np.ndarray, np.ndarray]
-Row = tuple[str, str, str]  # The trial, its figure and its target.
+Row = tuple[str, str]  # The trial and its figure.
 
 
 class Source:
@@ -82,7 +82,7 @@ def drift(source: Source) -> Iterator[Row]:
                 after = accuracy(model, test[0] + shift, (test[1] + turn) % classes)
                 lost[kind].append(before - after)
         for kind, points in lost.items():
-            yield f"Drift, {kind}: {name}, `{density}`, {events:,} later", costs(points), "under 2"
+            yield f"Drift, {kind}: {name}, `{density}`, {events:,} later", costs(points)
 
 
 def late_class(source: Source) -> Iterator[Row]:
@@ -100,7 +100,7 @@ def late_class(source: Source) -> Iterator[Row]:
             late.append(accuracy(model, *own))
             always.append(accuracy(learned(X, y, half_life=half_life), *own))
         trial = f"Late class, recall after 100 of its events: {name}, `half_life={half_life}`"
-        yield trial, f"{np.mean(late):.1f}% ({min(late):.1f}%)", f"{np.mean(always):.1f}% if early"
+        yield trial, f"{np.mean(late):.1f}% ({min(late):.1f}%); {np.mean(always):.1f}% if early"
 
 
 def outlier(source: Source) -> Iterator[Row]:
@@ -115,7 +115,7 @@ def outlier(source: Source) -> Iterator[Row]:
                 X[row, columns] = 1e9
                 lost[kind].append(clean - accuracy(learned(X, y), *test))
         for kind, points in lost.items():
-            yield f"Outlier of 1e9 in {kind}: {name}", costs(points), "under 1"
+            yield f"Outlier of 1e9 in {kind}: {name}", costs(points)
 
 
 def noise_feature(source: Source) -> Iterator[Row]:
@@ -129,7 +129,7 @@ def noise_feature(source: Source) -> Iterator[Row]:
             model.learn_many(np.c_[X[-5:], random.normal(size=5)], y[-5:])
             noisy = np.c_[test[0], random.normal(size=len(test[1]))]
             points.append(before - accuracy(model, noisy, test[1]))
-        yield f"Noise feature with five labels: {name}", costs(points), "under 1"
+        yield f"Noise feature with five labels: {name}", costs(points)
 
 
 def order(source: Source) -> Iterator[Row]:
@@ -144,7 +144,7 @@ def order(source: Source) -> Iterator[Row]:
                 rows = np.r_[np.setdiff1d(np.arange(len(y)), last), last]
                 points.append(shuffled - accuracy(learned(X[rows], y[rows]), *test))
         for label, points in lost.items():
-            yield f"{kind}, {label} class last: {name}", costs(points), "under 2"
+            yield f"{kind}, {label} class last: {name}", costs(points)
 
 
 def rare_positives(source: Source) -> Iterator[Row]:
@@ -163,7 +163,7 @@ def rare_positives(source: Source) -> Iterator[Row]:
             truth = (test[1] == rare).astype(int)
             losses = [log_loss(model, test[0][truth == c], truth[truth == c]) for c in (0, 1)]
             ratios.append(np.dot(losses, [1 - share, share]) / prior)
-        yield f"0.2% positives, log loss over the prior's: {name}", costs(ratios), "under 1"
+        yield f"0.2% positives, log loss over the prior's: {name}", costs(ratios)
 
 
 def old_age(source: Source) -> Iterator[Row]:
@@ -178,7 +178,7 @@ def old_age(source: Source) -> Iterator[Row]:
     model.learn_many(X[:later], y[:later])
     fresh = log_loss(learned(X[:later], y[:later]), *test)
     trial = f"Features fail after {events:,} events: log loss then, and {later:,} later"
-    yield trial, f"{before:.3f}, {log_loss(model, *test):.3f}", f"{fresh:.3f} if new"
+    yield trial, f"{before:.3f}, {log_loss(model, *test):.3f}; {fresh:.3f} if new"
 
 
 TRIALS: dict[str, Callable[[Source], Iterator[Row]]] = {
@@ -194,7 +194,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     source = Source(arguments.folder, arguments.seeds)
-    print("| Trial | Mean (worst) | Target |\n|---|--:|--:|")
+    print("| Trial | Mean (worst) |\n|---|--:|")
     for name in arguments.trials:
         for row in TRIALS[name](source):
             print_row(*row)

@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="turns for each contestant")
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    print(Row("Measure", "streamnb", "Beside", "Ratio", "Target"), Row(*["---"] * 5), sep="\n")
+    print(Row("Measure", "streamnb", "Beside", "Ratio"), Row(*["---"] * 4), sep="\n")
     with local_broker() as broker, tempfile.TemporaryDirectory(prefix="streamnb-") as folder:
         arena = Arena(broker.address, Path(folder))
         for part in arguments.only:

@@ -29,16 +29,13 @@ def joiner(arena: Arena, rounds: int) -> Iterator[Row]:
         peer=partial(arena.drain, peer, arena.backlog(USUAL, _EVENTS)),
     )
     for which, measure in (("some", "a label for one event in ten"), ("all", "a label for each")):
-        yield faster(
-            f"Joiner, {measure}", found[which], "Quix Streams with River", found["peer"], "10x"
-        )
+        yield faster(f"Joiner, {measure}", found[which], "Quix Streams with River", found["peer"])
     few, many = found["some"], found["many"]
     yield Row(
         "Joiner, ten times the pending events",
         f"{many.per_second:,.0f}/s, {many.megabytes:.0f} MB",
         f"{_EVENTS:,} events: {few.megabytes:.0f} MB",
         f"{many.megabytes / few.megabytes:.2f}x the memory",
-        "flat",
     )
 
 

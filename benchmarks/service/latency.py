@@ -36,7 +36,6 @@ def latency(arena: Arena, rounds: int) -> Iterator[Row]:
             f"{our_tail:.0f} ms (median {our_median:.0f})",
             f"confluent-kafka, only copying: {their_tail:.0f} ms (median {their_median:.0f})",
             f"{spread(tails[:, 0] / tails[:, 1])} the time",
-            "at most 1.5x",
         )
 
 

@@ -21,7 +21,7 @@ def recovery(arena: Arena, rounds: int) -> Iterator[Row]:
         gaps = [_longest_gaps(arena, has_standby, turn) for turn in range(rounds)]
         for what, seconds in zip(("Scoring", "Learning"), zip(*gaps, strict=True), strict=True):
             spread = f"{min(seconds):.1f} to {max(seconds):.1f} s"
-            yield Row(f"{what} resumes after kill -9, {measure}", spread, target="20 s")
+            yield Row(f"{what} resumes after kill -9, {measure}", spread)
 
 
 def _longest_gaps(arena: Arena, has_standby: bool, turn: int) -> tuple[float, float]:

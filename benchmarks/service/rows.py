@@ -13,7 +13,6 @@ class Row(NamedTuple):
     ours: str
     beside: str = ""
     result: str = ""
-    target: str = ""
 
     def __str__(self) -> str:
         return f"| {' | '.join(self)} |"
@@ -47,6 +46,6 @@ def spread(ratios: Collection[float]) -> str:
     return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def faster(measure: str, ours: Turns, peer: str, theirs: Turns, target: str) -> Row:
+def faster(measure: str, ours: Turns, peer: str, theirs: Turns) -> Row:
     beside = f"{peer}: {theirs.per_second:,.0f}/s"
-    return Row(measure, f"{ours.per_second:,.0f}/s", beside, ratio(ours, theirs), target)
+    return Row(measure, f"{ours.per_second:,.0f}/s", beside, ratio(ours, theirs))

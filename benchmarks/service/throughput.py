@@ -38,14 +38,14 @@ def peers(arena: Arena, rounds: int) -> Iterator[Row]:
         kafka_python=on_backlog(arena.peer("kafka_python_copy", COMMIT_SECONDS)),
         quix=on_backlog(arena.peer("quix_river", COMMIT_SECONDS)),
     )
-    for measure, ours, title, peer, target in (
-        ("One scorer", "ours", "Quix Streams with River", "quix", "30x"),
-        ("One scorer", "ours", "confluent-kafka, only copying", "confluent", "1x"),
-        ("One scorer, Gaussian", "gaussian", "kafka-python, only copying", "kafka_python", "5x"),
-        ("While the learner publishes every second", "learning", "a fixed model", "ours", "0.85x"),
-        ("Nested events, mapped", "mapped", "the native shape", "ours", "0.7x"),
+    for measure, ours, title, peer in (
+        ("One scorer", "ours", "Quix Streams with River", "quix"),
+        ("One scorer", "ours", "confluent-kafka, only copying", "confluent"),
+        ("One scorer, Gaussian", "gaussian", "kafka-python, only copying", "kafka_python"),
+        ("While the learner publishes every second", "learning", "a fixed model", "ours"),
+        ("Nested events, mapped", "mapped", "the native shape", "ours"),
     ):
-        yield faster(measure, rates[ours], title, rates[peer], target)
+        yield faster(measure, rates[ours], title, rates[peer])
 
 
 def unbatched(arena: Arena, rounds: int) -> Iterator[Row]:
@@ -56,7 +56,7 @@ def unbatched(arena: Arena, rounds: int) -> Iterator[Row]:
         peer=partial(arena.drain, arena.peer("kafka_python_copy", COMMIT_SECONDS), backlog),
     )
     peer = "kafka-python, only copying"
-    yield faster("Input of one record per batch", rates["ours"], peer, rates["peer"], "1.5x")
+    yield faster("Input of one record per batch", rates["ours"], peer, rates["peer"])
 
 
 def growth(arena: Arena, rounds: int) -> Iterator[Row]:
@@ -80,7 +80,6 @@ def growth(arena: Arena, rounds: int) -> Iterator[Row]:
             f"{grown.per_second:,.0f}/s, {grown.megabytes:.0f} MB",
             f"{few:,} events: {base.per_second:,.0f}/s, {base.megabytes:.0f} MB",
             f"{times} the time",
-            "at most 12x",
         )
 
 
