@@ -3,10 +3,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Broker tests mostly wait, so more workers than cores pay.
 WORKERS ?= 4
+KERNEL_TESTS := tests/model tests/events tests/transport tests/service/scorer
+COMPILE := $(BIN)/streamnb demo --no-broker --limit 64 >/dev/null
 # The tests start many processes, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test kernels lint chaos bench
+.PHONY: demo test quick bounds lowest kernels lint chaos bench
 
 demo: .venv/.base
 	$(BIN)/streamnb demo $(ARGS)
@@ -14,9 +16,22 @@ demo: .venv/.base
 test: kernels
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
+quick: kernels
+	$(BIN)/pytest --numprocesses auto -m 'not broker and not slow' $(ARGS)
+
+# Kernels check no bounds unless told to. Numba's cache does not record that, so it is kept apart.
+bounds: export NUMBA_BOUNDSCHECK = 1
+bounds: export NUMBA_CACHE_DIR = $(CURDIR)/.venv/checked-kernels
+bounds: .venv/.dev
+	$(COMPILE)
+	$(BIN)/pytest --numprocesses $(WORKERS) -m 'not broker' $(KERNEL_TESTS) $(ARGS)
+
+lowest: .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" bash .ci/lowest $(ARGS)
+
 # Fills Numba's cache, or every test process would compile the same kernels at the same time.
 kernels: .venv/.dev
-	$(BIN)/streamnb demo --no-broker --limit 64 >/dev/null
+	$(COMPILE)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

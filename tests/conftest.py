@@ -33,6 +33,28 @@ for variable in [name for name in os.environ if name.startswith("STREAMNB_")]:
 # A broker's optimising compiler takes more time than it saves in a test, and starves the others.
 os.environ.setdefault("JDK_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1")
 
+# Tests that take seconds without a broker, by a part of their id. Others carry the mark themselves.
+SLOW = (
+    "test_alerts.py",
+    "test_crashes.py",
+    "test_floods.py",
+    "test_processes.py",
+    "test_river.py",
+    "a_backlog_gives_what_live_traffic_gave",
+    "a_flood_of_feature_names",
+    "a_late_class_is_recognised",
+    "damage_with_a_valid_checksum",
+    "each_line_of_a_pipe",
+    "faults_change_nothing",
+    "fits_nothing_that_the_general_way_reads_otherwise",
+    "flipped_labels_surprise_the_model",
+    "memory_does_not_grow",
+    "no_number_in_any_array",
+    "reaches_back_two_days",
+    "recovers_from_drift",
+    "weights_that_a_drift_contradicts",
+)
+
 
 def pytest_configure(config):
     """Parallel workers share one broker. If there is none, each finds that out for itself."""
@@ -47,6 +69,8 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if {"bootstrap", "java"} & set(getattr(item, "fixturenames", ())):
         item.add_marker("broker")
+    if any(part in item.nodeid for part in SLOW):
+        item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

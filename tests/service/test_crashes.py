@@ -11,14 +11,15 @@ from tests.harness.driver import FAULTS, Crash, Driver
 from tests.harness.events import events, labelled_events
 from tests.harness.threads import trained
 
-OPTIONS = {"density": "gaussian", "calibrate": False}
-LESSON, QUERIES = labelled_events(20), events(8)
+# Far quicker to learn and store than the default model, for tests that run hundreds of times.
+PLAIN = {"density": "gaussian", "calibrate": False}
+LABELLED, QUERIES = labelled_events(20), events(8)
 
 
-def run(faults, **settings):
-    with Driver(faults, min_labels=10, model_options=OPTIONS, **settings) as driver:
-        driver.send("labelled", LESSON[:10])
-        driver.send("labelled", [b"bad label", *LESSON[10:]])
+def run(faults, options=PLAIN, **settings):
+    with Driver(faults, min_labels=10, model_options=options, **settings) as driver:
+        driver.send("labelled", LABELLED[:10])
+        driver.send("labelled", [b"bad label", *LABELLED[10:]])
         for partition in (0, 1):
             driver.send("events", [*QUERIES[4 * partition : 4 * partition + 3], None], partition)
             driver.send("events", [b"bad %d" % partition, QUERIES[4 * partition + 3]], partition)
@@ -31,7 +32,7 @@ def assert_exactly_once(driver):
     assert sorted(value for value, _ in driver.read("dead")) == [b"bad 0", b"bad 1", b"bad label"]
     with closing(ModelTopic(driver.cluster, "streamnb.model")) as topic:
         newest = topic.newest()
-    assert newest.model == trained(LESSON, **OPTIONS).to_bytes()
+    assert newest.model == trained(LABELLED, **driver.settings.model_options).to_bytes()
     versions = [each.version for each in newest.versions()]
     assert versions == list(range(1, len(versions) + 1))
 
@@ -45,6 +46,12 @@ def test_one_fault_at_any_step_loses_and_doubles_nothing(error, when):
 @given(st.dictionaries(st.integers(1, 400), st.sampled_from(FAULTS), min_size=2, max_size=12))
 def test_faults_during_recovery_lose_and_double_nothing(faults):
     assert_exactly_once(run(faults))
+
+
+def test_the_default_model_is_the_same_to_the_bit_after_a_crash_at_any_step():
+    """Its reservoirs, mixtures and calibration hold state that the plain model lacks."""
+    for call in range(1, run({}, options={}).calls + 1):
+        assert_exactly_once(run({call: (Crash, "after")}, options={}))
 
 
 def test_the_driver_finds_the_duplicates_of_at_least_once():

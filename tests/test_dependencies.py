@@ -1,0 +1,78 @@
+"""A short pass through everything that streamnb depends on.
+
+`.ci/lowest` runs this file on the lowest versions that pyproject.toml allows.
+"""
+
+import importlib
+import io
+import json
+import pkgutil
+
+import duckdb
+import fastavro
+import pytest
+
+import streamnb
+from streamnb.river import StreamNBClassifier as ForRiver
+from streamnb.service.runtime.probes import serving
+from streamnb.sklearn import StreamNBClassifier as ForSklearn
+from tests.harness.commands import IRIS_X, IRIS_Y, invoke, write_iris
+from tests.harness.events import events, labelled_events
+from tests.harness.processes import free_address, metric
+from tests.harness.registries import Gateway, record
+
+pytestmark = pytest.mark.slow
+FORMATS = ("csv", "parquet", "jsonl")
+
+
+def output_of(*arguments):
+    code, out, err = invoke(*arguments)
+    assert code == 0, err
+    return out
+
+
+def test_every_module_imports():
+    names = [each.name for each in pkgutil.walk_packages(streamnb.__path__, "streamnb.")]
+    assert "streamnb.cli.main" in names
+    for name in set(names) - {"streamnb.__main__"}:
+        importlib.import_module(name)
+
+
+def test_files_are_learned_scored_and_reported(tmp_path):
+    table, model, report = write_iris(tmp_path / "a.csv"), tmp_path / "a.snb", tmp_path / "a.html"
+    duckdb.read_csv(str(table)).write_parquet(str(tmp_path / "a.parquet"))
+    duckdb.sql(f"COPY (FROM '{table}') TO '{tmp_path / 'a.jsonl'}'")
+    output_of("train", table, "-o", model)
+    assert "x3" in output_of("inspect", model)
+    scores = {output_of("score", tmp_path / f"a.{kind}", "-m", model) for kind in FORMATS}
+    assert [len(text.splitlines()) for text in scores] == [len(IRIS_Y)]
+    assert json.loads(output_of("evaluate", table, "--json", "--report", report))["accuracy"] > 0.9
+    assert "<svg" in report.read_text("utf-8")
+
+
+def test_the_adapters_learn():
+    assert ForSklearn().fit(IRIS_X, IRIS_Y).score(IRIS_X, IRIS_Y) > 0.9
+    model = ForRiver()
+    for x, y in zip(IRIS_X, IRIS_Y.tolist(), strict=True):
+        model.learn_one(dict(enumerate(x)), y)
+    assert model.predict_one(dict(enumerate(IRIS_X[0]))) == IRIS_Y[0]
+
+
+@pytest.mark.parametrize("codec", ["gzip", "snappy", "lz4", "zstd"])
+def test_the_service_scores_compressed_json_and_avro(kafka, name, serve, command, codec):
+    (event,), http = events(1), free_address()
+    schema = record("E", id="string", features=record("F", x0="double", x1="double", x2="double"))
+    avro = io.BytesIO()
+    fastavro.schemaless_writer(avro, schema, event)
+    with Gateway(lambda _: (200, json.dumps({"schema": json.dumps(schema)}))) as registry:
+        service = serve(kafka={"compression_type": codec}, registry={"url": registry.url})
+        producer = kafka.producer(**{"compression.type": codec})
+        kafka.send(f"{name}.labelled", labelled_events(200), producer)
+        service.until_served(200)
+        kafka.send(f"{name}.events", [event, b"\0\0\0\0\1" + avro.getvalue()], producer)
+        from_json, from_avro = kafka.read_json(f"{name}.posteriors", 2)
+    assert from_json == from_avro
+    service.until_counted(2, outcome="scored")
+    with serving(http, service.metrics):
+        assert metric(http, "records_total", outcome="scored") == 2
+    assert "200" in command("status")
