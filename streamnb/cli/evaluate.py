@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
+from streamnb.cli import screen
 from streamnb.cli.configuration import MODEL, with_settings
-from streamnb.cli.file_options import EVENTS_FILE, with_file_options
-from streamnb.cli.outputs import OUTPUT_FILE, check_output, echo_json, echo_table
+from streamnb.cli.file_options import EVENTS_FILE, OUTPUT_FILE, check_output, with_file_options
 from streamnb.cli.progress import progress_bar
 from streamnb.errors import InputError, SettingsError
 from streamnb.files.options import FileOptions
@@ -26,7 +26,7 @@ from streamnb.settings import Settings
 )
 @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Read only N events.")
 @click.option("--compare", is_flag=True, help="Run every density family side by side.")
-@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@screen.as_json
 @click.option("--report", type=OUTPUT_FILE, metavar="FILE.html", help="Write a page with plots.")
 @with_file_options
 @with_settings(*MODEL)
@@ -48,8 +48,8 @@ def evaluate(
 
     if report:
         check_output(report, "--report", made_from=file)
-        if not find_spec("matplotlib"):
-            raise SettingsError("--report needs matplotlib; install streamnb[report]")
+        if not (find_spec("matplotlib") and find_spec("jinja2")):
+            raise SettingsError("--report needs matplotlib and Jinja; install streamnb[report]")
     evaluation, sample = Evaluation(settings.options, block, compare=compare), Sample()
     with progress_bar("Evaluating") as progress:
         for chunk in read_events(
@@ -71,12 +71,12 @@ def evaluate(
         )
 
     if as_json:
-        echo_json(evaluation.figures())
+        screen.say_json(evaluation.figures(), indent=2)
     else:
         click.echo(figures.method(evaluation))
         for table in (figures.models(evaluation), figures.classes(evaluation)):
             click.echo()
-            echo_table(table, "<>>>")
+            screen.say_table(table, right=(1, 2, 3))
         if caveat := figures.caveat(evaluation):
             click.echo(f"\n{caveat}")
     if report:

@@ -2,7 +2,9 @@
 
 import csv
 import functools
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import click
@@ -12,6 +14,17 @@ from streamnb.files.options import FileOptions
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 EVENTS_FILE = click.Path(exists=True, dir_okay=False, allow_dash=True)
+OUTPUT_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def check_output(path: Path, flag: str, *, made_from: str) -> None:
+    """Fail before the work rather than after it."""
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise click.BadParameter(
+            f"{str(path.parent)!r} is not a folder to write in", param_hint=flag
+        )
+    if made_from != "-" and path.exists() and path.samefile(made_from):
+        raise click.BadParameter("this would overwrite the file of events", param_hint=flag)
 
 
 def _names(_context: object, _flag: object, given: tuple[str, ...]) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from streamnb.cli.outputs import echo_json, echo_table
+from streamnb.cli import screen
 from streamnb.model.options import Options
 from streamnb.terminal import printable
 
@@ -22,7 +22,7 @@ _MOST_CATEGORIES, _LONGEST_CATEGORY = 4, 24
 
 @click.command()
 @click.argument("model", type=click.Path(exists=True, dir_okay=False))
-@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@screen.as_json
 def inspect(model: str, as_json: bool) -> None:
     """Show the counts, spread, weight and density that a model file holds."""
     from streamnb.model.engine import Engine
@@ -30,7 +30,7 @@ def inspect(model: str, as_json: bool) -> None:
     engine = Engine.load(model)
     summary = engine.summary()
     if as_json:
-        echo_json(summary)
+        screen.say_json(summary, indent=2)
         return
     _echo_overview(summary)
     for feature in sorted(summary.features, key=lambda each: -sum(each.weights.values())):
@@ -41,9 +41,9 @@ def inspect(model: str, as_json: bool) -> None:
             f"\n{click.style(printable(feature.name), bold=True)}: {feature.family}, {weight}"
         )
         if feature.range:
-            echo_table(_numeric(engine, feature, *feature.range), "<>>><", indent="  ")
+            screen.say_table(_numeric(engine, feature, *feature.range), (1, 2, 3), "  ")
         else:
-            echo_table(_categorical(feature), "<><", indent="  ")
+            screen.say_table(_categorical(feature), (1,), "  ")
 
 
 def _echo_overview(summary: "Summary") -> None:
@@ -56,7 +56,7 @@ def _echo_overview(summary: "Summary") -> None:
     click.echo(f"Options: {printable(', '.join(changed) or 'the defaults')}\n")
     total = sum(counts.values()) or 1
     rows = [[name, _count(count), f"{count / total:.1%}"] for name, count in counts.items()]
-    echo_table([["class", "count", "share"], *rows], "<>>")
+    screen.say_table([["class", "count", "share"], *rows], right=(1, 2))
 
 
 def _numeric(

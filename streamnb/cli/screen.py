@@ -1,6 +1,6 @@
 """Results for people and for programs. Users' names reach the terminal as text, never as markup."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import click
 import msgspec
@@ -14,15 +14,25 @@ def say(text: str) -> None:
     click.echo(printable(text))
 
 
-def say_json(result: object) -> None:
-    click.echo(msgspec.json.encode(result))
+def say_json(result: object, indent: int = -1) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(result), indent=indent))
 
 
-def say_table(rows: Iterable[Sequence[object]]) -> None:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+def say_table(
+    rows: Iterable[Sequence[object]], right: Container[int] = (), indent: str = ""
+) -> None:
+    """Plain columns, never cut short. Those numbered in `right` are aligned to the right."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table.grid(padding=(0, 2))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    for number, column in enumerate(table.columns):
+        column.justify = "right" if number in right else "left"
+    for line in Console(width=10**6).render_lines(table, pad=False):
+        click.echo(indent + "".join(segment.text for segment in line).rstrip())
 
 
 def ranked(counts: dict[str, int] | dict[str, float], most: int = 10) -> str:

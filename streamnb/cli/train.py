@@ -5,8 +5,7 @@ from pathlib import Path
 import click
 
 from streamnb.cli.configuration import MODEL, with_settings
-from streamnb.cli.file_options import EVENTS_FILE, with_file_options
-from streamnb.cli.outputs import OUTPUT_FILE, check_output
+from streamnb.cli.file_options import EVENTS_FILE, OUTPUT_FILE, check_output, with_file_options
 from streamnb.cli.progress import progress_bar
 from streamnb.files.options import FileOptions
 from streamnb.settings import Settings

@@ -1,5 +1,6 @@
-"""The report's pictures, as SVG. No name of the user's comes here: legends are part of the page."""
+"""The report's pictures, as SVG in data URLs. Users' names stay out: legends are in the page."""
 
+import base64
 import io
 from collections.abc import Sequence
 
@@ -90,8 +91,8 @@ def _axes(width: float, height: float) -> Axes:
 
 
 def _svg(axes: Axes) -> str:
-    text, figure = io.StringIO(), axes.get_figure(root=True)
-    assert figure is not None
+    text, figure = io.StringIO(), axes.figure
+    assert isinstance(figure, Figure)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "streamnb"}):
         figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
-    return text.getvalue()
+    return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue().encode()).decode()

@@ -1,18 +1,43 @@
 """Running scores of predictions against labels, in memory that does not grow with the stream."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from msgspec import Struct
 
-from streamnb._jit import Flags, Floats
+from streamnb._jit import Flags, Floats, Ints
 
 BINS = 10
 # A probability counts as at least this, so that one impossible event cannot make the loss infinite.
 FLOOR = 1e-6
 _MOST_STRETCHES = 128
 _CONFIDENCE, _HITS, _LOSS = 1, 2, 3
+
+
+def columns_of(labels: Iterable[str], classes: Sequence[str]) -> Ints:
+    """Each label's column among the posteriors, and -1 for a class that the model has not met."""
+    columns = {name: column for column, name in enumerate(classes)}
+    return np.array([columns.get(label, -1) for label in labels], np.int64)
+
+
+def log_losses(posteriors: Floats, truth: Ints) -> Floats:
+    likelihood = np.where(truth < 0, 0.0, posteriors[np.arange(len(truth)), truth])
+    return np.asarray(-np.log(np.maximum(likelihood, FLOOR)))
+
+
+def add_by_confidence(sums: Floats, posteriors: Floats, truth: Ints) -> Floats:
+    """Add each event's 1, top probability, hit and log loss to the row for that probability."""
+    confidence, hits = posteriors.max(axis=1), posteriors.argmax(axis=1) == truth
+    bins = np.minimum(confidence * BINS, BINS - 1).astype(np.int64)
+    terms = np.column_stack([np.ones(len(bins)), confidence, hits, log_losses(posteriors, truth)])
+    np.add.at(sums, bins, terms)  # One by one, so that no digit depends on how the stream was cut.
+    return sums
+
+
+def calibration_error(gaps: Iterable[float], events: float) -> float:
+    """`gaps` has each bin's total confidence less its hits."""
+    return float(sum(map(abs, gaps)) / events)
 
 
 class ClassScores(Struct, frozen=True):
@@ -73,14 +98,8 @@ class Scores:
         labels: Sequence[str],
     ) -> None:
         """A label that is not among `classes` had no chance, and counts as a miss."""
-        columns = {name: column for column, name in enumerate(classes)}
-        truth = np.array([columns.get(label, -1) for label in labels])
-        likelihood = np.where(truth < 0, 0.0, posteriors[np.arange(len(truth)), truth])
-        confidence = posteriors.max(axis=1)
-        bins = np.minimum(confidence * BINS, BINS - 1).astype(np.int64)
-        hits, losses = posteriors.argmax(axis=1) == truth, -np.log(np.maximum(likelihood, FLOOR))
-        # Added one by one, so that no digit depends on how the stream was cut.
-        np.add.at(self._bins, bins, np.column_stack([np.ones(len(bins)), confidence, hits, losses]))
+        truth = columns_of(labels, classes)
+        add_by_confidence(self._bins, posteriors, truth)
         self.rows += len(labels)
         self.curve.add(truth == predictions)
         self.confusion.update(zip(labels, (classes[each] for each in predictions), strict=True))
@@ -95,8 +114,7 @@ class Scores:
 
     @property
     def ece(self) -> float:
-        """Expected calibration error: how far confidence is from accuracy, averaged over bins."""
-        return float(np.abs(self._bins[:, _CONFIDENCE] - self._bins[:, _HITS]).sum() / self.rows)
+        return calibration_error(self._bins[:, _CONFIDENCE] - self._bins[:, _HITS], self.rows)
 
     def reliability(self) -> list[Bin]:
         return [

@@ -110,7 +110,7 @@ def _each(rule: Callable[[object], object], cells: Sequence[object], chunk: Chun
 def _respelled(cell: str) -> str:
     """As a JSON event would have it: spreadsheets write TRUE, and macOS may split off accents."""
     lower = cell.strip().lower()
-    return lower if lower in ("true", "false") else unicodedata.normalize("NFC", cell)
+    return lower if lower in ("true", "false") else unicodedata.normalize("NFC", cell.strip())
 
 
 def _id(cell: object, number: int) -> object:

@@ -1,59 +1,48 @@
 """JSON Lines and nested Parquet: one document per event, read through the topics' own mapper."""
 
-import codecs
-import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 
 import msgspec
 
-from streamnb.errors import Refused
-from streamnb.events.documents import MAX_RECORD_BYTES, check_size, parse_json
+from streamnb.errors import InputError, Refused
+from streamnb.events.documents import parse_json
 from streamnb.events.mapping import FLAT, Event, FieldMap, Mapper
 from streamnb.files.chunk import Chunk, Origin, rows_per_chunk
 from streamnb.files.layout import no_such_column
 from streamnb.files.names import find
 from streamnb.files.options import FileOptions
-from streamnb.files.source import Source
 from streamnb.model.input.columns import Columns
 
-Documents = list[tuple[int, object]]  # Each with its line.
-
-_BLOCK = 2**20
+Documents = Iterable[tuple[int, object]]  # Each with its line.
 
 
-def json_lines(source: Source, options: FileOptions, *, eager: bool) -> Iterator[Documents]:
-    """If `eager`, whatever a pipe has delivered is handed on without waiting for more."""
-    read = source.stream.read1 if eager else source.stream.read
-    encoding = "utf-8-sig" if options.encoding == "utf-8" else options.encoding
-    # Bytes that are not text pass through to `parse_json`, which refuses them on their own line.
-    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
-    decode = io.IncrementalNewlineDecoder(decoder, translate=True).decode
-    number, rest, block = 0, "", b"start"
-    while block:
-        block = read(_BLOCK)
-        *lines, rest = (rest + decode(block, not block) + ("" if block else "\n")).split("\n")
-        documents: Documents = []
-        try:
-            for line in lines:
-                number += 1
-                if line.strip() and number > (options.skip or 0):
-                    documents.append((number, _parsed(line)))
-            if len(rest) > MAX_RECORD_BYTES:
-                number += 1
-                check_size(len(rest))
-        except Refused as refusal:
-            yield documents
-            advice = "each line must hold one event (`jq -c '.[]'` turns an array into lines)"
-            raise source.origin.error(number, f"{refusal}; {advice}") from None
-        yield documents
+def json_chunks(
+    batches: Iterable[Iterable[str]],
+    origin: Origin,
+    options: FileOptions,
+    mapping: FieldMap,
+    *,
+    labelled: bool,
+) -> Iterator[Chunk]:
+    numbers, skip = count(1), options.skip or 0
 
+    def parsed(lines: Iterable[str]) -> Documents:
+        for line, number in zip(lines, numbers, strict=False):
+            if number > skip and line.strip():
+                try:
+                    document = parse_json(line.encode())
+                    if not isinstance(document, dict):
+                        raise Refused("bad_shape", "this is not a JSON object")
+                except Refused as refusal:
+                    advice = (
+                        "each line must hold one event (`jq -c '.[]'` turns an array into lines)"
+                    )
+                    raise origin.error(number, f"{refusal}; {advice}") from None
+                yield number, document
 
-def _parsed(line: str) -> object:
-    document = parse_json(line.encode(errors="surrogateescape"))
-    if not isinstance(document, dict):
-        raise Refused("bad_shape", "this is not a JSON object")
-    return document
+    return document_chunks(map(parsed, batches), origin, options, mapping, labelled=labelled)
 
 
 def document_chunks(
@@ -64,25 +53,26 @@ def document_chunks(
     *,
     labelled: bool,
 ) -> Iterator[Chunk]:
+    """The events above a bad one are handed on before its error is raised."""
     mapper = None
-    for documents in filter(None, batches):
-        mapper = mapper or _mapper(documents[0][1], origin, options, mapping, labelled)
+    for documents in batches:
         events: list[tuple[int, Event]] = []
         names: dict[str, object] = {}
-        for line, document in documents:
-            try:
-                event = mapper.event(document)
-            except Refused as refusal:
-                if events:
+        failure = None
+        try:
+            for line, document in documents:
+                mapper = mapper or _mapper(document, origin, options, mapping, labelled)
+                events.append((line, mapper.event(document)))
+                names |= events[-1][1].features
+                if len(events) >= rows_per_chunk(len(names)):
                     yield _chunk(origin, events, names)
-                raise origin.error(line, refusal) from None
-            events.append((line, event))
-            names |= event.features
-            if len(events) >= rows_per_chunk(len(names)):
-                yield _chunk(origin, events, names)
-                events, names = [], {}
+                    events, names = [], {}
+        except (Refused, InputError) as error:
+            failure = origin.error(line, error) if isinstance(error, Refused) else error
         if events:
             yield _chunk(origin, events, names)
+        if failure:
+            raise failure
 
 
 def _chunk(origin: Origin, numbered: Sequence[tuple[int, Event]], names: Iterable[str]) -> Chunk:
@@ -126,24 +116,9 @@ def _mapper(
             aliases={},  # The reader applies them, to every format.
         )
     )
-    if labelled:
-        _check_named(mapper, first, origin, options, mapping)
-    return mapper
-
-
-def _check_named(
-    mapper: Mapper,
-    first: dict[str, object],
-    origin: Origin,
-    options: FileOptions,
-    mapping: FieldMap,
-) -> None:
-    try:
-        event = mapper.event(first)
-    except Refused:
-        return  # It is refused again, with its line.
-    label = options.label or mapping.label
-    if event.label is None and find(label, first) is None:
+    event, label = mapper.event(first), options.label or mapping.label
+    if labelled and event.label is None and find(label, first) is None:
         raise no_such_column(origin, label, "label", list(first))
-    if options.weight and event.weight is None and find(options.weight, first) is None:
+    if labelled and options.weight and event.weight is None and not find(options.weight, first):
         raise no_such_column(origin, options.weight, "weight", list(first))
+    return mapper

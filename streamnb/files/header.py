@@ -1,7 +1,7 @@
 """Which row names the columns, and whether the rows below it fit."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain, islice, product
+from itertools import chain, islice
 
 from streamnb.files.chunk import Origin
 from streamnb.files.delimited import Row
@@ -9,21 +9,8 @@ from streamnb.files.names import folded, listed
 from streamnb.files.options import FileOptions
 from streamnb.model.input import values
 
-_MOST_TITLE_ROWS = 30
+MOST_TITLE_ROWS = 30
 _TOTALS = ("total", "totals", "grand total", "sum")
-
-
-def delimiter_around(expected: Collection[str], lines: Iterable[str]) -> str | None:
-    """What sets off the `expected` names, if any is there.
-
-    Values alone can mislead: a row of `1,5;2,5` has more commas than semicolons.
-    """
-    wanted = _wanted(expected)
-    hits = dict.fromkeys(",;\t|", 0)
-    for line, mark in product(islice(lines, _MOST_TITLE_ROWS), hits):
-        if mark in line:
-            hits[mark] += sum(folded(cell).strip('"\ufeff') in wanted for cell in line.split(mark))
-    return max(hits, key=hits.__getitem__) if any(hits.values()) else None
 
 
 def split_header(
@@ -33,7 +20,7 @@ def split_header(
 
     The header is the first row that has the most of the `expected` names.
     """
-    top = list(islice(rows, _MOST_TITLE_ROWS))
+    top = list(islice(rows, MOST_TITLE_ROWS))
     if not top:
         return [], iter(())
     if not options.header:
@@ -52,13 +39,13 @@ def split_header(
     return names, _fitted(chain(top[place + 1 :], rows), names, origin)
 
 
-def _wanted(expected: Collection[str]) -> set[str]:
+def telling_names(expected: Collection[str]) -> set[str]:
     """A name that is a number could as well be a value, so it marks nothing."""
     return {folded(name) for name in expected if values.number(name) is None}
 
 
 def _header_place(top: Sequence[Row], origin: Origin, expected: Collection[str]) -> int:
-    wanted = _wanted(expected)
+    wanted = telling_names(expected)
     hits = [len(wanted.intersection(map(folded, row.cells))) for row in top]
     filled = [sum(1 for cell in row.cells if cell.strip()) for row in top]
     if max(hits):
@@ -94,7 +81,12 @@ def _fitted(rows: Iterable[Row], names: list[str], origin: Origin) -> Iterator[R
             if cells[place].strip():
                 raise origin.error(line, f"column {place + 1} has a value but no name; name it")
         may_repeat = has_words and cells[width - 1].strip() == names[width - 1]
-        if may_repeat and names[:width] == [cell.strip("\ufeff ") for cell in cells[:width]]:
+        # Where files were joined end to end, a mark of the second may precede its first name.
+        if (
+            may_repeat
+            and names[0] in cells[0]
+            and names[1:width] == [*map(str.strip, cells[1:width])]
+        ):
             origin.warn(line, "not read, as it repeats the header")
         else:
             yield row

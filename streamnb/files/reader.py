@@ -1,30 +1,26 @@
 """A file of events, in chunks of bounded size. Each row becomes an event or stops the reading."""
 
-import gzip
 import sys
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from streamnb.errors import InputError
 from streamnb.events.mapping import FieldMap
 from streamnb.files.checks import Rules
 from streamnb.files.chunk import Chunk, rows_per_chunk
-from streamnb.files.delimited import read_rows, sniff
-from streamnb.files.documents import document_chunks, json_lines
-from streamnb.files.header import delimiter_around, split_header
+from streamnb.files.delimited import find_delimiter, read_rows
+from streamnb.files.documents import json_chunks
+from streamnb.files.header import MOST_TITLE_ROWS, split_header, telling_names
 from streamnb.files.layout import expected_names, lay_out
 from streamnb.files.names import find
 from streamnb.files.options import FileOptions
 from streamnb.files.parquet import parquet_chunks
-from streamnb.files.source import Source, database, opened
+from streamnb.files.source import Source, opened
 
 # Told the events read so far, and what share of the file they are if that is known.
 Progress = Callable[[int, float | None], None]
-_Chunks = Iterator[tuple[Chunk, float | None]]
 
 
 def read_events(
@@ -48,28 +44,23 @@ def read_events(
     if not labelled and find(mapping.label, families):  # A feature that happens to be called so.
         mapping = replace(mapping, label="\0")  # A name that no column has.
     rules = Rules(options, mapping, families, labelled=labelled, only_known=only_known)
-    try:
-        with opened(path, options.encoding) as source:
-            if source.format == "delimited":
-                chunks = _delimited(source, options, mapping, labelled, rules, families, limit)
-            elif source.format == "json":
-                chunks = _json(source, options, mapping, labelled)
-            else:
-                chunks = _parquet(source, options, mapping, labelled)
-            for chunk, fraction in chunks:
-                yield rules.apply(chunk[: limit - rules.events])
-                if progress:
-                    progress(rules.events, fraction and max(fraction, rules.events / limit))
-                if rules.events == limit:
-                    break
-            rules.finish(source.origin)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path}: the gzip data is damaged or cut short: {error}") from None
-    except UnicodeError as error:
-        raise InputError(f"{path}: {error}; check --encoding") from None
+    chunks: Iterator[tuple[Chunk, float | None]]
+    with opened(path) as source:
+        if source.stream.peek(4).startswith(b"PAR1"):
+            chunks = parquet_chunks(source, options, mapping, labelled=labelled)
+        else:
+            found = _text(source, options, mapping, labelled, rules, families, limit)
+            chunks = ((chunk, source.fraction_read()) for chunk in found)
+        for chunk, fraction in chunks:
+            yield rules.apply(chunk[: limit - rules.events])
+            if progress:
+                progress(rules.events, fraction and max(fraction, rules.events / limit))
+            if rules.events == limit:
+                break
+        rules.finish(source.origin)
 
 
-def _delimited(
+def _text(
     source: Source,
     options: FileOptions,
     mapping: FieldMap,
@@ -77,31 +68,26 @@ def _delimited(
     rules: Rules,
     known: Iterable[str],
     limit: int,
-) -> _Chunks:
+) -> Iterator[Chunk]:
+    """The content tells JSON Lines from a table, so a file may have any name."""
+    origin, skip = source.origin, options.skip or 0
+    blocks = source.lines(options.encoding)
+    first = next(filter(None, blocks))
+    blocks = chain([first], blocks)
+    is_named_json = origin.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+    if is_named_json or "".join("".join(first).split()).startswith(("{", "[{")):
+        # Events to score are handed on as a pipe delivers them, without waiting for more.
+        batches = blocks if source.path is None and not labelled else [chain.from_iterable(blocks)]
+        yield from json_chunks(batches, origin, options, mapping, labelled=labelled)
+        return
     expected = [*expected_names(options, mapping), *known]
-    with source.lines(options.encoding) as lines:
-        delimiter = options.delimiter or delimiter_around(
-            expected, islice(lines, options.skip, None)
-        )
-    with database() as db, source.lines(options.encoding) as lines:
-        dialect = sniff(db, source, options, delimiter)
-        rules.delimiter = dialect.delimiter
-        rows = read_rows(db, source, options, dialect, lines)
-        names, rows = split_header(rows, source.origin, options, expected)
-        if not names:
-            return
-        layout = lay_out(names, source.origin, options, mapping, labelled=labelled)
+    lines = islice(chain.from_iterable(blocks), skip, None)
+    top = list(islice(lines, MOST_TITLE_ROWS))
+    rules.delimiter = options.delimiter or find_delimiter(top, telling_names(expected))
+    rows = read_rows(chain(top, lines), skip + 1, rules.delimiter, origin)
+    names, rows = split_header(rows, origin, options, expected)
+    if names:
+        layout = lay_out(names, origin, options, mapping, labelled=labelled)
         rows = islice(rows, limit)
         while batch := list(islice(rows, rows_per_chunk(len(names)))):
-            yield layout.chunk(*zip(*batch, strict=True)), source.fraction_read()
-
-
-def _parquet(source: Source, options: FileOptions, mapping: FieldMap, labelled: bool) -> _Chunks:
-    with database() as db:
-        yield from parquet_chunks(db, source, options, mapping, labelled=labelled)
-
-
-def _json(source: Source, options: FileOptions, mapping: FieldMap, labelled: bool) -> _Chunks:
-    documents = json_lines(source, options, eager=source.path is None and not labelled)
-    for chunk in document_chunks(documents, source.origin, options, mapping, labelled=labelled):
-        yield chunk, source.fraction_read()
+            yield layout.chunk(*zip(*batch, strict=True))

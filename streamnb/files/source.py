@@ -1,66 +1,61 @@
-"""An open file or pipe: what format it holds, and how far it has been read."""
+"""An open file or pipe: its bytes, its lines, and how far it has been read."""
 
-import glob
+import codecs
 import gzip
 import io
-import shutil
 import sys
-import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal, cast
-
-import duckdb
+from typing import cast
 
 from streamnb.files.chunk import Origin
 
-_GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
+LONGEST_LINE = 2**21
+_BLOCK = 2**16
+_GZIP = b"\x1f\x8b"
 _WORKBOOKS_AND_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 @dataclass
 class Source:
     origin: Origin
-    format: Literal["delimited", "json", "parquet"]
-    stream: io.BufferedIOBase  # Decompressed.
-    # The file that `stream` reads. Only JSON Lines can be read from a pipe, which has none.
-    path: Path | None
+    stream: io.BufferedReader | gzip.GzipFile  # Decompressed.
     stored: io.BufferedReader
+    path: Path | None  # A pipe has none.
 
-    @property
-    def is_gzipped(self) -> bool:
-        return self.stream is not self.stored
-
-    @property
-    def pattern(self) -> str:
-        """The path for DuckDB, which would take `[`, `*`, `~` or `s3:` as more than a name."""
-        assert self.path is not None
-        return glob.escape(str(self.path.resolve()))
-
-    @contextmanager
-    def lines(self, encoding: str) -> Iterator[Iterator[str]]:
-        """From the top, for counting and searching. It is DuckDB that judges the encoding."""
-        self.stream.seek(0)
-        text = io.TextIOWrapper(cast(BinaryIO, self.stream), encoding, errors="replace")
+    def lines(self, encoding: str) -> Iterator[list[str]]:
+        """The lines with their ends, as many at a time as have arrived."""
+        blocks, count, rest = iter(lambda: self.stream.read1(_BLOCK), b""), 0, ""
         try:
-            yield text
-        finally:
-            if not text.closed:
-                text.detach()
+            for text in codecs.iterdecode(blocks, "utf-8-sig" if encoding == "utf-8" else encoding):
+                lines = io.StringIO(rest + text, newline="").readlines()
+                rest = "" if text.endswith("\n") else lines.pop()
+                count += len(lines)
+                yield lines
+                if len(rest) > LONGEST_LINE:
+                    raise self.origin.error(count + 1, "a line may have at most 2 MB")
+        except UnicodeError as error:
+            good = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+            raise self.origin.error(
+                count + 1 + max(good.count(b"\n"), good.count(b"\r")),
+                f"the text is not {encoding.upper()}; give its --encoding "
+                "(utf-8, utf-16 or latin-1), or save the file as UTF-8",
+            ) from None
+        yield [rest]
 
     def fraction_read(self) -> float | None:
-        if self.path is None:
-            return None
-        return self.stored.tell() / max(self.path.stat().st_size, 1)
+        return self.stored.tell() / max(self.path.stat().st_size, 1) if self.path else None
 
 
 @contextmanager
-def opened(path: str | Path, encoding: str) -> Iterator[Source]:
-    """The content tells the format, so a file may have any name. `-` is standard input."""
+def opened(path: str | Path) -> Iterator[Source]:
+    """`-` is standard input."""
     is_stdin = str(path) == "-"
     origin = Origin("standard input" if is_stdin else str(path))
+    file = Path(path) if not is_stdin and Path(path).is_file() else None
     with ExitStack() as stack:
         if is_stdin:
             stored = cast(io.BufferedReader, sys.stdin.buffer)
@@ -68,37 +63,9 @@ def opened(path: str | Path, encoding: str) -> Iterator[Source]:
             stored = stack.enter_context(Path(path).open("rb"))
         is_gzipped = stored.peek().startswith(_GZIP)
         stream = stack.enter_context(gzip.GzipFile(fileobj=stored)) if is_gzipped else stored
-        start = stream.peek(64)
-        if start.startswith(_WORKBOOKS_AND_ARCHIVES):
-            raise origin.error(None, "this is a workbook or a zip archive; save the table as CSV")
-        file = None if is_stdin or not Path(path).is_file() else Path(path)
-        source = Source(origin, _format(origin.name, start, encoding), stream, file, stored)
-        if source.format != "json" and (not file or (is_gzipped and source.format == "parquet")):
-            # DuckDB goes back and forth in a file.
-            copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="streamnb-"))) / "in"
-            with copy.open("wb") as target:
-                shutil.copyfileobj(stream, target)
-            stored = stack.enter_context(copy.open("rb"))
-            source = Source(origin, source.format, stored, copy, stored)
-        yield source
-
-
-@contextmanager
-def database() -> Iterator[duckdb.DuckDBPyConnection]:
-    """A DuckDB that fetches nothing, leaves nothing behind, and uses one core."""
-    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    with (
-        tempfile.TemporaryDirectory(prefix="streamnb-") as spill,
-        duckdb.connect(config={**offline, "temp_directory": spill, "threads": 1}) as db,
-    ):
-        db.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
-        yield db
-
-
-def _format(name: str, start: bytes, encoding: str) -> Literal["delimited", "json", "parquet"]:
-    if start.startswith(_PARQUET):
-        return "parquet"
-    if name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
-        return "json"
-    text = "".join(start.decode(encoding, "ignore").removeprefix("\ufeff").split())
-    return "json" if text.startswith(("{", "[{")) else "delimited"
+        try:
+            if stream.peek(4).startswith(_WORKBOOKS_AND_ARCHIVES):
+                raise origin.error(None, "this is a workbook or a zip archive; save it as CSV")
+            yield Source(origin, stream, stored, file)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise origin.error(None, f"the gzip data is damaged or cut short: {error}") from None

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from streamnb import InputError
 from streamnb.events.mapping import FieldMap
 from streamnb.files.options import FileOptions
+from streamnb.files.parquet import database
 from streamnb.files.reader import read_events
-from streamnb.files.source import database
 
 CLEAN = 'amount,city,label\n1.5,Zürich,a\n-20,"Paris, TX",b\n,Oslo,a\n'
 EVENTS = [
@@ -35,6 +35,8 @@ AS_SAVED = {
     "decimal commas": SEMICOLONS.replace("1.5", "1,5"),
     "padded names": CLEAN.replace("amount,city,label", " amount , city,LABEL  "),
     "padded cells": CLEAN.replace("1.5", " 1.5 ").replace(",b", ", b  "),
+    "padded quotes": CLEAN.replace('"Paris, TX"', '  "Paris, TX" '),
+    "two files joined": CLEAN.replace(",Oslo", "\ufeffamount,city,label\n,Oslo"),
     "empty rows": "\n" + CLEAN.replace("a\n", "a\n\n  \n,,\n"),
     "trailing separators": CLEAN.replace("\n", ",,\n"),
     "title": "Payments,,\n\n" + CLEAN,

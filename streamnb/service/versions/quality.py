@@ -8,20 +8,20 @@ of events. Page's cumulative sum of the model's loss less the prior's sees even 
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 from msgspec import Struct
 
 from streamnb._jit import Floats, Ints
 from streamnb.errors import Refused
+from streamnb.evaluation import scores
 from streamnb.model.engine import Engine
 from streamnb.model.input import values
 
 _HALF_LIFE = 500
 _SAMPLE = 128
 _FEWEST_EVENTS = 20  # A model of fewer can be sure and wrong, which would set off alerts.
-_BINS = 10
-_FLOOR = 1e-6
 # In nats. If the model is right about its odds, a spell has a chance of exp(-30) to cost this much.
 _SURPRISING = 30.0
 
@@ -32,7 +32,7 @@ class RecentScores(Struct, frozen=True):
     weight: float = 0.0
     correct: float = 0.0
     loss: float = 0.0
-    gaps: tuple[float, ...] = (0.0,) * _BINS
+    gaps: tuple[float, ...] = (0.0,) * scores.BINS
 
     def figures(self) -> dict[str, float] | None:
         if not self.weight > 0:
@@ -40,21 +40,19 @@ class RecentScores(Struct, frozen=True):
         return {
             "accuracy": self.correct / self.weight,
             "log_loss": self.loss / self.weight,
-            "ece": sum(map(abs, self.gaps)) / self.weight,
+            "ece": scores.calibration_error(self.gaps, self.weight),
         }
 
     def after(self, posteriors: Floats, truth: Ints, events: int) -> "RecentScores":
         """With a sample that stands for `events` more. A truth of -1 is a class not yet known."""
         kept = 0.5 ** (events / _HALF_LIFE)
-        each = (1 - kept) / len(truth)
-        confidence, correct = posteriors.max(axis=1), posteriors.argmax(axis=1) == truth
-        bins = np.minimum(confidence * _BINS, _BINS - 1).astype(np.int64)
-        gaps = kept * np.array(self.gaps) + each * np.bincount(bins, confidence - correct, _BINS)
+        sums = scores.add_by_confidence(np.zeros((scores.BINS, 4)), posteriors, truth)
+        _, confidence, hits, loss = sums.T * (1 - kept) / len(truth)
         return RecentScores(
             weight=kept * self.weight + 1 - kept,
-            correct=kept * self.correct + each * int(correct.sum()),
-            loss=kept * self.loss + each * float(_losses(posteriors, truth).sum()),
-            gaps=tuple(gaps.tolist()),
+            correct=kept * self.correct + float(hits.sum()),
+            loss=kept * self.loss + float(loss.sum()),
+            gaps=tuple((kept * np.array(self.gaps) + confidence - hits).tolist()),
         )
 
 
@@ -76,30 +74,24 @@ class Quality(Struct, frozen=True):
         shuffled = np.random.default_rng(engine.events).permutation(len(features))
         sample = sorted(shuffled[:_SAMPLE].tolist())
         rows, refusals = predictor.encode([features[row] for row in sample])
-        columns = {name: column for column, name in enumerate(predictor.classes)}
-        truths = {}
+        known = {}
         for index, row in enumerate(sample):
-            try:
+            with suppress(Refused):
                 if index not in refusals:
-                    truths[index] = columns.get(values.label(labels[row]), -1)
-            except Refused:
-                continue
-        if not truths:
+                    known[index] = values.label(labels[row])
+        if not known:
             return self
-        truth, posteriors = np.array([*truths.values()]), predictor.posteriors(rows[[*truths]])
-        events = len(features) * len(truths) // len(sample)
+        truth = scores.columns_of(known.values(), predictor.classes)
+        posteriors = predictor.posteriors(rows[[*known]])
+        events = len(features) * len(known) // len(sample)
         prior = np.broadcast_to(predictor.prior, posteriors.shape)
         deficit = self.deficit
-        for excess in (_losses(posteriors, truth) - _losses(prior, truth)).tolist():
+        for excess in (
+            scores.log_losses(posteriors, truth) - scores.log_losses(prior, truth)
+        ).tolist():
             deficit = min(max(deficit + excess, 0.0), 2 * _SURPRISING)  # Capped, to clear soon.
         return Quality(
             self.model.after(posteriors, truth, events),
             self.prior.after(prior, truth, events),
             deficit,
         )
-
-
-def _losses(posteriors: Floats, truth: Ints) -> Floats:
-    likelihood = np.where(truth < 0, 0, posteriors[np.arange(len(truth)), truth])
-    losses: Floats = -np.log(np.maximum(likelihood, _FLOOR))
-    return losses
