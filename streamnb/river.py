@@ -1,16 +1,16 @@
 """streamnb as a River classifier. Needs the `river` extra."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from functools import wraps
+from inspect import signature
+from typing import Any
 
 from river import base
 
-from streamnb._jit import Floats
-from streamnb.model.classifier import NaiveBayes
-from streamnb.model.input import values
-from streamnb.model.options import Density, Family, Kernel, Options
+from streamnb import NaiveBayes, NotReady, Refused
 
 __all__ = ["StreamNBClassifier"]
+
+_DEFAULTS = {name: each.default for name, each in signature(NaiveBayes).parameters.items()}
 
 
 class StreamNBClassifier(base.Classifier):
@@ -29,27 +29,13 @@ class StreamNBClassifier(base.Classifier):
         model: The `NaiveBayes` inside. `model.save(path)` writes a file that the service can use.
     """
 
-    def __init__(
-        self,
-        density: Density = "auto",
-        kernel: Kernel = "gaussian",
-        bandwidth: Literal["silverman", "scott"] | float = "silverman",
-        components: int = 6,
-        reservoir: int = 512,
-        smoothing: float = 1.0,
-        calibrate: bool = True,
-        half_life: float | None = None,
-        seed: int = 0,
-        features: Mapping[str, Family] | None = None,
-        classes: Iterable[object] | None = None,
-        priors: Mapping[Any, float] | None = None,
-        costs: Mapping[Any, Mapping[Any, float]] | None = None,
-    ) -> None:
-        given = locals()
-        parameters = {name: given[name] for name in Options.__struct_fields__}
-        vars(self).update(parameters)  # River reads them back to clone and to print.
-        self.model = NaiveBayes(**parameters)
-        self._labels: dict[str, Any] = {values.label(y): y for y in classes or priors or ()}
+    @wraps(NaiveBayes.__init__, assigned=())  # River finds the parameters by the signature.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = dict(**dict(zip(list(_DEFAULTS)[: len(args)], args, strict=True)), **kwargs)
+        vars(self).update(_DEFAULTS | given)  # River reads them back to clone and to print.
+        self.model = NaiveBayes(**given)
+        declared = given.get("classes") or given.get("priors") or ()
+        self._labels: dict[str, Any] = {NaiveBayes.class_name(y): y for y in declared}
 
     @property
     def _multiclass(self) -> bool:
@@ -57,31 +43,27 @@ class StreamNBClassifier(base.Classifier):
 
     def learn_one(self, x: dict[Any, Any], y: Any, w: float = 1.0) -> None:
         """Learn that `x` has the label `y`, with the weight `w`."""
-        for refusal in self.model._engine.learn([_named(x)], [y], [w]).values():
+        try:
+            self.model.learn_one(_named(x), y, w)
+        except Refused as refusal:
             if refusal.reason != "no_features":
-                raise refusal
-        self._labels.setdefault(values.label(y), y)
+                raise
+        self._labels.setdefault(NaiveBayes.class_name(y), y)
 
     def predict_proba_one(self, x: dict[Any, Any], **kwargs: Any) -> dict[Any, float]:
         """The posterior of each label."""
-        if not self.model._engine.events:
+        try:
+            posteriors = self.model.predict_proba_one(_named(x), allow_empty=True)
+        except NotReady:
             return {}
-        labels = (self._labels[name] for name in self.model.classes)
-        return dict(zip(labels, self._posteriors(x)[0].tolist(), strict=True))
+        return {self._labels[name]: posterior for name, posterior in posteriors.items()}
 
     def predict_one(self, x: dict[Any, Any], **kwargs: Any) -> Any:
         """The most probable label, or with `costs` the one of least expected cost."""
-        if not self.model._engine.events:
+        try:
+            return self._labels[self.model.predict_one(_named(x), allow_empty=True)]
+        except NotReady:
             return None
-        [choice] = self.model._predictor().decide(self._posteriors(x))
-        return self._labels[self.model.classes[choice]]
-
-    def _posteriors(self, x: dict[Any, Any]) -> Floats:
-        predictor = self.model._predictor()
-        rows, refusals = predictor.encode([_named(x)])
-        if refusals and refusals[0].reason != "no_features":
-            raise refusals[0]
-        return predictor.posteriors(rows)
 
 
 def _named(x: dict[Any, Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """streamnb as a scikit-learn classifier. Needs the `sklearn` extra."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Self
+from functools import wraps
+from inspect import signature
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,11 +10,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from streamnb._jit import Floats
-from streamnb.model.classifier import NaiveBayes
-from streamnb.model.input import frames, values
-from streamnb.model.input.columns import Columns
-from streamnb.model.options import Density, Family, Kernel
+from streamnb import NaiveBayes
 
 __all__ = ["StreamNBClassifier"]
 
@@ -32,36 +29,11 @@ class StreamNBClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         model_: The fitted `NaiveBayes`. `model_.save(path)` writes a file that the service can use.
     """
 
-    def __init__(
-        self,
-        density: Density = "auto",
-        *,
-        kernel: Kernel = "gaussian",
-        bandwidth: Literal["silverman", "scott"] | float = "silverman",
-        components: int = 6,
-        reservoir: int = 512,
-        smoothing: float = 1.0,
-        calibrate: bool = True,
-        half_life: float | None = None,
-        seed: int = 0,
-        features: Mapping[str, Family] | None = None,
-        classes: Iterable[object] | None = None,
-        priors: Mapping[Any, float] | None = None,
-        costs: Mapping[Any, Mapping[Any, float]] | None = None,
-    ) -> None:
-        self.density = density
-        self.kernel = kernel
-        self.bandwidth = bandwidth
-        self.components = components
-        self.reservoir = reservoir
-        self.smoothing = smoothing
-        self.calibrate = calibrate
-        self.half_life = half_life
-        self.seed = seed
-        self.features = features
-        self.classes = classes
-        self.priors = priors
-        self.costs = costs
+    @wraps(NaiveBayes.__init__, assigned=())  # scikit-learn finds the parameters by the signature.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = signature(NaiveBayes).bind(*args, **kwargs)
+        given.apply_defaults()
+        vars(self).update(given.arguments)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn the rows in order, starting afresh."""
@@ -71,63 +43,55 @@ class StreamNBClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """Go on learning. `classes` is optional, since a class may turn up at any time."""
         return self._learn(X, y, sample_weight, classes, afresh=not hasattr(self, "model_"))
 
-    def predict_proba(self, X: Any) -> Floats:
+    def predict_proba(self, X: Any) -> NDArray[np.float64]:
         """Posteriors by row; the columns follow `classes_`."""
-        posteriors, columns = self._posteriors(X)
+        events = self._events(X)
+        posteriors = self.model_.predict_proba_many(events, allow_empty=True)
         every = np.zeros((len(posteriors), len(self.classes_)))
-        every[:, columns] = posteriors
+        every[:, self._places()] = posteriors
         return every
 
-    def predict_log_proba(self, X: Any) -> Floats:
+    def predict_log_proba(self, X: Any) -> NDArray[np.float64]:
         """The logarithm of `predict_proba`."""
         with np.errstate(divide="ignore"):
             return np.log(self.predict_proba(X))
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The most probable class, or with `costs` the one of least expected cost."""
-        posteriors, columns = self._posteriors(X)
-        return np.asarray(self.classes_[columns][self.model_._predictor().decide(posteriors)])
+        events = self._events(X)
+        names = self.model_.predict_many(events, allow_empty=True)
+        return self.classes_[self._places()][np.searchsorted(self.model_.classes, names)]
 
     def _learn(self, X: Any, y: Any, weights: Any, classes: Any, *, afresh: bool) -> Self:
         model = NaiveBayes(**self.get_params()) if afresh else self.model_
         X, y = validate_data(self, _unmixed(X), y, reset=afresh, **_ANY_VALUES)
         check_classification_targets(y)
-        declared = model._engine.options.declared_classes
-        if declared and classes is None:
-            classes = self.classes if self.classes else list(self.priors or ())
+        if classes is None and afresh and model.classes:
+            classes = list(self.classes or self.priors)
         known = [each for each in (classes, None if afresh else self.classes_) if each is not None]
         labels = unique_labels(y, *known)
-        names = set(map(values.label, labels))
-        if len(names) < len(labels) or not names >= set(declared):
-            raise ValueError(f"each class must have one spelling in y, got {values.shown(labels)}")
-
-        weights = np.ones(len(y)) if weights is None else weights
-        weights = np.array(frames.column("sample_weight", weights, len(y)), np.float64)
-        kept = np.flatnonzero([not all(map(values.is_missing, row)) for row in X])
-        X, y, weights = X[kept], y[kept], weights[kept]
-        if afresh and not weights.any():
+        names = set(map(model.class_name, labels))
+        if len(names) < len(labels) or not names >= set(model.classes):
+            raise ValueError(f"each class must have one spelling in y, got {labels!r}")
+        model.learn_many(self._named(X), y, weights, allow_empty=True)
+        if not any(model.class_counts.values()):
             raise ValueError("there is nothing to learn: every row is empty or has zero weight")
-        for row, refusal in model._engine.learn_all(self._events(X), y, weights).items():
-            raise ValueError(f"row {kept[row]}: {refusal}")
         self.model_: NaiveBayes = model
         self.classes_: NDArray[Any] = labels
         return self
 
-    def _posteriors(self, X: Any) -> tuple[Floats, list[int]]:
-        """In the model's order of classes, with the place of each in `classes_`."""
+    def _events(self, X: Any) -> Any:
         check_is_fitted(self, "model_")
-        X = validate_data(self, _unmixed(X), reset=False, **_ANY_VALUES)
-        predictor = self.model_._predictor()
-        rows, refusals = predictor.encode(self._events(X))
-        for row, refusal in sorted(refusals.items()):
-            if refusal.reason != "no_features":
-                raise ValueError(f"row {row}: {refusal}")
-        places = {values.label(label): place for place, label in enumerate(self.classes_)}
-        return predictor.posteriors(rows), [places[name] for name in predictor.classes]
+        return self._named(validate_data(self, _unmixed(X), reset=False, **_ANY_VALUES))
 
-    def _events(self, X: NDArray[Any]) -> Columns:
-        names = getattr(self, "feature_names_in_", [f"x{place}" for place in range(X.shape[1])])
-        return Columns(dict(zip(names, X.T, strict=True)), len(X))
+    def _named(self, X: NDArray[Any]) -> Any:
+        names = getattr(self, "feature_names_in_", None)
+        return X if names is None else dict(zip(names, X.T, strict=True))
+
+    def _places(self) -> list[int]:
+        """Where each of the model's classes is in `classes_`."""
+        places = {self.model_.class_name(label): at for at, label in enumerate(self.classes_)}
+        return [places[name] for name in self.model_.classes]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

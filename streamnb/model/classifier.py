@@ -9,11 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamnb._jit import Floats
-from streamnb.errors import Refused
 from streamnb.model.engine import Engine
-from streamnb.model.input import frames
-from streamnb.model.input.columns import Events
-from streamnb.model.input.encoding import Refusals
+from streamnb.model.input import frames, values
+from streamnb.model.input.encoding import raise_first
 from streamnb.model.options import Density, Family, Kernel, Options
 from streamnb.model.scoring.exact import Predictor
 
@@ -21,35 +19,47 @@ VALUES_AT_ONCE = 2**18
 
 
 class _Classifier:
-    """The ways to predict, which a model and its compiled copy share."""
+    """The ways to predict, which a model and its compiled copy share.
+
+    An event with no value for any known feature is refused, or with `allow_empty` gets the prior.
+    """
 
     __slots__ = ()
 
     def _predictor(self) -> Predictor:
         raise NotImplementedError
 
-    def predict_proba_one(self, x: Mapping[str, object]) -> dict[str, float]:
+    def predict_proba_one(
+        self, x: Mapping[str, object], *, allow_empty: bool = False
+    ) -> dict[str, float]:
         """The posterior of each class for one event."""
         predictor = self._predictor()
-        posteriors = predictor.posteriors(predictor.encode_one(frames.event(x)))[0].tolist()
-        return dict(zip(predictor.classes, posteriors, strict=True))
+        posteriors = predictor.posteriors(predictor.encode_one(frames.event(x), allow_empty))
+        return dict(zip(predictor.classes, posteriors[0].tolist(), strict=True))
 
-    def predict_one(self, x: Mapping[str, object]) -> str:
+    def predict_one(self, x: Mapping[str, object], *, allow_empty: bool = False) -> str:
         """The most probable class, or with `costs` the one of least expected cost."""
         predictor = self._predictor()
-        choice: int = predictor.decide(predictor.posteriors(predictor.encode_one(frames.event(x))))[
-            0
-        ]
-        return predictor.classes[choice]
+        posteriors = predictor.posteriors(predictor.encode_one(frames.event(x), allow_empty))
+        return predictor.classes[int(predictor.decide(posteriors)[0])]
 
-    def predict_proba_many(self, X: Any) -> Floats:
+    def predict_proba_many(self, X: Any, *, allow_empty: bool = False) -> Floats:
         """Posteriors by row of a 2-D array or data frame; the columns follow `classes`."""
-        return _posteriors(self._predictor(), frames.events(X))
+        predictor, events, parts = self._predictor(), frames.events(X), []
+        # A row is as wide as the model, however few values it has, so a few are encoded at a time.
+        step = VALUES_AT_ONCE // len(predictor.features)
+        for start in range(0, max(len(events), 1), step):
+            rows, refusals = predictor.encode(events[start : start + step])
+            raise_first(refusals, allow_empty, start)
+            parts.append(predictor.posteriors(rows))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def predict_many(self, X: Any) -> NDArray[np.str_]:
+    def predict_many(self, X: Any, *, allow_empty: bool = False) -> NDArray[np.str_]:
         """`predict_one` for each row of a 2-D array or data frame."""
-        predictor = self._predictor()
-        posteriors = _posteriors(predictor, frames.events(X))
+        predictor, posteriors = (
+            self._predictor(),
+            self.predict_proba_many(X, allow_empty=allow_empty),
+        )
         return np.array(predictor.classes)[predictor.decide(posteriors)]
 
     def explain_one(self, x: Mapping[str, object]) -> dict[str, Any]:
@@ -116,20 +126,25 @@ class NaiveBayes(_Classifier):
         """The weight learned for each class, never decayed."""
         return self._engine.class_counts
 
+    @staticmethod
+    def class_name(label: object) -> str:
+        """The name in `classes` of the class that `label` stands for: "1" for 1, 1.0 or " 1"."""
+        return values.label(label)
+
     def learn_one(self, x: Mapping[str, object], y: object, weight: float = 1.0) -> None:
         """Learn that the event `x` has the label `y`. A refused event changes nothing."""
         for refusal in self._engine.learn([frames.event(x)], [y], [weight]).values():
             raise refusal
 
-    def learn_many(self, X: Any, y: Any, weights: Any = None) -> None:
+    def learn_many(self, X: Any, y: Any, weights: Any = None, *, allow_empty: bool = False) -> None:
         """Learn the rows of a data frame, or of a 2-D array whose columns are x0, x1, ...
 
-        If any row is refused, none is learned.
+        If any row is refused, none is learned. `allow_empty` passes over rows with no value.
         """
         events = frames.events(X)
         labels = frames.column("y", y, len(events))
         amounts = None if weights is None else frames.column("weights", weights, len(events))
-        _raise_first(self._engine.learn_all(events, labels, amounts))
+        self._engine.learn_all(events, labels, amounts, allow_empty)
 
     def compile(self) -> "CompiledNaiveBayes":
         """An immutable copy that scores from lookup tables, equally fast for every density."""
@@ -179,20 +194,3 @@ class CompiledNaiveBayes(_Classifier):
 
     def _predictor(self) -> Predictor:
         return self._tables
-
-
-def _posteriors(predictor: Predictor, events: Events) -> Floats:
-    """A row is as wide as the model, however few values it has, so a few are encoded at a time."""
-    step = VALUES_AT_ONCE // len(predictor.features)
-    parts = []
-    for start in range(0, max(len(events), 1), step):
-        rows, refusals = predictor.encode(events[start : start + step])
-        _raise_first(refusals, start)
-        parts.append(predictor.posteriors(rows))
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-
-def _raise_first(refusals: Refusals, start: int = 0) -> None:
-    if refusals:
-        row = min(refusals)
-        raise Refused(refusals[row].reason, f"row {start + row}: {refusals[row].message}")

@@ -13,8 +13,8 @@ from streamnb.model.densities.fitted import Densities
 from streamnb.model.densities.sparse_rows import pack
 from streamnb.model.file import storage
 from streamnb.model.input import values
-from streamnb.model.input.columns import Column, Columns, Events
-from streamnb.model.input.encoding import Refusals
+from streamnb.model.input.columns import Column, Events
+from streamnb.model.input.encoding import Refusals, raise_first
 from streamnb.model.input.labelled import EncodedRows, prepare
 from streamnb.model.options import Options
 from streamnb.model.scoring.compiled import CompiledPredictor
@@ -22,8 +22,6 @@ from streamnb.model.scoring.exact import Predictor
 from streamnb.model.state import State
 from streamnb.model.weights.calibration import fixed_weights
 
-# Mappings are encoded this many at a time, as each may bring names that widen the matrix.
-ROWS_AT_ONCE = 1024
 # Values learned at a time, so that they stay in cache from one family to the next.
 VALUES_AT_ONCE = 2**15
 
@@ -57,25 +55,22 @@ class Engine:
     def learn(self, events: Events, labels: Column, weights: Column | None = None) -> Refusals:
         """Learn every acceptable row, in order; returns the refusals by row."""
         refusals: Refusals = {}
-        for rows in _portions(events, labels, weights):
-            encoded = self._prepare(events, labels, weights, rows)
+        for encoded, refused in prepare(self._state.vocabulary, events, labels, weights):
             self._update(encoded)
-            refusals |= {rows.start + row: why for row, why in sorted(encoded.refusals.items())}
+            refusals |= refused
         return refusals
 
-    def learn_all(self, events: Events, labels: Column, weights: Column | None = None) -> Refusals:
-        """Learn every row, or else none and return the first refusal."""
-        vocabulary = self._state.vocabulary
-        size = len(vocabulary.classes), len(vocabulary.features)
-        portions = []
-        for rows in _portions(events, labels, weights):
-            portions.append(self._prepare(events, labels, weights, rows))
-            if refusals := portions[-1].refusals:
-                vocabulary.truncate(*size)
-                return {rows.start + min(refusals): refusals[min(refusals)]}
+    def learn_all(
+        self, events: Events, labels: Column, weights: Column | None, allow_empty: bool
+    ) -> None:
+        """Learn every row, or else none and raise the first refusal."""
+        trial, portions = self._state.vocabulary.copy(), []
+        for encoded, refusals in prepare(trial, events, labels, weights):
+            raise_first(refusals, allow_empty)
+            portions.append(encoded)
+        self._state.vocabulary = trial
         for encoded in portions:
             self._update(encoded)
-        return {}
 
     def predictor(self, *, exact: bool) -> Predictor:
         """A snapshot to score with. Unless `exact`, it builds tables."""
@@ -144,12 +139,6 @@ class Engine:
         except ModelFileError as error:
             raise ModelFileError(f"{path}: {error}") from None
 
-    def _prepare(
-        self, events: Events, labels: Column, weights: Column | None, rows: slice
-    ) -> EncodedRows:
-        some_weights = None if weights is None else weights[rows]
-        return prepare(self._state.vocabulary, events[rows], labels[rows], some_weights)
-
     def _update(self, encoded: EncodedRows) -> None:
         vocabulary, statistics, calibration = self._state.parts()
         self._exact = None
@@ -167,13 +156,3 @@ class Engine:
                     calibration.refresh()
                 batch = batch.rows(done, length)
         self._state.note_spellings(encoded.spellings)
-
-
-def _portions(events: Events, labels: Column, weights: Column | None) -> list[slice]:
-    for name, column in (("labels", labels), ("weights", weights)):
-        if column is not None and len(column) != len(events):
-            raise ValueError(f"there are {len(events)} events but {len(column)} {name}")
-    step = ROWS_AT_ONCE
-    if isinstance(events, Columns):
-        step = max(2**19 // max(len(events.columns), 1), step)
-    return [slice(start, start + step) for start in range(0, len(events), step)]

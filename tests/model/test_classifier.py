@@ -18,7 +18,8 @@ def test_every_container_gives_the_same_model():
     one_by_one = NaiveBayes()
     for (_, row), label in zip(frame.iterrows(), y, strict=True):
         one_by_one.learn_one(row, label)
-    for table in (X, np.asfortranarray(X, float), X.tolist(), frame, frame.to_dict("records")):
+    lists = X.tolist(), frame.to_dict("records"), frame.to_dict("list")
+    for table in (X, np.asfortranarray(X, float), frame, *lists):
         assert learned(table, pd.Series(y)).__getstate__() == one_by_one.__getstate__()
 
 
@@ -33,6 +34,8 @@ def test_a_wide_array_is_scored_without_a_copy():
     [
         ([1, 2], "ab", "2-D array"),
         ([[1], [2]], ["a"], "one value for each of 2 rows"),
+        ({"x": 1}, ["a"], "column 'x' of X must have one value for each row"),
+        ({"x": [1], "y": [1, 2]}, ["a"], "column 'y' of X must have one value for each of 1 rows"),
         (pd.DataFrame([[1, 2]], columns=["x", "x"]), ["a"], "differ in name"),
     ],
 )

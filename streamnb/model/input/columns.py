@@ -24,6 +24,7 @@ class DictionaryColumn(Sequence[object]):
 
 
 Column: TypeAlias = NDArray[Any] | Sequence[object]
+_ARRAYS = (np.ndarray, DictionaryColumn)
 
 
 class Columns:
@@ -59,3 +60,15 @@ class Columns:
 
 
 Events: TypeAlias = Sequence[Mapping[str, object]] | Columns
+
+
+def take(events: Events, rows: NDArray[np.int64]) -> Events:
+    """The events at `rows`."""
+    listed = rows.tolist()
+    if not isinstance(events, Columns):
+        return [events[row] for row in listed]
+    columns = {
+        name: each[rows] if isinstance(each, _ARRAYS) else [each[row] for row in listed]
+        for name, each in events.columns.items()
+    }
+    return Columns(columns, len(rows))

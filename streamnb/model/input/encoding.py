@@ -1,15 +1,16 @@
 """Events to a matrix of floats, for learning and scoring alike.
 
 A number stands for itself, a category for a hash of its text, and NaN for a missing value. Plain
-numbers are converted in bulk; everything else goes through the value rules one by one.
+numbers are converted in bulk; everything else goes through the value rules, once for each distinct
+value of a column.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from hashlib import blake2b
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from streamnb.model.options import Family
 PLAIN_NUMBERS = frozenset({float, int, np.float64})
 _FACTORABLE = frozenset({str, int, float, bool})
 Refusals = dict[int, Refused]
+Spellings = dict[float, str]
+_Result = TypeVar("_Result")
 
 
 class Feature(NamedTuple):
@@ -30,7 +33,7 @@ class Feature(NamedTuple):
     family: Family
     declared: bool
 
-    def code(self, value: object, spellings: dict[float, str] | None = None) -> float:
+    def code(self, value: object, spellings: Spellings | None = None) -> float:
         """The float that stands for `value`. A category's text is noted in `spellings`."""
         if self.family != "categorical":
             return values.numeric(self.name, value)
@@ -41,6 +44,46 @@ class Feature(NamedTuple):
         if spellings is not None:
             spellings[code] = text
         return code
+
+
+class Encoder:
+    """Encodes events to score, with a column for each of a fixed list of features."""
+
+    def __init__(self, features: Sequence[Feature]) -> None:
+        self._features = features
+        # Within its limit a float stands for itself, which a category never does.
+        self._readers = [
+            (f.name, -1.0 if f.family == "categorical" else MAX_MAGNITUDE, f) for f in features
+        ]
+
+    def encode(self, events: Events) -> tuple[Floats, Refusals]:
+        """The rows, and the refusals by row. A refused row is all NaN."""
+        rows, refusals = encode(events, self._features)
+        if refusals:
+            rows[list(refusals)] = np.nan
+        if empty := empty_rows(rows):
+            refusals = dict.fromkeys(empty, self._unusable()) | refusals
+        return rows, refusals
+
+    def encode_one(self, event: Mapping[str, object], allow_empty: bool = False) -> Floats:
+        """`encode` for one event, without the fixed cost of bulk work; raises its refusal."""
+        codes = [
+            value
+            if type(value := event.get(name)) is float and -limit <= value <= limit
+            else feature.code(value)
+            for name, limit, feature in self._readers
+        ]
+        if math.isnan(codes[0]) and not allow_empty and all(map(math.isnan, codes)):
+            raise self._unusable()
+        return np.array([codes])
+
+    def _unusable(self) -> Refused:
+        return Refused(
+            "no_features",
+            f"the event has no value for any of the {len(self._features)} known features: "
+            + ", ".join(values.shown(feature.name) for feature in self._features[:20])
+            + (", ..." if len(self._features) > 20 else ""),
+        )
 
 
 @lru_cache(maxsize=8192)
@@ -67,10 +110,23 @@ def factorize(column: Column) -> tuple[Sequence[object], Ints]:
     return list(places), np.fromiter(map(places.__getitem__, column), np.int64, len(column))
 
 
+def apply_rule(
+    rule: Callable[[object], _Result], column: Column, refused: _Result
+) -> tuple[list[_Result], Ints, Refusals]:
+    """The results for a column's distinct values, each row's place among them, and its refusal."""
+    distinct, places = factorize(column)
+    results, faults = [refused] * len(distinct), {}
+    for place, value in enumerate(distinct):
+        try:
+            results[place] = rule(value)
+        except Refused as refusal:
+            faults[place] = refusal.with_traceback(None)
+    rows = np.flatnonzero(np.isin(places, list(faults))).tolist() if faults else ()
+    return results, places, {row: faults[places[row]] for row in rows}
+
+
 def encode(
-    events: Events,
-    features: Sequence[Feature],
-    spellings: dict[float, str] | None = None,
+    events: Events, features: Sequence[Feature], spellings: Spellings | None = None
 ) -> tuple[Floats, Refusals]:
     """One column for each of `features`, and the rows that break a value rule."""
     if not isinstance(events, Columns):
@@ -92,29 +148,29 @@ def encode(
 
 
 def encode_column(
-    column: Column, feature: Feature, spellings: dict[float, str] | None = None
+    column: Column, feature: Feature, spellings: Spellings | None = None
 ) -> tuple[Floats, Refusals]:
     if feature.family != "categorical" and not isinstance(column, DictionaryColumn):
         numbers = _plain_numbers(column)
         if numbers is not None:
             return numbers, {}
-    distinct, places = factorize(column)
-    codes = np.full(len(distinct), np.nan)
-    faults: Refusals = {}
-    for place, value in enumerate(distinct):
-        try:
-            codes[place] = feature.code(value, spellings)
-        except Refused as refusal:
-            faults[place] = refusal.with_traceback(None)
-    return codes[places], spread_refusals(faults, places)
+    rule = partial(feature.code, spellings=spellings)
+    codes, places, refusals = apply_rule(rule, column, math.nan)
+    return np.array(codes)[places], refusals
 
 
-def spread_refusals(faults: Refusals, places: Ints) -> Refusals:
-    """From the refusals of `factorize`'s values to those of its rows."""
-    if not faults:
-        return {}
-    rows = np.flatnonzero(np.isin(places, list(faults)))
-    return {row: faults[int(places[row])] for row in rows.tolist()}
+def empty_rows(matrix: Floats) -> list[int]:
+    """The rows in which every value is missing."""
+    suspects = np.flatnonzero(np.isnan(matrix[:, :1]).all(axis=1))
+    if len(suspects):
+        suspects = suspects[np.isnan(matrix[suspects]).all(axis=1)]
+    return list(suspects.tolist())
+
+
+def raise_first(refusals: Refusals, allow_empty: bool, start: int = 0) -> None:
+    for row, why in sorted(refusals.items()):
+        if not (allow_empty and why.reason == "no_features"):
+            raise Refused(why.reason, f"row {start + row}: {why}")
 
 
 def _in_range(numbers: Floats) -> bool:
@@ -139,9 +195,7 @@ def _plain_numbers(column: Column) -> Floats | None:
 
 
 def _encode_rows(
-    rows: Sequence[Mapping[str, object]],
-    features: Sequence[Feature],
-    spellings: dict[float, str] | None,
+    rows: Sequence[Mapping[str, object]], features: Sequence[Feature], spellings: Spellings | None
 ) -> tuple[Floats, Refusals]:
     """Rows are flattened to entries, so that the cost follows the values present."""
     place_of = {feature.name: place for place, feature in enumerate(features)}

@@ -1,8 +1,7 @@
 """Labelled events to numbers, with the verdict that each would get if it came alone.
 
-There are two passes. The few rows that bring a new class or feature are admitted one at a time, in
-order, because each changes the rules for those after it. Then all rows are encoded in bulk: a
-feature's type never changes, so the final vocabulary judges them as the earlier one would have.
+The few rows that bring a new class or feature change the rules for those after them, so the
+vocabulary admits and encodes them one at a time, in order. All other rows are encoded in bulk.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,9 +13,13 @@ import numpy as np
 from streamnb._jit import Flags, Floats, Ints
 from streamnb.errors import Refused
 from streamnb.model.input import values
-from streamnb.model.input.columns import Column, Columns, Events
-from streamnb.model.input.encoding import Refusals, encode, factorize, spread_refusals
+from streamnb.model.input.columns import Column, Columns, Events, take
+from streamnb.model.input.encoding import Refusals, Spellings, apply_rule, empty_rows, encode
 from streamnb.model.input.vocabulary import Vocabulary, nothing_to_learn
+
+# Mappings are encoded this many at a time, as each may bring names that widen the matrix.
+ROWS_AT_ONCE = 1024
+WINDOW = 16
 
 
 class EncodedRows(NamedTuple):
@@ -26,82 +29,71 @@ class EncodedRows(NamedTuple):
     features: Ints  # Of each column, ascending.
     classes: Ints
     weights: Floats
-    spellings: dict[float, str]
-    refusals: Refusals
+    spellings: Spellings
 
 
 def prepare(
     vocabulary: Vocabulary, events: Events, labels: Column, weights: Column | None
-) -> EncodedRows:
-    """Apply the value rules and the limits, adding what is accepted to `vocabulary`."""
-    names, places, refusals = _read_labels(labels)
-    amounts, bad_weights = _read_weights(weights, len(events))
-    refusals = bad_weights | refusals
+) -> Iterator[tuple[EncodedRows, Refusals]]:
+    """Apply the rules and limits to a portion at a time, adding new names to `vocabulary`."""
+    for name, column in (("labels", labels), ("weights", weights)):
+        if column is not None and len(column) != len(events):
+            raise ValueError(f"there are {len(events)} events but {len(column)} {name}")
+    step = ROWS_AT_ONCE
+    if isinstance(events, Columns):
+        step = max(2**19 // max(len(events.columns), 1), step)
+    for start in range(0, len(events), step):
+        rows = slice(start, start + step)
+        some_weights = None if weights is None else weights[rows]
+        encoded, refusals = _portion(vocabulary, events[rows], labels[rows], some_weights)
+        yield encoded, {start + row: refusals[row] for row in sorted(refusals)}
 
+
+def _portion(
+    vocabulary: Vocabulary, events: Events, labels: Column, weights: Column | None
+) -> tuple[EncodedRows, Refusals]:
+    names, places, refusals = apply_rule(values.label, labels, "")
+    amounts = np.ones(len(events))
+    if weights is not None:
+        distinct, which, refused = apply_rule(values.weight, weights, 0.0)
+        amounts, refusals = np.array(distinct)[which], refused | refusals
+
+    spellings: Spellings = {}
+    admitted: dict[int, dict[int, float]] = {}
     for row, event in _novel_rows(vocabulary, events, names, places):
         if row not in refusals:
-            size = len(vocabulary.classes), len(vocabulary.features)
             try:
-                vocabulary.admit(event, names[places[row]])
+                admitted[row] = vocabulary.admit(event, names[places[row]], amounts[row], spellings)
             except Refused as refusal:
                 refusals[row] = refusal.with_traceback(None)
-            if amounts[row] == 0:
-                vocabulary.truncate(*size)
 
     present = events.columns if isinstance(events, Columns) else set(chain.from_iterable(events))
-    numbers = sorted(vocabulary.numbers[name] for name in present if name in vocabulary.numbers)
-    spellings: dict[float, str] = {}
-    matrix, bad_values = encode(events, [vocabulary.features[n] for n in numbers], spellings)
-    refusals = bad_values | refusals
-    for row in empty_rows(matrix):
-        if amounts[row] > 0:
-            refusals.setdefault(row, nothing_to_learn())
+    known = [vocabulary.numbers[name] for name in present if name in vocabulary.numbers]
+    numbers = np.sort(np.array(known, np.int64))
+    features = [vocabulary.features[number] for number in numbers.tolist()]
+    if admitted:
+        matrix = np.full((len(events), len(numbers)), np.nan)
+        for row, codes in admitted.items():
+            matrix[row, numbers.searchsorted(list(codes))] = list(codes.values())
+        rest = np.delete(np.arange(len(events)), list(admitted))
+        matrix[rest], refused = encode(take(events, rest), features, spellings)
+        refused = {int(rest[row]): why for row, why in refused.items()}
+    else:
+        matrix, refused = encode(events, features, spellings)
+    empty = {row: nothing_to_learn() for row in empty_rows(matrix) if amounts[row] > 0}
+    refusals = empty | refused | refusals
     amounts[list(refusals)] = 0.0
     classes = np.array([vocabulary.classes.get(name, -1) for name in names], np.int64)[places]
-    return EncodedRows(matrix, np.array(numbers, np.int64), classes, amounts, spellings, refusals)
-
-
-def empty_rows(matrix: Floats) -> list[int]:
-    """The rows in which every value is missing."""
-    suspects = np.flatnonzero(np.isnan(matrix[:, :1]).all(axis=1))
-    if len(suspects):
-        suspects = suspects[np.isnan(matrix[suspects]).all(axis=1)]
-    return list(suspects.tolist())
-
-
-def _read_labels(labels: Column) -> tuple[list[str], Ints, Refusals]:
-    """Class names, with "" for a refused one, and each row's place among them."""
-    distinct, places = factorize(labels)
-    names = [""] * len(distinct)
-    faults: Refusals = {}
-    for place, value in enumerate(distinct):
-        try:
-            names[place] = values.label(value)
-        except Refused as refusal:
-            faults[place] = refusal.with_traceback(None)
-    return names, places, spread_refusals(faults, places)
-
-
-def _read_weights(weights: Column | None, length: int) -> tuple[Floats, Refusals]:
-    if weights is None:
-        return np.ones(length), {}
-    distinct, places = factorize(weights)
-    amounts = np.zeros(len(distinct))
-    faults: Refusals = {}
-    for place, value in enumerate(distinct):
-        try:
-            amounts[place] = values.weight(value)
-        except Refused as refusal:
-            faults[place] = refusal.with_traceback(None)
-    return amounts[places], spread_refusals(faults, places)
+    return EncodedRows(matrix, numbers, classes, amounts, spellings), refusals
 
 
 def _novel_rows(
     vocabulary: Vocabulary, events: Events, names: Sequence[str], places: Ints
 ) -> Iterator[tuple[int, Mapping[str, object]]]:
-    """Each row that, when its turn comes, has a class or feature not yet in `vocabulary`."""
+    """Each row that, when its turn comes, may have a class or feature not yet in `vocabulary`."""
     if isinstance(events, Columns):
-        yield from _novel_rows_of_columns(vocabulary, events, names, places)
+        for row in _novel_rows_of_columns(vocabulary, events, names, places):
+            yield row, {name: column[row] for name, column in events.columns.items()}
         return
     classes, known = vocabulary.classes, vocabulary.numbers.keys()
     if classes.keys() >= set(names) and known >= set(chain.from_iterable(events)):
@@ -115,7 +107,7 @@ def _novel_rows(
 
 def _novel_rows_of_columns(
     vocabulary: Vocabulary, events: Columns, names: Sequence[str], places: Ints
-) -> Iterator[tuple[int, Mapping[str, object]]]:
+) -> Iterator[int]:
     """Looks ahead in windows that double while they hold nothing new, as most soon do."""
     start, window = 0, 1
     while start < len(events):
@@ -127,13 +119,9 @@ def _novel_rows_of_columns(
         novel = unknown[places[rows]]
         for name in strangers:
             novel |= _introduces(vocabulary, name, events.columns[name][rows])
-        size = len(vocabulary.classes), len(vocabulary.features)
-        first, start, window = start, start + window, 2 * window
-        for row in (first + np.flatnonzero(novel)).tolist():
-            yield row, {name: column[row] for name, column in events.columns.items()}
-            if size != (len(vocabulary.classes), len(vocabulary.features)):
-                start, window = row + 1, 16
-                break
+        found = (start + np.flatnonzero(novel)[:WINDOW]).tolist()
+        yield from found
+        start, window = (found[-1] + 1, WINDOW) if found else (start + window, 2 * window)
 
 
 def _introduces(vocabulary: Vocabulary, name: str, column: Column) -> Flags:

@@ -1,18 +1,19 @@
 """The classes and features that a model knows, and the limits on admitting more.
 
 Both are numbered in order of arrival, features of one event by name, so a number never depends on
-batch boundaries or key order. Nothing is ever removed, except to undo a refused batch.
+batch boundaries or key order. Nothing is ever removed.
 """
 
+import copy
 import re
 from collections.abc import Mapping
-from typing import NoReturn
+from typing import NoReturn, Self
 
 from msgspec import json
 
 from streamnb.errors import Refused
 from streamnb.model.input import values
-from streamnb.model.input.encoding import Feature
+from streamnb.model.input.encoding import Feature, Spellings
 from streamnb.model.limits import MAX_CLASS_BYTES, MAX_CLASSES, MAX_FEATURES, MAX_PAIRS
 from streamnb.model.options import Family, Options
 
@@ -31,12 +32,12 @@ class Vocabulary:
         self.numbers[name] = len(self.features)
         self.features.append(Feature(name, family, name in self._declared))
 
-    def truncate(self, classes: int, features: int) -> None:
-        """Forget all but the first `classes` and `features`."""
-        while len(self.classes) > classes:
-            self.classes.popitem()
-        while len(self.features) > features:
-            del self.numbers[self.features.pop().name]
+    def copy(self) -> Self:
+        """One to try a batch on, which may yet be refused."""
+        twin = copy.copy(self)
+        twin.classes, twin.numbers = dict(self.classes), dict(self.numbers)
+        twin.features = list(self.features)
+        return twin
 
     def is_new(self, name: str, value: object) -> bool:
         """Whether this value would introduce a feature."""
@@ -46,26 +47,28 @@ class Vocabulary:
             return bool(value.strip())
         return not values.is_missing(value)
 
-    def admit(self, event: Mapping[str, object], label: str) -> None:
-        """Add the event's new names, unless anything at all is wrong with it."""
+    def admit(
+        self, event: Mapping[str, object], label: str, weight: float, spellings: Spellings
+    ) -> dict[int, float]:
+        """Encode the event, by feature number, and add its new names unless anything is wrong."""
         names = [name for name, value in event.items() if self.is_new(name, value)]
         self._check_room(label, names)
-        new = {
-            name: Feature(name, self._family(name, event[name]), name in self._declared)
-            for name in sorted(map(values.feature_name, names), key=_natural_order)
-        }
+        ordered = sorted(map(values.feature_name, names), key=_natural_order)
+        new = [self._new_feature(name, event[name]) for name in ordered]
         known = [self.features[self.numbers[name]] for name in event if name in self.numbers]
-        codes = [feature.code(event[feature.name]) for feature in (*known, *new.values())]
-        if all(code != code for code in codes):
+        codes = {each.name: each.code(event[each.name], spellings) for each in (*known, *new)}
+        if weight == 0:
+            return {}
+        if all(code != code for code in codes.values()):
             raise nothing_to_learn()
         self.classes.setdefault(label, len(self.classes))
-        for feature in new.values():
+        for feature in new:
             self.add_feature(feature.name, feature.family)
+        return {self.numbers[name]: code for name, code in codes.items()}
 
-    def _family(self, name: str, value: object) -> Family:
-        if name in self._declared:
-            return self._declared[name]
-        return self._options.density if values.is_numeric(value) else "categorical"
+    def _new_feature(self, name: str, value: object) -> Feature:
+        found: Family = self._options.density if values.is_numeric(value) else "categorical"
+        return Feature(name, self._declared.get(name, found), name in self._declared)
 
     def _check_room(self, label: str, names: list[str]) -> None:
         classes = len(self.classes) + (label not in self.classes)

@@ -5,18 +5,13 @@ lists them, and `tables` stores them.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from streamnb._jit import Floats, Ints, loop
-from streamnb.errors import Refused
 from streamnb.model.densities.fitted import Densities
-from streamnb.model.input import values as rules
-from streamnb.model.input.columns import Events
-from streamnb.model.input.encoding import Feature, Refusals, encode, encode_column
-from streamnb.model.input.labelled import empty_rows
-from streamnb.model.limits import MAX_MAGNITUDE
+from streamnb.model.input.encoding import Encoder, Feature, encode_column
 from streamnb.model.weights.calibration import EffectiveWeights
 
 # Terms (values times classes) computed at once, which keeps the working set in cache.
@@ -37,10 +32,8 @@ class Predictor:
         self.schema = tuple(features)
         self.features = tuple(feature.name for feature in features)
         self.categorical = tuple(feature.family == "categorical" for feature in features)
-        # Within its limit a float stands for itself, which a category never does.
-        self._readers = [
-            (f.name, -1.0 if f.family == "categorical" else MAX_MAGNITUDE, f) for f in features
-        ]
+        encoder = Encoder(self.schema)
+        self.encode, self.encode_one = encoder.encode, encoder.encode_one
         self.densities = densities
         self.weights = weights
         self.prior: Floats = np.exp(densities.log_prior)
@@ -58,27 +51,6 @@ class Predictor:
             self._costs = np.array(
                 [[costs.get(a, {}).get(p, float(a != p)) for p in classes] for a in classes]
             )
-
-    def encode(self, events: Events) -> tuple[Floats, Refusals]:
-        """Rows for `posteriors`, and the refusals by row. A refused row is all NaN."""
-        rows, refusals = encode(events, self.schema)
-        if refusals:
-            rows[list(refusals)] = np.nan
-        if empty := empty_rows(rows):
-            refusals = dict.fromkeys(empty, self._unusable()) | refusals
-        return rows, refusals
-
-    def encode_one(self, event: Mapping[str, object]) -> Floats:
-        """`encode` for one event, without the fixed cost of bulk work; raises its refusal."""
-        codes = [
-            value
-            if type(value := event.get(name)) is float and -limit <= value <= limit
-            else feature.code(value)
-            for name, limit, feature in self._readers
-        ]
-        if math.isnan(codes[0]) and all(map(math.isnan, codes)):
-            raise self._unusable()
-        return np.array([codes])
 
     def category_codes(self, feature: int, values: Sequence[object]) -> Floats:
         """One column as `encode` would code it; raises the first refusal."""
@@ -147,14 +119,6 @@ class Predictor:
             }
             for row, (first, other) in enumerate(zip(best.tolist(), second.tolist(), strict=True))
         ]
-
-    def _unusable(self) -> Refused:
-        return Refused(
-            "no_features",
-            f"the event has no value for any of the {len(self.features)} known features: "
-            + ", ".join(map(rules.shown, self.features[:20]))
-            + (", ..." if len(self.features) > 20 else ""),
-        )
 
     def _checked(self, rows: Floats) -> Floats:
         """Kernels check no bounds, and compile again for every other layout."""
