@@ -29,7 +29,8 @@ class StreamNBClassifier(base.Classifier):
         model: The `NaiveBayes` inside. `model.save(path)` writes a file that the service can use.
     """
 
-    @wraps(NaiveBayes.__init__, assigned=())  # River finds the parameters by the signature.
+    # River finds the parameters by the signature, which this borrows.
+    @wraps(NaiveBayes.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = dict(**dict(zip(list(_DEFAULTS)[: len(args)], args, strict=True)), **kwargs)
         vars(self).update(_DEFAULTS | given)  # River reads them back to clone and to print.

@@ -29,11 +29,12 @@ class StreamNBClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         model_: The fitted `NaiveBayes`. `model_.save(path)` writes a file that the service can use.
     """
 
-    @wraps(NaiveBayes.__init__, assigned=())  # scikit-learn finds the parameters by the signature.
+    # scikit-learn finds the parameters by the signature, which this borrows.
+    @wraps(NaiveBayes.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = signature(NaiveBayes).bind(*args, **kwargs)
         given.apply_defaults()
-        vars(self).update(given.arguments)
+        self.__dict__.update(given.arguments)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn the rows in order, starting afresh."""

@@ -133,8 +133,7 @@ class NaiveBayes(_Classifier):
 
     def learn_one(self, x: Mapping[str, object], y: object, weight: float = 1.0) -> None:
         """Learn that the event `x` has the label `y`. A refused event changes nothing."""
-        for refusal in self._engine.learn([frames.event(x)], [y], [weight]).values():
-            raise refusal
+        self._engine.learn_one(frames.event(x), y, weight)
 
     def learn_many(self, X: Any, y: Any, weights: Any = None, *, allow_empty: bool = False) -> None:
         """Learn the rows of a data frame, or of a 2-D array whose columns are x0, x1, ...

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from streamnb.model.file import storage
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column, Events
 from streamnb.model.input.encoding import Refusals, raise_first
-from streamnb.model.input.labelled import EncodedRows, prepare
+from streamnb.model.input.labelled import EncodedRows, prepare, prepare_one
 from streamnb.model.options import Options
 from streamnb.model.scoring.compiled import CompiledPredictor
 from streamnb.model.scoring.exact import Predictor
@@ -59,6 +60,10 @@ class Engine:
             self._update(encoded)
             refusals |= refused
         return refusals
+
+    def learn_one(self, event: Mapping[str, object], label: object, weight: object) -> None:
+        """Learn one event, or raise its refusal."""
+        self._update(prepare_one(self._state.vocabulary, event, label, weight))
 
     def learn_all(
         self, events: Events, labels: Column, weights: Column | None, allow_empty: bool

@@ -89,7 +89,12 @@ def test_batching_and_reloading_never_change_the_state(options, other, stream, c
     for turn in range(len(edges) - 1):
         events, labels, weights = stream[edges[turn] : edges[turn + 1]]
         reordered = [dict(reversed(event.items())) for event in events]
-        assert engine.learn(as_columns(events) if turn % 2 else reordered, labels, weights) == {}
+        if turn == 2:
+            for event in zip(reordered, labels, weights, strict=True):
+                engine.learn_one(*event)
+        else:
+            batch = as_columns(events) if turn % 2 else reordered
+            assert engine.learn(batch, labels, weights) == {}
         if turn % 3 != 1:
             engine = Engine.from_bytes(engine.to_bytes())
     assert engine.to_bytes() == engine_of(*stream, **options, **other).to_bytes()

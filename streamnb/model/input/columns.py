@@ -64,11 +64,12 @@ Events: TypeAlias = Sequence[Mapping[str, object]] | Columns
 
 def take(events: Events, rows: NDArray[np.int64]) -> Events:
     """The events at `rows`."""
-    listed = rows.tolist()
     if not isinstance(events, Columns):
-        return [events[row] for row in listed]
+        return [events[row] for row in rows.tolist()]
+    if events.matrix is not None:
+        return Columns.of_matrix(list(events.columns), events.matrix[rows])
     columns = {
-        name: each[rows] if isinstance(each, _ARRAYS) else [each[row] for row in listed]
+        name: each[rows] if isinstance(each, _ARRAYS) else [each[row] for row in rows.tolist()]
         for name, each in events.columns.items()
     }
     return Columns(columns, len(rows))

@@ -21,7 +21,7 @@ from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Even
 from streamnb.model.limits import MAX_MAGNITUDE
 from streamnb.model.options import Family
 
-PLAIN_NUMBERS = frozenset({float, int, np.float64})
+PLAIN_NUMBERS = frozenset({float, int, np.float64, np.int64})
 _FACTORABLE = frozenset({str, int, float, bool})
 Refusals = dict[int, Refused]
 Spellings = dict[float, str]
@@ -33,9 +33,11 @@ class Feature(NamedTuple):
     family: Family
     declared: bool
 
-    def code(self, value: object, spellings: Spellings | None = None) -> float:
+    def code(self, value: Any, spellings: Spellings | None = None) -> float:
         """The float that stands for `value`. A category's text is noted in `spellings`."""
         if self.family != "categorical":
+            if type(value) in PLAIN_NUMBERS and -MAX_MAGNITUDE <= value <= MAX_MAGNITUDE:
+                return float(value)
             return values.numeric(self.name, value)
         text = values.category(self.name, value, declared=self.declared)
         if text is None:

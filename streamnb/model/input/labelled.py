@@ -49,6 +49,17 @@ def prepare(
         yield encoded, {start + row: refusals[row] for row in sorted(refusals)}
 
 
+def prepare_one(
+    vocabulary: Vocabulary, event: Mapping[str, object], label: object, weight: object
+) -> EncodedRows:
+    """`prepare` for one event, without the fixed cost of bulk work; raises its refusal."""
+    spellings: Spellings = {}
+    name, amount = values.label(label), values.weight(weight)
+    numbers, codes = vocabulary.admit(event, name, amount, spellings)
+    labelled = np.array([vocabulary.classes.get(name, -1)]), np.array([amount])
+    return EncodedRows(np.array([codes]), np.array(numbers, np.int64), *labelled, spellings)
+
+
 def _portion(
     vocabulary: Vocabulary, events: Events, labels: Column, weights: Column | None
 ) -> tuple[EncodedRows, Refusals]:
@@ -59,7 +70,7 @@ def _portion(
         amounts, refusals = np.array(distinct)[which], refused | refusals
 
     spellings: Spellings = {}
-    admitted: dict[int, dict[int, float]] = {}
+    admitted: dict[int, tuple[list[int], list[float]]] = {}
     for row, event in _novel_rows(vocabulary, events, names, places):
         if row not in refusals:
             try:
@@ -73,8 +84,8 @@ def _portion(
     features = [vocabulary.features[number] for number in numbers.tolist()]
     if admitted:
         matrix = np.full((len(events), len(numbers)), np.nan)
-        for row, codes in admitted.items():
-            matrix[row, numbers.searchsorted(list(codes))] = list(codes.values())
+        for row, (own, codes) in admitted.items():
+            matrix[row, numbers.searchsorted(own)] = codes
         rest = np.delete(np.arange(len(events)), list(admitted))
         matrix[rest], refused = encode(take(events, rest), features, spellings)
         refused = {int(rest[row]): why for row, why in refused.items()}
@@ -116,12 +127,14 @@ def _novel_rows_of_columns(
         if not strangers and not unknown.any():
             return
         rows = slice(start, start + window)
-        novel = unknown[places[rows]]
+        named = np.zeros(len(places[rows]), np.bool_)
         for name in strangers:
-            novel |= _introduces(vocabulary, name, events.columns[name][rows])
-        found = (start + np.flatnonzero(novel)[:WINDOW]).tolist()
-        yield from found
-        start, window = (found[-1] + 1, WINDOW) if found else (start + window, 2 * window)
+            named |= _introduces(vocabulary, name, events.columns[name][rows])
+        found = np.flatnonzero(named | unknown[places[rows]])[:WINDOW].tolist()
+        for row in found:
+            if named[row] or names[places[start + row]] not in vocabulary.classes:
+                yield start + row
+        start, window = (start + found[-1] + 1, WINDOW) if found else (start + window, 2 * window)
 
 
 def _introduces(vocabulary: Vocabulary, name: str, column: Column) -> Flags:

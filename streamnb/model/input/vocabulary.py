@@ -49,22 +49,26 @@ class Vocabulary:
 
     def admit(
         self, event: Mapping[str, object], label: str, weight: float, spellings: Spellings
-    ) -> dict[int, float]:
-        """Encode the event, by feature number, and add its new names unless anything is wrong."""
-        names = [name for name, value in event.items() if self.is_new(name, value)]
-        self._check_room(label, names)
-        ordered = sorted(map(values.feature_name, names), key=_natural_order)
-        new = [self._new_feature(name, event[name]) for name in ordered]
-        known = [self.features[self.numbers[name]] for name in event if name in self.numbers]
-        codes = {each.name: each.code(event[each.name], spellings) for each in (*known, *new)}
+    ) -> tuple[list[int], list[float]]:
+        """The event's features, ascending, and their codes. Unless refused, its names are added."""
+        numbers, new = self.numbers, []
+        if label not in self.classes or not event.keys() <= numbers.keys():
+            names = [name for name, value in event.items() if self.is_new(name, value)]
+            self._check_room(label, names)
+            ordered = sorted(map(values.feature_name, names), key=_natural_order)
+            new = [self._new_feature(name, event[name]) for name in ordered]
+        known = sorted([numbers[name] for name in event if name in numbers])
+        features = [*map(self.features.__getitem__, known), *new]
+        codes = [feature.code(event[feature.name], spellings) for feature in features]
         if weight == 0:
-            return {}
-        if all(code != code for code in codes.values()):
+            return [], []
+        if all(code != code for code in codes):
             raise nothing_to_learn()
         self.classes.setdefault(label, len(self.classes))
         for feature in new:
+            known.append(len(self.features))
             self.add_feature(feature.name, feature.family)
-        return {self.numbers[name]: code for name, code in codes.items()}
+        return known, codes
 
     def _new_feature(self, name: str, value: object) -> Feature:
         found: Family = self._options.density if values.is_numeric(value) else "categorical"
