@@ -11,6 +11,7 @@ from streamnb._jit import Floats
 from streamnb.errors import ModelFileError, NotReady
 from streamnb.model import summary
 from streamnb.model.densities.fitted import Densities
+from streamnb.model.densities.registry import FAMILIES
 from streamnb.model.densities.sparse_rows import pack
 from streamnb.model.file import storage
 from streamnb.model.input import values
@@ -79,7 +80,8 @@ class Engine:
 
     def predictor(self, *, exact: bool) -> Predictor:
         """A snapshot to score with. Unless `exact`, it builds tables."""
-        vocabulary, statistics, calibration = self._state.parts()
+        vocabulary, statistics = self._state.vocabulary, self._state.statistics
+        calibration = self._state.calibration
         if not statistics.events:
             raise NotReady("the model has learned nothing yet; give it a labelled event first")
         if self._exact is None:
@@ -95,20 +97,15 @@ class Engine:
         return self._exact if exact else CompiledPredictor(self._exact)
 
     def summary(self) -> summary.Summary:
-        vocabulary, statistics, _ = self._state.parts()
-        features = []
-        for number in range(len(vocabulary.features)):
-            cells = statistics.moments[statistics.index[number][statistics.index[number] >= 0]]
-            extent = float(cells["low"].min()), float(cells["high"].max())
-            predictor = self.predictor(exact=True)
-            features.append(summary.describe(predictor, number, extent, self._state.spellings))
+        numbers = range(len(self._state.vocabulary.features))
+        features = [summary.describe(self.predictor(exact=True), n, self._state) for n in numbers]
         return summary.Summary(self.options, self.events, self.class_counts, tuple(features))
 
     def density(self, feature: str, grid: Floats) -> Floats:
         """The fitted p(x | c) of a numeric feature, by class and grid point."""
         predictor = self.predictor(exact=True)
         number = self._state.vocabulary.numbers.get(feature)
-        if number is None or predictor.categorical[number]:
+        if number is None or not FAMILIES[predictor.schema[number].family].numeric:
             raise ValueError(f"the model has no numeric feature {values.shown(feature)}")
         return summary.density(predictor, number, grid)
 
@@ -145,7 +142,8 @@ class Engine:
             raise ModelFileError(f"{path}: {error}") from None
 
     def _update(self, encoded: EncodedRows) -> None:
-        vocabulary, statistics, calibration = self._state.parts()
+        vocabulary, statistics = self._state.vocabulary, self._state.statistics
+        calibration = self._state.calibration
         self._exact = None
         statistics.admit(vocabulary.features, len(vocabulary.classes))
         step = max(VALUES_AT_ONCE // max(len(encoded.features), 1), 1)

@@ -2,23 +2,23 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
 from streamnb.errors import Refused, SettingsError
+from streamnb.model.densities.registry import FAMILIES
 from streamnb.model.input import values
-from streamnb.model.limits import (
-    MAX_CLASSES,
-    MAX_COMPONENTS,
-    MAX_MAGNITUDE,
-    MAX_RESERVOIR,
-)
+from streamnb.model.limits import MAX_CLASSES, MAX_COMPONENTS, MAX_MAGNITUDE, MAX_RESERVOIR
 
-Density = Literal["auto", "gaussian", "mixture", "kde"]
-Family = Literal["auto", "gaussian", "mixture", "kde", "categorical"]
+if TYPE_CHECKING:
+    Density = str
+    Family = str
+else:
+    Density = Literal[tuple(name for name, family in FAMILIES.items() if family.numeric)]
+    Family = Literal[tuple(FAMILIES)]
 Kernel = Literal["gaussian", "epanechnikov", "box"]
 Positive = Annotated[float, Meta(gt=0)]
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from streamnb.model.densities import reservoir
 from streamnb.model.densities.statistics import Statistics
+from streamnb.model.file.arrays import Part
 from streamnb.model.input.vocabulary import Vocabulary
 from streamnb.model.options import Options
 from streamnb.model.weights.calibration import Calibration
@@ -18,11 +18,10 @@ class State:
         self.statistics = Statistics(options)
         self.statistics.admit((), len(self.vocabulary.classes))
         self.calibration = Calibration(self.statistics) if options.calibrate else None
+        # In the order in which they are restored.
+        self.parts: list[Part] = [part for part in (self.statistics, self.calibration) if part]
         self.spellings: dict[float, str] = {}
         self._spellings_in_use = 0
-
-    def parts(self) -> tuple[Vocabulary, Statistics, Calibration | None]:
-        return self.vocabulary, self.statistics, self.calibration
 
     def note_spellings(self, spellings: dict[float, str]) -> None:
         for code, text in spellings.items():
@@ -37,8 +36,8 @@ class State:
         statistics = self.statistics
         if not self.spellings:
             return {}
-        families = statistics.families
-        cells = statistics.index[: len(families.shares)][families.categorical].ravel()
-        codes = reservoir.sample(statistics.blocks[cells[cells >= 0]], statistics.pool).values
+        codes = statistics.reservoir.sample(
+            statistics.cells_of(statistics.families.discrete)
+        ).values
         known = self.spellings
         return {code: known[code] for code in np.unique(codes).tolist() if code in known}

@@ -1,17 +1,15 @@
 """What a model has learned, for people to read."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 from msgspec import Struct
 
 from streamnb._jit import Floats
-from streamnb.model.densities.statistics import CHANNELS
+from streamnb.model.densities.registry import FAMILIES
 from streamnb.model.options import Family, Options
 from streamnb.model.scoring.exact import Predictor
-
-MOST_CATEGORIES = 8
+from streamnb.model.state import State
 
 
 class ClassSummary(Struct, frozen=True):
@@ -42,37 +40,33 @@ class Summary(Struct, frozen=True):
     features: tuple[FeatureSummary, ...]
 
 
-def describe(
-    predictor: Predictor, feature: int, extent: tuple[float, float], spellings: Mapping[float, str]
-) -> FeatureSummary:
-    """`extent` is the lowest and highest value that the feature has had."""
-    densities, (name, family, _) = predictor.densities, predictor.schema[feature]
+def describe(predictor: Predictor, feature: int, state: State) -> FeatureSummary:
+    densities, schema = predictor.densities, predictor.schema[feature]
     present = densities.index[feature] >= 0
     cells = densities.index[feature][present]
     labels = [label for label, has in zip(predictor.classes, present, strict=True) if has]
     normals = densities.normals[cells]
     own = np.average(predictor.weights.own[cells], axis=0, weights=normals["count"])
     trusted = (predictor.weights.shared[feature] + own).tolist()
+    fitted, shares = densities.of(feature), densities.families.shares[feature]
+    weights = {name: trusted[c] for one in fitted for name, c in one.channels.items() if shares[c]}
 
     classes = {}
-    if family == "categorical":
+    if not FAMILIES[schema.family].numeric:
         for label, cell, count in zip(labels, cells, normals["count"].tolist(), strict=True):
-            codes, weights = densities.support(cell)
-            order = np.argsort(-weights, kind="stable")[:MOST_CATEGORIES]
-            shares = {spellings.get(codes[i], "?"): float(weights[i] / count) for i in order}
-            classes[label] = ClassSummary(count, categories=shares)
-        return FeatureSummary(name, family, {"categorical": trusted[0]}, classes, None)
+            frequent = fitted[0].frequent(cell, state.spellings)
+            classes[label] = ClassSummary(count, categories=frequent)
+        return FeatureSummary(schema.name, schema.family, weights, classes, None)
 
     deviations = np.sqrt(normals["observed"])
     for label, normal, deviation in zip(labels, normals, deviations.tolist(), strict=True):
         classes[label] = ClassSummary(float(normal["count"]), float(normal["mean"]), deviation)
-    used = np.flatnonzero(densities.families.shares[feature])
-    reach = 3.5 * np.sqrt(normals["variance"])
-    low = max(float((normals["mean"] - reach).min()), extent[0])
-    high = min(float((normals["mean"] + reach).max()), extent[1])
+    reach, moments = 3.5 * np.sqrt(normals["variance"]), state.statistics.moments[cells]
+    low = float(max((normals["mean"] - reach).min(), moments["low"].min()))
+    high = float(min((normals["mean"] + reach).max(), moments["high"].max()))
     margin = 0.1 * (high - low) or float(reach.max())
-    by_channel = {CHANNELS[channel]: trusted[channel] for channel in used}
-    return FeatureSummary(name, family, by_channel, classes, (low - margin, high + margin))
+    plotted = low - margin, high + margin
+    return FeatureSummary(schema.name, schema.family, weights, classes, plotted)
 
 
 def density(predictor: Predictor, feature: int, grid: Floats) -> Floats:

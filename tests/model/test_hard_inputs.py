@@ -95,7 +95,7 @@ def test_a_huge_value_is_refused_whole(options, event):
 def test_repeated_values_get_a_bandwidth_that_scales_with_them(values, smoothing):
     def bandwidth(scale):
         engine = one_feature({"a": np.multiply(values, scale)}, density="kde", smoothing=smoothing)
-        return engine.predictor(exact=True).densities.bandwidths[0]
+        return engine.predictor(exact=True).densities.fitted["kde"].bandwidths[0]
 
     assert bandwidth(1) > 0
     assert bandwidth(0.001) == pytest.approx(0.001 * bandwidth(1))
@@ -103,7 +103,8 @@ def test_repeated_values_get_a_bandwidth_that_scales_with_them(values, smoothing
 
 def test_a_mixture_with_too_few_points_uses_fewer_components():
     engine = one_feature({"a": [0, 1]}, density="mixture", components=3)
-    assert (engine.predictor(exact=True).densities.bells["deviation"] > 0).sum() == 2
+    bells = engine.predictor(exact=True).densities.fitted["mixture"].bells
+    assert (bells["deviation"] > 0).sum() == 2
     grid = np.linspace(-60, 60, 20_001)
     assert np.trapezoid(engine.density("x", grid)[0], grid) == pytest.approx(1, abs=1e-3)
 

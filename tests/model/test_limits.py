@@ -7,7 +7,7 @@ import pytest
 
 from streamnb import Refused
 from streamnb.model import limits
-from streamnb.model.densities import statistics
+from streamnb.model.densities import reservoir
 from streamnb.model.engine import Engine
 from streamnb.model.file import storage
 from streamnb.model.input import vocabulary
@@ -96,8 +96,7 @@ def test_long_text_is_a_category_known_by_its_beginning():
 
 
 def test_reservoirs_stop_growing_when_the_whole_model_has_enough_support(monkeypatch):
-    for module in (statistics, storage):
-        monkeypatch.setattr(module, "MAX_SUPPORT", 300)
+    monkeypatch.setattr(reservoir, "MAX_SUPPORT", 300)
     X, y = blobs(np.random.default_rng(0), 2000, np.array([[0.0, 0], [3, 3]]))
     model = learned(X, y, density="kde")
     assert len(model._predictor().densities.sample.values) <= 300

@@ -7,13 +7,50 @@ value never seen says nothing.
 """
 
 import math
+from collections.abc import Mapping
+from typing import ClassVar
+
+import numpy as np
 
 from streamnb._jit import Flags, Floats, Ints, Records, helper, loop
+from streamnb.model.densities.density import SIMPLE, Cells, Density
 from streamnb.model.densities.reservoir import Sample
+from streamnb.model.limits import MAX_CATEGORIES
+from streamnb.model.options import Options
 
 # Both in events, at smoothing 1.
 LEAN = 1.0
 FLOOR = 2.0
+MOST_SHOWN = 8
+
+
+class Categorical(Density):
+    channels: ClassVar = {"categorical": SIMPLE}
+    discrete = True
+
+    @staticmethod
+    def sample_size(options: Options) -> int:
+        return MAX_CATEGORIES
+
+    def __init__(self, cells: Cells, wanted: Flags, records: Records) -> None:
+        super().__init__(cells, wanted, records)
+        cells.spreads["low"][wanted], cells.spreads["high"][wanted] = -np.inf, np.inf
+
+    def log_density(self, features: Ints, values: Floats, out: Floats, left: float = 0.0) -> None:
+        cells, settings = self.cells, (self.cells.options.smoothing, left)
+        at = cells.index, self.wanted, features, values
+        _log_density(cells.sample, cells.normals, cells.grains, *at, settings, out[SIMPLE])
+
+    def log_density_left_out(self, features: Ints, values: Floats, out: Floats) -> None:
+        self.log_density(features, values, out, 1.0)
+
+    def frequent(self, cell: int, spellings: Mapping[float, str]) -> dict[str, float]:
+        (codes, weights), count = self.cells.sample.of(cell), self.cells.normals["count"][cell]
+        order = np.argsort(-weights, kind="stable")[:MOST_SHOWN]
+        return {spellings.get(codes[i], "?"): float(weights[i] / count) for i in order}
+
+
+DENSITY = Categorical
 
 
 @helper
@@ -31,7 +68,7 @@ def _count(sample: Sample, number: int, code: float) -> float:
 
 
 @loop
-def log_density(
+def _log_density(
     sample: Sample,
     normals: Records,
     grains: Floats,

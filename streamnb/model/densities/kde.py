@@ -5,11 +5,15 @@ measured from the nearest point, so its log density stays exact far from all dat
 """
 
 import math
+from typing import ClassVar
 
 import numpy as np
 
 from streamnb._jit import Flags, Floats, Ints, Records, helper, loop, vectorised
+from streamnb.model.densities import moments
+from streamnb.model.densities.density import SMOOTH, Cells, Density, around
 from streamnb.model.densities.reservoir import Sample
+from streamnb.model.options import Options
 
 GAUSSIAN, EPANECHNIKOV, BOX = range(3)
 KERNELS = {"gaussian": GAUSSIAN, "epanechnikov": EPANECHNIKOV, "box": BOX}
@@ -21,6 +25,46 @@ EQUIVALENT = (1.0, (30.0 * math.sqrt(math.pi)) ** 0.2, (9.0 * math.sqrt(math.pi)
 EDGE = 1e-9
 # Terms below exp(-REACH) of the nearest point's are left out.
 REACH = 36.0
+
+
+class Kde(Density):
+    channels: ClassVar = {"kde": SMOOTH}
+
+    @staticmethod
+    def sample_size(options: Options) -> int:
+        return options.reservoir
+
+    def __init__(self, cells: Cells, wanted: Flags, records: Records) -> None:
+        super().__init__(cells, wanted, records)
+        options, self.bandwidths = cells.options, np.zeros(len(cells.normals))
+        self.shape, rule = KERNELS[options.kernel], options.bandwidth
+        rule = RULES[rule] if isinstance(rule, str) else rule
+        settings = self.shape, rule, float(options.reservoir), options.smoothing
+        _fit(cells.sample, cells.index, wanted, cells.normals, settings, self.bandwidths)
+
+    def log_density(self, features: Ints, values: Floats, out: Floats) -> None:
+        at = self.cells.index, self.wanted, features, values
+        _log_density(self.cells.sample, self.bandwidths, self.shape, *at, out[SMOOTH])
+        if smoothing := self.cells.options.smoothing:
+            moments.add_tails(self.cells.normals, *at, smoothing, out[SMOOTH])
+
+    def landmarks(self, cells: Ints, points: int) -> Floats:
+        sample = self.cells.sample
+        first, last = sample.starts[cells], sample.starts[cells + 1] - 1
+        ranks = np.arange(points)[:, None] * (last - first) / (points - 1)
+        return sample.values[first + np.rint(ranks).astype(np.int64)]
+
+    def knots(self, cells: Ints) -> Floats:
+        supports = [self.cells.sample.of(cell)[0] for cell in cells.tolist()]
+        points = np.concatenate(supports)
+        widths = np.repeat(self.bandwidths[cells], list(map(len, supports)))
+        if self.shape == GAUSSIAN:
+            return around(points, widths)
+        reach = widths * (1 + EDGE if self.shape == BOX else 1 - EDGE)
+        return np.concatenate([points - reach, np.nextafter(points + reach, np.inf)])
+
+
+DENSITY = Kde
 
 
 @helper
@@ -52,7 +96,7 @@ def _resolution(sample: Sample, row: Ints) -> float:
 
 
 @loop
-def fit(
+def _fit(
     sample: Sample,
     index: Ints,
     wanted: Flags,
@@ -151,7 +195,7 @@ def _log_sum(values: Floats, weights: Floats, value: float, width: float, shape:
 
 
 @loop
-def log_density(
+def _log_density(
     sample: Sample,
     bandwidths: Floats,
     shape: int,

@@ -7,11 +7,17 @@ than it may use, so that a stray value never forces two real modes together.
 """
 
 import math
+from typing import Any, ClassVar
 
 import numpy as np
 
 from streamnb._jit import Flags, Floats, Ints, Records, helper, loop
+from streamnb.model.densities import moments
+from streamnb.model.densities.density import DETAILED, Cells, Density, around
 from streamnb.model.densities.sparse_rows import SparseRows
+from streamnb.model.file.arrays import require
+from streamnb.model.limits import MIN_WEIGHT
+from streamnb.model.options import Options
 
 SPARE = 2
 # Thresholds sit off round numbers and ties have a margin, so that on whole-numbered data
@@ -22,11 +28,56 @@ MARGIN = 1e-6
 # No component is narrower than this share of the pooled variance, so that classes with a spike
 # at the same value are compared by its weight and not by its width.
 SPIKE = 1e-4
-RELATIVE_FLOOR = 1e-9
 TINY = 1e-290
 
 COMPONENT = np.dtype([(name, "<f8") for name in ("count", "mean", "m2")])
 BELL = np.dtype([(name, "<f8") for name in ("log_height", "mean", "deviation")])
+
+
+class Mixture(Density):
+    channels: ClassVar = {"mixture": DETAILED}
+    stored_as = "components"
+
+    @staticmethod
+    def record(options: Options) -> np.dtype[Any]:
+        return np.dtype((COMPONENT, options.components + SPARE))
+
+    @staticmethod
+    def update(records: Records, batch: SparseRows, wanted: Flags, fades: Floats) -> None:
+        _update(records, batch, wanted, fades, np.empty(records.shape[1]))
+
+    @staticmethod
+    def check(records: Records) -> None:
+        moments.check("components", records)
+        require((records["count"].sum(axis=1) >= MIN_WEIGHT / 2).all(), "a mixture is empty")
+
+    def __init__(self, cells: Cells, wanted: Flags, records: Records) -> None:
+        super().__init__(cells, wanted, records)
+        numbers = cells.index[wanted].ravel()
+        self.bells = np.zeros((len(records), cells.options.components), BELL)
+        parts = records.view(np.float64).copy().view(COMPONENT)
+        _fit(parts, numbers[numbers >= 0], cells.normals, cells.options.smoothing, self.bells)
+
+    def log_density(self, features: Ints, values: Floats, out: Floats) -> None:
+        at = self.cells.index, self.wanted, features, values
+        _log_density(self.bells, *at, out[DETAILED])
+        if smoothing := self.cells.options.smoothing:
+            moments.add_tails(self.cells.normals, *at, smoothing, out[DETAILED])
+
+    def landmarks(self, cells: Ints, points: int) -> Floats:
+        means, deviations = self._in_use(cells)
+        return np.asarray(means + deviations * np.linspace(-3.0, 3.0, 5)[:, None])
+
+    def knots(self, cells: Ints) -> Floats:
+        return around(*self._in_use(cells))
+
+    def _in_use(self, cells: Ints) -> tuple[Floats, Floats]:
+        bells = self.bells[cells].ravel()
+        bells = bells[bells["deviation"] > 0]
+        return bells["mean"], bells["deviation"]
+
+
+DENSITY = Mixture
 
 
 @helper
@@ -115,7 +166,9 @@ def _start_component(parts: Records, value: float, weight: float) -> None:
 
 
 @loop
-def update(cells: Records, batch: SparseRows, wanted: Flags, fades: Floats, shares: Floats) -> None:
+def _update(
+    cells: Records, batch: SparseRows, wanted: Flags, fades: Floats, shares: Floats
+) -> None:
     """Learn `batch`. `fades` is empty without forgetting; `shares` is room for one E step."""
     for row in range(len(batch.classes)):
         for entry in range(batch.starts[row], batch.starts[row + 1]):
@@ -132,7 +185,7 @@ def update(cells: Records, batch: SparseRows, wanted: Flags, fades: Floats, shar
 
 
 @loop
-def fit(cells: Records, numbers: Ints, normals: Records, smoothing: float, bells: Records) -> None:
+def _fit(cells: Records, numbers: Ints, normals: Records, smoothing: float, bells: Records) -> None:
     """Fill `bells` for the cells `numbers`. The spare components of `cells` are merged away."""
     for number in numbers:
         parts, normal = cells[number], normals[number]
@@ -163,7 +216,7 @@ def fit(cells: Records, numbers: Ints, normals: Records, smoothing: float, bells
 
 
 @loop
-def log_density(
+def _log_density(
     bells: Records, index: Ints, wanted: Flags, features: Ints, values: Floats, out: Floats
 ) -> None:
     for point in range(len(values)):

@@ -15,7 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from streamnb._jit import Floats, Ints, Record, Records, helper, loop, vectorised
-from streamnb.model.densities.sparse_rows import SparseRows
+from streamnb.model.densities.sparse_rows import SparseRows, draws
+from streamnb.model.file.arrays import VALUE, Arrays, Reader, grown, require, require_within
+from streamnb.model.limits import MAX_SUPPORT
 
 FIRST_CAPACITY = 2
 
@@ -40,14 +42,62 @@ class Sample(NamedTuple):
     values: Floats
     weights: Floats
 
+    def of(self, cell: int) -> tuple[Floats, Floats]:
+        """One cell's values and their weights."""
+        points = slice(self.starts[cell], self.starts[cell + 1])
+        return self.values[points], self.weights[points]
 
-def sample(blocks: Records, pool: Pool, *, stored: bool = False) -> Sample:
-    """Every cell's points, with their true weights or else as `stored`."""
-    starts = np.zeros(len(blocks) + 1, np.int64)
-    np.cumsum(blocks["size"], out=starts[1:])
-    out = Sample(starts, np.empty(starts[-1]), np.empty(starts[-1]))
-    _gather(blocks, pool, stored, out)
-    return out
+
+class Reservoir:
+    def __init__(self) -> None:
+        self.blocks = np.zeros(0, BLOCK)  # By cell.
+        self.pool = Pool(np.zeros(0), np.zeros(0), np.array([0, MAX_SUPPORT]))
+
+    def update(self, batch: SparseRows, limits: Ints, fades: Floats, seed: int, clock: int) -> None:
+        """Learn `batch`, with at most `limits[feature]` points to a cell."""
+        chances, entry = draws(seed, clock, len(batch.classes), 1), 0
+        while (entry := _update(self.blocks, self.pool, batch, limits, fades, chances, entry)) >= 0:
+            values, weights, marks = self.pool
+            size = len(values) + 1024
+            self.pool = Pool(grown(values, size), grown(weights, size), marks)
+
+    def sample(self, cells: Ints | slice, *, stored: bool = False) -> Sample:
+        """The points of `cells`, with their true weights or else as `stored`."""
+        blocks = self.blocks[cells]
+        starts = np.zeros(len(blocks) + 1, np.int64)
+        np.cumsum(blocks["size"], out=starts[1:])
+        out = Sample(starts, np.empty(starts[-1]), np.empty(starts[-1]))
+        if starts[-1]:
+            _gather(blocks, self.pool, stored, out)
+        return out
+
+    def arrays(self, cells: int) -> Arrays:
+        blocks, sample = self.blocks[:cells].copy(), self.sample(slice(cells), stored=True)
+        blocks["start"] = 0
+        return {"blocks": blocks, "support": sample.values, "support_weights": sample.weights}
+
+    def restore(self, reader: Reader, limits: Ints) -> None:
+        """`limits` is the most points that each cell may have."""
+        self.blocks = blocks = reader.take("blocks", BLOCK, len(limits))
+        size, capacity = blocks["size"], blocks["capacity"]
+        require(
+            ((np.minimum(limits, 1) <= size) & (size <= capacity) & (capacity <= limits)).all()
+            and (capacity <= np.maximum(2 * size, FIRST_CAPACITY)).all()
+            and (granted := int(capacity.sum())) <= MAX_SUPPORT + FIRST_CAPACITY * len(blocks)
+            and ((blocks["light"] >= 0) & (blocks["light"] <= size)).all(),
+            "a reservoir has an impossible size",
+        )
+        ranges = {"threshold": (0.0, 1e100), "lightest": (0.0, 1e300), "scale": (1e-30, 1.0)}
+        require_within("blocks", blocks[size > 0], ranges)
+        values, ends = reader.take("support", float, size.sum(), within=VALUE), np.cumsum(size)
+        weights = reader.take("support_weights", float, len(values), within=(1e-200, 1e100))
+        descents = np.flatnonzero(np.diff(values) <= 0) + 1
+        require(np.isin(descents, ends).all(), "support points are out of order")
+        blocks["start"] = np.cumsum(capacity) - capacity
+        places = np.arange(len(values)) + np.repeat(blocks["start"] - (ends - size), size)
+        marks = np.array([granted, MAX_SUPPORT - granted])
+        self.pool = Pool(np.zeros(granted), np.zeros(granted), marks)
+        self.pool.values[places], self.pool.weights[places] = values, weights
 
 
 @loop
@@ -184,7 +234,7 @@ def _make_room(block: Record, pool: Pool, limit: int) -> bool:
 
 
 @loop
-def update(
+def _update(
     blocks: Records,
     pool: Pool,
     batch: SparseRows,
@@ -193,10 +243,7 @@ def update(
     draws: Floats,
     resume: int,
 ) -> int:
-    """Learn the entries from `resume` on, with at most `limits[feature]` points to a cell.
-
-    Returns -1 when done, or the entry at which to resume once the pool has grown.
-    """
+    """Returns -1 when done, or the entry at which to resume once the pool has grown."""
     for row in range(len(batch.classes)):
         for entry in range(max(batch.starts[row], resume), batch.starts[row + 1]):
             limit = limits[batch.features[entry]]

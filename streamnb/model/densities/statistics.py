@@ -1,69 +1,43 @@
-"""Everything that is counted from the events themselves: the running state of every family.
-
-Arrays are allocated ahead of need. The room beyond what is in use is all zeros, and never shows in
-a result or a saved model.
-"""
+"""Everything that is counted from the events themselves: the running state of every density."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
-from streamnb._jit import Floats, Ints
-from streamnb.model.densities import gaussian, mixture, reservoir
-from streamnb.model.densities.sparse_rows import SparseRows, draws
+from streamnb._jit import Flags, Floats, Ints, Records
+from streamnb.model.densities import moments
+from streamnb.model.densities.registry import FAMILIES, density
+from streamnb.model.densities.reservoir import Reservoir
+from streamnb.model.densities.sparse_rows import SparseRows
+from streamnb.model.file.arrays import COUNT, MOST_EVENTS, Arrays, Reader, grown, require
 from streamnb.model.input.encoding import Feature
-from streamnb.model.limits import MAX_CATEGORIES, MAX_SUPPORT
+from streamnb.model.limits import MIN_WEIGHT
 from streamnb.model.options import Options
 
-_Array = TypeVar("_Array", bound=NDArray[Any])
+CHANNELS = 4
 _NO_FADES = np.empty(0)
-
-# What a feature contributes: three log densities, and the value itself. Categories use the first.
-CHANNELS = ("gaussian", "mixture", "kde", "slope")
-GAUSSIAN, MIXTURE, KDE, SLOPE = range(4)
-SHARES = {
-    "auto": (0.2, 0.4, 0.4, 0.0),
-    "gaussian": (1.0, 0.0, 0.0, 0.0),
-    "mixture": (0.0, 1.0, 0.0, 0.0),
-    "kde": (0.0, 0.0, 1.0, 0.0),
-    "categorical": (1.0, 0.0, 0.0, 0.0),
-}
-
-
-def grown(array: _Array, *shape: int, fill: int = 0) -> _Array:
-    """`array`, or a roomier copy if its first axes are shorter than `shape`."""
-    if all(have >= need for have, need in zip(array.shape, shape, strict=False)):
-        return array
-    sizes = [
-        have if have >= need else max(need, have + have // 2)
-        for have, need in zip(array.shape, shape, strict=False)
-    ]
-    roomier = np.zeros_like(array, shape=(*sizes, *array.shape[len(shape) :]))
-    if fill:
-        roomier.fill(fill)
-    roomier[tuple(map(slice, array.shape))] = array
-    return cast(_Array, roomier)
 
 
 class Families:
     """Which densities each feature uses. Immutable."""
 
     def __init__(self, features: Sequence[Feature], options: Options) -> None:
-        self.shares = np.array([SHARES[f.family] for f in features]).reshape(-1, len(CHANNELS))
-        self.categorical = np.array([f.family == "categorical" for f in features], np.bool_)
-        self.gaussian = (self.shares[:, GAUSSIAN] > 0) & ~self.categorical
-        self.mixture = self.shares[:, MIXTURE] > 0
-        self.kde = self.shares[:, KDE] > 0
-        self.slope = self.mixture & self.kde
-        self.support: Ints = self.kde * options.reservoir + self.categorical * MAX_CATEGORIES
-        self.in_use = {
-            name
-            for name in ("gaussian", "mixture", "kde", "categorical", "support")
-            if getattr(self, name).any()
-        }
+        self.shares = np.zeros((len(features), CHANNELS))
+        self.discrete = np.zeros(len(features), np.bool_)
+        self.sample_sizes = np.zeros(len(features), np.int64)
+        self.wanted: dict[str, Flags] = {}  # By density in use, and feature.
+        families = np.array([feature.family for feature in features])
+        for family in sorted(set(families.tolist())):
+            members = families == family
+            for name, share in FAMILIES[family].shares.items():
+                kind = density(name)
+                self.wanted[name] = members | self.wanted.get(name, False)
+                self.shares[np.ix_(members, list(kind.channels.values()))] = share
+                self.discrete |= members & kind.discrete
+                self.sample_sizes += members * kind.sample_size(options)
+        self.kinds = {name: density(name) for name in self.wanted}
+        self.sampled = bool(self.sample_sizes.any())
 
 
 class Statistics:
@@ -71,21 +45,22 @@ class Statistics:
         self.options = options
         self.decay = math.log(2.0) / options.half_life if options.half_life else 0.0
         self.families = Families((), options)
-        self.events = 0
-        self.cells = 0
+        self.events = self.features = self.classes = self.cells = 0
         self.index: Ints = np.zeros((0, 0), np.int64)  # By feature and class; -1 for no cell.
-        self.tallies = np.zeros(0, gaussian.TALLY)
-        self.moments = np.zeros(0, gaussian.MOMENTS)
-        families = {options.density, *(options.features or {}).values()}
-        slots = options.components + mixture.SPARE if families & {"auto", "mixture"} else 0
-        self.components = np.zeros((0, slots), mixture.COMPONENT)
-        self.blocks = np.zeros(0, reservoir.BLOCK)
-        self.pool = reservoir.Pool(np.zeros(0), np.zeros(0), np.array([0, MAX_SUPPORT]))
+        self.tallies = np.zeros(0, moments.TALLY)
+        self.moments = np.zeros(0, moments.MOMENTS)
+        self.reservoir = Reservoir()
+        # The densities' own, by `stored_as`. Every file has the mixture's, if only an empty one.
+        self.records: dict[str, Records] = {"components": np.zeros((0, 0))}
+        for family in {options.density, *(options.features or {}).values()}:
+            self._allocate(list(FAMILIES[family].shares))
 
     def admit(self, features: Sequence[Feature], classes: int) -> None:
         """Make room for the vocabulary as it now stands."""
-        if len(features) != len(self.families.shares):
+        if len(features) != self.features:
             self.families = Families(features, self.options)
+            self._allocate(list(self.families.wanted))
+        self.features, self.classes = len(features), classes
         self.index = grown(self.index, len(features), classes, fill=-1)
         self.tallies = grown(self.tallies, classes)
 
@@ -93,31 +68,25 @@ class Statistics:
         if cells != self.cells:
             self.cells = cells
             self.moments = grown(self.moments, cells)
-            self.components = grown(self.components, cells)
-            self.blocks = grown(self.blocks, cells)
+            self.records = {name: grown(own, cells) for name, own in self.records.items()}
+            self.reservoir.blocks = grown(self.reservoir.blocks, cells)
 
     def update(self, batch: SparseRows) -> None:
+        families, guarded = self.families, self.options.smoothing > 0
         fades = np.empty(len(batch.values)) if self.decay else _NO_FADES
-        guarded = self.options.smoothing > 0
-        gaussian.tally(self.tallies, batch, self.events, self.decay)
-        gaussian.update(self.moments, batch, self.events, self.decay, guarded, fades)
-        if "mixture" in self.families.in_use:
-            shares = np.empty(self.components.shape[1])
-            mixture.update(self.components, batch, self.families.mixture, fades, shares)
-        if "support" in self.families.in_use:
-            self._sample(batch, fades)
+        moments.tally(self.tallies, batch, self.events, self.decay)
+        moments.update(self.moments, batch, self.events, self.decay, guarded, fades)
+        for name, kind in families.kinds.items():
+            if kind.stored_as:
+                kind.update(self.records[kind.stored_as], batch, families.wanted[name], fades)
+        if families.sampled:
+            seed = self.options.seed
+            self.reservoir.update(batch, families.sample_sizes, fades, seed, self.events)
         self.events += len(batch.classes)
 
-    def _sample(self, batch: SparseRows, fades: Floats) -> None:
-        chances = draws(self.options.seed, self.events, len(batch.classes), 1)
-        limits, entry = self.families.support, 0
-        while True:
-            entry = reservoir.update(self.blocks, self.pool, batch, limits, fades, chances, entry)
-            if entry < 0:
-                return
-            values, weights, marks = self.pool
-            size = len(values) + 1024
-            self.pool = reservoir.Pool(grown(values, size), grown(weights, size), marks)
+    def cells_of(self, features: Flags) -> Ints:
+        cells = self.index[: self.features][features].ravel()
+        return cells[cells >= 0]
 
     def log_prior(self, classes: Ints) -> Floats:
         """The log of each class's share of the remembered weight; -inf for one never seen."""
@@ -129,3 +98,48 @@ class Statistics:
     @property
     def mean_weight(self) -> float:
         return math.fsum(self.tallies["total"].tolist()) / self.events
+
+    def arrays(self) -> Arrays:
+        index = self.index[: self.features, : self.classes].ravel()
+        pairs = np.empty(self.cells, np.int64)
+        pairs[index[index >= 0]] = np.flatnonzero(index >= 0)
+        by_cell = {"moments": self.moments} | dict(sorted(self.records.items()))
+        return (
+            {"tallies": self.tallies[: self.classes], "pairs": pairs}
+            | {name: array[: self.cells] for name, array in by_cell.items()}
+            | self.reservoir.arrays(self.cells)
+        )
+
+    def restore(self, reader: Reader) -> None:
+        index, clock = self.index, (0, self.events)
+        require(0 <= self.events <= MOST_EVENTS, "the number of events is out of range")
+        pairs = reader.take("pairs", np.int64, within=(0, index.size - 1))
+        self.cells = cells = len(pairs)
+        index.ravel()[pairs] = np.arange(cells)
+        require((index >= 0).sum() == cells, "two cells have the same feature and class")
+
+        ranges = {"total": COUNT, "recent": COUNT, "seen": clock, "time": clock}
+        self.tallies = tallies = reader.take("tallies", moments.TALLY, self.classes, within=ranges)
+        seen = tallies["seen"] > 0
+        require(
+            tallies["seen"].sum() == self.events
+            and (tallies["seen"] % 1 == 0).all()
+            and (np.minimum(tallies["total"], tallies["recent"])[seen] >= MIN_WEIGHT).all()
+            and not tallies["recent"][~seen].any()
+            and ((index >= 0).any(axis=0) == seen).all()
+            and (index >= 0).any(axis=1).all(),
+            "the class counts contradict the rest",
+        )
+        self.moments = moments.restore(reader, cells, self.events)
+        for name, own in self.records.items():
+            self.records[name] = reader.take(name, own.dtype, cells, *own.shape[1:])
+        for name, kind in self.families.kinds.items():
+            if kind.stored_as:
+                kind.check(self.records[kind.stored_as][self.cells_of(self.families.wanted[name])])
+        self.reservoir.restore(reader, self.families.sample_sizes[pairs // max(self.classes, 1)])
+
+    def _allocate(self, names: Sequence[str]) -> None:
+        for kind in map(density, names):
+            own = self.records.get(kind.stored_as)
+            if kind.stored_as and (own is None or 0 in own.shape[1:]):
+                self.records[kind.stored_as] = np.zeros(self.cells, kind.record(self.options))

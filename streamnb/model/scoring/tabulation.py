@@ -15,8 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from streamnb._jit import Floats, Ints
-from streamnb.model.densities import kde
-from streamnb.model.densities.fitted import Densities
 from streamnb.model.scoring.exact import BLOCK, Predictor
 
 # The error allowed in the log-odds of a whole event; a posterior's is at most a quarter of it.
@@ -27,7 +25,6 @@ LARGEST_TERM = 1e10
 TABLE_BYTES = 64 * 2**20
 # A piece is sampled this far inside its ends, which may lie on a step.
 INSET = 1e-7
-_AROUND = np.arange(-2.0, 3.0)[:, None]
 
 
 class Pieces(NamedTuple):
@@ -45,12 +42,12 @@ def tabulate(exact: Predictor) -> Pieces:
     parts: list[Pieces] = []
     pending: dict[int, Floats] = {}
     with np.errstate(all="ignore"):
-        for feature, categorical in enumerate(exact.categorical):
+        for feature, discrete in enumerate(densities.families.discrete):
             if not densities.informative[feature]:
                 parts.append(_flat(exact, feature, np.zeros(1), 0.0))
-            elif categorical:
+            elif discrete:
                 parts.append(_categories(exact, feature, room))
-            elif len(knots := _first_knots(densities, feature)) > room:
+            elif len(knots := densities.knots(feature)) > room:
                 parts.append(_flat(exact, feature, np.zeros(1), math.nan))
             else:
                 parts.append(_ends(exact, feature, knots))
@@ -99,33 +96,6 @@ def _ends(exact: Predictor, feature: int, knots: Floats) -> Pieces:
     if not exact.densities.bounded:
         return _flat(exact, feature, left, math.nan)
     return _flat(exact, feature, left, _differences(exact, np.full(2, feature), left))
-
-
-def _first_knots(densities: Densities, feature: int) -> Floats:
-    cells = densities.index[feature][densities.index[feature] >= 0]
-    normals, spread = densities.normals[cells], densities.spreads[feature]
-    knots = [_around(normals["mean"], np.sqrt(normals["variance"]))]
-    if densities.families.mixture[feature]:
-        bells = densities.bells[cells].ravel()
-        bells = bells[bells["deviation"] > 0]
-        knots.append(_around(bells["mean"], bells["deviation"]))
-    if densities.families.kde[feature]:
-        supports = [densities.support(cell)[0] for cell in cells.tolist()]
-        points = np.concatenate(supports)
-        widths = np.repeat(densities.bandwidths[cells], list(map(len, supports)))
-        if densities.options.kernel == "gaussian":
-            knots.append(_around(points, widths))
-        else:
-            reach = widths * (1 + kde.EDGE if densities.options.kernel == "box" else 1 - kde.EDGE)
-            knots += [points - reach, np.nextafter(points + reach, np.inf)]
-    fences = spread["low"], spread["high"]
-    return np.unique(np.clip(np.concatenate([fences, *knots], axis=None), *fences))
-
-
-def _around(centres: Floats, widths: Floats) -> Floats:
-    """Knots about each bump, on grids of powers of two, so that neighbours share theirs."""
-    pitch = np.exp2(np.ceil(np.log2(widths)))
-    return np.asarray((np.rint(centres / pitch) + _AROUND) * pitch)
 
 
 def _refine(exact: Predictor, knots: dict[int, Floats], room: int) -> Iterator[Pieces]:

@@ -1,8 +1,8 @@
 """The learned weights, and the frozen densities that they are trained against.
 
-Scoring each event exactly would cost far more than learning it, so the steps of `descent` read
-coarse tables that are rebuilt now and then. The schedule depends on counts alone and the tables are
-saved with the model, so neither batching nor a restart can change a step.
+The steps of `descent` read the tables of `frozen`, which are rebuilt now and then. The schedule
+depends on counts alone and the tables are saved with the model, so neither batching nor a restart
+can change a step.
 """
 
 import math
@@ -13,24 +13,16 @@ import numpy as np
 from streamnb._jit import Floats, Ints
 from streamnb.model.densities.fitted import Densities
 from streamnb.model.densities.sparse_rows import SparseRows, draws
-from streamnb.model.densities.statistics import Statistics, grown
-from streamnb.model.limits import MAX_CLASSES
-from streamnb.model.weights import descent
-from streamnb.model.weights.descent import CHANNELS, Frozen, ReplayBuffer, Scratch, Weights
+from streamnb.model.densities.statistics import Statistics
+from streamnb.model.file.arrays import VALUE, Arrays, Reader, grown
+from streamnb.model.limits import MAX_CLASSES, MAX_WEIGHT, MIN_WEIGHT
+from streamnb.model.weights import descent, frozen
+from streamnb.model.weights.descent import CHANNELS, WEIGHT, ReplayBuffer, Scratch, Weights
+from streamnb.model.weights.frozen import ESTABLISHED, LEAST_LOG_PRIOR
 
-KNOTS = 64
-CATEGORIES = 256
-# Knots times classes in all tables together; a larger model gets coarser ones.
-TABLE_BUDGET = 2**22
 MEMORY = 2048
 REPLAYS = 1
-# About how many parameters a KDE amounts to: the kernel's height times the bandwidths it spans.
-KDE_FREEDOM = 5.0
-# A class or feature takes part once it has been seen this often, so a flood of names costs no time.
-ESTABLISHED = 4
 LONGEST_INTERVAL = 4096
-# The prior is evidence too, and is bounded like the rest.
-LEAST_LOG_PRIOR = -20.0
 # Fresh events contradict the weights when they drive the log of the logits' scale below this. Each
 # nat further down, the weights fade this many times as fast as the densities do.
 CONTRADICTED = -0.5
@@ -65,9 +57,9 @@ class Calibration:
         self.progress["due"] = descent.SOONEST
         self.progress["mean_weight"] = 1.0
         self.weights = Weights(
-            np.zeros((0, CHANNELS), descent.WEIGHT),
-            np.zeros((0, CHANNELS), descent.WEIGHT),
-            np.zeros(0, descent.WEIGHT),
+            np.zeros((0, CHANNELS), WEIGHT),
+            np.zeros((0, CHANNELS), WEIGHT),
+            np.zeros(0, WEIGHT),
         )
         self.memory = ReplayBuffer(
             np.zeros(self.slots, np.int64),
@@ -76,18 +68,18 @@ class Calibration:
             np.zeros((0, 0), np.int16),
             np.zeros((0, 0)),
         )
-        self.frozen = _nothing_frozen(np.full(MAX_CLASSES, ESTABLISHED))
+        self.frozen = frozen.nothing(np.full(MAX_CLASSES, ESTABLISHED))
 
     def learn(self, batch: SparseRows) -> int:
         """Step on the first rows of `batch`, up to when `refresh` is due; returns how many."""
-        statistics, frozen = self._statistics, self.frozen
+        statistics, tables = self._statistics, self.frozen
         events = statistics.events
         batch = batch.rows(0, int(self.progress["due"][0]) - events)
         width = int((batch.starts[1:] - batch.starts[:-1]).max())
         self._reserve(min(events + len(batch.classes), self.slots), width)
-        width, classes = self.memory.values.shape[1], len(frozen.classes)
+        width, classes = self.memory.values.shape[1], len(tables.classes)
         places = np.full(len(statistics.tallies), -1)
-        places[frozen.classes] = np.arange(classes)
+        places[tables.classes] = np.arange(classes)
         scratch = Scratch(
             places,
             np.empty(width, np.int64),
@@ -95,9 +87,10 @@ class Calibration:
             np.empty((width, classes, CHANNELS)),
             np.empty(classes),
             np.empty(classes),
+            np.empty(CHANNELS),
         )
         chances = draws(statistics.options.seed, events, len(batch.classes), 3 + REPLAYS)
-        state = (self.progress, frozen, self.weights, self.memory, scratch)
+        state = (self.progress, tables, self.weights, self.memory, scratch)
         return descent.learn(*state, batch, chances, events, self.slots, self._horizon)
 
     def refresh(self) -> None:
@@ -117,11 +110,11 @@ class Calibration:
         patience = np.maximum(seen // 2, ESTABLISHED)
         classes = np.flatnonzero(seen >= ESTABLISHED)
         if len(classes) < 2:
-            self.frozen = _nothing_frozen(patience)
+            self.frozen = frozen.nothing(patience)
             return
         densities = Densities(statistics, classes)
         progress["rate"] = 1.0 / math.sqrt(densities.breadth)
-        self.frozen = _freeze(densities, classes, patience)
+        self.frozen = frozen.freeze(densities, classes, patience)
 
     def effective(self, densities: Densities, classes: Ints) -> EffectiveWeights:
         shared, own, bias = self.weights
@@ -137,9 +130,60 @@ class Calibration:
             log_prior,
             scale
             * densities.maturity[:, None]
-            * (_initial(densities) + shared["value"][:features]),
+            * (frozen.initial(densities) + shared["value"][:features]),
             scale * maturity[:, None] * own["value"][:cells],
         )
+
+    def arrays(self) -> Arrays:
+        statistics, weights, memory = self._statistics, self.weights, self.memory
+        if not statistics.events:
+            return {}
+        rows = min(statistics.events, self.slots)
+        filled = np.arange(memory.values.shape[1]) < memory.lengths[:rows, None]
+        return {
+            "progress": self.progress,
+            "weights.shared": weights.shared[: statistics.features],
+            "weights.own": weights.own[: statistics.cells],
+            "weights.bias": weights.bias[: statistics.classes],
+            "memory.classes": memory.classes[:rows],
+            "memory.weights": memory.weights[:rows],
+            "memory.lengths": memory.lengths[:rows],
+            "memory.features": memory.features[:rows][filled],
+            "memory.values": memory.values[:rows][filled],
+        } | {f"frozen.{name}": array for name, array in self.frozen._asdict().items()}
+
+    def restore(self, reader: Reader) -> None:
+        statistics, take, memory = self._statistics, reader.take, self.memory
+        events, features, classes = statistics.events, statistics.features, statistics.classes
+        if not events:
+            return
+        learned = {"value": (-1e15, 1e15), "squares": (0.0, descent.MOST_SQUARES)}
+        ranges = {
+            "frozen_at": (max(events - LONGEST_INTERVAL, 0), events),
+            "due": (events + 1, events + LONGEST_INTERVAL),
+            "run_label": (0, classes - 1),
+            "run_length": (0, events),
+            "rate": (0.0, 10.0),
+            "mean_weight": (MIN_WEIGHT / 2, 2 * MAX_WEIGHT),
+            "log_scale": (-10.0, 10.0),
+            "scale_squares": learned["squares"],
+        }
+        self.progress = take("progress", descent.PROGRESS, 1, within=ranges)
+        self.weights = Weights(
+            take("weights.shared", WEIGHT, features, CHANNELS, within=learned),
+            take("weights.own", WEIGHT, statistics.cells, CHANNELS, within=learned),
+            take("weights.bias", WEIGHT, classes, within=learned),
+        )
+        rows = min(events, self.slots)
+        memory.classes[:rows] = take("memory.classes", np.int64, rows, within=(0, classes - 1))
+        memory.weights[:rows] = take("memory.weights", float, rows, within=(0, MAX_WEIGHT))
+        memory.lengths[:rows] = take("memory.lengths", np.int64, rows, within=(1, features))
+        filled = np.arange(memory.lengths.max()) < memory.lengths[:rows, None]
+        numbers, values = np.zeros(filled.shape, np.int16), np.zeros(filled.shape)
+        numbers[filled] = take("memory.features", np.int16, filled.sum(), within=(0, features - 1))
+        values[filled] = take("memory.values", float, filled.sum(), within=VALUE)
+        self.memory = memory._replace(features=numbers, values=values)
+        self.frozen = frozen.restore(reader, statistics)
 
     def _fade(self, events: int) -> None:
         """Forget weights that have stopped working, and let their steps grow again.
@@ -166,73 +210,3 @@ class Calibration:
             features=grown(self.memory.features, rows, width),
             values=grown(self.memory.values, rows, width),
         )
-
-
-def _initial(densities: Densities) -> Floats:
-    """Features overlap, so the more there are, the less each is trusted at first."""
-    return np.asarray(densities.families.shares / math.sqrt(densities.breadth))
-
-
-def _nothing_frozen(patience: Ints) -> Frozen:
-    return Frozen(
-        np.zeros(0, np.int64),
-        np.zeros(0),
-        np.zeros((0, CHANNELS)),
-        patience,
-        np.zeros(1, np.int64),
-        np.zeros(0, np.bool_),
-        np.zeros((0, CHANNELS)),
-        np.zeros((0, 0), np.int64),
-        np.zeros(0),
-        np.zeros((0, 0, CHANNELS), np.float32),
-    )
-
-
-def _freeze(densities: Densities, classes: Ints, patience: Ints) -> Frozen:
-    seen = densities.spreads["seen"]
-    chosen = np.flatnonzero(densities.informative & (seen >= 2 * ESTABLISHED))
-    if not len(chosen):
-        return _nothing_frozen(patience)
-    count = chosen[-1] + 1
-    most = max(TABLE_BUDGET // (len(chosen) * len(classes)), 4)
-    knots = [_knots(densities, feature, most) for feature in chosen.tolist()]
-    sizes = np.zeros(count, np.int64)
-    sizes[chosen] = [len(some) for some in knots]
-    features, values = np.repeat(np.arange(count), sizes), np.concatenate(knots)
-
-    evidence = np.empty((len(values), len(classes), CHANNELS), np.float32)
-    step = max(2**16 // len(classes), 1)
-    for start in range(0, len(values), step):
-        at = features[start : start + step], values[start : start + step]
-        block = densities.evidence(*at)
-        counted = densities.families.categorical[at[0]]
-        if counted.any():
-            block[1, counted] = densities.evidence(at[0][counted], at[1][counted], left_out=1.0)[0]
-        block *= densities.maturity[at[0], None]
-        evidence[start : start + step] = block.transpose(1, 2, 0)
-    # A density with k parameters overrates each of its own n events by k/n nats (Akaike, 1974).
-    freedom = np.array([2.0, 3.0 * densities.options.components, KDE_FREEDOM, 0.0])
-    events = densities.normals["events"][densities.index].max(
-        axis=0, where=densities.index >= 0, initial=1.0
-    )
-    return Frozen(
-        classes,
-        np.maximum(densities.log_prior, LEAST_LOG_PRIOR),
-        freedom / (freedom + events[:, None]),
-        patience,
-        np.concatenate([[0], np.cumsum(sizes)]),
-        densities.families.categorical[:count].copy(),
-        _initial(densities)[:count],
-        densities.index[:count],
-        values,
-        evidence,
-    )
-
-
-def _knots(densities: Densities, feature: int, most: int) -> Floats:
-    if densities.families.categorical[feature]:
-        codes, weights = densities.categories(feature)
-        return np.sort(codes[np.argsort(-weights, kind="stable")[: min(CATEGORIES, most)]])
-    marks = densities.landmarks(feature, 32)
-    count = min(KNOTS, most, 2 * int(densities.spreads["seen"][feature]))
-    return marks[np.rint(np.arange(count) * (len(marks) - 1) / (count - 1)).astype(np.int64)]

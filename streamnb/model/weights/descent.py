@@ -17,6 +17,8 @@ from streamnb._jit import Flags, Floats, Ints, Record, Records, helper, loop
 from streamnb.model.densities.sparse_rows import SparseRows
 
 CHANNELS = 4
+# The last channel, the slope, is the same for every class, so a shared weight could not matter.
+SHARED_CHANNELS = 3
 # Step sizes. Those of a feature's weights are divided by the root of the number of features. A
 # class's own weights move less than the shared ones, but for the slope, which has no shared one.
 SHARED_RATE = 0.2
@@ -81,6 +83,7 @@ class Scratch(NamedTuple):
     evidence: Floats  # By entry, place and channel.
     logits: Floats
     errors: Floats
+    gradients: Floats  # By channel.
 
 
 @helper
@@ -172,25 +175,23 @@ def _nudge(weight: Record, gradient: float, rate: float) -> None:
 
 @helper
 def _descend(frozen: Frozen, weights: Weights, scratch: Scratch, length: int, rate: float) -> None:
-    errors = scratch.errors
+    errors, gradients = scratch.errors, scratch.gradients
     for place, label in enumerate(frozen.classes):
         _nudge(weights.bias[label], errors[place], BIAS_RATE)
     for entry in range(length):
         feature = np.uint64(scratch.features[entry])
-        first = second = third = 0.0
+        for channel in range(CHANNELS):
+            gradients[channel] = 0.0
         for place in range(len(errors)):
             cell, error = frozen.cells[feature, place], errors[place]
             if cell >= 0 and abs(error) > NEGLIGIBLE:
                 evidence, own = scratch.evidence[entry, place], weights.own[np.uint64(cell)]
                 for channel in range(CHANNELS):
-                    _nudge(own[channel], error * evidence[channel], rate * OWN_RATES[channel])
-                first += error * evidence[0]
-                second += error * evidence[1]
-                third += error * evidence[2]
-        shared = weights.shared[feature]
-        _nudge(shared[0], first, rate * SHARED_RATE)
-        _nudge(shared[1], second, rate * SHARED_RATE)
-        _nudge(shared[2], third, rate * SHARED_RATE)
+                    gradient = error * evidence[channel]
+                    gradients[channel] += gradient
+                    _nudge(own[channel], gradient, rate * OWN_RATES[channel])
+        for channel in range(SHARED_CHANNELS):
+            _nudge(weights.shared[feature, channel], gradients[channel], rate * SHARED_RATE)
 
 
 @helper

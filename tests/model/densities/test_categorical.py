@@ -60,7 +60,7 @@ def test_an_id_column_does_no_harm(options):
 def test_frequent_categories_survive_a_flood_of_rare_ones():
     values = [f"once {row}" if row % 10 else "often" for row in range(20_000)]
     engine = engine_of([{"shop": value} for value in values], ["a"] * len(values))
-    assert len(engine.predictor(exact=True).densities.support(0)[0]) == MAX_CATEGORIES
+    assert len(engine.predictor(exact=True).densities.sample.of(0)[0]) == MAX_CATEGORIES
     shares = engine.summary().features[0].classes["a"].categories
     assert shares["often"] == pytest.approx(0.1, rel=0.01)
     assert len(engine._state.spellings) < 8 * MAX_CATEGORIES

@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn.datasets import load_iris, load_wine
 from sklearn.naive_bayes import GaussianNB
 
-from streamnb.model.densities import gaussian
+from streamnb.model.densities import moments
 from tests.model.samples import TEXTBOOK, engine_of, learned, one_feature
 
 PLAIN = {"density": "gaussian"} | TEXTBOOK
@@ -60,7 +60,7 @@ def test_one_wild_value_has_bounded_influence(place):
     x = np.insert(np.random.default_rng(0).normal(size=1000), place, 1e9)
     found = one_feature({"a": x}, density="gaussian").summary().features[0].classes["a"]
     assert abs(found.mean) < 0.1
-    assert found.std**2 < 1.1 * (1 + gaussian.FENCE**2 / 1000)
+    assert found.std**2 < 1.1 * (1 + moments.FENCE**2 / 1000)
 
 
 def test_forgetting_does_not_starve_a_rare_class():
@@ -68,7 +68,7 @@ def test_forgetting_does_not_starve_a_rare_class():
     rare = {"rare": x[:500], "common": x[500:-1]}
     engine = one_feature(rare, density="gaussian", half_life=1000, calibrate=False)
     engine.learn([{"x": x[-1]}], ["rare"])
-    assert engine.summary().features[0].classes["rare"].count == pytest.approx(gaussian.RESERVE + 1)
+    assert engine.summary().features[0].classes["rare"].count == pytest.approx(moments.RESERVE + 1)
 
 
 def test_smoothing_mixes_in_one_events_worth_of_students_t():

@@ -16,7 +16,7 @@ PLAIN = {"density": "kde"} | TEXTBOOK
 
 
 def bandwidth_of(engine):
-    return engine.predictor(exact=True).densities.bandwidths[0]
+    return engine.predictor(exact=True).densities.fitted["kde"].bandwidths[0]
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -15,7 +15,7 @@ def support(values, weights=None, **options):
     events = Columns({"x": np.asarray(values, float)}, len(values))
     options = {"density": "kde", "reservoir": SIZE} | TEXTBOOK | options
     engine = engine_of(events, ["a"] * len(values), weights, **options)
-    return engine.predictor(exact=True).densities.support(0)
+    return engine.predictor(exact=True).densities.sample.of(0)
 
 
 def inclusions(weights=None, **options):

@@ -1,0 +1,88 @@
+"""The interface of a density, p(x | c). Each has one file, which `registry` names.
+
+A cell is one pair of feature and class. Every cell has moments, and a sample of its values if a
+density asks for one. A density that needs more declares a record, which is allocated, saved and
+loaded for it. The static methods learn; an instance is what was fitted at one moment.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from msgspec import Struct
+
+from streamnb._jit import Flags, Floats, Ints, Records
+from streamnb.model.densities.reservoir import Sample
+from streamnb.model.densities.sparse_rows import SparseRows
+from streamnb.model.options import Options
+
+# A feature has four channels of evidence, each with a weight of its own. A density picks its
+# channel by how closely it can fit its own events, which the calibration discounts.
+SIMPLE, DETAILED, SMOOTH, SLOPE = range(4)
+
+
+class Cells(Struct, frozen=True):
+    """What every density is fitted from."""
+
+    options: Options
+    index: Ints  # By feature and class: the cell, or -1 if it has had no value.
+    normals: Records  # By cell: `moments.NORMAL`.
+    spreads: Records  # By feature: `moments.SPREAD`. A density may move its `low` and `high`.
+    sample: Sample
+    grains: Floats  # By cell: the least weight that its sample can resolve.
+
+
+class Density:
+    # Each kind of evidence that it gives, by name, with its channel.
+    channels: ClassVar[Mapping[str, int]]
+    # Whether values are codes, between which nothing is interpolated.
+    discrete: ClassVar[bool] = False
+    # The name of its records in a model file, if it has any.
+    stored_as: ClassVar[str] = ""
+
+    @staticmethod
+    def sample_size(options: Options) -> int:
+        """How many of each cell's values to keep in `Cells.sample`."""
+        return 0
+
+    @staticmethod
+    def record(options: Options) -> np.dtype[Any]:
+        """What it keeps for each cell. A new cell's record is all zeros."""
+        raise NotImplementedError
+
+    @staticmethod
+    def update(records: Records, batch: SparseRows, wanted: Flags, fades: Floats) -> None:
+        """Learn the `wanted` features. With forgetting, an entry first fades its cell."""
+
+    @staticmethod
+    def check(records: Records) -> None:
+        """Raise unless these loaded records, of cells that have had a value, are safe to use."""
+
+    def __init__(self, cells: Cells, wanted: Flags, records: Records) -> None:
+        """Fit the `wanted` features. Learning goes on changing `records`, so keep only a copy."""
+        self.cells, self.wanted = cells, wanted
+
+    def log_density(self, features: Ints, values: Floats, out: Floats) -> None:
+        """Fill `out`, by channel, point and class, where the feature is wanted and has a cell."""
+        raise NotImplementedError
+
+    def log_density_left_out(self, features: Ints, values: Floats, out: Floats) -> None:
+        """For a discrete density: the same with one such event left out of each class."""
+
+    def landmarks(self, cells: Ints, points: int) -> Floats:
+        """Where the calibration's coarse tables should be dense; about `points` for each cell."""
+        return np.zeros(0)
+
+    def knots(self, cells: Ints) -> Floats:
+        """Where compiled tables start their pieces: no bump or step may hide between two."""
+        return np.zeros(0)
+
+    def frequent(self, cell: int, spellings: Mapping[float, str]) -> dict[str, float]:
+        """If values are not plain numbers: the commonest by name, with their shares."""
+        return {}
+
+
+def around(centres: Floats, widths: Floats) -> Floats:
+    """Knots about each bump, on grids of powers of two, so that neighbours share theirs."""
+    pitch = np.exp2(np.ceil(np.log2(widths)))
+    return np.asarray((np.rint(centres / pitch) + np.arange(-2.0, 3.0)[:, None]) * pitch)

@@ -1,0 +1,234 @@
+"""Counts and moments, which every density needs, and the normals that follow from them.
+
+One wild value would own a variance for ever, so with smoothing a value counts as no further than
+FENCE standard deviations from its cell's mean. The first values have nothing to be judged by.
+Each cell therefore keeps its lowest and highest value out of the running moments, and they are
+added, clipped by all that is known by then, only when a density is fitted.
+
+Forgetting is lazy: a cell fades when it is next touched, by as much as its age demands.
+"""
+
+import math
+
+import numpy as np
+
+from streamnb._jit import Flags, Floats, Ints, Record, Records, helper, loop
+from streamnb.model.densities.sparse_rows import SparseRows
+from streamnb.model.file.arrays import COUNT, VALUE, Reader, require, require_within
+from streamnb.model.limits import MAX_MAGNITUDE, MIN_WEIGHT
+
+FENCE = 20.0
+# The events it takes before a standard deviation is fit to judge by.
+QUORUM = 10.0
+# A cell stops fading at this many events, or forgetting would starve a rare class.
+RESERVE = 100.0
+# The pooled variance counts as this much of an event in each class's own.
+LEAN = 0.1
+# A zero variance becomes this share of the pooled one.
+RELATIVE_FLOOR = 1e-9
+TINY = 1e-290
+
+TALLY = np.dtype([(name, "<f8") for name in ("total", "recent", "seen", "time")])
+MOMENTS = np.dtype(
+    [
+        (name, "<f8")
+        for name in (
+            *("count", "mean", "m2"),
+            *("low", "low_weight", "high", "high_weight"),
+            *("seen", "time"),
+        )
+    ]
+)
+# `events` is `count` in units of an event's weight; `variance` is `observed` after smoothing.
+NORMAL = np.dtype(
+    [(name, "<f8") for name in ("count", "events", "mean", "observed", "variance", "pooled")]
+)
+# A feature is `informative` once it has varied, and two classes have it.
+SPREAD = np.dtype(
+    [(name, "<f8") for name in ("mean", "variance", "low", "high", "seen")]
+    + [("informative", "?")],
+    align=True,
+)
+
+
+def restore(reader: Reader, cells: int, events: int) -> Records:
+    ranges = {"low": VALUE, "high": VALUE, "low_weight": COUNT, "high_weight": COUNT}
+    ranges |= {"seen": (1, events), "time": (0, events)}
+    moments = reader.take("moments", MOMENTS, cells, within=ranges)
+    check("moments", moments)
+    weight = moments["count"] + moments["low_weight"] + moments["high_weight"]
+    ordered = moments["low"] <= moments["high"]
+    require(((weight >= MIN_WEIGHT / 2) & ordered).all(), "a cell is empty")
+    return moments
+
+
+def check(name: str, records: Records) -> None:
+    """Raise unless each `count`, `mean` and `m2` could have come from acceptable values."""
+    require_within(name, records, {"count": COUNT, "mean": VALUE, "m2": (0.0, math.inf)})
+    widest = records["count"] * 16 * MAX_MAGNITUDE**2
+    require((records["m2"] <= widest + 1e-50).all(), "a variance is out of range")
+
+
+@loop
+def tally(tallies: Records, batch: SparseRows, clock: int, decay: float) -> None:
+    """Count the classes. `clock` is the number of events so far; `decay` is per event, in nats."""
+    for row in range(len(batch.classes)):
+        entry = tallies[batch.classes[row]]
+        now = clock + row + 1.0
+        if decay > 0.0:
+            entry.recent *= math.exp(decay * (entry.time - now))
+        entry.total += batch.weights[row]
+        entry.recent += batch.weights[row]
+        entry.seen += 1.0
+        entry.time = now
+
+
+@loop
+def fade(moments: Record, now: float, decay: float, reserve: float) -> float:
+    """Age one cell, but not below the weight `reserve`; returns the factor applied."""
+    total = moments.count + moments.low_weight + moments.high_weight
+    if total <= reserve:
+        return 1.0
+    factor = max(math.exp(decay * (moments.time - now)), reserve / total, 1e-30)
+    moments.count *= factor
+    moments.m2 *= factor
+    moments.low_weight *= factor
+    moments.high_weight *= factor
+    return factor
+
+
+@loop
+def update(
+    cells: Records, batch: SparseRows, clock: int, decay: float, guarded: bool, fades: Floats
+) -> None:
+    """Learn `batch`. With decay, `fades` gets each entry's factor, for the densities."""
+    reserve = min(RESERVE, 0.1 / decay) if guarded else 0.0
+    for row in range(len(batch.classes)):
+        now = clock + row + 1.0
+        for entry in range(np.uint64(batch.starts[row]), np.uint64(batch.starts[row + 1])):
+            cell = cells[np.uint64(batch.cells[entry])]
+            value, weight = batch.values[entry], batch.weights[row]
+            if decay > 0.0:
+                fades[entry] = fade(cell, now, decay, reserve * weight)
+            cell.time = now
+            cell.seen += 1.0
+            if cell.seen == 1.0:
+                cell.low, cell.high, cell.low_weight = value, value, weight
+                continue
+            if value < cell.low:
+                cell.low, value = value, cell.low
+                cell.low_weight, weight = weight, cell.low_weight
+            if value > cell.high or cell.seen == 2.0:
+                cell.high, value = value, cell.high
+                cell.high_weight, weight = weight, cell.high_weight
+            if weight == 0.0:
+                continue
+            # Welford (1962): a raw sum of squares cancels when |mean| >> spread.
+            count, delta = cell.count, value - cell.mean
+            wild = delta * delta * count > FENCE * FENCE * cell.m2
+            if wild and guarded and cell.seen > QUORUM and cell.m2 > 0.0:
+                delta = math.copysign(FENCE * math.sqrt(cell.m2 / count), delta)
+            step = delta * (weight / (count + weight))
+            cell.count = count + weight
+            cell.mean += step
+            cell.m2 += count * delta * step
+
+
+@helper
+def _joined(
+    count: float, mean: float, m2: float, other_count: float, other_mean: float, other_m2: float
+) -> tuple[float, float, float]:
+    """The moments of two samples together (Chan, Golub and LeVeque, 1979)."""
+    if other_count == 0.0:
+        return count, mean, m2
+    step = (other_mean - mean) * (other_count / (count + other_count))
+    return count + other_count, mean + step, m2 + other_m2 + count * (other_mean - mean) * step
+
+
+@helper
+def _whole(cell: Record, pooled: float) -> tuple[float, float, float]:
+    """A cell's moments with its extremes, which are clipped if `pooled` is positive."""
+    low, high = cell.low, cell.high
+    if pooled > 0.0 and cell.count > 0.0:
+        reach = FENCE * math.sqrt(max(pooled, cell.m2 / cell.count))
+        low, high = max(low, cell.mean - reach), min(high, cell.mean + reach)
+    count, mean, m2 = _joined(cell.count, cell.mean, cell.m2, cell.low_weight, low, 0.0)
+    return _joined(count, mean, m2, cell.high_weight, high, 0.0)
+
+
+@helper
+def _core_variance(cells: Records, row: Ints) -> float:
+    """A feature's variance without any cell's extremes; 0 if too little remains."""
+    count = mean = m2 = seen = 0.0
+    for number in row:
+        if number >= 0:
+            cell = cells[number]
+            count, mean, m2 = _joined(count, mean, m2, cell.count, cell.mean, cell.m2)
+            seen += max(cell.seen - 2.0, 0.0)
+    return m2 / count if seen >= QUORUM and count > 0.0 else 0.0
+
+
+@loop
+def fit(
+    cells: Records, index: Ints, smoothing: float, unit: float, normals: Records, spreads: Records
+) -> None:
+    """Fill `normals` by cell and `spreads` by feature. `unit` is the weight of one event."""
+    for feature in range(len(index)):
+        row, spread = index[feature], spreads[feature]
+        core = _core_variance(cells, row) if smoothing > 0.0 else 0.0
+        count = mean = m2 = within = classes = 0.0
+        low, high = math.inf, -math.inf
+        for number in row:
+            if number >= 0:
+                cell, normal = cells[number], normals[number]
+                normal.count, normal.mean, own = _whole(cell, core)
+                normal.observed = own / normal.count
+                count, mean, m2 = _joined(count, mean, m2, normal.count, normal.mean, own)
+                within += own
+                low, high = min(low, cell.low), max(high, cell.high)
+                spread.seen += cell.seen
+                classes += 1.0
+        spread.informative = low < high and classes > 1.0
+        spread.mean = mean
+        # A constant has no spread, so its size is the only clue to its unit.
+        variance = m2 / count if low < high else 1e-6 * (mean * mean if mean else 1.0)
+        spread.variance = max(variance, TINY)
+        # One far class must not blur the others.
+        pooled = min(spread.variance, 100.0 * within / count) if within > 0.0 else spread.variance
+        spread.low = spread.high = mean
+        for number in row:
+            if number >= 0:
+                normal = normals[number]
+                normal.events, normal.pooled = normal.count / unit, pooled
+                lean = LEAN * smoothing / (normal.events + LEAN * smoothing)
+                variance = normal.observed + lean * (pooled - normal.observed)
+                normal.variance = max(variance if variance > 0.0 else RELATIVE_FLOOR * pooled, TINY)
+                reach = FENCE * math.sqrt(max(normal.variance, pooled))
+                spread.low = min(spread.low, normal.mean - reach)
+                spread.high = max(spread.high, normal.mean + reach)
+
+
+@loop
+def add_tails(
+    normals: Records,
+    index: Ints,
+    wanted: Flags,
+    features: Ints,
+    values: Floats,
+    smoothing: float,
+    out: Floats,
+) -> None:
+    """Mix `smoothing` events' worth of Student's t (3 degrees of freedom) into log densities.
+
+    It is centred on the class, so that far from all data the nearest class still wins.
+    """
+    for point in range(len(values)):
+        if wanted[features[point]]:
+            for label, number in enumerate(index[features[point]]):
+                if number >= 0:
+                    normal = normals[number]
+                    share = smoothing / (min(normal.events, 1000.0) + 1.0 + smoothing)
+                    width = 1.0 + (values[point] - normal.mean) ** 2 / normal.variance
+                    tail = 2.0 / (math.pi * math.sqrt(normal.variance) * width * width)
+                    body = math.exp(out[point, label])
+                    out[point, label] = math.log((1.0 - share) * body + share * tail)

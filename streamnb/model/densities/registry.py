@@ -1,0 +1,33 @@
+"""The families that a feature may have. A new one is a file in this folder and a line here.
+
+Options and flags read this list, so it imports nothing heavy: a family's file is loaded when a
+model first needs it.
+"""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+if TYPE_CHECKING:
+    from streamnb.model.densities.density import Density
+
+
+class Family(NamedTuple):
+    # The files of its densities, each with its weight before any is learned.
+    shares: Mapping[str, float]
+    # Whether its values are plain numbers, so that the option `density` may name it.
+    numeric: bool = True
+
+
+FAMILIES = {
+    "auto": Family({"gaussian": 0.2, "mixture": 0.4, "kde": 0.4, "slope": 0.0}),
+    "gaussian": Family({"gaussian": 1.0}),
+    "mixture": Family({"mixture": 1.0}),
+    "kde": Family({"kde": 1.0}),
+    "categorical": Family({"categorical": 1.0}, numeric=False),
+}
+
+
+def density(name: str) -> "type[Density]":
+    """The class that the file `name` exports as DENSITY."""
+    return cast("type[Density]", import_module(f"{__package__}.{name}").DENSITY)

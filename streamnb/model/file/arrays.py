@@ -1,0 +1,84 @@
+"""How the parts of a model's state hand over their arrays, and take them back from a file.
+
+A checksum shows only that a file is as it was written. Kernels check no bounds, so each part must
+also show that every index is in bounds, and every number where the arithmetic stays finite.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamnb.errors import ModelFileError
+from streamnb.model.limits import MAX_MAGNITUDE, MAX_WEIGHT
+
+Arrays = dict[str, NDArray[Any]]
+# One range for every element, or one for each named field.
+Ranges = tuple[float, float] | Mapping[str, tuple[float, float]]
+
+MOST_EVENTS = 2**53
+VALUE = (-2 * MAX_MAGNITUDE, 2 * MAX_MAGNITUDE)
+COUNT = (0.0, MAX_WEIGHT * MOST_EVENTS)
+
+
+class Part(Protocol):
+    def arrays(self) -> Arrays:
+        """All that it remembers, cut to what is in use, so that equal states give equal files."""
+
+    def restore(self, reader: "Reader") -> None:
+        """Take those arrays back and check them. The parts before it are already restored."""
+
+
+class Reader:
+    def __init__(self, arrays: dict[str, memoryview]) -> None:
+        self._arrays = arrays
+
+    def take(
+        self, name: str, dtype: Any, *shape: int, within: Ranges | None = None
+    ) -> NDArray[Any]:
+        """The array `name`. Without a shape it may have any length."""
+        try:
+            flat = np.frombuffer(bytearray(self._arrays.pop(name)), dtype)
+            require(min(shape, default=0) >= 0, f"the array {name} has no possible size")
+            array = flat.reshape(shape or -1)
+        except (KeyError, ValueError):
+            raise damaged(f"the array {name} is missing or has the wrong size") from None
+        require_within(name, array, within or {})
+        return array
+
+
+def damaged(fault: str) -> ModelFileError:
+    return ModelFileError(f"the model is damaged: {fault}; restore a copy, or train it again")
+
+
+def require(condition: object, fault: str) -> None:
+    if not condition:
+        raise damaged(fault)
+
+
+def require_within(name: str, array: NDArray[Any], ranges: Ranges) -> None:
+    """NaN is within no range."""
+    if isinstance(ranges, Mapping):
+        for field, bounds in ranges.items():
+            require_within(f"{name}.{field}", array[field], bounds)
+    elif array.size:
+        require(ranges[0] <= array.min() and array.max() <= ranges[1], f"{name} is out of range")
+
+
+def grown(array: NDArray[Any], *shape: int, fill: int = 0) -> NDArray[Any]:
+    """`array`, or a roomier copy if its first axes are shorter than `shape`.
+
+    The room beyond what is in use never shows in a result or a saved model.
+    """
+    if all(have >= need for have, need in zip(array.shape, shape, strict=False)):
+        return array
+    sizes = [
+        have if have >= need else max(need, have + have // 2)
+        for have, need in zip(array.shape, shape, strict=False)
+    ]
+    roomier = np.zeros((*sizes, *array.shape[len(shape) :]), array.dtype)
+    if fill:
+        roomier.fill(fill)
+    roomier[tuple(map(slice, array.shape))] = array
+    return roomier
