@@ -12,6 +12,7 @@ from streamnb.model.options import Options
 
 TopicName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,200}\Z")]
 Duration = str | float
+Role = Literal["learner", "scorer", "joiner"]
 
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -75,8 +76,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Literal["stop", "skip"], _help("What to do when retention has deleted unread records.")
     ] = "stop"
     commit_interval: Annotated[
-        float,
-        _help("Seconds between a scorer's commits; five times this on a backlog.", ge=0, le=1),
+        float, _help("Seconds for which a scorer gathers posteriors into one commit.", ge=0, le=1)
     ] = 0.05
     publish_interval: Annotated[float, _help("Seconds between model versions.", ge=0)] = 1.0
     publish_budget: Annotated[
@@ -123,7 +123,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def options(self) -> Options:
         return msgspec.convert(self.model_options, Options)
 
-    def group(self, role: Literal["learner", "scorer", "joiner"]) -> str:
+    def group(self, role: Role) -> str:
         """The role's consumer group, which also starts its transactional id."""
         return f"{self.name}.{role}"
 

@@ -1,19 +1,13 @@
 """`streamnb run` and `streamnb join`: the long-running services."""
 
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import click
 
 from streamnb.cli.configuration import KAFKA, MODEL, with_settings
 from streamnb.cli.connection import connect
 from streamnb.cli.process import interrupt_on_signals, start_logging, tune_memory, wait_for
-from streamnb.settings import Settings
-
-if TYPE_CHECKING:
-    from streamnb.service.runtime.metrics import Metrics
-    from streamnb.service.runtime.supervisor import Loop
+from streamnb.settings import Role, Settings
 
 _SERVICE = ("partitions", "on_lost_offsets", "http", "log_format")
 _RUN = ("role", "model", "guarantee", "min_labels", "explain", "exact", "start_from")
@@ -24,40 +18,29 @@ _CADENCE = ("commit_interval", "publish_interval", "publish_budget")
 @with_settings(*KAFKA, *_RUN, *_CADENCE, *_SERVICE, *MODEL)
 def run(settings: Settings) -> None:
     """Learn from NAME.labelled, and score NAME.events into NAME.posteriors."""
-
-    def loops(metrics: "Metrics") -> Sequence["Loop"]:
-        from streamnb.service.assembly import loops_for
-
-        return loops_for(settings, lambda: connect(settings), metrics)
-
-    _serve(settings, loops)
+    _serve(settings)
 
 
 @click.command()
 @with_settings(*KAFKA, "window", "grace", "default_label", "state_dir", *_SERVICE)
 def join(settings: Settings) -> None:
     """Join NAME.events with their late NAME.labels into NAME.labelled."""
-
-    def loops(metrics: "Metrics") -> Sequence["Loop"]:
-        from streamnb.service.assembly import event_reader
-        from streamnb.service.join.joiner import Joiner
-
-        return [Joiner(connect(settings), settings, event_reader(settings), metrics)]
-
-    _serve(settings, loops)
+    _serve(settings, "joiner")
 
 
-def _serve(settings: Settings, make_loops: Callable[["Metrics"], Sequence["Loop"]]) -> None:
+def _serve(settings: Settings, role: Role | None = None) -> None:
     interrupt_on_signals()
     start_logging(settings.log_format)
     with suppress(KeyboardInterrupt):
+        from streamnb.service.assembly import loops_for
         from streamnb.service.runtime.metrics import Metrics
         from streamnb.service.runtime.probes import serving
         from streamnb.service.runtime.supervisor import Service
 
         metrics = Metrics()
         with serving(settings.http, metrics):
-            service = Service(make_loops(metrics), metrics)
+            loops = loops_for(settings, lambda: connect(settings), metrics, role)
+            service = Service(loops, metrics)
             tune_memory()
             with service:
                 wait_for(service.stopping)

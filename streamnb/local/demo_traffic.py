@@ -12,7 +12,8 @@ import msgspec
 from streamnb.errors import InputError, ServiceError
 from streamnb.local.sensors import Example
 from streamnb.model.input import values
-from streamnb.service.admin.send import NativeEvent, Sender, encode_event
+from streamnb.service.admin.send import Sender
+from streamnb.service.input.native import NativeEvent, encode_event
 from streamnb.service.runtime.supervisor import Service
 from streamnb.settings import Settings
 from streamnb.transport.ports import Cluster

@@ -1,4 +1,4 @@
-"""From settings to the loops that `run` starts."""
+"""From settings to the loops that `run` and `join` start."""
 
 from collections.abc import Callable
 
@@ -7,12 +7,14 @@ from streamnb.events.documents import Parse
 from streamnb.events.mapping import FieldMap, Mapper
 from streamnb.service.input.reading import EventReader
 from streamnb.service.input.registry import SchemaRegistry
+from streamnb.service.join.joiner import Joiner
 from streamnb.service.learner.learner import Learner
+from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.metrics import Metrics
 from streamnb.service.runtime.supervisor import Loop
 from streamnb.service.scorer.scorer import Scorer
 from streamnb.service.versions.model_watcher import ModelWatcher
-from streamnb.settings import Registry, Settings
+from streamnb.settings import Registry, Role, Settings
 from streamnb.transport.ports import Cluster
 
 
@@ -23,12 +25,19 @@ def event_reader(settings: Settings, mapping: FieldMap | None = None) -> EventRe
     return EventReader(Mapper(mapping or settings.mapping), parse)
 
 
-def loops_for(settings: Settings, connect: Callable[[], Cluster], metrics: Metrics) -> list[Loop]:
-    """Each loop has its own connection; learner and scorer meet only on the model topic."""
-    loops: list[Loop] = []
-    if settings.role != "scorer":
-        loops.append(Learner(connect(), settings, event_reader(settings), metrics))
-    if settings.role != "learner":
-        watcher = ModelWatcher(connect(), settings, event_reader(settings), metrics)
-        loops += [watcher, Scorer(connect(), settings, watcher, metrics)]
+def loops_for(
+    settings: Settings, connect: Callable[[], Cluster], metrics: Metrics, role: Role | None = None
+) -> list[Loop]:
+    """The loops of `role`, or else of `settings.role`. They meet only on topics."""
+
+    def context() -> Context:
+        return Context(connect(), settings, event_reader(settings), metrics)
+
+    chosen = role or settings.role
+    loops: list[Loop] = [Joiner(context())] if chosen == "joiner" else []
+    if chosen in ("learner", "both"):
+        loops.append(Learner(context()))
+    if chosen in ("scorer", "both"):
+        scorer = Scorer(context())
+        loops += [ModelWatcher(context(), scorer.serve), scorer]
     return loops

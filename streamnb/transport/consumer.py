@@ -62,9 +62,9 @@ class KafkaMember(KafkaReader):
         topic: str,
         ask_coordinator: Callable[[], object],
     ) -> None:
-        self._ask_coordinator, self._seated_at = ask_coordinator, time.monotonic()
+        self._ask_coordinator, self._assigned_at = ask_coordinator, time.monotonic()
         # A lone partition goes to the member whose id sorts first. With the time in the id that is
-        # the oldest, so a standby that joins does not unseat the leader.
+        # the oldest, so a standby that joins does not replace the leader.
         super().__init__(settings, group_id=group, client_id=f"{group}-{time.time_ns()}")
         self._consumer.subscribe([topic])
         with translated():
@@ -81,10 +81,10 @@ class KafkaMember(KafkaReader):
         # Outside a stable group the generation may be -1, which the broker does not fence.
         if not has_joined or generation.state != MemberState.STABLE or generation.generation_id < 0:
             # To the library an outage is just a long rebalance, and it would pass for progress.
-            if time.monotonic() - self._seated_at > _USUAL_REBALANCE_SECONDS:
+            if time.monotonic() - self._assigned_at > _USUAL_REBALANCE_SECONDS:
                 self._ask_coordinator()
             return None
-        self._seated_at = time.monotonic()
+        self._assigned_at = time.monotonic()
         partitions = frozenset(Partition(*tp) for tp in self._consumer.assignment())
         return Assignment(partitions, generation, self._commit)
 

@@ -7,9 +7,8 @@ from unittest.mock import patch
 import msgspec
 
 from streamnb.service.admin.status import read_status
-from streamnb.service.assembly import event_reader, loops_for
+from streamnb.service.assembly import loops_for
 from streamnb.service.input.slices import scan
-from streamnb.service.join.joiner import Joiner
 from streamnb.service.runtime.metrics import Metrics
 from streamnb.service.runtime.topics import prepare_topics
 from streamnb.settings import Settings
@@ -134,10 +133,8 @@ class Driver:
         return self._joins and not self.metrics.join_pending.collect()[0].samples
 
     def _start(self):
-        cluster, settings = _Tapped(self.cluster, self), self.settings
-        if self._joins:
-            return [Joiner(cluster, settings, event_reader(settings), self.metrics)]
-        return loops_for(settings, lambda: cluster, self.metrics)
+        cluster, role = _Tapped(self.cluster, self), "joiner" if self._joins else None
+        return loops_for(self.settings, lambda: cluster, self.metrics, role)
 
     def _step(self, loop):
         try:

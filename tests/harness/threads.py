@@ -5,8 +5,7 @@ from contextlib import ExitStack, closing
 import msgspec
 
 from streamnb.model.engine import Engine
-from streamnb.service.assembly import event_reader, loops_for
-from streamnb.service.join.joiner import Joiner
+from streamnb.service.assembly import loops_for
 from streamnb.service.runtime.metrics import Metrics
 from streamnb.service.runtime.supervisor import Service
 from streamnb.service.versions.model_topic import ModelTopic
@@ -27,12 +26,8 @@ class Running:
             def connect():
                 return unless_started.enter_context(closing(self.connect()))
 
-            if command == "join":
-                loops = [
-                    Joiner(connect(), self.settings, event_reader(self.settings), self.metrics)
-                ]
-            else:
-                loops = loops_for(self.settings, connect, self.metrics)
+            role = "joiner" if command == "join" else None
+            loops = loops_for(self.settings, connect, self.metrics, role)
             unless_started.pop_all()
         self._service = self._stack.enter_context(Service(loops, self.metrics))
         self._model_topic = None

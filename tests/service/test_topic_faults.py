@@ -9,6 +9,7 @@ from confluent_kafka import TopicPartition
 
 from streamnb import ServiceError, SettingsError
 from streamnb.model.engine import Engine
+from streamnb.service.input import slices
 from streamnb.service.versions import model_topic
 from tests.harness.brokers import EAGER_COMPACTION
 from tests.harness.events import events, labelled_events
@@ -69,15 +70,15 @@ def test_the_model_topic_stays_bounded_and_restores_while_compacted(
             assert taught < 300, "the broker does not compact"
 
     # A reader has found the tail, and what is there is compacted away before it can read it.
-    cluster, real_scan, doomed = learner.connect(), model_topic.scan, learner.snapshot()
+    cluster, real_scan, doomed = learner.connect(), slices.scan, learner.snapshot()
     topic = model_topic.ModelTopic(cluster, f"{name}.model")
 
     def slow_scan(*arguments):
-        monkeypatch.setattr(model_topic, "scan", real_scan)
+        monkeypatch.setattr(slices, "scan", real_scan)
         compact_away(doomed.manifest.version)
         return real_scan(*arguments)
 
-    monkeypatch.setattr(model_topic, "scan", slow_scan)
+    monkeypatch.setattr(slices, "scan", slow_scan)
     restored = topic.newest()
     topic.close()
     cluster.close()

@@ -107,18 +107,18 @@ def test_offsets_of_an_old_generation_are_refused_and_ride_in_no_later_commit(
 ):
     cluster = connect()
     first = own(cluster.member(name, name))
-    old_seat = eventually(first.assignment)
+    stale = eventually(first.assignment)
     second = own(cluster.member(name, name))
     joining = threading.Thread(target=eventually, args=(second.assignment,))
     joining.start()
-    assignment = eventually(lambda: (assignment := first.assignment()) != old_seat and assignment)
+    assignment = eventually(lambda: (assignment := first.assignment()) != stale and assignment)
     joining.join()
-    assert assignment.partitions == {partition}  # A newcomer does not unseat the leader.
+    assert assignment.partitions == {partition}  # A newcomer does not replace the leader.
 
     writer = own(cluster.writer(name))
     writer.send(partition, Outgoing.of([b"stale"]))
     with pytest.raises(Interrupted):
-        writer.commit({partition: 99}, old_seat)
+        writer.commit({partition: 99}, stale)
     writer.close()
     writer = own(cluster.writer(name))
     writer.send(partition, ONE)
@@ -127,7 +127,7 @@ def test_offsets_of_an_old_generation_are_refused_and_ride_in_no_later_commit(
     assert first.committed([partition]) == {}
 
 
-def test_a_member_that_polled_too_late_has_no_seat_to_commit_with(name, partition, connect, own):
+def test_a_member_that_polled_too_late_cannot_commit(name, partition, connect, own):
     member = own(
         connect(
             max_poll_interval_ms=1000, session_timeout_ms=1000, heartbeat_interval_ms=100

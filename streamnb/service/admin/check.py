@@ -13,7 +13,7 @@ from streamnb.model.engine import Engine
 from streamnb.model.input import values
 from streamnb.service.input.reading import EventReader
 from streamnb.service.input.slices import scan
-from streamnb.service.versions.model_topic import ModelTopic, restored, seed
+from streamnb.service.versions.model_topic import ModelTopic, starting_model
 from streamnb.settings import Settings
 from streamnb.transport.ports import Cluster, Topic
 from streamnb.transport.records import Records
@@ -55,9 +55,7 @@ class Checker:
         if cluster.existing(self._names.model):
             with closing(ModelTopic(cluster, self._names.model)) as topic:
                 stored = topic.newest()
-        self._engine = (
-            restored(stored, settings) if stored else seed(settings) or Engine(settings.options)
-        )
+        self._engine = starting_model(stored, settings)
 
     def check(self, limit: int) -> list[Findings]:
         names = self._names

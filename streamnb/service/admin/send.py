@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from itertools import cycle
 
-import msgspec
-
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.files.chunk import Chunk
+from streamnb.service.input.native import NativeEvent, encode_event
 from streamnb.service.input.reading import NATIVE_HEADERS
 from streamnb.service.runtime.topics import prepare_topics
 from streamnb.settings import Settings
@@ -14,16 +13,6 @@ from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster
 
 _EVENTS_PER_PARTITION = 500
-
-
-class NativeEvent(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
-    id: object = None
-    features: object
-    label: object = None
-    weight: object = None
-
-
-encode_event = msgspec.json.Encoder().encode
 
 
 def encode_chunk(chunk: Chunk) -> list[bytes]:

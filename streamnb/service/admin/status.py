@@ -67,7 +67,7 @@ def read_status(cluster: Cluster, settings: Settings) -> Status:
         status.dead_letters = lag(dead, {})
     if names.join in topics:
         with closing(cluster.reader()) as reader:
-            last = checkpoints.newest(cluster, reader, names.join) or checkpoints.Checkpoint()
+            last = checkpoints.newest(cluster, reader, names.join)
         status.join = JoinStatus(last.waiting_events, last.waiting_labels, last.outcomes)
         inputs = ((events, last.events), (topics.get(names.labels), last.labels))
         status.lag["joiner"] = sum(lag(topic, at.within(topic)) for topic, at in inputs if topic)

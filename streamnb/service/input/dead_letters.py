@@ -1,12 +1,11 @@
 """Refused records, kept whole and with their reason."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from streamnb.errors import Refused
-from streamnb.service.runtime.counts import Counts
 from streamnb.transport.outgoing import OVERHEAD, Headers, Outgoing
-from streamnb.transport.ports import Topic, Writer
+from streamnb.transport.ports import Topic
 from streamnb.transport.records import HEADER_COUNT, Header, Partition, Records
 
 _MOST_MESSAGE_CHARACTERS = 1000
@@ -47,24 +46,15 @@ class DeadLetters:
     def is_full(self) -> bool:
         return self._size > _MOST_HELD_BYTES
 
-    def add_rows(self, records: Records, refusals: Mapping[int, Refused], counts: Counts) -> None:
-        rows = sorted(refusals)
-        for row, original in zip(rows, originals(records, rows) if rows else (), strict=True):
-            self.add(original, refusals[row], counts)
-
-    def add(self, original: Original, refusal: Refused, counts: Counts) -> None:
+    def add(self, original: Original, refusal: Refused) -> None:
         value, key, headers = letter = self._letter(original, refusal)
         self._held.setdefault(self._topic.beside(original.partition), []).append(letter)
         self._size += len(value or b"") + len(key or b"") + len(headers.encoded)
-        counts.count("dead_lettered", reason=refusal.reason)
-        if refusal.reason not in counts.examples:
-            counts.examples[refusal.reason] = f"{original.partition}:{original.offset}: {refusal}"
 
-    def send(self, writer: Writer) -> None:
+    def outputs(self) -> Iterator[tuple[Partition, Outgoing]]:
         for target, letters in self._held.items():
             values, keys, headers = zip(*letters, strict=True)
-            writer.send(target, Outgoing.of(values, keys, headers))
-        self._held, self._size = {}, 0
+            yield target, Outgoing.of(values, keys, headers)
 
     def _letter(self, original: Original, refusal: Refused) -> _Letter:
         partition, offset, key, value, own_headers = original

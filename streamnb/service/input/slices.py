@@ -11,6 +11,7 @@ from streamnb.transport.ports import Cluster, Offsets, Reader, Unavailable
 from streamnb.transport.records import Partition, Records
 
 _FIRST_SLICE, _LARGEST_SLICE = 64, 8192
+_FIRST_TAIL = 4
 _SCAN_PATIENCE = 10.0
 log = logging.getLogger(__name__)
 
@@ -102,3 +103,29 @@ def scan(reader: Reader, starts: Offsets, ends: Offsets) -> Iterator[Records]:
             deadline = time.monotonic() + _SCAN_PATIENCE
         if time.monotonic() > deadline:
             raise Unavailable(f"{', '.join(map(str, pending))} sent nothing for a while")
+
+
+def tails(
+    cluster: Cluster, reader: Reader, partition: Partition, after: int = 0
+) -> Iterator[Iterator[Records]]:
+    """Ever longer scans of a partition's end, the last of which starts at offset `after`."""
+    floor, length = max(after, cluster.starts([partition])[partition]), _FIRST_TAIL
+    while True:
+        ends = cluster.ends([partition])
+        start = max(floor, ends[partition] - length)
+        yield scan(reader, {partition: start}, ends)
+        # While the topic grows, compaction may have removed what we were about to read.
+        if start == floor and cluster.ends([partition]) == ends:
+            return
+        length *= 4
+
+
+def last_value(cluster: Cluster, reader: Reader, topic: str, key: bytes) -> bytes | None:
+    """The last committed value of `key` on a state topic, found backwards from its end."""
+    for tail in tails(cluster, reader, Partition(topic, 0)):
+        found = None
+        for records in tail:
+            found = dict(zip(records.keys(), records.values(), strict=True)).get(key, found)
+        if found is not None:
+            return found
+    return None

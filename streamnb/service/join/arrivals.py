@@ -5,10 +5,11 @@ from itertools import repeat
 from streamnb.errors import Refused
 from streamnb.events.ids import IdDecoder, id_text
 from streamnb.events.labels import LabelMapper
-from streamnb.service.input.dead_letters import DeadLetters, Original, originals
+from streamnb.service.input.dead_letters import Original, originals
 from streamnb.service.input.reading import EventReader
 from streamnb.service.join.rows import EVENT, LABEL, NATIVE_EVENT, Label, Row, encode_label
 from streamnb.service.runtime.counts import Counts
+from streamnb.service.runtime.transaction import Transaction
 from streamnb.transport.records import Records
 
 _ROOM_FOR_THE_REST = 8192  # Of a stored label: its id, time and framing.
@@ -49,20 +50,20 @@ class Arrivals:
         counts.count("skipped", len(nulls))
         return rows
 
-    def labels(self, records: Records, dead: DeadLetters, counts: Counts) -> list[Row | None]:
+    def labels(self, records: Records, transaction: Transaction) -> list[Row | None]:
         rows: list[Row | None] = []
         times = records.timestamps.tolist()
         for original, time in zip(originals(records, range(len(records))), times, strict=True):
             row = None
             if original.offset in records.unreadable:
-                dead.add(original, records.unreadable[original.offset], counts)
+                transaction.refuse(original, records.unreadable[original.offset])
             elif original.value is None:
-                counts.count("skipped")
+                transaction.counts.count("skipped")
             else:
                 try:
                     row = self._label(original, original.value, time)
                 except Refused as refusal:
-                    dead.add(original, refusal, counts)
+                    transaction.refuse(original, refusal)
             rows.append(row)
         return rows
 

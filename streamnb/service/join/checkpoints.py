@@ -10,13 +10,13 @@ import msgspec
 from msgspec import Struct, field
 
 from streamnb.errors import ModelFileError
-from streamnb.service.input.slices import scan
+from streamnb.service.input.slices import last_value
 from streamnb.service.join.rows import Horizon, Row
 from streamnb.service.runtime import envelope
-from streamnb.service.versions.snapshots import Position
+from streamnb.service.runtime.topics import Position
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster, Reader
-from streamnb.transport.records import Partition, Records
+from streamnb.transport.records import Records
 
 FORMAT = 1
 _CHECKPOINT, _ROW = b"checkpoint", b"id/"
@@ -53,17 +53,8 @@ def changes_in(records: Records) -> dict[str, Row | None]:
     return changes
 
 
-def newest(cluster: Cluster, reader: Reader, topic: str) -> Checkpoint | None:
-    """The last committed checkpoint, found backwards from the tail."""
-    partition, window = Partition(topic, 0), 4
-    first = cluster.starts([partition])[partition]
-    while True:
-        ends = cluster.ends([partition])
-        start, found = max(first, ends[partition] - window), None
-        for records in scan(reader, {partition: start}, ends):
-            found = dict(zip(records.keys(), records.values(), strict=True)).get(_CHECKPOINT, found)
-        if found is not None:
-            return envelope.unseal(found, Checkpoint, FORMAT, f"the join state in topic {topic!r}")
-        if start == first:
-            return None
-        window *= 8
+def newest(cluster: Cluster, reader: Reader, topic: str) -> Checkpoint:
+    found = last_value(cluster, reader, topic, _CHECKPOINT)
+    if found is None:
+        return Checkpoint()
+    return envelope.unseal(found, Checkpoint, FORMAT, f"the join state in topic {topic!r}")

@@ -13,13 +13,12 @@ from collections.abc import Iterable
 
 from streamnb.errors import Refused
 from streamnb.model.input.values import shown
-from streamnb.service.admin.send import NativeEvent, encode_event
-from streamnb.service.input.dead_letters import DeadLetters
+from streamnb.service.input.native import NativeEvent, encode_event
 from streamnb.service.input.reading import EventReader
 from streamnb.service.join.pending import Pending
 from streamnb.service.join.rows import JOINED, LABEL, NATIVE_EVENT, Horizon, Row, decode_label
 from streamnb.service.join.windows import Windows
-from streamnb.service.runtime.counts import Counts
+from streamnb.service.runtime.transaction import Transaction
 
 _SWEPT_AT_ONCE = 8192
 
@@ -33,14 +32,13 @@ class Matcher:
         pending: Pending,
         horizon: Horizon,
         reader: EventReader,
-        dead: DeadLetters,
+        transaction: Transaction,
     ) -> None:
-        self.horizon = horizon
-        self.counts = Counts()
+        self.horizon, self.transaction = horizon, transaction
         self.labelled: list[bytes] = []
         self.changes: dict[str, Row | None] = {}
         self.waiting_events, self.waiting_labels = pending.waiting()
-        self._rules, self._pending, self._reader, self._dead = rules, pending, reader, dead
+        self._rules, self._pending, self._reader = rules, pending, reader
 
     def match(self, arrivals: list[Row], clock: int) -> None:
         before = self._pending.get([row[0] for row in arrivals])
@@ -88,7 +86,7 @@ class Matcher:
         if kind == LABEL or old_kind == LABEL:
             name = self._join(*((old, body) if kind == LABEL else (new, old_body)))
             return id_, max(time, old_time), JOINED, name.encode()
-        self.counts.count("duplicate_event")
+        self.transaction.counts.count("duplicate_event")
         if time <= old_time:
             return old
         return (id_, time, JOINED, old_body) if old_kind == JOINED else new
@@ -97,34 +95,34 @@ class Matcher:
         label = decode_label(body)
         first = old[3].decode() if old[2] == JOINED else decode_label(old[3]).name
         if label.name == first:
-            self.counts.count("repeated_label")
+            self.transaction.counts.count("repeated_label")
         else:
             message = f"event {shown(id_)} is labelled {shown(first)}, got {shown(label.name)}"
-            self._dead.add(label.original, Refused("conflicting_label", message), self.counts)
+            self.transaction.refuse(label.original, Refused("conflicting_label", message))
 
     def _join(self, event: Row, body: bytes) -> str:
         label = decode_label(body)
         try:
             self._emit(event, label.name, label.weight)
-            self.counts.outcomes["joined", ""] += 1
+            self.transaction.counts.outcomes["joined", ""] += 1
         except Refused as refusal:
             message = f"the event of this label is refused: {refusal}"
-            self._dead.add(label.original, Refused(refusal.reason, message), self.counts)
+            self.transaction.refuse(label.original, Refused(refusal.reason, message))
         return label.name
 
     def _expire(self, row: Row) -> None:
         id_, _, kind, body = row
         if kind == LABEL:
             refusal = Refused("unmatched_label", f"no event {shown(id_)} came within the window")
-            self._dead.add(decode_label(body).original, refusal, self.counts)
+            self.transaction.refuse(decode_label(body).original, refusal)
         elif kind != JOINED and self._rules.default_label is None:
-            self.counts.outcomes["expired", ""] += 1
+            self.transaction.counts.outcomes["expired", ""] += 1
         elif kind != JOINED:
             try:
                 self._emit(row, self._rules.default_label or "", None)
-                self.counts.outcomes["defaulted", ""] += 1
+                self.transaction.counts.outcomes["defaulted", ""] += 1
             except Refused as refusal:
-                self.counts.count("skipped", reason=refusal.reason)
+                self.transaction.counts.count("skipped", reason=refusal.reason)
 
     def _emit(self, row: Row, label: str, weight: float | None) -> None:
         id_, _, kind, value = row

@@ -12,8 +12,7 @@ from streamnb.service.join.arrivals import Arrivals
 from streamnb.service.join.checkpoints import Checkpoint, changes_in
 from streamnb.service.join.pending import Pending
 from streamnb.service.runtime.counts import Counts
-from streamnb.service.runtime.topics import Watched
-from streamnb.service.versions.snapshots import Position
+from streamnb.service.runtime.topics import Position, Watched
 from streamnb.settings import Settings
 from streamnb.transport.ports import Cluster, Offsets, Reader
 

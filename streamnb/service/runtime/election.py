@@ -6,87 +6,96 @@ the group again before it starts another term, so two never duel.
 """
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Protocol
+from abc import ABC, abstractmethod
+from contextlib import ExitStack, closing
 
-from streamnb.service.runtime.metrics import Metrics
-from streamnb.transport.ports import Assignment, Cluster, Member, Offsets
+from streamnb.service.runtime.context import Context
+from streamnb.service.runtime.topics import Watched, needs_of, prepare_topics, require_state_topic
+from streamnb.service.runtime.transaction import Committer
+from streamnb.settings import Role
+from streamnb.transport.ports import Assignment, Member, Offsets, Reader
 
 log = logging.getLogger(__name__)
 
 
-class Term(Protocol):
-    """One unbroken spell as the leader."""
+class Term(ABC):
+    """One unbroken period as the leader. Making one fences the last, so read the state after."""
 
-    committed: Offsets
+    def __init__(self, role: Role, context: Context, resources: ExitStack) -> None:
+        self.cluster, self.settings, self.reader, self.metrics = context
+        self.resources = resources  # Closed when the term ends.
+        self.topics = Watched(self.cluster, *needs_of(self.settings, role))
+        writer = resources.enter_context(closing(self.cluster.writer(self.settings.group(role))))
+        self.committer = Committer(role, context, self.topics, writer)
 
-    def step(self, assignment: Assignment) -> float: ...
+    def open_reader(self) -> Reader:
+        return self.resources.enter_context(closing(self.cluster.reader()))
 
-    def finish(self, assignment: Assignment) -> None: ...
+    @abstractmethod
+    def step(self, assignment: Assignment) -> None:
+        """Do a bounded amount of work, and commit if that is due."""
+
+    @abstractmethod
+    def finish(self, assignment: Assignment) -> None:
+        """Commit what is done."""
 
 
-class Elected:
-    """A `Loop`. `begin` starts a term, and puts what must be closed after it on the stack."""
+class Elected(ABC):
+    """A `Loop` that runs one term after another for as long as it leads."""
 
-    def __init__(
-        self,
-        name: str,
-        cluster: Cluster,
-        member: Member,
-        begin: Callable[[ExitStack], Term],
-        metrics: Metrics,
-    ) -> None:
-        self.name = name
+    def __init__(self, role: Role, context: Context, state_topic: str) -> None:
+        prepare_topics(context.cluster, context.settings, role)
+        require_state_topic(context.cluster, state_topic)
+        self.name: str = role
+        self.context = context
         self.committed: Offsets = {}
-        self._cluster = cluster
-        self._member = member
-        self._begin = begin
-        self._metrics = metrics
+        self._group, self._state_topic = context.settings.group(role), state_topic
+        self._member: Member | None = None
         self._term: Term | None = None
         self._resources = ExitStack()
         self._has_stood_by = False
-        metrics.set_active(name, False)
+        context.metrics.set_active(role, False)
+
+    @abstractmethod
+    def begin(self, resources: ExitStack) -> Term: ...
+
+    def warm_up(self) -> None:  # noqa: B027
+        """What a standby can do now to take over sooner."""
 
     def step(self) -> float:
+        self._member = self._member or self.context.cluster.member(self._group, self._state_topic)
         assignment = self._member.assignment()
         if assignment is None:
             return 0.0
-        self._metrics.ready(self.name)
+        self.context.metrics.ready(self.name)
         if not assignment.partitions:
             if not self._has_stood_by:
                 self.reset()
-                self.get_ready()
+                self.warm_up()
                 log.info("%s: standing by while another is active", self.name)
             self._has_stood_by = True
             return 0.1
-        if self._term is None:
-            self._term = self._begin(self._resources)
-            self._has_stood_by = False
-            self._metrics.set_active(self.name, True)
-            rest = 0.0  # That may have taken long, so look at the group again first.
+        if self._term is None:  # This may take long, so look at the group again before a step.
+            self._term = self.begin(self._resources)
+            self.committed, self._has_stood_by = self._term.committer.committed, False
+            self.context.metrics.set_active(self.name, True)
         else:
-            rest = self._term.step(assignment)
-        self.committed = self._term.committed
-        return rest
-
-    def get_ready(self) -> None:
-        """What a standby can do now to take over sooner."""
+            self._term.topics.check_now_and_then()
+            self._term.step(assignment)
+        return 0.0
 
     def reset(self) -> None:
         self._term = None
         self._resources.close()
-        self._metrics.set_active(self.name, False)
+        self.context.metrics.set_active(self.name, False)
 
     def finish(self) -> None:
-        if (
-            self._term is not None
-            and (assignment := self._member.assignment())
-            and assignment.partitions
-        ):
+        assignment = self._term and self._member and self._member.assignment()
+        if self._term and assignment and assignment.partitions:
             self._term.finish(assignment)
 
     def close(self) -> None:
         self.reset()
-        self._member.close()
-        self._cluster.close()
+        if self._member is not None:
+            self._member.close()
+        self.context.cluster.close()

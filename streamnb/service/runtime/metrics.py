@@ -13,8 +13,6 @@ from prometheus_client.utils import floatToGoString
 
 from streamnb._jit import Floats
 from streamnb.service.runtime.counts import Counts
-from streamnb.service.versions.quality import Quality
-from streamnb.service.versions.snapshots import Manifest
 from streamnb.transport.ports import Offsets
 
 STALLED_SECONDS = 60.0
@@ -46,9 +44,9 @@ class Metrics:
         self._idle = self._gauge("step_age_seconds", "Time since a loop finished a step.", "role")
         self._version = self._gauge("model_version", "The version published or served.", "role")
         self._age = self._gauge("model_age_seconds", "Time since that version was made.", "role")
-        self._size = self._gauge("model_bytes", "The size of the last snapshot.", "role")
-        self._paused = self._gauge("learning_paused", "1 while learning is paused.", "role")
-        self._quality = {
+        self.model_bytes = self._gauge("model_bytes", "The size of the last snapshot.", "role")
+        self.paused = self._gauge("learning_paused", "1 while learning is paused.", "role")
+        self.quality = {
             figure: self._gauge(name, f"Recent test-then-train {name}.", "predictor")
             for figure, name in (
                 ("accuracy", "accuracy"),
@@ -56,8 +54,8 @@ class Metrics:
                 ("ece", "calibration_error"),
             )
         }
-        self._worse = self._counter("worse_than_prior", "Tests that left the prior ahead.")
-        self._surprises = self._counter("surprises", "Tests within a spell of confident misses.")
+        self.worse_than_prior = self._counter("worse_than_prior", "Tests with the prior ahead.")
+        self.surprises = self._counter("surprises", "Tests within a spell of confident misses.")
         self.join_pending = self._gauge("join_pending", "What waits for its other half.", "kind")
         self._latency = _Latency()
         self.registry.register(self._latency)
@@ -78,20 +76,6 @@ class Metrics:
                 self._warned[role, reason] = time.monotonic() + _QUIET_SECONDS
                 log.warning("%s: dead-lettering (%s), such as %s", role, reason, example)
 
-    def tested(self, quality: Quality) -> None:
-        """The model adapts to bad labels, so its quality may have recovered by the next version."""
-        self._worse.inc(quality.model.loss > quality.prior.loss)
-        self._surprises.inc(quality.is_surprised())
-
-    def published(self, manifest: Manifest) -> None:
-        self.set_model("learner", manifest.version, manifest.created)
-        self._size.labels("learner").set(manifest.size)
-        self._paused.labels("learner").set(manifest.progress.paused)
-        quality = manifest.progress.quality
-        for predictor, scores in (("model", quality.model), ("prior", quality.prior)):
-            for figure, value in (scores.figures() or {}).items():
-                self._quality[figure].labels(predictor).set(value)
-
     def set_model(self, role: str, version: int, created: float) -> None:
         self._version.labels(role).set(version)
         self._age.labels(role).set_function(lambda: time.time() - created)
@@ -110,10 +94,10 @@ class Metrics:
         if is_active:
             return
         self.set_lag(role, {})
-        for gauge in (self._version, self._age, self._size, self._paused):
+        for gauge in (self._version, self._age, self.model_bytes, self.paused):
             with suppress(KeyError):
                 gauge.remove(role)
-        for gauge in self._quality.values() if role == "learner" else (self.join_pending,):
+        for gauge in self.quality.values() if role == "learner" else (self.join_pending,):
             gauge.clear()
 
     def progressed(self, loop: str) -> None:

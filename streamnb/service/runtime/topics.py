@@ -3,9 +3,11 @@
 import time
 from typing import Literal
 
+from msgspec import Struct
+
 from streamnb.errors import SettingsError
-from streamnb.settings import Settings
-from streamnb.transport.ports import Cluster, Operation, Topic, TopicNeed, Unavailable
+from streamnb.settings import Role, Settings
+from streamnb.transport.ports import Cluster, Offsets, Operation, Topic, TopicNeed, Unavailable
 
 _CHECK_SECONDS = 2.0
 # Compaction skips the active segment, so only small segments keep these topics bounded.
@@ -16,7 +18,7 @@ _COMPACTED = {
     "min.cleanable.dirty.ratio": "0.2",
 }
 
-Use = Literal["learner", "scorer", "joiner", "send_labelled", "send_events"]
+Use = Role | Literal["send_labelled", "send_events"]
 _READ: tuple[Operation, ...] = ("READ",)
 _WRITE: tuple[Operation, ...] = ("WRITE",)
 _OWN: tuple[Operation, ...] = ("READ", "WRITE", "DESCRIBE_CONFIGS")
@@ -35,17 +37,19 @@ _OPERATIONS: dict[Use, dict[str, tuple[Operation, ...]]] = {
 }
 
 
+def needs_of(settings: Settings, use: Use) -> dict[str, TopicNeed]:
+    return {
+        getattr(settings.topics, purpose): TopicNeed(
+            operations,
+            settings.partitions if purpose in ("events", "posteriors") else 1,
+            _COMPACTED if purpose in ("model", "join") else {},
+        )
+        for purpose, operations in _OPERATIONS[use].items()
+    }
+
+
 def prepare_topics(cluster: Cluster, settings: Settings, use: Use) -> None:
-    cluster.prepare(
-        {
-            getattr(settings.topics, purpose): TopicNeed(
-                operations,
-                settings.partitions if purpose in ("events", "posteriors") else 1,
-                _COMPACTED if purpose in ("model", "join") else {},
-            )
-            for purpose, operations in _OPERATIONS[use].items()
-        }
-    )
+    cluster.prepare(needs_of(settings, use))
 
 
 def require_state_topic(cluster: Cluster, name: str) -> None:
@@ -58,6 +62,22 @@ def require_state_topic(cluster: Cluster, name: str) -> None:
             f"topic {name!r} must have 1 partition and cleanup.policy=compact, or retention would "
             f"delete the state that it holds; it has {partitions} and {policy}"
         )
+
+
+class Position(Struct, frozen=True):
+    """The next offset of each partition of one incarnation of a topic, as stored state has it."""
+
+    topic_id: str = ""
+    offsets: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, topic: Topic, offsets: Offsets) -> "Position":
+        return cls(topic.id, tuple(offsets[partition] for partition in topic.partitions))
+
+    def within(self, topic: Topic) -> Offsets:
+        """Empty if the topic has since been deleted and made again."""
+        same = topic.id == self.topic_id
+        return dict(zip(topic.partitions, self.offsets, strict=False)) if same else {}
 
 
 class Watched:

@@ -4,14 +4,12 @@ from pathlib import Path
 
 from streamnb.errors import ModelFileError, SettingsError
 from streamnb.model.engine import Engine
-from streamnb.service.input.slices import scan
+from streamnb.service.input.slices import scan, tails
 from streamnb.service.versions.retention import Version
 from streamnb.service.versions.snapshots import Snapshot, last_snapshot
 from streamnb.settings import Settings
 from streamnb.transport.ports import Cluster
 from streamnb.transport.records import Partition
-
-_FIRST_WINDOW = 4
 
 
 class ModelTopic:
@@ -25,18 +23,11 @@ class ModelTopic:
 
     def newest(self, *, after: int = 0, with_model: bool = True) -> Snapshot | None:
         """The last committed snapshot at or past offset `after`, found backwards from the tail."""
-        floor = max(after, self._cluster.starts([self.partition])[self.partition])
-        window = _FIRST_WINDOW
-        while True:
-            end = self.end()
-            start = max(floor, end - window)
-            snapshot = self._last(start, end, with_model)
+        snapshot = None
+        for tail in tails(self._cluster, self._reader, self.partition, after):
+            snapshot = last_snapshot(tail, with_model=with_model)
             if snapshot is not None and (snapshot.model or not with_model):
                 return snapshot
-            # While the topic grows, compaction may have removed what we were about to read.
-            if start == floor and self.end() == end:
-                break
-            window *= 4
         if snapshot is not None:
             raise ModelFileError(
                 f"model version {snapshot.manifest.version} is damaged: a chunk of it is missing "
@@ -45,9 +36,9 @@ class ModelTopic:
         return None
 
     def kept(self, version: Version, *, with_model: bool = True) -> Snapshot:
-        snapshot = self._last(
-            max(version.offset - version.chunks, 0), version.offset + 1, with_model
-        )
+        start, end = max(version.offset - version.chunks, 0), version.offset + 1
+        pieces = scan(self._reader, {self.partition: start}, {self.partition: end})
+        snapshot = last_snapshot(pieces, with_model=with_model)
         is_whole = snapshot is not None and bool(snapshot.model or not with_model)
         if snapshot is None or not is_whole or snapshot.manifest.version != version.version:
             raise SettingsError(f"version {version.version} is no longer on the model topic")
@@ -55,10 +46,6 @@ class ModelTopic:
 
     def close(self) -> None:
         self._reader.close()
-
-    def _last(self, start: int, end: int, with_model: bool) -> Snapshot | None:
-        pieces = scan(self._reader, {self.partition: start}, {self.partition: end})
-        return last_snapshot(pieces, with_model=with_model)
 
 
 def find_version(newest: Snapshot | None, number: int) -> Version:
@@ -77,6 +64,10 @@ def seed(settings: Settings) -> Engine | None:
     if settings.model is None:
         return None
     return _agreeing(Engine.load(Path(settings.model)), settings, settings.model)
+
+
+def starting_model(snapshot: Snapshot | None, settings: Settings) -> Engine:
+    return restored(snapshot, settings) if snapshot else seed(settings) or Engine(settings.options)
 
 
 def _agreeing(engine: Engine, settings: Settings, source: str) -> Engine:

@@ -1,19 +1,16 @@
-"""Keeps a scorer supplied with the newest model, ready to use, without ever making it wait."""
+"""Hands on each new model that is fit to serve, from a thread of its own."""
 
 import logging
 import time
-from typing import NamedTuple
+from collections.abc import Callable
 
 from streamnb.errors import SettingsError
 from streamnb.model.engine import Engine
-from streamnb.service.input.reading import EventReader
-from streamnb.service.runtime.metrics import Metrics
+from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.topics import Watched
-from streamnb.service.scorer.scoring import Scoring
 from streamnb.service.versions.model_topic import ModelTopic, restored, seed
 from streamnb.service.versions.snapshots import Snapshot, unfit_because
-from streamnb.settings import Settings
-from streamnb.transport.ports import Cluster, Offsets
+from streamnb.transport.ports import Offsets
 from streamnb.transport.records import Partition
 
 _SHORTEST_REST, _LONGEST_REST = 0.2, 2.0
@@ -22,54 +19,42 @@ _REMINDER_SECONDS = 10.0
 log = logging.getLogger(__name__)
 
 
-class _Source(NamedTuple):
-    watched: Watched
-    topic: ModelTopic
-
-
 class ModelWatcher:
-    """A `Loop`. The scorer reads `scoring`, which is replaced whole and never changed."""
+    """A `Loop`. It calls `serve` with a model and its version, and may pass over versions."""
 
-    name = "follower"
+    name = "follower"  # Its label in the metrics.
 
-    def __init__(
-        self, cluster: Cluster, settings: Settings, reader: EventReader, metrics: Metrics
-    ) -> None:
-        self.scoring: Scoring | None = None
+    def __init__(self, context: Context, serve: Callable[[Engine, int], None]) -> None:
         self.committed: Offsets = {}
-        self._cluster, self._settings, self._reader, self._metrics = (
-            cluster,
-            settings,
-            reader,
-            metrics,
-        )
-        self._source: _Source | None = None
+        self._cluster, self._settings, _, self._metrics = context
+        self._hand_on, self._is_serving = serve, False
+        self._source: tuple[Watched, ModelTopic] | None = None
         self._read_to = 0
-        self._waiting_for = f"a learner to publish a model on {settings.topics.model!r}"
+        self._waiting_for = f"a learner to publish a model on {self._settings.topics.model!r}"
         self._reminder_at = time.monotonic() + 1
 
     def step(self) -> float:
         started, name = time.monotonic(), self._settings.topics.model
         if self._source is None:
-            self._source = _Source(Watched(self._cluster, name), ModelTopic(self._cluster, name))
+            self._source = Watched(self._cluster, name), ModelTopic(self._cluster, name)
         watched, topic = self._source
         watched.check_now_and_then()
         end = topic.end()
         if end != self._read_to and (snapshot := topic.newest(after=self._read_to)):
             self._consider(snapshot)
             end = max(end, snapshot.offset + 1)
-        elif self.scoring is None and not self.committed and self._settings.role == "scorer":
+        elif not self._is_serving and not self.committed and self._settings.role == "scorer":
             self._consider_file()
         self._read_to = end
-        if self.scoring is None and time.monotonic() > self._reminder_at:
+        if not self._is_serving and time.monotonic() > self._reminder_at:
             self._reminder_at = time.monotonic() + _REMINDER_SECONDS
             log.info("scorer: waiting for %s", self._waiting_for)
-        rest = _REST_PER_WORK * (time.monotonic() - started) if self.scoring else 0
+        rest = _REST_PER_WORK * (time.monotonic() - started) if self._is_serving else 0
         return min(max(rest, _SHORTEST_REST), _LONGEST_REST)
 
     def reset(self) -> None:
         if self._source is not None:
-            self._source.topic.close()
+            self._source[1].close()
         self._source, self._read_to = None, 0
 
     def finish(self) -> None:
@@ -98,11 +83,9 @@ class ModelWatcher:
             self._serve(engine, 0, time.time())
 
     def _serve(self, engine: Engine, version: int, created: float) -> None:
-        predictor = engine.predictor(exact=self._settings.exact)
-        scoring = Scoring(predictor, version, self._reader, self._settings.explain)
-        if self.scoring is None:
-            scoring.warm_up()
+        self._hand_on(engine, version)
+        if not self._is_serving:
             log.info("scorer: serving version %d", version)
-        self.scoring = scoring
+        self._is_serving = True
         self._metrics.set_model("scorer", version, created)
         self._metrics.ready("scorer")

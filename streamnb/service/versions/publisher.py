@@ -3,12 +3,12 @@
 import time
 
 from streamnb.model.engine import Engine
-from streamnb.service.input.dead_letters import DeadLetters
+from streamnb.service.runtime.context import Context
+from streamnb.service.runtime.transaction import Committer
 from streamnb.service.versions import retention, snapshots
 from streamnb.service.versions.snapshots import Manifest, Progress, Snapshot
-from streamnb.settings import Settings
 from streamnb.transport.outgoing import OVERHEAD
-from streamnb.transport.ports import Assignment, Offsets, Writer
+from streamnb.transport.ports import Assignment
 from streamnb.transport.records import Partition
 
 _CHUNK_BYTES = 512 * 1024
@@ -18,13 +18,11 @@ _KEY_BYTES = 64
 class Publisher:
     """`newest` is the last committed snapshot, whose offset is -1 if its topic has since gone."""
 
-    def __init__(
-        self, writer: Writer, settings: Settings, size_limit: int, newest: Snapshot | None
-    ) -> None:
+    def __init__(self, context: Context, committer: Committer, newest: Snapshot | None) -> None:
         self.newest = newest
-        self._writer = writer
-        self._settings = settings
-        self._partition = Partition(settings.topics.model, 0)
+        self._committer, self._settings = committer, context.settings
+        self._partition = Partition(context.settings.topics.model, 0)
+        size_limit = context.cluster.size_limit(self._partition.topic)
         self._chunk_size = min(_CHUNK_BYTES, size_limit - OVERHEAD - _KEY_BYTES)
         self._due = 0.0
 
@@ -32,15 +30,9 @@ class Publisher:
         return time.monotonic() >= self._due
 
     def publish(
-        self,
-        engine: Engine,
-        progress: Progress,
-        note: str,
-        dead: DeadLetters,
-        offsets: Offsets,
-        assignment: Assignment,
+        self, engine: Engine, progress: Progress, note: str, assignment: Assignment
     ) -> Snapshot:
-        """Commit a new version with its dead letters, and `offsets` for tools that show lag."""
+        """Add a new version to the open transaction, and commit that."""
         model, now, newest = engine.to_bytes(), time.time(), self.newest
         past = newest.versions() if newest and newest.offset >= 0 else []
         kept = retention.thinned(past, now)
@@ -56,9 +48,8 @@ class Publisher:
         manifest, records = snapshots.encode(
             manifest, model, [old for old in past if old not in kept], self._chunk_size
         )
-        dead.send(self._writer)
-        self._writer.send(self._partition, records)
-        written = self._writer.commit(offsets, assignment)
+        self._committer.open.outputs.append((self._partition, records))
+        written = self._committer.commit(assignment)
         self.newest = Snapshot(manifest, written[self._partition], model)
         pause = max(self._settings.publish_interval, len(model) / self._settings.publish_budget)
         self._due = time.monotonic() + pause

@@ -13,30 +13,14 @@ from msgspec import Meta, Struct, structs
 
 from streamnb.errors import ModelFileError
 from streamnb.service.runtime import envelope
+from streamnb.service.runtime.topics import Position
 from streamnb.service.versions.quality import Quality
 from streamnb.service.versions.retention import Version
 from streamnb.transport.outgoing import Outgoing
-from streamnb.transport.ports import Offsets, Topic
 from streamnb.transport.records import Records
 
 FORMAT = 1
 _MANIFEST = b"manifest"
-
-
-class Position(Struct, frozen=True):
-    """The next offset of each partition of one incarnation of a topic."""
-
-    topic_id: str = ""
-    offsets: tuple[int, ...] = ()
-
-    @classmethod
-    def of(cls, topic: Topic, offsets: Offsets) -> "Position":
-        return cls(topic.id, tuple(offsets[partition] for partition in topic.partitions))
-
-    def within(self, topic: Topic) -> Offsets:
-        """Empty if the topic has since been deleted and made again."""
-        same = topic.id == self.topic_id
-        return dict(zip(topic.partitions, self.offsets, strict=False)) if same else {}
 
 
 class Reply(Struct, frozen=True):

@@ -1,5 +1,6 @@
 from collections import Counter
 
+from streamnb.service.learner.reporting import report_test
 from streamnb.service.runtime import metrics
 from streamnb.service.runtime.counts import Counts
 from streamnb.service.runtime.metrics import Metrics
@@ -20,7 +21,7 @@ def test_a_bad_spell_is_counted_though_it_ends_before_a_scrape():
     address, counted = free_address(), Metrics()
     low, high = RecentScores(weight=1, loss=0.2), RecentScores(weight=1, loss=0.7)
     for quality in (Quality(low, high, 40), Quality(high, low, 60), Quality(low, high)):
-        counted.tested(quality)
+        report_test(counted, quality)
     with serving(address, counted):
         assert metric(address, "surprises_total") == 2
         assert metric(address, "worse_than_prior_total") == 1
