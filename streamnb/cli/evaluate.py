@@ -8,7 +8,7 @@ import click
 from streamnb.cli import screen
 from streamnb.cli.configuration import MODEL, with_settings
 from streamnb.cli.file_options import EVENTS_FILE, OUTPUT_FILE, check_output, with_file_options
-from streamnb.cli.progress import progress_bar
+from streamnb.cli.reading import read_file
 from streamnb.errors import InputError, SettingsError
 from streamnb.files.options import FileOptions
 from streamnb.settings import Settings
@@ -44,26 +44,16 @@ def evaluate(
     from streamnb.evaluation import figures
     from streamnb.evaluation.prequential import Evaluation
     from streamnb.evaluation.sample import Sample
-    from streamnb.files.reader import read_events
 
     if report:
         check_output(report, "--report", made_from=file)
         if not (find_spec("matplotlib") and find_spec("jinja2")):
             raise SettingsError("--report needs matplotlib and Jinja; install streamnb[report]")
     evaluation, sample = Evaluation(settings.options, block, compare=compare), Sample()
-    with progress_bar("Evaluating") as progress:
-        for chunk in read_events(
-            file,
-            file_options,
-            settings.mapping,
-            labelled=True,
-            progress=progress,
-            families=settings.options.features,
-            limit=limit,
-        ):
-            evaluation.feed(chunk)
-            if report:
-                sample.add(chunk)
+    for chunk in read_file("Evaluating", file, file_options, settings, limit=limit):
+        evaluation.feed(chunk)
+        if report:
+            sample.add(chunk)
     if not evaluation.model.scores.rows:
         raise InputError(
             f"{file}: nothing is left to score after the first block of {block}, as there are "

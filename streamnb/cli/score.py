@@ -6,7 +6,7 @@ import click
 
 from streamnb.cli.configuration import with_settings
 from streamnb.cli.file_options import EVENTS_FILE, with_file_options
-from streamnb.cli.progress import progress_bar
+from streamnb.cli.reading import read_file
 from streamnb.files.options import FileOptions
 from streamnb.settings import Settings
 
@@ -30,27 +30,19 @@ _AT_ONCE = 2**18
 def score(file: str, model_file: str, file_options: FileOptions, settings: Settings) -> None:
     """Write a posterior for each event of FILE, or of standard input if it is -, as JSON Lines."""
     from streamnb.events.posteriors import PosteriorWriter
-    from streamnb.files.reader import read_events
     from streamnb.model.engine import Engine
 
     predictor = Engine.load(model_file).predictor(exact=settings.exact)
     writer = PosteriorWriter(predictor, 0, settings.explain)
     step = _AT_ONCE // len(predictor.classes)
-    with progress_bar("Scoring", shown=not sys.stdout.isatty()) as progress:
-        for chunk in read_events(
-            file,
-            file_options,
-            settings.mapping,
-            labelled=False,
-            progress=progress,
-            families={feature.name: feature.family for feature in predictor.schema},
-            only_known=True,
-        ):
-            rows, refusals = predictor.encode(chunk.features)
-            good = min(refusals, default=len(chunk))
-            for start in range(0, good, step):
-                part = slice(start, min(start + step, good))
-                fields = chunk.fields[part] if chunk.fields else None
-                sys.stdout.buffer.write(writer.write(chunk.ids[part], rows[part], fields).text.data)
-            sys.stdout.buffer.flush()
-            chunk.raise_first(refusals)
+    verb = None if sys.stdout.isatty() else "Scoring"
+    known = {feature.name: feature.family for feature in predictor.schema}
+    for chunk in read_file(verb, file, file_options, settings, labelled=False, known=known):
+        rows, refusals = predictor.encode(chunk.features)
+        good = min(refusals, default=len(chunk))
+        for start in range(0, good, step):
+            part = slice(start, min(start + step, good))
+            fields = chunk.fields[part] if chunk.fields else None
+            sys.stdout.buffer.write(writer.write(chunk.ids[part], rows[part], fields).text.data)
+        sys.stdout.buffer.flush()
+        chunk.raise_first(refusals)

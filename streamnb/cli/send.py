@@ -10,7 +10,7 @@ from streamnb.cli import screen
 from streamnb.cli.configuration import KAFKA, with_settings
 from streamnb.cli.connection import connect
 from streamnb.cli.file_options import EVENTS_FILE, with_file_options
-from streamnb.cli.progress import progress_bar
+from streamnb.cli.reading import read_file
 from streamnb.errors import StreamNBError
 from streamnb.files.options import FileOptions
 from streamnb.settings import Settings
@@ -22,22 +22,12 @@ from streamnb.settings import Settings
 @with_settings(*KAFKA, "partitions", "features")
 def send(file: str, file_options: FileOptions, settings: Settings) -> None:
     """Send a file to NAME.labelled if --label is given, and otherwise to NAME.events."""
-    from streamnb.files.reader import read_events
     from streamnb.service.admin.send import Sender, encode_chunk
 
     labelled = file_options.label is not None
 
     def batches(verb: str) -> Iterator[list[bytes]]:
-        with progress_bar(verb) as progress:
-            chunks = read_events(
-                file,
-                file_options,
-                settings.mapping,
-                labelled=labelled,
-                progress=progress,
-                families=settings.options.features,
-            )
-            yield from map(encode_chunk, chunks)
+        return map(encode_chunk, read_file(verb, file, file_options, settings, labelled=labelled))
 
     with closing(connect(settings)) as cluster:
         if Path(file).is_file():

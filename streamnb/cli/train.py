@@ -6,7 +6,7 @@ import click
 
 from streamnb.cli.configuration import MODEL, with_settings
 from streamnb.cli.file_options import EVENTS_FILE, OUTPUT_FILE, check_output, with_file_options
-from streamnb.cli.progress import progress_bar
+from streamnb.cli.reading import read_file
 from streamnb.files.options import FileOptions
 from streamnb.settings import Settings
 from streamnb.terminal import printable
@@ -26,22 +26,13 @@ from streamnb.terminal import printable
 @with_settings(*MODEL)
 def train(file: str, output: Path, file_options: FileOptions, settings: Settings) -> None:
     """Learn a model from a CSV, TSV, JSON Lines or Parquet file."""
-    from streamnb.files.reader import read_events
     from streamnb.model.engine import Engine
 
     check_output(output, "--output", made_from=file)
     engine, rows = Engine(settings.options), 0
-    with progress_bar("Learning") as progress:
-        for chunk in read_events(
-            file,
-            file_options,
-            settings.mapping,
-            labelled=True,
-            progress=progress,
-            families=engine.options.features,
-        ):
-            chunk.raise_first(engine.learn(chunk.features, chunk.labels, chunk.weights))
-            rows += len(chunk)
+    for chunk in read_file("Learning", file, file_options, settings):
+        chunk.raise_first(engine.learn(chunk.features, chunk.labels, chunk.weights))
+        rows += len(chunk)
     categorical = engine.predictor(exact=True).categorical
     engine.save(output)
     click.echo(
