@@ -1,6 +1,6 @@
 """One record's bytes to one document, within the limits on size and nesting."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import msgspec
 
@@ -22,36 +22,9 @@ def parse_json(value: bytes) -> object:
         raise _too_deep() from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Refused("bad_json", f"the value must be one JSON object in UTF-8: {error}") from None
-    if not _is_surely_within_limits(value) and _is_too_deep(document):
+    if value.count(b"{") + value.count(b"[") > MAX_DEPTH and _is_too_deep(document):
         raise _too_deep()
     return document
-
-
-def doubtful_rows(values: Sequence[bytes | None]) -> list[int]:
-    """The rows that `parse_json` may refuse for a part that a typed decoder skips."""
-    present = list(filter(None, values))
-    if max(map(len, present), default=0) <= 2 * MAX_DEPTH and all(map(bytes.isascii, present)):
-        return []
-    return [
-        row
-        for row, value in enumerate(values)
-        if value and not (_is_surely_within_limits(value) and _is_utf8(value))
-    ]
-
-
-def _is_utf8(value: bytes) -> bool:
-    try:
-        value.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _is_surely_within_limits(value: bytes) -> bool:
-    """A quick test that nearly every real event passes. It may be wrong only by saying no."""
-    if len(value) <= 2 * MAX_DEPTH:
-        return True
-    return len(value) <= MAX_RECORD_BYTES and value.count(b"{") + value.count(b"[") <= MAX_DEPTH
 
 
 def check_size(size: int) -> None:

@@ -98,28 +98,28 @@ class Mapper:
         self.is_native = fields == FieldMap()
         self.id = None if fields.id_from_key else parse_path(fields.id)
         self.passthrough = {name: parse_path(path) for name, path in fields.passthrough.items()}
-        self._label = parse_path(fields.label)
-        self._weight = parse_path(fields.weight_path) if fields.weight_path else ()
+        self.label = parse_path(fields.label)
+        self.weight = parse_path(fields.weight_path or FLAT) or None
         self._aliases = {values.label(name): alias for name, alias in fields.aliases.items()}
-        self._listed: dict[str, Path] | None = None
-        self._holder: Path = ()
+        self.listed: dict[str, Path] = {}
+        self.holder: Path | None = None  # The object whose members are the features, if not listed.
         if isinstance(fields.features, str):
-            self._holder = parse_path(fields.features)
+            self.holder = parse_path(fields.features)
         else:
-            self._listed = {name: parse_path(path) for name, path in fields.features.items()}
+            self.listed = {name: parse_path(path) for name, path in fields.features.items()}
         # The id, label and weight may sit among the features, as they do in a flat event.
-        depth = len(self._holder)
+        depth = len(self.holder or ())
         self._not_features = frozenset(fields.ignore) | {
             str(path[depth])
-            for path in (parse_path(fields.id), self._label, self._weight)
-            if len(path) > depth and path[:depth] == self._holder
+            for path in (parse_path(fields.id), self.label, self.weight or ())
+            if len(path) > depth and path[:depth] == self.holder
         }
 
     def feature_path(self, name: str) -> Path | None:
         """Where feature `name` is read from, if this mapping supplies it."""
-        if self._listed is not None:
-            return self._listed.get(name)
-        return None if name in self._not_features else (*self._holder, name)
+        if self.holder is None:
+            return self.listed.get(name)
+        return None if name in self._not_features else (*self.holder, name)
 
     def event(self, document: object, key: bytes | None = None) -> Event:
         if not isinstance(document, dict):
@@ -128,8 +128,8 @@ class Mapper:
         return Event(
             id=key_id(key) if self.id is None else checked_id(find(document, self.id)),
             features=self._features(document),
-            label=self.alias(find(document, self._label)),
-            weight=find(document, self._weight) if self._weight else None,
+            label=self.alias(find(document, self.label)),
+            weight=find(document, self.weight) if self.weight else None,
             fields=passed or None,
         )
 
@@ -143,13 +143,13 @@ class Mapper:
             return label
 
     def _features(self, document: dict[str, object]) -> Mapping[str, object]:
-        if self._listed is not None:
-            return {name: find(document, path) for name, path in self._listed.items()}
-        features = find(document, self._holder)
+        if self.holder is None:
+            return {name: find(document, path) for name, path in self.listed.items()}
+        features = find(document, self.holder)
         if not isinstance(features, dict):
             raise Refused(
                 "bad_shape",
-                f"the event must have an object at {'.'.join(map(str, self._holder))!r}, got "
+                f"the event must have an object at {'.'.join(map(str, self.holder))!r}, got "
                 f"{values.shown(features)} in an event with the keys {values.shown(list(document))}"
                 "; for events of another shape, set [mapping]",
             )

@@ -45,17 +45,19 @@ class PosteriorWriter:
 
     def write(
         self,
-        ids: Sequence[object],
+        ids: Sequence[object] | Bytes,
         rows: Floats,
         fields: Sequence[dict[str, object] | None] | None = None,
     ) -> Posteriors:
-        """`fields` holds what each event passes through to the output."""
-        if len(ids) != len(rows) or (fields is not None and len(fields) != len(rows)):
+        """`ids` may be JSON Lines already. `fields` holds what each event passes through."""
+        lines = ids.data.toreadonly() if isinstance(ids, np.ndarray) else _json.encode_lines(ids)
+        count = np.count_nonzero(ids == _NEWLINE) if isinstance(ids, np.ndarray) else len(ids)
+        if count != len(rows) or (fields is not None and len(fields) != len(rows)):
             raise ValueError("every row needs one id and one set of fields")
         posteriors = self._predictor.posteriors(rows)
         predictions = np.asarray(self._predictor.decide(posteriors), dtype=np.int64)
         text, bounds = _interleave(
-            _array(_json.encode_lines(ids)),
+            _array(lines),
             self._numbers(posteriors.ravel()),
             _array(_json.encode_lines(self._extras(rows, fields))),
             predictions,

@@ -1,87 +1,119 @@
-"""Records to a model's rows. Each way takes what it can, and leaves the rest to a slower one."""
+"""Records to columns that no model owns. The scanner reads what it can, and the reader the rest."""
 
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
+from streamnb._jit import Bytes
 from streamnb.errors import Refused
-from streamnb.events.mapping import NATIVE, key_id
-from streamnb.events.shaped import Decoded, NoFastPath, ShapedDecoder
-from streamnb.events.stencil import Stencil
-from streamnb.model.scoring.exact import Predictor
+from streamnb.events.mapping import NATIVE, Mapper, key_id
+from streamnb.events.scanner import Scanner, is_sparse, plain_number
+from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Events
 from streamnb.service.input.reading import EventReader
-from streamnb.transport.memory import as_records
-from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.records import Records
-
-_WORTH_A_STENCIL = 64  # Records in a batch, from which cutting a stencil pays.
 
 
 class Decoder:
-    def __init__(self, predictor: Predictor, reader: EventReader) -> None:
-        self._predictor = predictor
-        self._reader = reader
-        self._stencil: Stencil | None = None
-        self._shaped: ShapedDecoder | None = None
-        with suppress(NoFastPath):
-            self._shaped = ShapedDecoder(reader.mapper, predictor)
+    """Reads the named `features`, or with None all that come. For one thread at a time."""
 
-    def warm_up(self) -> None:
-        """Compile the kernels of every way."""
-        sample = b'{"id": 0, "features": {}}'
-        records = as_records(Outgoing.of([sample]))
-        Stencil(sample, NATIVE, self._predictor).decode(records.data, records.value_spans())
-        self.decode(records)
+    def __init__(self, reader: EventReader, features: Sequence[str] | None = None) -> None:
+        self.reader, self.features = reader, features
+        self.scanners = {mapper: self._scanner(mapper) for mapper in {reader.mapper, NATIVE}}
 
-    def decode(self, records: Records) -> tuple[Decoded, dict[int, Refused], list[int]]:
-        """A row for every record, with the refusals and the nulls among them."""
-        decoded = self._decode_quickly(records)
-        left_over = set(decoded.left_over)
-        if not self._reader.mapper.is_native:
-            left_over.update(self._reader.native_rows(records))
-        if not left_over:
-            return decoded, {}, []
-        events, refusals, nulls = self._reader.read(records, sorted(left_over))
-        encoded, refused = self._predictor.encode([event.features for event in events.values()])
-        rows = list(events)
-        refusals.update({rows[index]: refusal for index, refusal in refused.items()})
-        ids, fields = [e.id for e in events.values()], [e.fields for e in events.values()]
-        return decoded.with_rows(rows, Decoded(encoded, ids, fields, [])), refusals, nulls
+    def decode(self, records: Records) -> "Decoded":
+        return Decoded(self, records)
 
-    def _decode_quickly(self, records: Records) -> Decoded:
-        decoded = self._by_stencil(records)
-        if decoded is None:
-            decoded = self._by_shape(records)
-        elif rows := decoded.left_over:
-            rest = replace(records, table=records.table[rows])
-            decoded = decoded.with_rows(rows, self._by_shape(rest))
-        if self._reader.mapper.id is None:
-            try:
-                decoded.ids[:] = map(key_id, records.keys())
-            except Refused:
-                return self._undecoded(len(records))
-        return decoded
+    def _scanner(self, mapper: Mapper) -> Scanner:
+        names = mapper.listed if self.features is None else self.features
+        paths = [*map(mapper.feature_path, names), mapper.holder, mapper.id, mapper.label]
+        paths += [mapper.weight, *mapper.passthrough.values()]
+        members_of = mapper.holder if self.features is None else None
+        return Scanner([path for path in paths if path is not None], members_of)
 
-    def _by_stencil(self, records: Records) -> Decoded | None:
-        if self._stencil is None and len(records) >= _WORTH_A_STENCIL:
-            (sample,) = records.cut(1)[0].values()
-            with suppress(NoFastPath):
-                self._stencil = Stencil(sample or b"", self._reader.mapper, self._predictor)
-        if self._stencil is None:
+
+class Decoded:
+    """Each record is among `refusals`, `nulls` or `rows`. Methods give an entry for each row."""
+
+    def __init__(self, decoder: Decoder, records: Records) -> None:
+        reader = self._reader = decoder.reader
+        native = [] if reader.mapper.is_native else reader.native_rows(records)
+        mapper = self._mapper = NATIVE if 2 * len(native) > len(records) else reader.mapper
+        scan = decoder.scanners[mapper].scan(records.data, records.value_spans())
+        fits = scan.fits & ~scan.starts_with(mapper.id, b"{[tf")
+        if native:
+            fits &= np.isin(np.arange(len(records)), native, invert=mapper is not NATIVE)
+        if mapper.holder is not None and decoder.features != ():
+            fits &= scan.starts_with(mapper.holder, b"{")
+        self._keys = [*map(_key_id, records.keys())] if mapper.id is None else []
+        fits[[row for row, key in enumerate(self._keys) if key is Refused]] = False
+        events, self.refusals, self.nulls = reader.read(records, np.flatnonzero(~fits).tolist())
+        self.rows = np.delete(np.arange(len(records)), [*self.refusals, *self.nulls])
+        self._scan = scan if len(self.rows) == len(records) else scan.only(self.rows)
+        self._records, self._names, self._events = records, decoder.features, [*events.values()]
+        self._others = np.searchsorted(self.rows, list(events))  # Where the reader's events go.
+        self._scan.spans[self._others] = ~np.arange(len(events))[:, None]
+
+    def features(self) -> Events:
+        """Columns, unless the names were not known in advance and a table would not pay."""
+        scan, names, events = self._scan, self._names, [each.features for each in self._events]
+        if names is None:
+            names = [*dict.fromkeys(chain(self._mapper.listed, scan.members, *events))]
+            if len(events) == len(self.rows):
+                return events
+            if is_sparse(len(self.rows), len(names), len(scan.text)):
+                return [each.features for each in self._reader.read(self._records).events.values()]
+        present = {*chain.from_iterable(events)}
+        places = {name: scan.place(self._mapper.feature_path(name)) for name in names}
+        places = {name: place for name, place in places.items() if place >= 0 or name in present}
+        matrix = scan.numbers.take(list(places.values()), axis=1)
+        mixed: dict[str, Column] = {}
+        for (name, place), numbers in zip(places.items(), matrix.T, strict=True):
+            if others := [each.get(name) for each in events]:
+                numbers[self._others] = [*map(plain_number, others)]
+            if scan.is_mixed[place] or (others and np.isinf(numbers[self._others]).any()):
+                mixed[name] = scan.column(self._mapper.feature_path(name), others, numbers)
+        columns = Columns.of_matrix(list(places), matrix)
+        return Columns({**columns.columns, **mixed}, len(columns)) if mixed else columns
+
+    def ids(self) -> list[Any]:
+        if self._mapper.id is None:
+            return self._with_others([self._keys[row] for row in self.rows.tolist()], "id")
+        return self._with_others(self._scan.values(self._mapper.id), "id")
+
+    def id_lines(self) -> Bytes | None:
+        """The ids as JSON Lines, if the scanner read one for every event."""
+        is_whole = self._scan.spans[:, self._scan.place(self._mapper.id)].min(initial=1) > 0
+        return self._scan.lines(self._mapper.id) if is_whole else None
+
+    def labels(self) -> Column:
+        """Each as the mapping's aliases have it."""
+        labels = self._scan.column(self._mapper.label, [each.label for each in self._events])
+        scanned = len(labels.values) - len(self._events)
+        values = [*map(self._mapper.alias, labels.values[:scanned]), *labels.values[scanned:]]
+        return DictionaryColumn(values, labels.places)
+
+    def weights(self) -> Column:
+        return self._scan.column(self._mapper.weight, [each.weight for each in self._events])
+
+    def fields(self) -> list[Any] | None:
+        """What each event passes through, if the mapping passes anything."""
+        if not self._reader.mapper.passthrough:
             return None
-        decoded = self._stencil.decode(records.data, records.value_spans())
-        if len(decoded.left_over) > len(records) / 2:
-            self._stencil = None
-            return None
-        return decoded
+        paths = self._mapper.passthrough
+        passed = zip(*map(self._scan.values, paths.values()), strict=True)
+        fields: list[Any] = [dict(zip(paths, each, strict=True)) for each in passed]
+        return self._with_others(fields or [None] * len(self.rows), "fields")
 
-    def _by_shape(self, records: Records) -> Decoded:
-        if self._shaped is None:
-            return self._undecoded(len(records))
-        return self._shaped.decode(records.values())
+    def _with_others(self, values: list[Any], part: str) -> list[Any]:
+        for row, event in zip(self._others.tolist(), self._events, strict=True):
+            values[row] = getattr(event, part)
+        return values
 
-    def _undecoded(self, count: int) -> Decoded:
-        rows = np.full((count, len(self._predictor.features)), np.nan)
-        fields = [None] * count if self._reader.mapper.passthrough else None
-        return Decoded(rows, [None] * count, fields, list(range(count)))
+
+def _key_id(key: bytes | None) -> object:
+    try:
+        return key_id(key)
+    except Refused:
+        return Refused

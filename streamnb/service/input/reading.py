@@ -1,6 +1,6 @@
 """The general way from records to events: any shape or format, and a reason for each refusal."""
 
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from streamnb.errors import Refused
@@ -34,19 +34,23 @@ class EventReader:
         rows: list[int] = records.find_header(_NATIVE_HEADER)[:, 1].nonzero()[0].tolist()
         return rows
 
-    def read(self, records: Records, rows: Iterable[int] | None = None) -> Read:
+    def read(self, records: Records, rows: list[int] | None = None) -> Read:
         read = Read({}, {}, [])
-        keys, values, offsets = records.keys(), records.values(), records.offsets.tolist()
+        if rows is not None:
+            if not rows:
+                return read
+            records = replace(records, table=records.table[rows])
+        keys, offsets = records.keys(), records.offsets.tolist()
         native = set(self.native_rows(records))
-        for row in range(len(records)) if rows is None else rows:
-            value = values[row]
+        for at, value in enumerate(records.values()):
+            row = rows[at] if rows else at
             if value is None:
                 read.nulls.append(row)
-            elif offsets[row] in records.unreadable:
-                read.refusals[row] = records.unreadable[offsets[row]]
+            elif offsets[at] in records.unreadable:
+                read.refusals[row] = records.unreadable[offsets[at]]
             else:
                 try:
-                    read.events[row] = self.event(value, keys[row], is_native=row in native)
+                    read.events[row] = self.event(value, keys[at], is_native=at in native)
                 except Refused as refusal:
                     # A copy, as its traceback would tie the whole batch into a reference cycle.
                     read.refusals[row] = Refused(*refusal.args)

@@ -3,9 +3,10 @@
 from itertools import repeat
 
 from streamnb.errors import Refused
-from streamnb.events.ids import IdDecoder, id_text
+from streamnb.events.ids import id_text, plain_id_texts
 from streamnb.events.labels import LabelMapper
 from streamnb.service.input.dead_letters import Original, originals
+from streamnb.service.input.decoding import Decoder
 from streamnb.service.input.reading import EventReader
 from streamnb.service.join.rows import EVENT, LABEL, NATIVE_EVENT, Label, Row, encode_label
 from streamnb.service.runtime.counts import Counts
@@ -20,34 +21,29 @@ class Arrivals:
 
     def __init__(self, reader: EventReader, labels: LabelMapper, size_limit: int) -> None:
         self._reader = reader
-        self._ids = IdDecoder(reader.mapper.id)
+        self._decoder = Decoder(reader, features=())
         self._labels = labels
         self._most_label_bytes = size_limit - _ROOM_FOR_THE_REST
 
     def events(self, records: Records, counts: Counts) -> list[Row | None]:
+        events = self._decoder.decode(records)
         values, times = records.values(), records.timestamps.tolist()
-        ids = self._ids.decode(values, records.keys())
-        rows: list[Row | None] = list(zip(ids, times, repeat(EVENT), values))  # type: ignore[arg-type]
         native = set() if self._reader.mapper.is_native else {*self._reader.native_rows(records)}
-        if None not in ids and not native and not records.unreadable:
-            return rows
-        doubtful = [
-            row for row, id_ in enumerate(ids) if not id_ or row in native or records.unreadable
-        ]
-        events, refusals, nulls = self._reader.read(records, doubtful)
-        for row in doubtful:
-            rows[row] = None
-        for row, event in events.items():
+        ids = events.ids()
+        if len(ids) == len(records) and not native and (texts := plain_id_texts(ids)):
+            return list(zip(texts, times, repeat(EVENT), values))  # type: ignore[arg-type]
+        rows: list[Row | None] = [None] * len(records)
+        for row, id_ in zip(events.rows.tolist(), ids, strict=True):
             # Without an id, an event goes by the one that its posterior has.
-            given = f"{records.partition}:{records.offsets[row]}" if event.id is None else event.id
+            given = f"{records.partition}:{records.offsets[row]}" if id_ is None else id_
             kind = NATIVE_EVENT if row in native else EVENT
             try:
                 rows[row] = id_text(given), times[row], kind, values[row] or b""
             except Refused as refusal:
                 counts.count("skipped", reason=refusal.reason)
-        for why in refusals.values():  # A scorer dead-letters these.
+        for why in events.refusals.values():  # A scorer dead-letters these.
             counts.count("skipped", reason=why.reason)
-        counts.count("skipped", len(nulls))
+        counts.count("skipped", len(events.nulls))
         return rows
 
     def labels(self, records: Records, transaction: Transaction) -> list[Row | None]:

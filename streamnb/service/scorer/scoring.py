@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamnb._jit import Bytes
 from streamnb.errors import Refused
 from streamnb.events.posteriors import PosteriorWriter
 from streamnb.model.scoring.exact import Predictor
@@ -27,34 +28,36 @@ class Scoring:
         self, predictor: Predictor, version: int, reader: EventReader, explain: int = 0
     ) -> None:
         self._predictor = predictor
-        self._decoder = Decoder(predictor, reader)
+        self._decoder = Decoder(reader, predictor.features)
         self._writer = PosteriorWriter(predictor, version, explain)
 
     def warm_up(self) -> None:
         """Compile every kernel now, rather than while a group and a transaction wait."""
-        self._decoder.warm_up()
         self._writer.write([None], np.zeros((1, len(self._predictor.features))))
-        self.score(as_records(Outgoing.of([b"{}"])), 0, Counts())
+        self.score(as_records(Outgoing.of([b'{"features": {}}', b"{"])), 0, Counts())
 
     def score(self, records: Records, size_limit: int, counts: Counts) -> Scored:
         """Every record ends as a posterior, a refusal, or a null that is counted and skipped."""
-        (rows, ids, fields, _), refusals, nulls = self._decoder.decode(records)
-        if None in ids:
+        events = self._decoder.decode(records)
+        records = records.without([*events.refusals, *events.nulls])
+        rows, refusals = self._predictor.encode(events.features())
+        ids: Bytes | list[object] | None = events.id_lines()
+        if ids is None and None in (ids := events.ids()):
             prefix, offsets = f"{records.partition}:", records.offsets.tolist()
             ids = [
                 f"{prefix}{at}" if id_ is None else id_
                 for id_, at in zip(ids, offsets, strict=True)
             ]
-        text, bounds, predictions = self._writer.write(ids, rows, fields)
+        text, bounds, predictions = self._writer.write(ids, rows, events.fields())
         posteriors = Outgoing.replying(records, text, bounds, _TRACE_HEADER)
-        for row in {*np.flatnonzero(posteriors.sizes() > size_limit).tolist()}.difference(nulls):
+        for row in np.flatnonzero(posteriors.sizes() > size_limit).tolist():
             message = f"the posterior and its key would exceed the topic's {size_limit} bytes"
             refusals.setdefault(row, Refused("too_large", message))
-        unscored = [*refusals, *nulls]
-        if unscored:
+        if unscored := list(refusals):
             rows, predictions = np.delete(rows, unscored, 0), np.delete(predictions, unscored)
             records = records.without(unscored)
         counts.count("scored", len(rows))
-        counts.count("skipped", len(nulls))
+        counts.count("skipped", len(events.nulls))
         counts.count_scored(self._predictor, rows, predictions, records.timestamps)
-        return Scored(posteriors.without(unscored), refusals)
+        by_record = {int(events.rows[row]): why for row, why in refusals.items()}
+        return Scored(posteriors.without(unscored), events.refusals | by_record)

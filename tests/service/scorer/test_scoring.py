@@ -1,4 +1,4 @@
-"""The quick decoders decide nothing: with them or without, a batch comes out the same."""
+"""The scanner decides nothing: with it or without, a batch comes out the same."""
 
 import gc
 import json
@@ -69,15 +69,10 @@ def predictor():
     return trained(encoded).predictor(exact=True)
 
 
-def assert_all_ways_agree(predictor, reader, records):
-    stencilled, shaped, general = (Scoring(predictor, 1, reader) for _ in range(3))
-    assert shaped._decoder._shaped is not None
-    general._decoder._shaped = None
-    expected = outcome(general, records)
-    assert outcome(shaped, records) == expected
-    with patch("streamnb.service.input.decoding._WORTH_A_STENCIL", 1):
-        assert outcome(stencilled, records) == expected
-    return stencilled
+def assert_both_ways_agree(predictor, reader, records):
+    with patch("streamnb.events.scanner.MAX_RECORD_BYTES", 0):  # Nothing fits.
+        expected = outcome(Scoring(predictor, 1, reader), records)
+    assert outcome(Scoring(predictor, 1, reader), records) == expected
 
 
 def outcome(scoring, records):
@@ -96,16 +91,16 @@ def test_the_quick_path_agrees_with_the_general_one(predictor, shape, data):
     batch = data.draw(st.lists(st.tuples(values, keys), min_size=1, max_size=6))
     records = as_records(Outgoing.of(*zip(*batch, strict=True)))
     reader = EventReader(Mapper(msgspec.convert(mapping, FieldMap)))
-    assert_all_ways_agree(predictor, reader, records)
+    assert_both_ways_agree(predictor, reader, records)
 
 
 @settings(max_examples=600)
 @given(st.integers(0, len(SAMPLE)), st.integers(0, 3), st.sampled_from(NOISE))
-def test_a_stencil_fits_nothing_that_the_general_way_reads_otherwise(predictor, at, length, noise):
+def test_the_scanner_fits_nothing_that_is_read_otherwise(predictor, at, length, noise):
     changed = SAMPLE[:at] + noise + SAMPLE[at + length :]
     reader = EventReader(Mapper(msgspec.convert(NESTED, FieldMap)))
     records = as_records(Outgoing.of([SAMPLE, SAMPLE, changed]))
-    assert assert_all_ways_agree(predictor, reader, records)._decoder._stencil is not None
+    assert_both_ways_agree(predictor, reader, records)
 
 
 def test_mapped_events_of_the_usual_shape_never_need_the_general_path(predictor):
