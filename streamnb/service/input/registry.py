@@ -6,15 +6,15 @@ outage. What waiting cannot cure, such as a wrong password, ends the process.
 """
 
 import base64
-import http.client
 import re
 import ssl
 import time
-from contextlib import closing
+from contextlib import suppress
 from http import HTTPStatus
-from urllib.parse import SplitResult, quote, unquote, urlsplit
+from urllib.parse import quote, unquote
 
 import msgspec
+import urllib3
 from msgspec import Struct, field
 
 from streamnb.errors import Refused, ServiceError, SettingsError
@@ -50,20 +50,21 @@ class SchemaRegistry:
 
     def __init__(self, settings: Registry) -> None:
         url = _checked_url(settings.url or "")
-        self._address = url.netloc.rpartition("@")[2]
-        self._name = f"the schema registry at {self._address}"
-        self._prefix = quote(url.path.rstrip("/"), safe="/%:")
+        self._name = f"the schema registry at {url.netloc}"
+        self._prefix = (url.path or "").rstrip("/")
         self._headers = {"Accept": "application/vnd.schemaregistry.v1+json, application/json"}
-        username = settings.username or unquote(url.username or "")
-        password = settings.password or unquote(url.password or "")
+        username, _, password = map(unquote, (url.auth or "").partition(":"))
+        username, password = settings.username or username, settings.password or password
         if password and not username:
             raise SettingsError("registry: a password needs a username")
         if username:
             token = base64.b64encode(f"{username}:{password}".encode()).decode()
             self._headers["Authorization"] = f"Basic {token}"
-        self._tls = _tls_context(settings) if url.scheme == "https" else None
-        if self._tls is None and (settings.cafile or settings.certfile or settings.keyfile):
+        if url.scheme == "http" and (settings.cafile or settings.certfile or settings.keyfile):
             raise SettingsError("registry: cafile, certfile and keyfile need an https:// url")
+        tls = {"ssl_context": _tls_context(settings)} if url.scheme == "https" else {}
+        # Without retries it follows no redirect, which could take the password elsewhere.
+        self._pool = urllib3.connection_from_url(url.url, timeout=_PATIENCE, retries=False, **tls)
         self._unknown: set[str] = set()
         self._forget_at = 0.0
 
@@ -110,38 +111,32 @@ class SchemaRegistry:
         raise Unavailable(f"{self._name} answered HTTP {status} without the {what}{hint}")
 
     def _get(self, path: str) -> tuple[int, bytes]:
-        """Follows no redirect, which could take the password elsewhere."""
-        connection = (
-            http.client.HTTPSConnection(self._address, timeout=_PATIENCE, context=self._tls)
-            if self._tls
-            else http.client.HTTPConnection(self._address, timeout=_PATIENCE)
-        )
         try:
-            with closing(connection):
-                connection.request("GET", self._prefix + path, headers=self._headers)
-                with connection.getresponse() as response:
-                    return response.status, response.read(_MOST_ANSWER_BYTES)
-        except OSError as error:
-            if isinstance(error, ssl.SSLError) and _LASTING_TLS_FAILURE.search(error.reason or ""):
+            response = self._pool.request(
+                "GET", self._prefix + path, headers=self._headers, preload_content=False
+            )
+            with response:
+                return response.status, response.read(_MOST_ANSWER_BYTES)
+        except urllib3.exceptions.HTTPError as error:
+            cause = error.__cause__ or error.args[-1]
+            if isinstance(cause, ssl.SSLError) and _LASTING_TLS_FAILURE.search(str(cause)):
                 raise ServiceError(
-                    f"TLS with {self._name} failed: {error.strerror}; "
+                    f"TLS with {self._name} failed: {cause.strerror}; "
                     "check url, cafile, certfile and keyfile under [registry]"
                 ) from None
-            raise Unavailable(f"cannot reach {self._name}: {error.strerror or error}") from None
-        except http.client.HTTPException:
-            raise Unavailable(f"{self._name} did not answer in HTTP") from None
+            if not isinstance(cause, OSError):
+                raise Unavailable(f"{self._name} did not answer in HTTP") from None
+            raise Unavailable(f"cannot reach {self._name}: {cause.strerror or cause}") from None
 
 
-def _checked_url(text: str) -> SplitResult:
-    try:
-        url = urlsplit(text)
-        is_host = re.fullmatch(r"[\w.:-]+", (url.hostname or "").encode("idna").decode())
+def _checked_url(text: str) -> urllib3.util.Url:
+    with suppress(ValueError):
+        url = urllib3.util.parse_url(text)
         # An @ after the host means that a password was cut short by an unescaped character.
-        is_plain = not (url.query or url.fragment or "@" in url.path or "," in url.path)
+        is_plain = not (url.query or url.fragment or re.search("[@,]", url.path or ""))
+        is_host = re.fullmatch(r"[\w.:\[\]-]+", url.host or "")
         if url.scheme in ("http", "https") and is_host and url.port != 0 and is_plain:
             return url
-    except ValueError:
-        pass
     raise SettingsError("registry: url must be one address, such as https://registry:8081")
 
 
