@@ -42,6 +42,7 @@ _MODEL_HELP = {
     "classes": "The only labels to accept, as a,b,c.",
     "priors": "Fixed class priors, as a=0.9,b=0.1.",
     "costs": 'costs[actual][predicted] as JSON, such as {"a": {"b": 5}}.',
+    "threshold": "Predict a class exactly when its posterior reaches this, as fraud=0.02.",
 }
 _PREFIX = "STREAMNB_"
 # The test suite's variables, and those that Kubernetes makes for a Service called streamnb-*.

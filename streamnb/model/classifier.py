@@ -38,7 +38,7 @@ class _Classifier:
         return dict(zip(predictor.classes, posteriors[0].tolist(), strict=True))
 
     def predict_one(self, x: Mapping[str, object], *, allow_empty: bool = False) -> str:
-        """The most probable class, or with `costs` the one of least expected cost."""
+        """The most probable class, unless `costs` or `threshold` decide otherwise."""
         predictor = self._predictor()
         posteriors = predictor.posteriors(predictor.encode_one(frames.event(x), allow_empty))
         return predictor.classes[int(predictor.decide(posteriors)[0])]
@@ -94,6 +94,7 @@ class NaiveBayes(_Classifier):
         classes: The only labels to accept.
         priors: Fixed class probabilities, in place of the observed frequencies.
         costs: `costs[actual][predicted]`; the prediction then minimises expected cost.
+        threshold: `{class: P}`; that class is predicted exactly when its posterior reaches P.
     """
 
     def __init__(
@@ -112,6 +113,7 @@ class NaiveBayes(_Classifier):
         classes: Iterable[object] | None = None,
         priors: Mapping[Any, float] | None = None,
         costs: Mapping[Any, Mapping[Any, float]] | None = None,
+        threshold: Mapping[Any, float] | None = None,
     ) -> None:
         given = locals()
         self._engine = Engine(Options(**{name: given[name] for name in Options.__struct_fields__}))

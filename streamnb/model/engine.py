@@ -9,7 +9,7 @@ import numpy as np
 
 from streamnb._jit import Floats
 from streamnb.errors import ModelFileError, NotReady
-from streamnb.model import summary
+from streamnb.model import changes, summary
 from streamnb.model.densities.fitted import Densities
 from streamnb.model.densities.registry import FAMILIES
 from streamnb.model.densities.sparse_rows import pack
@@ -18,7 +18,7 @@ from streamnb.model.input import values
 from streamnb.model.input.columns import Column, Events
 from streamnb.model.input.encoding import Refusals, raise_first
 from streamnb.model.input.labelled import EncodedRows, prepare, prepare_one
-from streamnb.model.options import Options
+from streamnb.model.options import Family, Options
 from streamnb.model.scoring.compiled import CompiledPredictor
 from streamnb.model.scoring.exact import Predictor
 from streamnb.model.state import State
@@ -77,6 +77,24 @@ class Engine:
         self._state.vocabulary = trial
         for encoded in portions:
             self._update(encoded)
+
+    def change(self, **options: object) -> None:
+        """Set `threshold`, `costs`, `priors` or `features`; or else raise and change nothing.
+
+        None clears any of the first three. Each feature named starts afresh under its family.
+        """
+        state, vocabulary = self._state, self._state.vocabulary
+        new, restarted = changes.changed(self.options, vocabulary, options)
+        self._exact, state.statistics.options = None, new
+        vocabulary.redeclare(new)
+        for name in restarted:
+            state.restart(vocabulary.numbers[name], vocabulary.features)
+        state.statistics.retype(vocabulary.features)
+        state.statistics.admit(vocabulary.features, len(vocabulary.classes))
+
+    def restart_feature(self, name: str, family: Family) -> None:
+        """Forget one feature, and learn it from now on under `family`."""
+        self.change(features={name: family})
 
     def predictor(self, *, exact: bool) -> Predictor:
         """A snapshot to score with. Unless `exact`, it builds tables."""

@@ -39,6 +39,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     classes: tuple[str, ...] | None = None
     priors: dict[str, float] | None = None
     costs: dict[str, dict[str, float]] | None = None
+    threshold: dict[str, float] | None = None
 
     def __post_init__(self) -> None:
         """Check every option, and give each one spelling, so that equal options save alike."""
@@ -70,11 +71,12 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 f"got {values.shown(sorted(self.priors))}"
             )
         costed = {name for actual, row in (self.costs or {}).items() for name in (actual, *row)}
-        if declared and not costed <= declared:
-            raise SettingsError(
-                f"option costs names {values.shown(sorted(costed - declared))}, "
-                f"but the classes are {values.shown(sorted(declared))}"
-            )
+        for option, names in (("costs", costed), ("threshold", set(self.threshold or ()))):
+            if declared and not names <= declared:
+                raise SettingsError(
+                    f"option {option} names {values.shown(sorted(names - declared))}, "
+                    f"but the classes are {values.shown(sorted(declared))}"
+                )
 
 
 def _one_of(choices: object) -> str:
@@ -96,6 +98,7 @@ _EXPECTED = {
     "classes": f"a list of at most {MAX_CLASSES} labels",
     "priors": "a mapping from each class to a number above 0",
     "costs": "a mapping from actual class to predicted class to a finite number",
+    "threshold": "a mapping from one class to a probability above 0",
 }
 
 
@@ -132,6 +135,8 @@ def _in_range(name: str, value: Any) -> bool:
             return len(value) <= MAX_CLASSES
         case "priors":
             return len(value) <= MAX_CLASSES and all(0 < p < math.inf for p in value.values())
+        case "threshold":
+            return len(value) <= 1 and all(0 < p <= 1 for p in value.values())
         case "costs":
             return all(
                 abs(cost) <= MAX_MAGNITUDE for row in value.values() for cost in row.values()

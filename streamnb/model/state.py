@@ -1,9 +1,12 @@
 """All that a model remembers, which is exactly what a model file holds."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from streamnb.model.densities.statistics import Statistics
 from streamnb.model.file.arrays import Part
+from streamnb.model.input.encoding import Feature
 from streamnb.model.input.vocabulary import Vocabulary
 from streamnb.model.options import Options
 from streamnb.model.weights.calibration import Calibration
@@ -22,6 +25,14 @@ class State:
         self.parts: list[Part] = [part for part in (self.statistics, self.calibration) if part]
         self.spellings: dict[float, str] = {}
         self._spellings_in_use = 0
+
+    def restart(self, number: int, features: Sequence[Feature]) -> None:
+        """Start one feature afresh, under the family that it has in `features`."""
+        statistics = self.statistics
+        if number < statistics.features:
+            for part in self.parts:
+                part.forget(number)
+            statistics.retype(features[: statistics.features])
 
     def note_spellings(self, spellings: dict[float, str]) -> None:
         for code, text in spellings.items():

@@ -43,6 +43,8 @@ class Summary(Struct, frozen=True):
 def describe(predictor: Predictor, feature: int, state: State) -> FeatureSummary:
     densities, schema = predictor.densities, predictor.schema[feature]
     present = densities.index[feature] >= 0
+    if not present.any():  # It has started afresh.
+        return FeatureSummary(schema.name, schema.family, {}, {}, None)
     cells = densities.index[feature][present]
     labels = [label for label, has in zip(predictor.classes, present, strict=True) if has]
     normals = densities.normals[cells]
@@ -78,5 +80,5 @@ def density(predictor: Predictor, feature: int, grid: Floats) -> Floats:
     curves = np.tensordot(shares[shares > 0], np.exp(logs[shares > 0]), 1).T
     present = densities.index[feature] >= 0
     prior = densities.prior[present]
-    curves[~present] = prior @ curves[present] / math.fsum(prior)
+    curves[~present] = prior @ curves[present] / (math.fsum(prior) or 1.0)
     return curves

@@ -14,7 +14,7 @@ import numpy as np
 
 from streamnb._jit import Flags, Floats, Ints, Record, Records, helper, loop
 from streamnb.model.densities.sparse_rows import SparseRows
-from streamnb.model.file.arrays import COUNT, VALUE, Reader, require, require_within
+from streamnb.model.file.arrays import COUNT, VALUE, Reader, require, require_blank, require_within
 from streamnb.model.limits import MAX_MAGNITUDE, MIN_WEIGHT
 
 FENCE = 20.0
@@ -53,12 +53,13 @@ SPREAD = np.dtype(
 
 def restore(reader: Reader, cells: int, events: int) -> Records:
     ranges = {"low": VALUE, "high": VALUE, "low_weight": COUNT, "high_weight": COUNT}
-    ranges |= {"seen": (1, events), "time": (0, events)}
+    ranges |= {"seen": (0, events), "time": (0, events)}
     moments = reader.take("moments", MOMENTS, cells, within=ranges)
     check("moments", moments)
     weight = moments["count"] + moments["low_weight"] + moments["high_weight"]
     ordered = moments["low"] <= moments["high"]
-    require(((weight >= MIN_WEIGHT / 2) & ordered).all(), "a cell is empty")
+    filled = (moments["seen"] >= 1) & (weight >= MIN_WEIGHT / 2) & ordered
+    require_blank(moments[~filled], "a cell is empty")
     return moments
 
 

@@ -71,6 +71,10 @@ class Reservoir:
             _gather(blocks, self.pool, stored, out)
         return out
 
+    def forget(self, cells: Ints) -> None:
+        self.pool.marks[1] += self.blocks["capacity"][cells].sum()
+        self.blocks[cells] = 0
+
     def arrays(self, cells: int) -> Arrays:
         blocks, sample = self.blocks[:cells].copy(), self.sample(slice(cells), stored=True)
         blocks["start"] = 0

@@ -10,7 +10,15 @@ from streamnb.model.densities import moments
 from streamnb.model.densities.registry import FAMILIES, density
 from streamnb.model.densities.reservoir import Reservoir
 from streamnb.model.densities.sparse_rows import SparseRows
-from streamnb.model.file.arrays import COUNT, MOST_EVENTS, Arrays, Reader, grown, require
+from streamnb.model.file.arrays import (
+    COUNT,
+    MOST_EVENTS,
+    Arrays,
+    Reader,
+    grown,
+    require,
+    require_blank,
+)
 from streamnb.model.input.encoding import Feature
 from streamnb.model.limits import MIN_WEIGHT
 from streamnb.model.options import Options
@@ -50,19 +58,27 @@ class Statistics:
         self.tallies = np.zeros(0, moments.TALLY)
         self.moments = np.zeros(0, moments.MOMENTS)
         self.reservoir = Reservoir()
-        # The densities' own, by `stored_as`. Every file has the mixture's, if only an empty one.
-        self.records: dict[str, Records] = {"components": np.zeros((0, 0))}
-        for family in {options.density, *(options.features or {}).values()}:
-            self._allocate(list(FAMILIES[family].shares))
+        self.records: dict[str, Records] = {}  # The densities' own, by `stored_as`.
+        self._allocate()
 
     def admit(self, features: Sequence[Feature], classes: int) -> None:
         """Make room for the vocabulary as it now stands."""
         if len(features) != self.features:
-            self.families = Families(features, self.options)
-            self._allocate(list(self.families.wanted))
+            self.retype(features)
         self.features, self.classes = len(features), classes
         self.index = grown(self.index, len(features), classes, fill=-1)
         self.tallies = grown(self.tallies, classes)
+
+    def retype(self, features: Sequence[Feature]) -> None:
+        self.families = Families(features, self.options)
+        self._allocate()
+
+    def forget(self, feature: int) -> None:
+        """The cells keep their numbers, and are as they were before their first value."""
+        cells = self.index[feature][self.index[feature] >= 0]
+        for records in (self.moments, *self.records.values()):
+            records[cells] = 0
+        self.reservoir.forget(cells)
 
     def reserve(self, cells: int) -> None:
         if cells != self.cells:
@@ -85,8 +101,10 @@ class Statistics:
         self.events += len(batch.classes)
 
     def cells_of(self, features: Flags) -> Ints:
+        """Those that have had a value."""
         cells = self.index[: self.features][features].ravel()
-        return cells[cells >= 0]
+        cells = cells[cells >= 0]
+        return np.asarray(cells[self.moments["seen"][cells] > 0])
 
     def log_prior(self, classes: Ints) -> Floats:
         """The log of each class's share of the remembered weight; -inf for one never seen."""
@@ -131,15 +149,26 @@ class Statistics:
             "the class counts contradict the rest",
         )
         self.moments = moments.restore(reader, cells, self.events)
+        filled = self.moments["seen"] > 0
         for name, own in self.records.items():
             self.records[name] = reader.take(name, own.dtype, cells, *own.shape[1:])
+            require_blank(self.records[name][~filled], f"an empty cell has {name}")
         for name, kind in self.families.kinds.items():
             if kind.stored_as:
                 kind.check(self.records[kind.stored_as][self.cells_of(self.families.wanted[name])])
-        self.reservoir.restore(reader, self.families.sample_sizes[pairs // max(self.classes, 1)])
+        sizes = self.families.sample_sizes[pairs // max(self.classes, 1)]
+        self.reservoir.restore(reader, sizes * filled)
 
-    def _allocate(self, names: Sequence[str]) -> None:
-        for kind in map(density, names):
-            own = self.records.get(kind.stored_as)
-            if kind.stored_as and (own is None or 0 in own.shape[1:]):
-                self.records[kind.stored_as] = np.zeros(self.cells, kind.record(self.options))
+    def _allocate(self) -> None:
+        """Hold records for just the densities that the options name or a feature has."""
+        families = {self.options.density, *(self.options.features or {}).values()}
+        names = {name for family in families for name in FAMILIES[family].shares}
+        # Every file has the mixture's records, if only empty ones.
+        records = {"components": np.zeros((self.cells, 0))}
+        for kind in map(density, names | self.families.wanted.keys()):
+            if kind.stored_as:
+                own = self.records.get(kind.stored_as)
+                if own is None or not own.size:
+                    own = np.zeros(self.cells, kind.record(self.options))
+                records[kind.stored_as] = own
+        self.records = records

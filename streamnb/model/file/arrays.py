@@ -29,6 +29,9 @@ class Part(Protocol):
     def restore(self, reader: "Reader") -> None:
         """Take those arrays back and check them. The parts before it are already restored."""
 
+    def forget(self, feature: int) -> None:
+        """Drop all that it knows of one feature, whose values are about to change meaning."""
+
 
 class Reader:
     def __init__(self, arrays: dict[str, memoryview]) -> None:
@@ -55,6 +58,11 @@ def damaged(fault: str) -> ModelFileError:
 def require(condition: object, fault: str) -> None:
     if not condition:
         raise damaged(fault)
+
+
+def require_blank(array: NDArray[Any], fault: str) -> None:
+    """The records of a feature that has started afresh are all zeros, like new ones."""
+    require(not array.tobytes().strip(b"\0"), fault)
 
 
 def require_within(name: str, array: NDArray[Any], ranges: Ranges) -> None:

@@ -25,7 +25,7 @@ from streamnb.model.options import Family, Options
 from streamnb.model.state import State
 
 MAGIC = b"STREAMNB"
-VERSION = 1
+VERSION = 2
 _HEADER = struct.Struct("<8sII")
 
 
@@ -71,9 +71,15 @@ def unseal(data: bytes) -> Document:
     require(version > 0 and zlib.crc32(body) == checksum, "its checksum does not match")
     try:
         require(0 <= zstandard.frame_content_size(body) <= MAX_MODEL_BYTES, "it is too large")
-        return msgspec.msgpack.decode(zstandard.decompress(body), type=Document)
+        document = msgspec.msgpack.decode(zstandard.decompress(body), type=Document)
     except (zstandard.ZstdError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise damaged(ascii(str(error))) from None
+    return _from_format_1(document) if version == 1 else document
+
+
+def _from_format_1(document: Document) -> Document:
+    """Turn off what format 1 lacks, so that the model gives the posteriors that it gave."""
+    return document
 
 
 def parse(data: bytes) -> State:
@@ -107,7 +113,7 @@ def _check_names(document: Document, empty: Vocabulary) -> None:
         spelled = None
     require(spelled == classes + names, "a name breaks the value rules")
     require(len({*classes}) == len(classes) and len({*names}) == len(names), "a name is repeated")
-    require(not empty.classes or list(empty.classes) == classes, "a class is not a declared one")
+    require(not empty.classes or empty.classes.keys() == {*classes}, "a class is not declared")
     declared = document.options.features or {}
     for name, family in document.features:
         undeclared = family == document.options.density or not FAMILIES[family].numeric

@@ -32,6 +32,14 @@ class Vocabulary:
         self.numbers[name] = len(self.features)
         self.features.append(Feature(name, family, name in self._declared))
 
+    def redeclare(self, options: Options) -> None:
+        """Follow changed options, which name no new class unless nothing is learned yet."""
+        self._options, self._declared = options, options.features or {}
+        for name in options.declared_classes:
+            self.classes.setdefault(name, len(self.classes))
+        for name in self._declared.keys() & self.numbers.keys():
+            self.features[self.numbers[name]] = Feature(name, self._declared[name], True)
+
     def copy(self) -> Self:
         """One to try a batch on, which may yet be refused."""
         twin = copy.copy(self)

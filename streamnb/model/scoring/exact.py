@@ -12,6 +12,7 @@ import numpy as np
 from streamnb._jit import Floats, Ints, loop
 from streamnb.model.densities.fitted import Densities
 from streamnb.model.input.encoding import Encoder, Feature, encode_column
+from streamnb.model.scoring.decision import Decision
 from streamnb.model.weights.calibration import EffectiveWeights
 
 # Terms (values times classes) computed at once, which keeps the working set in cache.
@@ -46,11 +47,7 @@ class Predictor:
             self.bias = np.log(self.prior)
             if options.calibrate:
                 self.bias[seen] += weights.bias[seen] - weights.log_prior[seen]
-        self._costs = None
-        if costs := options.costs:
-            self._costs = np.array(
-                [[costs.get(a, {}).get(p, float(a != p)) for p in classes] for a in classes]
-            )
+        self.decide = Decision(self.classes, options)
 
     def category_codes(self, feature: int, values: Sequence[object]) -> Floats:
         """One column as `encode` would code it; raises the first refusal."""
@@ -71,12 +68,6 @@ class Predictor:
             sums = np.zeros((2, block.shape[1], len(self.classes)))
             _posteriors(self.bias, owners, terms, sums, out[start : start + step])
         return out
-
-    def decide(self, posteriors: Floats) -> Ints:
-        """The most probable class, or with costs the one of least expected cost."""
-        if self._costs is None:
-            return np.asarray(posteriors.argmax(axis=1))
-        return np.asarray((posteriors @ self._costs).argmin(axis=1))
 
     def explain(self, rows: Floats, top: int | None = None) -> list[dict[str, object]]:
         """Each feature's share of the log-odds between a row's two most probable classes."""

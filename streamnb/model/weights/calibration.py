@@ -134,6 +134,17 @@ class Calibration:
             scale * maturity[:, None] * own["value"][:cells],
         )
 
+    def forget(self, feature: int) -> None:
+        cells, memory = self._statistics.index[feature], self.memory
+        self.weights.shared[feature : feature + 1] = 0
+        self.weights.own[cells[cells >= 0]] = 0
+        self.frozen = frozen.without(self.frozen, feature)
+        for row in range(min(self._statistics.events, self.slots)):
+            kept = np.flatnonzero(memory.features[row, : memory.lengths[row]] != feature)
+            memory.lengths[row] = len(kept)
+            for entries in (memory.features[row], memory.values[row]):
+                entries[: len(kept)] = entries[kept]
+
     def arrays(self) -> Arrays:
         statistics, weights, memory = self._statistics, self.weights, self.memory
         if not statistics.events:
@@ -177,7 +188,7 @@ class Calibration:
         rows = min(events, self.slots)
         memory.classes[:rows] = take("memory.classes", np.int64, rows, within=(0, classes - 1))
         memory.weights[:rows] = take("memory.weights", float, rows, within=(0, MAX_WEIGHT))
-        memory.lengths[:rows] = take("memory.lengths", np.int64, rows, within=(1, features))
+        memory.lengths[:rows] = take("memory.lengths", np.int64, rows, within=(0, features))
         filled = np.arange(memory.lengths.max()) < memory.lengths[:rows, None]
         numbers, values = np.zeros(filled.shape, np.int16), np.zeros(filled.shape)
         numbers[filled] = take("memory.features", np.int16, filled.sum(), within=(0, features - 1))

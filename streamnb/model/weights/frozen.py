@@ -84,6 +84,16 @@ def freeze(densities: Densities, classes: Ints, patience: Ints) -> Frozen:
     )
 
 
+def without(tables: Frozen, feature: int) -> Frozen:
+    """The tables with no knots for `feature`, which then gives no evidence."""
+    if feature >= len(tables.categorical):
+        return tables
+    starts, knots = tables.starts.copy(), np.arange(*tables.starts[feature : feature + 2])
+    starts[feature + 1 :] -= len(knots)
+    evidence = np.delete(tables.evidence, knots, axis=0)
+    return tables._replace(starts=starts, knots=np.delete(tables.knots, knots), evidence=evidence)
+
+
 def _knots(densities: Densities, feature: int, most: int) -> Floats:
     if densities.families.discrete[feature]:
         codes, weights = densities.categories(feature)

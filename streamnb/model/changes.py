@@ -1,0 +1,49 @@
+"""The options that may change after a model has learned, and what a change must satisfy."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from streamnb.errors import SettingsError
+from streamnb.model.input.values import shown
+from streamnb.model.input.vocabulary import Vocabulary
+from streamnb.model.options import Options
+
+CHANGEABLE = ("threshold", "costs", "priors", "features")
+
+
+def changed(
+    options: Options, vocabulary: Vocabulary, changes: Mapping[str, Any]
+) -> tuple[Options, list[str]]:
+    """The new options, and the features that start afresh.
+
+    A name that the model has not met is more likely misspelt than early, so it is refused.
+    """
+    if fixed := sorted(changes.keys() - {*CHANGEABLE}):
+        raise SettingsError(
+            f"option {fixed[0]} is fixed when a model is made; "
+            f"only {', '.join(CHANGEABLE)} can change"
+        )
+    given = Options(features=changes.get("features")).features or {}
+    new: dict[str, Any] = {name: None if value == {} else value for name, value in changes.items()}
+    new["features"] = (options.features or {}) | given or options.features
+    result = Options(**msgspec.structs.asdict(options) | new)
+
+    classes = vocabulary.classes
+    for name in changes.keys() - {"features"}:
+        value = getattr(result, name) or {}
+        predicted = [label for row in value.values() for label in row] if name == "costs" else []
+        _require_known(name, [*value, *predicted], "classes", classes)
+    _require_known("features", given, "features", vocabulary.numbers)
+    if result.priors and (missing := sorted(classes.keys() - result.priors.keys())):
+        raise SettingsError(f"option priors must name every class, and lacks {shown(missing)}")
+    return result, [name for name in given if name in vocabulary.numbers]
+
+
+def _require_known(option: str, names: Iterable[str], what: str, known: Collection[str]) -> None:
+    if known and (unknown := sorted({*names} - {*known})):
+        raise SettingsError(
+            f"option {option} names {shown(unknown)}, but the model's {what} are "
+            f"{shown(sorted(known))}"
+        )
