@@ -64,6 +64,11 @@ services:
     command: [join, --state-dir, /var/lib/streamnb]
     volumes: ["pending:/var/lib/streamnb"]
 
+  server:
+    <<: *streamnb
+    command: [serve]
+    ports: ["127.0.0.1:8080:8080"]
+
   prometheus:
     image: prom/prometheus:v3.5.0
     ports: ["127.0.0.1:9090:9090"]

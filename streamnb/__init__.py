@@ -14,12 +14,14 @@ from streamnb.errors import (
 
 if TYPE_CHECKING:
     from streamnb.model.classifier import CompiledNaiveBayes, NaiveBayes
+    from streamnb.service.serving.live import LiveModel
 
     __version__: str
 
 __all__ = [
     "CompiledNaiveBayes",
     "InputError",
+    "LiveModel",
     "ModelFileError",
     "NaiveBayes",
     "NotReady",
@@ -37,6 +39,10 @@ def __getattr__(name: str) -> object:
         from streamnb.model import classifier
 
         return getattr(classifier, name)
+    if name == "LiveModel":
+        from streamnb.service.serving.live import LiveModel
+
+        return LiveModel
     if name == "__version__":
         from importlib.metadata import version
 

@@ -90,7 +90,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         str | None, _help("Where pending events wait; by default a temporary folder.")
     ] = None
 
-    http: Annotated[str | None, _help("Serve /metrics, /healthz and /readyz on HOST:PORT.")] = None
+    http: Annotated[str | None, _help("HOST:PORT for HTTP, with /metrics and the probes.")] = None
+    # No flag, which would show in the process list.
+    http_token: Annotated[str, Meta(min_length=1)] | None = None
     log_format: Annotated[Literal["plain", "json"], _help("How logs are written.")] = "plain"
 
     kafka: dict[str, Any] = field(default_factory=dict)

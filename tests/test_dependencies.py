@@ -14,12 +14,14 @@ import pytest
 
 import streamnb
 from streamnb.river import StreamNBClassifier as ForRiver
-from streamnb.service.runtime.probes import serving
+from streamnb.service.runtime.supervisor import Service
+from streamnb.service.serving.responder import Responder
 from streamnb.sklearn import StreamNBClassifier as ForSklearn
 from tests.harness.commands import IRIS_X, IRIS_Y, invoke, write_iris
 from tests.harness.events import events, labelled_events
-from tests.harness.processes import free_address, metric
+from tests.harness.processes import eventually, metric
 from tests.harness.registries import Gateway, record
+from tests.harness.serving import http_server, post
 
 pytestmark = pytest.mark.slow
 FORMATS = ("csv", "parquet", "jsonl")
@@ -60,7 +62,7 @@ def test_the_adapters_learn():
 
 @pytest.mark.parametrize("codec", ["gzip", "snappy", "lz4", "zstd"])
 def test_the_service_scores_compressed_json_and_avro(kafka, name, serve, command, codec):
-    (event,), http = events(1), free_address()
+    (event,) = events(1)
     schema = record("E", id="string", features=record("F", x0="double", x1="double", x2="double"))
     avro = io.BytesIO()
     fastavro.schemaless_writer(avro, schema, event)
@@ -73,6 +75,11 @@ def test_the_service_scores_compressed_json_and_avro(kafka, name, serve, command
         from_json, from_avro = kafka.read_json(f"{name}.posteriors", 2)
     assert from_json == from_avro
     service.until_counted(2, outcome="scored")
-    with serving(http, service.metrics):
-        assert metric(http, "records_total", outcome="scored") == 2
+    responder = Responder(service.settings, service.metrics)
+    with (
+        Service(responder.loops(service.connect), service.metrics),
+        http_server(responder, service.metrics) as http,
+    ):
+        assert eventually(lambda: responder.served and post(http, event).body) == from_json
+        assert metric(http, "records_total", outcome="scored") == 3
     assert "200" in command("status")

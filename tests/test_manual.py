@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from streamnb.cli.configuration import load_settings
+from streamnb.configuration import load_settings
 from streamnb.service.runtime.metrics import Metrics
 from streamnb.settings import Settings
 from tests.harness import manual

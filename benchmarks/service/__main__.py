@@ -5,7 +5,7 @@ import signal
 import tempfile
 from pathlib import Path
 
-from benchmarks.service import joining, latency, recovery, throughput
+from benchmarks.service import joining, latency, recovery, serving, throughput
 from benchmarks.service.arena import Arena
 from benchmarks.service.rows import Row
 from tests.harness.brokers import local_broker
@@ -21,6 +21,8 @@ PARTS = {
         latency.start_up,
         joining.joiner,
         recovery.recovery,
+        serving.live_model,
+        serving.serve,
     )
 }
 

@@ -87,7 +87,7 @@ groups:
 
       - alert: StreamNBScorerOnOldModel
         expr: |
-          streamnb_model_version{role="scorer"}
+          streamnb_model_version{role=~"scorer|server"}
           < on (namespace, job) group_left
           max by (namespace, job) (streamnb_model_version{role="learner"} offset 2m)
         for: 5m

@@ -1,20 +1,16 @@
-"""Flags over STREAMNB_* variables over the TOML file, all derived from `Settings` and `Options`."""
+"""A command's flags for settings, derived from `Settings` and `Options`."""
 
-import difflib
 import functools
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import click
-import msgspec
-from msgspec import inspect
 
-from streamnb.errors import SettingsError
+from streamnb.configuration import CONFIG_VARIABLE, FIELDS, choices_of, load_settings
 from streamnb.model.options import Options
-from streamnb.settings import Settings, Topics
+from streamnb.settings import Topics
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -22,12 +18,6 @@ MODEL = Options.__struct_fields__
 TOPICS = tuple(f"{purpose}_topic" for purpose in Topics.__struct_fields__)
 KAFKA = ("bootstrap", "name", "kafka", *TOPICS)
 
-_FIELDS = {
-    field.name: field
-    for struct in (Settings, Options)
-    for field in cast(inspect.StructType, inspect.type_info(struct)).fields
-    if field.name != "model_options"
-}
 _MODEL_HELP = {
     "density": "The family of densities for numeric features.",
     "kernel": "The KDE's kernel.",
@@ -44,9 +34,6 @@ _MODEL_HELP = {
     "costs": 'costs[actual][predicted] as JSON, such as {"a": {"b": 5}}.',
     "threshold": "Predict a class exactly when its posterior reaches this, as fraud=0.02.",
 }
-_PREFIX = "STREAMNB_"
-# The test suite's variables, and those that Kubernetes makes for a Service called streamnb-*.
-_NOT_SETTINGS = re.compile(r"^test_|(^|_)(port|service_host)(_|$)")
 
 
 def with_settings(*names: str) -> Callable[[_Command], _Command]:
@@ -65,7 +52,7 @@ def with_settings(*names: str) -> Callable[[_Command], _Command]:
             "-c",
             "--config",
             type=click.Path(exists=True, dir_okay=False, path_type=Path),
-            envvar=f"{_PREFIX}CONFIG",
+            envvar=CONFIG_VARIABLE,
             help="A TOML file of settings.",
         )
         return cast(_Command, config(decorated))
@@ -73,131 +60,20 @@ def with_settings(*names: str) -> Callable[[_Command], _Command]:
     return decorate
 
 
-def load_settings(
-    config: Path | None, environment: Mapping[str, str], flags: Mapping[str, Any]
-) -> Settings:
-    chosen: dict[str, Any] = {}
-    for layer in (_from_file(config), _from_environment(environment), _from_flags(flags)):
-        for name, value in layer.items():
-            is_merged = name in ("kafka", "registry") and isinstance(chosen.get(name), dict)
-            chosen[name] = chosen[name] | value if is_merged else value
-    asked = {name: chosen.pop(name) for name in MODEL if name in chosen}
-    try:
-        options = msgspec.convert(asked, Options, strict=False)
-        chosen["model_options"] = {name: getattr(options, name) for name in asked}
-        return msgspec.convert(chosen, Settings, strict=False)
-    except msgspec.ValidationError as error:
-        raise SettingsError(_explained(str(error))) from None
-
-
-def _from_file(config: Path | None) -> dict[str, Any]:
-    if config is None:
-        return {}
-    try:
-        table = msgspec.toml.decode(config.read_text("utf-8-sig"), type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise SettingsError(f"{config} must be TOML in UTF-8: {error}") from None
-    for key in table.keys() - _FIELDS.keys():
-        raise _unknown(f"key {key!r} in {config}", key)
-    return table
-
-
-def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for variable, text in environment.items():
-        name = variable.removeprefix(_PREFIX).lower()
-        table, _, key = name.partition("_")
-        if not variable.startswith(_PREFIX) or name == "config" or not text:
-            continue
-        if _NOT_SETTINGS.search(name):
-            continue
-        if table in ("kafka", "registry") and key:
-            found.setdefault(table, {})[key] = text
-        elif name in _FIELDS:
-            found[name] = _from_text(name, text)
-        else:
-            raise _unknown(f"variable {variable}", name)
-    return found
-
-
-def _from_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        name: _from_text(name, value) if isinstance(value, str) else value
-        for name, value in flags.items()
-        if value is not None
-    }
-    return found | {"kafka": _pairs("-X", found.get("kafka", ()))}
-
-
-def _from_text(name: str, text: str) -> object:
-    kinds = {type(kind) for kind in _alternatives(_FIELDS[name].type)}
-    if inspect.VarTupleType in kinds:
-        return text.split(",")
-    if kinds & {inspect.DictType, inspect.StructType}:
-        if not text.lstrip().startswith("{"):
-            return _pairs(name, text.split(","))
-        try:
-            return msgspec.json.decode(text)
-        except msgspec.DecodeError as error:
-            raise SettingsError(f"{name}: {error}") from None
-    if inspect.FloatType in kinds and re.fullmatch(r"[0-9.][0-9.eE+-]*", text):
-        try:
-            return float(text)
-        except ValueError:
-            raise SettingsError(f"{name} must be a number, got {text!r}") from None
-    return text
-
-
-def _pairs(name: str, pairs: Iterable[str]) -> dict[str, str]:
-    split = [pair.partition("=") for pair in pairs]
-    if not all(equals for _, equals, _ in split):
-        raise SettingsError(f"{name} takes KEY=VALUE")  # What came may be a secret.
-    return {key.strip(): value for key, _, value in split}
-
-
-def _alternatives(kind: inspect.Type) -> list[inspect.Type]:
-    if isinstance(kind, inspect.Metadata):
-        return _alternatives(kind.type)
-    if isinstance(kind, inspect.UnionType):
-        return [each for member in kind.types for each in _alternatives(member)]
-    return [kind]
-
-
-def _choices(name: str) -> list[str]:
-    kinds = _alternatives(_FIELDS[name].type) if name in _FIELDS else []
-    is_choice = len(kinds) == 1 and isinstance(kinds[0], inspect.LiteralType)
-    return list(map(str, cast(inspect.LiteralType, kinds[0]).values)) if is_choice else []
-
-
 def _flag(name: str) -> Callable[[_Command], _Command]:
     if name == "kafka":
         return click.option(
             "-X", name, multiple=True, metavar="KEY=VALUE", help="A kafka-python client setting."
         )
-    field, flag = _FIELDS[name], name.replace("_", "-")
+    field, flag = FIELDS[name], name.replace("_", "-")
     text = _MODEL_HELP.get(name) or cast(Any, field.type).extra_json_schema["description"]
     if field.default not in (None, False):
         text += f"  [default: {'on' if field.default is True else field.default}]"
     if isinstance(field.default, bool):
         return click.option(f"--{flag}/--no-{flag}", default=None, help=text)
     short = ["-b"] if name == "bootstrap" else []
-    choices = _choices(name)
+    choices = choices_of(name)
     if choices:
         return click.option(f"--{flag}", type=click.Choice(choices), help=text)
     metavar = "NUMBER" if isinstance(field.default, int | float) else "TEXT"
     return click.option(*short, f"--{flag}", metavar=metavar, help=text)
-
-
-def _unknown(what: str, name: str) -> SettingsError:
-    close = difflib.get_close_matches(name, _FIELDS, n=1)
-    return SettingsError(f"unknown {what}" + (f"; did you mean {close[0]!r}?" if close else ""))
-
-
-def _explained(message: str) -> str:
-    """msgspec's "Problem - at `$.name`" as "setting name: Problem"."""
-    problem, _, where = message.partition(" - at `$.")
-    if not where:
-        return message
-    name = where.removesuffix("`")
-    choices = _choices(name)
-    return f"setting {name}: {problem}" + (f"; choose from {', '.join(choices)}" if choices else "")

@@ -14,6 +14,7 @@ from streamnb.cli.process import report_failure
 from streamnb.cli.run import join, run
 from streamnb.cli.score import score
 from streamnb.cli.send import send
+from streamnb.cli.serve import serve
 from streamnb.cli.status import status
 from streamnb.cli.train import train
 from streamnb.errors import ServiceError, StreamNBError
@@ -36,6 +37,7 @@ streamnb.add_command(model)
 streamnb.add_command(run)
 streamnb.add_command(score)
 streamnb.add_command(send)
+streamnb.add_command(serve)
 streamnb.add_command(status)
 streamnb.add_command(train)
 streamnb.add_command(evaluate)

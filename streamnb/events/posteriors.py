@@ -32,7 +32,7 @@ class PosteriorWriter:
 
     def __init__(self, predictor: Predictor, version: int, explain: int = 0) -> None:
         self._predictor = predictor
-        self._explain = explain
+        self._version, self._explain = version, explain
         names = [_json.encode(name) for name in predictor.classes]
         pieces = [
             *(b',"prediction":%s,"posteriors":' % name for name in names),
@@ -65,6 +65,23 @@ class PosteriorWriter:
             self._piece_bounds,
         )
         return Posteriors(text, bounds, predictions)
+
+    def message(
+        self, id_: object, row: Floats, fields: dict[str, object] | None
+    ) -> tuple[dict[str, object], Ints]:
+        """What `write` gives for one row, decoded, without the fixed cost of bulk work."""
+        posteriors = self._predictor.posteriors(row)
+        predictions, classes = self._predictor.decide(posteriors), self._predictor.classes
+        numbers = msgspec.json.decode(self._numbers(posteriors[0]).data)
+        message = {
+            "id": id_,
+            "prediction": classes[predictions[0]],
+            "posteriors": dict(zip(classes, numbers, strict=True)),
+            "model": self._version,
+        }
+        for extras in self._extras(row, [fields] if fields else None):
+            message |= extras
+        return message, predictions
 
     def _numbers(self, posteriors: Floats) -> Bytes:
         if isinstance(self._predictor, CompiledPredictor):

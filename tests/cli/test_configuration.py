@@ -1,7 +1,7 @@
 import pytest
 
 from streamnb import SettingsError
-from streamnb.cli.configuration import load_settings
+from streamnb.configuration import load_settings
 from tests.harness.commands import invoke
 
 

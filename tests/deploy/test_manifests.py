@@ -8,7 +8,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from streamnb.cli import run
+from streamnb.cli import run, serve
 from streamnb.cli.main import streamnb
 
 OLDEST_KUBERNETES = "1.32"
@@ -26,7 +26,8 @@ def settings_of(monkeypatch):
 
     def load(arguments, environment):
         started = []
-        monkeypatch.setattr(run, "_serve", lambda settings, _: started.append(settings))
+        for command in (run, serve):
+            monkeypatch.setattr(command, "_serve", lambda settings, *_: started.append(settings))
         CliRunner().invoke(streamnb, arguments, env=environment, catch_exceptions=False)
         assert started, f"{arguments} is not a command that starts a service"
         return started[0]
@@ -48,7 +49,10 @@ def test_every_resource_fits_its_schema(resources):
 
 @pytest.mark.parametrize(
     ("kind", "role"),
-    [("Deployment", "learner"), ("Deployment", "scorer"), ("StatefulSet", "joiner")],
+    [
+        *(("Deployment", role) for role in ("learner", "scorer", "server")),
+        ("StatefulSet", "joiner"),
+    ],
 )
 def test_a_pod_starts_and_is_probed_and_scraped_where_it_listens(
     resources, settings_of, tmp_path, kind, role
@@ -85,7 +89,7 @@ def test_a_pod_starts_and_is_probed_and_scraped_where_it_listens(
     assert scaling["maxReplicaCount"] <= settings.partitions
 
 
-@pytest.mark.parametrize("role", ["learner", "scorer", "joiner"])
+@pytest.mark.parametrize("role", ["learner", "scorer", "joiner", "server"])
 def test_a_compose_service_finds_kafka_and_is_found_by_prometheus(
     compose, deploy, settings_of, role
 ):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from streamnb import ServiceError
+from streamnb import LiveModel, ServiceError
 from tests.harness import manual
 from tests.harness.commands import invoke
 from tests.harness.events import events, labelled_events
@@ -117,6 +117,19 @@ def test_the_least_acls_are_enough(secured, name, limited):
             line = [*command.split(), "--name", name, *flags(secured.addresses["SASL"], client)]
             code, _, said = invoke(*line)
             assert code == 0, said
+
+
+def test_a_live_model_needs_its_least_acls_and_no_more(secured, name):
+    make_topics(secured, name)
+    with start(secured, name, "learner") as learner:
+        secured.kafka.send(f"{name}.labelled", labelled_events(200))
+        learner.until_learned(200)
+    limited = {"name": name, "kafka": secured.sasl(user=USER)}
+    with pytest.raises(ServiceError, match=f"denied.*{name}.model"):
+        LiveModel(secured.addresses["SASL"], **limited)
+    allow(secured, name, "server")
+    with LiveModel(secured.addresses["SASL"], **limited) as live:
+        assert live.score(events(1)[0])["id"] == "e0"
 
 
 @pytest.mark.parametrize("grant", [each for each in GRANTS if each[0] in ROLES], ids=" ".join)

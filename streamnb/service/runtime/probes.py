@@ -19,15 +19,13 @@ def serving(address: str | None, metrics: Metrics) -> Iterator[None]:
     if address is None:
         yield
         return
-    host, colon, port = address.rpartition(":")
-    if not colon or not port.isdecimal() or int(port) > 65535:
-        raise SettingsError(f"http must be HOST:PORT, as in 127.0.0.1:9090, got {address!r}")
+    host, port = host_and_port(address)
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
-            status, content_type, body = _answer(self.path.partition("?")[0], metrics)
+            status, content_type, body = answer(self.path.partition("?")[0], metrics)
             self.send_response(status)
             self.send_header("Content-Type", content_type)
             self.send_header("Content-Length", str(len(body)))
@@ -41,7 +39,7 @@ def serving(address: str | None, metrics: Metrics) -> Iterator[None]:
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
     try:
-        server = Server((host.strip("[]"), int(port)), Handler)
+        server = Server((host, port), Handler)
     except OSError as error:
         raise ServiceError(f"cannot serve HTTP on {address}: {error.strerror}") from None
     with server:
@@ -52,7 +50,14 @@ def serving(address: str | None, metrics: Metrics) -> Iterator[None]:
             server.shutdown()
 
 
-def _answer(path: str, metrics: Metrics) -> tuple[HTTPStatus, str, bytes]:
+def host_and_port(address: str) -> tuple[str, int]:
+    host, colon, port = address.rpartition(":")
+    if not colon or not port.isdecimal() or int(port) > 65535:
+        raise SettingsError(f"http must be HOST:PORT, as in 127.0.0.1:9090, got {address!r}")
+    return host.strip("[]"), int(port)
+
+
+def answer(path: str, metrics: Metrics) -> tuple[HTTPStatus, str, bytes]:
     if path == "/metrics":
         return HTTPStatus.OK, CONTENT_TYPE_PLAIN_0_0_4, generate_latest(metrics.registry)
     status, text = HTTPStatus.OK, "ok"

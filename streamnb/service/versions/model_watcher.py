@@ -24,13 +24,16 @@ class ModelWatcher:
 
     name = "follower"  # Its label in the metrics.
 
-    def __init__(self, context: Context, serve: Callable[[Engine, int], None]) -> None:
+    def __init__(
+        self, context: Context, serve: Callable[[Engine, int], None], role: str = "scorer"
+    ) -> None:
         self.committed: Offsets = {}
+        self.created = 0.0  # When the version last handed on was published.
         self._cluster, self._settings, _, self._metrics = context
-        self._hand_on, self._is_serving = serve, False
+        self._hand_on, self._role, self._is_serving = serve, role, False
         self._source: tuple[Watched, ModelTopic] | None = None
         self._read_to = 0
-        self._waiting_for = f"a learner to publish a model on {self._settings.topics.model!r}"
+        self.waiting_for = f"a learner to publish a model on {self._settings.topics.model!r}"
         self._reminder_at = time.monotonic() + 1
 
     def step(self) -> float:
@@ -40,6 +43,8 @@ class ModelWatcher:
         watched, topic = self._source
         watched.check_now_and_then()
         end = topic.end()
+        if end < self._read_to:  # It was made again, on a broker that has no topic ids to say so.
+            self._read_to = 0
         if end != self._read_to and (snapshot := topic.newest(after=self._read_to)):
             self._consider(snapshot)
             end = max(end, snapshot.offset + 1)
@@ -48,7 +53,7 @@ class ModelWatcher:
         self._read_to = end
         if not self._is_serving and time.monotonic() > self._reminder_at:
             self._reminder_at = time.monotonic() + _REMINDER_SECONDS
-            log.info("scorer: waiting for %s", self._waiting_for)
+            log.info("%s: waiting for %s", self._role, self.waiting_for)
         rest = _REST_PER_WORK * (time.monotonic() - started) if self._is_serving else 0
         return min(max(rest, _SHORTEST_REST), _LONGEST_REST)
 
@@ -68,9 +73,9 @@ class ModelWatcher:
         manifest = snapshot.manifest
         self.committed = {Partition(self._settings.topics.model, 0): snapshot.offset}
         if reason := manifest.unfit_because(self._settings.min_labels):
-            self._waiting_for = f"a model that is fit to serve: {reason}"
+            self.waiting_for = f"a model that is fit to serve: {reason}"
         elif not manifest.progress.caught_up:
-            self._waiting_for = f"the learner to read its backlog; it has {manifest.events} events"
+            self.waiting_for = f"the learner to read its backlog; it has {manifest.events} events"
         else:
             self._serve(restored(snapshot, self._settings), manifest.version, manifest.created)
 
@@ -83,9 +88,10 @@ class ModelWatcher:
             self._serve(engine, 0, time.time())
 
     def _serve(self, engine: Engine, version: int, created: float) -> None:
+        self.created = created
         self._hand_on(engine, version)
         if not self._is_serving:
-            log.info("scorer: serving version %d", version)
+            log.info("%s: serving version %d", self._role, version)
         self._is_serving = True
-        self._metrics.set_model("scorer", version, created)
-        self._metrics.ready("scorer")
+        self._metrics.set_model(self._role, version, created)
+        self._metrics.ready(self._role)

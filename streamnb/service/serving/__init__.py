@@ -1,0 +1,1 @@
+"""Scoring on request: in a process of the user's, and over HTTP."""

@@ -1,0 +1,107 @@
+"""Posteriors for events that a caller holds, from the newest model. Scoring does no I/O.
+
+An event takes the scorer's own steps (mapping, value rules, posterior writer), so the answer is the
+message that the posteriors topic would carry.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from streamnb._jit import Floats, Ints
+from streamnb.errors import NotReady, Refused
+from streamnb.events.posteriors import PosteriorWriter
+from streamnb.model.engine import Engine
+from streamnb.model.scoring.exact import Predictor
+from streamnb.service.assembly import event_reader
+from streamnb.service.runtime.context import Context
+from streamnb.service.runtime.metrics import Metrics
+from streamnb.service.runtime.supervisor import Loop
+from streamnb.service.versions.model_watcher import ModelWatcher
+from streamnb.settings import Settings
+from streamnb.transport.ports import Cluster
+
+ROLE = "server"
+
+
+class Served(NamedTuple):
+    predictor: Predictor
+    writer: PosteriorWriter
+    version: int
+    created: float
+
+    def age(self) -> float:
+        return max(time.time() - self.created, 0.0)
+
+
+class Answer(NamedTuple):
+    """One message, or the JSON of a list of them. The rest is for the metrics."""
+
+    posteriors: Any
+    served: Served
+    rows: Floats
+    predictions: Ints
+
+
+class RefusedAt(Refused):
+    """The refusal of the event at `index` in a list."""
+
+    def __init__(self, index: int, refusal: Refused) -> None:
+        super().__init__(refusal.reason, refusal.message)
+        self.index = index
+
+
+class Responder:
+    """Any number of threads may score while the loops run on others."""
+
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self.reader = event_reader(settings)
+        self.served: Served | None = None  # Replaced whole, and never changed.
+        self._settings, self._metrics = settings, metrics
+        self._watcher: ModelWatcher | None = None
+        metrics.expect_ready(ROLE)
+
+    def loops(self, connect: Callable[[], Cluster]) -> list[Loop]:
+        """What keeps it up to date. They join no group and write nothing."""
+        context = Context(connect(), self._settings, self.reader, self._metrics)
+        self._watcher = ModelWatcher(context, self._serve, ROLE)
+        return [self._watcher]
+
+    def current(self) -> Served:
+        if self.served is None:
+            cause = self._watcher.waiting_for if self._watcher else "a connection to Kafka"
+            raise NotReady(f"there is no model yet: waiting for {cause}")
+        return self.served
+
+    def one(self, document: object, key: bytes | None = None) -> Answer:
+        served, event = self.current(), self.reader.mapper.event(document, key)
+        row = served.predictor.encode_one(event.features)
+        message, predictions = served.writer.message(event.id, row, event.fields)
+        return Answer(message, served, row, predictions)
+
+    def many(self, documents: Sequence[object]) -> Answer:
+        """All of them, or else the refusal of one."""
+        served, events = self.current(), []
+        for index, document in enumerate(documents):
+            try:
+                events.append(self.reader.mapper.event(document))
+            except Refused as refusal:
+                raise RefusedAt(index, refusal) from None
+        rows, refusals = served.predictor.encode([event.features for event in events])
+        if refusals:
+            raise RefusedAt(min(refusals), refusals[min(refusals)])
+        fields = [event.fields for event in events] if self.reader.mapper.passthrough else None
+        text, _, predictions = served.writer.write([event.id for event in events], rows, fields)
+        listed = b"[%s]" % text[:-1].tobytes().replace(b"\n", b",")
+        return Answer(msgspec.Raw(listed), served, rows, predictions)
+
+    def _serve(self, engine: Engine, version: int) -> None:
+        assert self._watcher is not None
+        predictor = engine.predictor(exact=self._settings.exact)
+        writer = PosteriorWriter(predictor, version, self._settings.explain)
+        if self.served is None:  # Compile the kernels now, rather than within a request.
+            writer.write([None], np.zeros((1, len(predictor.features))))
+        self.served = Served(predictor, writer, version, self._watcher.created)
