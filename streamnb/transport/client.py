@@ -1,5 +1,6 @@
 """kafka-python's settings, and what its errors mean to the service."""
 
+import copy
 import difflib
 import logging
 from collections.abc import Iterator, Mapping
@@ -68,7 +69,13 @@ class ClientSettings:
         if str(chosen.get("sasl_mechanism")).startswith(("PLAIN", "SCRAM")):
             for name in sorted({"sasl_plain_username", "sasl_plain_password"} - chosen.keys()):
                 raise SettingsError(f"sasl_mechanism {chosen['sasl_mechanism']} needs {name}")
-        self._all = _DEFAULTS | chosen | _FIXED | {"bootstrap_servers": bootstrap.split(",")}
+        self._chosen = chosen | _FIXED | {"bootstrap_servers": bootstrap.split(",")}
+        self._all = _DEFAULTS | self._chosen
+
+    def with_defaults(self, **defaults: object) -> "ClientSettings":
+        changed = copy.copy(self)
+        changed._all = self._all | defaults | self._chosen
+        return changed
 
     def open(self, client: Any, **extra: object) -> Any:
         """A connected client of the given class."""

@@ -83,11 +83,14 @@ class KafkaCluster:
     def member(self, group: str, topic: str) -> KafkaMember:
         return KafkaMember(self._settings, group, topic, lambda: self.group_offsets(group))
 
-    def writer(self, transactional_id: str | None) -> Writer:
+    def writer(self, transactional_id: str | None, timeout_seconds: float | None = None) -> Writer:
         self._size_limits.clear()  # A limit that was lowered is one reason for a new writer.
         if transactional_id is None:
             return PlainWriter(self._settings, self.size_limit)
-        return TransactionalWriter(self._settings, self.size_limit, transactional_id)
+        settings = self._settings
+        if timeout_seconds is not None:
+            settings = settings.with_defaults(transaction_timeout_ms=round(1000 * timeout_seconds))
+        return TransactionalWriter(settings, self.size_limit, transactional_id)
 
     def close(self) -> None:
         self._admin.close()

@@ -106,7 +106,9 @@ class MemoryCluster:
     def member(self, group: str, topic: str) -> "_Member":
         return _Member(self, group, topic)
 
-    def writer(self, transactional_id: str | None) -> "_Writer":
+    def writer(
+        self, transactional_id: str | None, timeout_seconds: float | None = None
+    ) -> "_Writer":
         return _Writer(self, transactional_id)
 
     def close(self) -> None:

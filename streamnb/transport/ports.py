@@ -127,7 +127,10 @@ class Cluster(Protocol):
 
     def member(self, group: str, topic: str) -> Member: ...
 
-    def writer(self, transactional_id: str | None) -> Writer:
-        """Fences the last writer of the same id. Without an id, what is sent is final at once."""
+    def writer(self, transactional_id: str | None, timeout_seconds: float | None = None) -> Writer:
+        """Fences the last writer of the same id. Without an id, what is sent is final at once.
+
+        `timeout_seconds` is how long a transaction may last, unless the user has set that.
+        """
 
     def close(self) -> None: ...
