@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from streamnb.errors import (
+    HealthWarning,
     InputError,
     ModelFileError,
     NotReady,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CompiledNaiveBayes",
+    "HealthWarning",
     "InputError",
     "LiveModel",
     "ModelFileError",

@@ -38,3 +38,7 @@ class ModelFileError(StreamNBError, ValueError):
 
 class ServiceError(StreamNBError):
     """The service cannot go on until a person acts."""
+
+
+class HealthWarning(UserWarning):
+    """A feature or an option is probably not read as it was meant. The work goes on."""

@@ -4,6 +4,8 @@ from functools import wraps
 from inspect import signature
 from typing import Any
 
+import narwhals.stable.v2 as nw
+import numpy as np
 from river import base
 
 from streamnb import NaiveBayes, NotReady, Refused
@@ -13,7 +15,7 @@ __all__ = ["StreamNBClassifier"]
 _DEFAULTS = {name: each.default for name, each in signature(NaiveBayes).parameters.items()}
 
 
-class StreamNBClassifier(base.Classifier):
+class StreamNBClassifier(base.MiniBatchClassifier):
     """`streamnb.NaiveBayes` for River's pipelines and evaluation, with the same parameters.
 
     Labels come back in the type they were given in. As is usual in River, an untrained model
@@ -65,6 +67,39 @@ class StreamNBClassifier(base.Classifier):
             return self._labels[self.model.predict_one(_named(x), allow_empty=True)]
         except NotReady:
             return None
+
+    def learn_many(self, X: Any, y: Any, w: Any = None) -> None:
+        """Learn the rows of a pandas, Polars or Arrow frame."""
+        self.model.learn_many(X, y, w, allow_empty=True)
+        labels = np.asarray(y, object).ravel().tolist()
+        for _, label in dict.fromkeys(zip(map(type, labels), labels, strict=True)):
+            self._labels.setdefault(NaiveBayes.class_name(label), label)
+
+    def predict_proba_many(self, X: Any) -> Any:
+        """A frame of X's kind, with a column of posteriors for each label."""
+        try:
+            posteriors = self.model.predict_proba_many(X, allow_empty=True)
+        except NotReady:
+            return _frame_like(X, {})
+        labels = map(self._labels.__getitem__, self.model.classes)
+        return _frame_like(X, dict(zip(labels, posteriors.T, strict=True)))
+
+    def predict_many(self, X: Any) -> Any:
+        """A series of X's kind, with `predict_one` for each row."""
+        try:
+            labels = [self._labels[name] for name in self.model.predict_many(X, allow_empty=True)]
+        except NotReady:
+            labels = [None] * len(X)
+        return _frame_like(X, {"prediction": labels})["prediction"]
+
+
+def _frame_like(X: Any, columns: dict[Any, Any]) -> Any:
+    frame = nw.from_native(X, eager_only=True)
+    if (index := nw.maybe_get_index(frame)) is not None:
+        return nw.get_native_namespace(frame).DataFrame(columns, index=index)
+    # Only pandas lets a column's name be other than text.
+    named = {str(name): column for name, column in columns.items()}
+    return nw.from_dict(named, backend=frame.implementation).to_native()
 
 
 def _named(x: dict[Any, Any]) -> dict[str, Any]:

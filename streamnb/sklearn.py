@@ -4,22 +4,27 @@ from functools import wraps
 from inspect import signature
 from typing import Any, Self
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 from streamnb import NaiveBayes
 
 __all__ = ["StreamNBClassifier"]
 
+_ANY_VALUES = {"dtype": None, "ensure_all_finite": False, "accept_sparse": "csr"}
+
 
 class StreamNBClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """`streamnb.NaiveBayes` for pipelines and searches, with the same parameters.
 
-    X may have missing values and text. A row with no usable value is passed over when fitting and
-    gets the prior when predicting, as scikit-learn has no way to refuse one row of many.
+    X may be sparse, or a frame of any types, and may have missing values. A row with no usable
+    value is passed over when fitting and gets the prior when predicting, as scikit-learn has no way
+    to refuse one row of many.
 
     >>> StreamNBClassifier().fit([[0], [1], [5], [6]], [0, 0, 1, 1]).predict([[5.5]])
     array([1])
@@ -46,8 +51,8 @@ class StreamNBClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         """Posteriors by row; the columns follow `classes_`."""
-        events = self._events(X)
-        posteriors = self.model_.predict_proba_many(events, allow_empty=True)
+        check_is_fitted(self, "model_")
+        posteriors = self.model_.predict_proba_many(self._events(X), allow_empty=True)
         every = np.zeros((len(posteriors), len(self.classes_)))
         every[:, self._places()] = posteriors
         return every
@@ -59,13 +64,14 @@ class StreamNBClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> NDArray[Any]:
         """The most probable class, or with `costs` the one of least expected cost."""
-        events = self._events(X)
-        names = self.model_.predict_many(events, allow_empty=True)
+        check_is_fitted(self, "model_")
+        names = self.model_.predict_many(self._events(X), allow_empty=True)
         return self.classes_[self._places()][np.searchsorted(self.model_.classes, names)]
 
     def _learn(self, X: Any, y: Any, weights: Any, classes: Any, *, afresh: bool) -> Self:
         model = NaiveBayes(**self.get_params()) if afresh else self.model_
-        X, y = validate_data(self, _unmixed(X), y, reset=afresh, **_ANY_VALUES)
+        events = self._events(X, reset=afresh)
+        y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
         check_classification_targets(y)
         if classes is None and afresh and model.classes:
             classes = list(self.classes or self.priors)
@@ -74,20 +80,29 @@ class StreamNBClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         names = set(map(model.class_name, labels))
         if len(names) < len(labels) or not names >= set(model.classes):
             raise ValueError(f"each class must have one spelling in y, got {labels!r}")
-        model.learn_many(self._named(X), y, weights, allow_empty=True)
+        model.learn_many(events, y, weights, allow_empty=True)
         if not any(model.class_counts.values()):
             raise ValueError("there is nothing to learn: every row is empty or has zero weight")
         self.model_: NaiveBayes = model
         self.classes_: NDArray[Any] = labels
         return self
 
-    def _events(self, X: Any) -> Any:
-        check_is_fitted(self, "model_")
-        return self._named(validate_data(self, _unmixed(X), reset=False, **_ANY_VALUES))
+    def _events(self, X: Any, *, reset: bool = False) -> Any:
+        """X under the names that it was fitted with, since scikit-learn goes by position."""
+        frame = nw.from_native(X, pass_through=True)
+        if isinstance(frame, nw.DataFrame):  # As an array it would lose its columns' types.
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            return dict(zip(self._names(), frame.iter_columns(), strict=True))
+        # Left to itself, NumPy would turn the numbers and booleans of a mixed list into text.
+        X = np.array(X, object) if isinstance(X, list) else X
+        X = validate_data(self, X, reset=reset, **_ANY_VALUES)
+        if not hasattr(self, "feature_names_in_"):
+            return X
+        return dict(zip(self._names(), (X.toarray() if issparse(X) else X).T, strict=True))
 
-    def _named(self, X: NDArray[Any]) -> Any:
-        names = getattr(self, "feature_names_in_", None)
-        return X if names is None else dict(zip(names, X.T, strict=True))
+    def _names(self) -> list[str]:
+        numbered = (f"x{number}" for number in range(self.n_features_in_))
+        return list(getattr(self, "feature_names_in_", numbered))
 
     def _places(self) -> list[int]:
         """Where each of the model's classes is in `classes_`."""
@@ -97,17 +112,6 @@ class StreamNBClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
         tags.input_tags.string = True
         return tags
-
-
-_ANY_VALUES = {"dtype": None, "ensure_all_finite": False}
-
-
-def _unmixed(X: Any) -> Any:
-    """Left to itself, NumPy would give the booleans, numbers and text of a table one type."""
-    if isinstance(X, list):
-        return np.array(X, object)
-    if hasattr(X, "iloc") and hasattr(X, "columns") and any(t.kind not in "fiu" for t in X.dtypes):
-        return X.astype(object)
-    return X

@@ -51,7 +51,9 @@ def test_the_readmes_commands(kafka, bootstrap, name, tmp_path):
     assert '{"id":"p1","prediction":"yes"' in done.stdout
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/model.md", "docs/evaluation.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/model.md", "docs/values.md", "docs/evaluation.md"]
+)
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

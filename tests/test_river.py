@@ -38,7 +38,8 @@ def test_labels_come_back_as_they_were_given():
 
 def test_an_empty_event_is_passed_over_but_a_bad_value_is_refused():
     model = StreamNBClassifier()
-    model.learn_one({"x": 1}, "a")
+    for x in range(16):
+        model.learn_one({"x": x}, "a")
     model.learn_one({}, "b")
     assert model.predict_proba_one({}) == {"a": 1}
     for use in (model.predict_one, lambda x: model.learn_one(x, "a")):

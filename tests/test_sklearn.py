@@ -19,12 +19,11 @@ TEXTBOOK = {"density": "gaussian", "calibrate": False, "smoothing": 0}
 def waivers(estimator):
     if not estimator.calibrate:
         return {}
-    return {
-        "check_sample_weight_equivalence_on_dense_data": (
-            "The check shuffles the rows, and mixtures and calibration learn in order. "
-            "The textbook setting, which has neither, passes."
-        )
-    }
+    why = (
+        "The check shuffles the rows, and mixtures and calibration learn in order. "
+        "The textbook setting, which has neither, passes."
+    )
+    return {f"check_sample_weight_equivalence_on_{kind}_data": why for kind in ("dense", "sparse")}
 
 
 @parametrize_with_checks(

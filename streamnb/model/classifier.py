@@ -1,6 +1,7 @@
 """The public classes: thin, forgiving about containers, and strict about values."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
@@ -9,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamnb._jit import Floats
+from streamnb.errors import HealthWarning
 from streamnb.model.engine import Engine
+from streamnb.model.health import Finding, Monitor
 from streamnb.model.input import frames, values
 from streamnb.model.input.encoding import raise_first
 from streamnb.model.options import Density, Family, Kernel, Options
@@ -25,22 +28,27 @@ class _Classifier:
     """
 
     __slots__ = ()
+    _monitor: Monitor
 
     def _predictor(self) -> Predictor:
         raise NotImplementedError
+
+    def _posteriors(self, predictor: Predictor, rows: Floats) -> Floats:
+        _warn(self._monitor.after_scoring(predictor, rows), depth=4)
+        return predictor.posteriors(rows)
 
     def predict_proba_one(
         self, x: Mapping[str, object], *, allow_empty: bool = False
     ) -> dict[str, float]:
         """The posterior of each class for one event."""
         predictor = self._predictor()
-        posteriors = predictor.posteriors(predictor.encode_one(frames.event(x), allow_empty))
+        posteriors = self._posteriors(predictor, predictor.encode_one(frames.event(x), allow_empty))
         return dict(zip(predictor.classes, posteriors[0].tolist(), strict=True))
 
     def predict_one(self, x: Mapping[str, object], *, allow_empty: bool = False) -> str:
         """The most probable class, unless `costs` or `threshold` decide otherwise."""
         predictor = self._predictor()
-        posteriors = predictor.posteriors(predictor.encode_one(frames.event(x), allow_empty))
+        posteriors = self._posteriors(predictor, predictor.encode_one(frames.event(x), allow_empty))
         return predictor.classes[int(predictor.decide(posteriors)[0])]
 
     def predict_proba_many(self, X: Any, *, allow_empty: bool = False) -> Floats:
@@ -51,7 +59,7 @@ class _Classifier:
         for start in range(0, max(len(events), 1), step):
             rows, refusals = predictor.encode(events[start : start + step])
             raise_first(refusals, allow_empty, start)
-            parts.append(predictor.posteriors(rows))
+            parts.append(self._posteriors(predictor, rows))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def predict_many(self, X: Any, *, allow_empty: bool = False) -> NDArray[np.str_]:
@@ -117,6 +125,7 @@ class NaiveBayes(_Classifier):
     ) -> None:
         given = locals()
         self._engine = Engine(Options(**{name: given[name] for name in Options.__struct_fields__}))
+        self._monitor = Monitor()
 
     @property
     def classes(self) -> list[str]:
@@ -136,6 +145,7 @@ class NaiveBayes(_Classifier):
     def learn_one(self, x: Mapping[str, object], y: object, weight: float = 1.0) -> None:
         """Learn that the event `x` has the label `y`. A refused event changes nothing."""
         self._engine.learn_one(frames.event(x), y, weight)
+        _warn(self._monitor.after_learning(self._engine))
 
     def learn_many(self, X: Any, y: Any, weights: Any = None, *, allow_empty: bool = False) -> None:
         """Learn the rows of a data frame, or of a 2-D array whose columns are x0, x1, ...
@@ -146,6 +156,11 @@ class NaiveBayes(_Classifier):
         labels = frames.column("y", y, len(events))
         amounts = None if weights is None else frames.column("weights", weights, len(events))
         self._engine.learn_all(events, labels, amounts, allow_empty)
+        _warn(self._monitor.after_learning(self._engine))
+
+    def health(self) -> list[Finding]:
+        """What looks wrong with the learned events. Each has a `reason`, `names` and `message`."""
+        return self._engine.health()
 
     def compile(self) -> "CompiledNaiveBayes":
         """An immutable copy that scores from lookup tables, equally fast for every density."""
@@ -159,7 +174,7 @@ class NaiveBayes(_Classifier):
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a .snb file. The model goes on learning exactly as the saved one would have."""
         model = cls.__new__(cls)
-        model._engine = Engine.load(path)
+        model._engine, model._monitor = Engine.load(path), Monitor()
         return model
 
     def _predictor(self) -> Predictor:
@@ -169,7 +184,7 @@ class NaiveBayes(_Classifier):
         return self._engine.to_bytes()
 
     def __setstate__(self, state: bytes) -> None:
-        self._engine = Engine.from_bytes(state)
+        self._engine, self._monitor = Engine.from_bytes(state), Monitor()
 
     def __repr__(self) -> str:
         defaults = msgspec.structs.asdict(Options())
@@ -183,10 +198,10 @@ class NaiveBayes(_Classifier):
 class CompiledNaiveBayes(_Classifier):
     """What `NaiveBayes.compile` returns. It never changes, and any thread may use it."""
 
-    __slots__ = ("_tables",)
+    __slots__ = ("_monitor", "_tables")
 
     def __init__(self, _tables: Predictor) -> None:
-        self._tables = _tables
+        self._tables, self._monitor = _tables, Monitor()
 
     @property
     def classes(self) -> list[str]:
@@ -195,3 +210,8 @@ class CompiledNaiveBayes(_Classifier):
 
     def _predictor(self) -> Predictor:
         return self._tables
+
+
+def _warn(findings: list[Finding], depth: int = 3) -> None:
+    for finding in findings:
+        warnings.warn(finding.message, HealthWarning, stacklevel=depth)

@@ -9,7 +9,7 @@ import numpy as np
 
 from streamnb._jit import Floats
 from streamnb.errors import ModelFileError, NotReady
-from streamnb.model import changes, summary
+from streamnb.model import changes, health, summary
 from streamnb.model.densities.fitted import Densities
 from streamnb.model.densities.registry import FAMILIES
 from streamnb.model.densities.sparse_rows import pack
@@ -26,6 +26,8 @@ from streamnb.model.weights.calibration import fixed_weights
 
 # Values learned at a time, so that they stay in cache from one family to the next.
 VALUES_AT_ONCE = 2**15
+# A batch that encodes to more is not held while it is checked, but encoded a second time.
+ENCODED_BYTES = 2**26
 
 
 class Engine:
@@ -70,11 +72,18 @@ class Engine:
         self, events: Events, labels: Column, weights: Column | None, allow_empty: bool
     ) -> None:
         """Learn every row, or else none and raise the first refusal."""
-        trial, portions = self._state.vocabulary.copy(), []
+        trial, portions, room = self._state.vocabulary.copy(), [], ENCODED_BYTES
         for encoded, refusals in prepare(trial, events, labels, weights):
             raise_first(refusals, allow_empty)
-            portions.append(encoded)
-        self._state.vocabulary = trial
+            # Rows on either side of a change of type need the vocabulary of their own time.
+            room = -1 if encoded.retyped else room - encoded.matrix.nbytes
+            if room >= 0:
+                portions.append(encoded)
+        if room < 0:
+            portions.clear()
+            self.learn(events, labels, weights)
+        else:
+            self._state.vocabulary = trial
         for encoded in portions:
             self._update(encoded)
 
@@ -118,6 +127,9 @@ class Engine:
         numbers = range(len(self._state.vocabulary.features))
         features = [summary.describe(self.predictor(exact=True), n, self._state) for n in numbers]
         return summary.Summary(self.options, self.events, self.class_counts, tuple(features))
+
+    def health(self) -> list[health.Finding]:
+        return health.examine(self._state)
 
     def density(self, feature: str, grid: Floats) -> Floats:
         """The fitted p(x | c) of a numeric feature, by class and grid point."""
@@ -163,6 +175,8 @@ class Engine:
         vocabulary, statistics = self._state.vocabulary, self._state.statistics
         calibration = self._state.calibration
         self._exact = None
+        for number in encoded.retyped:
+            self._state.restart(number, vocabulary.features)
         statistics.admit(vocabulary.features, len(vocabulary.classes))
         step = max(VALUES_AT_ONCE // max(len(encoded.features), 1), 1)
         for start in range(0, len(encoded.matrix), step):

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from streamnb._jit import Floats
 from streamnb.model.densities.registry import FAMILIES
+from streamnb.model.input.values import for_display
 from streamnb.model.options import Family, Options
 from streamnb.model.scoring.exact import Predictor
 from streamnb.model.state import State
@@ -55,9 +56,9 @@ def describe(predictor: Predictor, feature: int, state: State) -> FeatureSummary
 
     classes = {}
     if not FAMILIES[schema.family].numeric:
-        for label, cell, count in zip(labels, cells, normals["count"].tolist(), strict=True):
-            frequent = fitted[0].frequent(cell, state.spellings)
-            classes[label] = ClassSummary(count, categories=frequent)
+        frequent = for_display([fitted[0].frequent(cell, state.spellings) for cell in cells])
+        for label, own, count in zip(labels, frequent, normals["count"].tolist(), strict=True):
+            classes[label] = ClassSummary(count, categories=own)
         return FeatureSummary(schema.name, schema.family, weights, classes, None)
 
     deviations = np.sqrt(normals["observed"])

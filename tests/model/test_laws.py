@@ -164,11 +164,11 @@ def test_predicting_never_changes_what_is_learned(options, other, stream, cut):
 bad_rows = st.sampled_from(
     [
         ({"new": 1.0, "smooth": math.inf}, "c", 1.0),
-        ({"new": "text", "smooth": "twelve"}, "late", 1.0),
+        ({"new": "text", "smooth": b"twelve"}, "late", 1.0),
         ({"smooth": 1e200, "colour": "unseen"}, "a", 1.0),
         ({"smooth": 1.0, "colour": ["list"]}, "a", 1.0),
         ({"smooth": 1.0, "n" * 300: 1.0}, "a", 1.0),
-        ({"smooth": None, "new": "NA"}, "late", 1.0),
+        ({"smooth": "NA", "new": "null"}, "late", 1.0),
         ({"smooth": 1.0, "new": 1.0}, None, 1.0),
         ({"smooth": 1.0, "new": 1.0}, "late", -1.0),
         ({"smooth": 1.0}, "\ud800", 1.0),

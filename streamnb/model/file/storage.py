@@ -19,9 +19,10 @@ from streamnb.errors import ModelFileError, Refused
 from streamnb.model.densities.registry import FAMILIES
 from streamnb.model.file.arrays import Reader, damaged, require
 from streamnb.model.input import values
+from streamnb.model.input.feature import Feature
 from streamnb.model.input.vocabulary import Vocabulary
 from streamnb.model.limits import MAX_CLASSES, MAX_FEATURES, MAX_MODEL_BYTES
-from streamnb.model.options import Family, Options
+from streamnb.model.options import Options
 from streamnb.model.state import State
 
 MAGIC = b"STREAMNB"
@@ -33,7 +34,7 @@ class Document(msgspec.Struct, forbid_unknown_fields=True):
     options: Options
     events: int
     classes: list[str]
-    features: list[tuple[str, Family]]
+    features: list[Feature]
     spellings: list[tuple[float, str]]
     arrays: dict[str, memoryview]
 
@@ -46,7 +47,7 @@ def dump(state: State) -> bytes:
             statistics.options,
             statistics.events,
             list(vocabulary.classes),
-            [(feature.name, feature.family) for feature in vocabulary.features],
+            vocabulary.features,
             list(state.spellings_in_use().items()),
             {name: memoryview(array.tobytes()) for name, array in arrays.items()},
         )
@@ -88,19 +89,41 @@ def parse(data: bytes) -> State:
     vocabulary, statistics = state.vocabulary, state.statistics
     _check_names(document, vocabulary)
     vocabulary.classes = {name: number for number, name in enumerate(document.classes)}
-    for name, family in document.features:
-        vocabulary.add_feature(name, family)
+    for feature in document.features:
+        vocabulary.put(feature._replace(declared=feature.name in (document.options.features or ())))
     state.spellings = dict(document.spellings)
     statistics.events = document.events
     statistics.admit(vocabulary.features, len(vocabulary.classes))
     for part in state.parts:
         part.restore(Reader(document.arrays))
     require(not document.arrays, "it has arrays that belong to no model")
+    if _HEADER.unpack_from(data)[1] == 1:
+        _keep_spellings(state)
     return state
 
 
+def _keep_spellings(state: State) -> None:
+    """In format 1, "True", 1 and "null" were each a category of its own, and true no number."""
+    statistics = state.statistics
+    for feature, cells in zip(list(state.vocabulary.features), statistics.index, strict=True):
+        cells = cells[cells >= 0]
+        if feature.family == "categorical":
+            codes = statistics.reservoir.sample(cells).values.tolist()
+            held = {state.spellings.get(code, "") for code in codes}
+            aliases = {}
+            for text in sorted(held - {""}):
+                if (usual := values.category("", text, declared=feature.declared)) != text:
+                    aliases[text] = text
+                    if usual and usual not in held:
+                        aliases.setdefault(usual, text)
+            state.vocabulary.put(feature._replace(aliases=aliases or None))
+        else:
+            ends = {*statistics.moments["low"][cells], *statistics.moments["high"][cells]}
+            state.vocabulary.put(feature._replace(binary=ends <= {0.0, 1.0}))
+
+
 def _check_names(document: Document, empty: Vocabulary) -> None:
-    classes, names = document.classes, [name for name, _ in document.features]
+    classes, names = document.classes, [feature.name for feature in document.features]
     require(
         len(classes) <= MAX_CLASSES
         and len(names) <= MAX_FEATURES
@@ -115,7 +138,7 @@ def _check_names(document: Document, empty: Vocabulary) -> None:
     require(len({*classes}) == len(classes) and len({*names}) == len(names), "a name is repeated")
     require(not empty.classes or empty.classes.keys() == {*classes}, "a class is not declared")
     declared = document.options.features or {}
-    for name, family in document.features:
+    for name, family, _, evidence, *_ in document.features:
         undeclared = family == document.options.density or not FAMILIES[family].numeric
-        fits = family == declared[name] if name in declared else undeclared
+        fits = family == declared[name] and evidence is None if name in declared else undeclared
         require(fits, "a feature's family contradicts the options")

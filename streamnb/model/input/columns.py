@@ -11,6 +11,9 @@ class DictionaryColumn(Sequence[object]):
     """Row r holds `values[places[r]]`, so the value rules run once for each distinct value."""
 
     __slots__ = ("places", "values")
+    # A decoder's subclass may know the number that each row spells: NaN for null, and infinity
+    # where only the value itself can tell.
+    numbers: NDArray[np.float64] | None = None
 
     def __init__(self, values: Sequence[object], places: NDArray[np.int64]) -> None:
         self.values, self.places = values, places

@@ -7,10 +7,9 @@ value of a column.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
-from hashlib import blake2b
+from functools import partial
 from itertools import chain, repeat
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,34 +17,13 @@ from streamnb._jit import Floats, Ints
 from streamnb.errors import Refused
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Events
+from streamnb.model.input.feature import PLAIN_NUMBERS, Spellings
+from streamnb.model.input.feature import Feature as Feature
 from streamnb.model.limits import MAX_MAGNITUDE
-from streamnb.model.options import Family
 
-PLAIN_NUMBERS = frozenset({float, int, np.float64, np.int64})
 _FACTORABLE = frozenset({str, int, float, bool})
 Refusals = dict[int, Refused]
-Spellings = dict[float, str]
 _Result = TypeVar("_Result")
-
-
-class Feature(NamedTuple):
-    name: str
-    family: Family
-    declared: bool
-
-    def code(self, value: Any, spellings: Spellings | None = None) -> float:
-        """The float that stands for `value`. A category's text is noted in `spellings`."""
-        if self.family != "categorical":
-            if type(value) in PLAIN_NUMBERS and -MAX_MAGNITUDE <= value <= MAX_MAGNITUDE:
-                return float(value)
-            return values.numeric(self.name, value)
-        text = values.category(self.name, value, declared=self.declared)
-        if text is None:
-            return math.nan
-        code = category_code(text)
-        if spellings is not None:
-            spellings[code] = text
-        return code
 
 
 class Encoder:
@@ -88,12 +66,6 @@ class Encoder:
         )
 
 
-@lru_cache(maxsize=8192)
-def category_code(text: str) -> float:
-    """48 bits of a hash, so that a code needs no table and means the same in every model."""
-    return float(int.from_bytes(blake2b(text.encode(), digest_size=6).digest(), "little"))
-
-
 def factorize(column: Column) -> tuple[Sequence[object], Ints]:
     """Values that cover `column`, as few as is cheap, and where each row finds its own."""
     if isinstance(column, DictionaryColumn):
@@ -103,7 +75,8 @@ def factorize(column: Column) -> tuple[Sequence[object], Ints]:
             low, high = int(column.min()), int(column.max())
             if high - low < 256 and high < 2**63:
                 return range(low, high + 1), np.subtract(column, low, dtype=np.int64)
-        column = column.tolist()
+        # As Python's objects, the finer times would be mere integers.
+        column = list(column) if column.dtype.kind in "mM" else column.tolist()
     kinds = set(map(type, column)) - {type(None)}
     # As keys 1, 1.0 and True are equal, so types must not be mixed.
     if len(kinds) > 1 or not kinds <= _FACTORABLE:
@@ -152,10 +125,15 @@ def encode(
 def encode_column(
     column: Column, feature: Feature, spellings: Spellings | None = None
 ) -> tuple[Floats, Refusals]:
-    if feature.family != "categorical" and not isinstance(column, DictionaryColumn):
-        numbers = _plain_numbers(column)
-        if numbers is not None:
-            return numbers, {}
+    if feature.family != "categorical":
+        if not isinstance(column, DictionaryColumn):
+            if (numbers := _plain_numbers(column)) is not None:
+                return numbers, {}
+        elif column.numbers is not None:
+            numbers = column.numbers.copy()
+            rest = np.flatnonzero(np.abs(numbers) > MAX_MAGNITUDE)
+            numbers[rest], refused = encode_column([column[row] for row in rest], feature)
+            return numbers, {int(rest[row]): why for row, why in refused.items()}
     rule = partial(feature.code, spellings=spellings)
     codes, places, refusals = apply_rule(rule, column, math.nan)
     return np.array(codes)[places], refusals

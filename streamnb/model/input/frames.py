@@ -1,13 +1,16 @@
-"""The containers that library users hold, as events. No data frame library is imported."""
+"""The containers that library users hold, as events. Narwhals reads every kind of data frame."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals.exceptions import DuplicateError
 
 from streamnb.errors import Refused
-from streamnb.model.input.columns import Column, Columns, Events
-from streamnb.model.input.values import shown
+from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Events
+from streamnb.model.input.values import as_category, seconds, shown
+from streamnb.model.limits import MAX_FEATURES
 
 
 def event(x: Any) -> Mapping[str, object]:
@@ -19,13 +22,18 @@ def event(x: Any) -> Mapping[str, object]:
 
 
 def events(table: Any) -> Events:
-    """A data frame, a mapping of columns, a list of mappings, or a 2-D array."""
+    """A data frame, a mapping of columns, a list of mappings, or a 2-D array, dense or sparse."""
     if isinstance(table, Mapping):
         return _columns(list(table), table.values())
-    if hasattr(table, "columns") and len(table.columns):
-        return _columns(list(table.columns), (table[key] for key in table.columns))
     if isinstance(table, Sequence) and all(isinstance(row, Mapping) for row in table):
         return table
+    if (frame := _frame(table)) is not None:
+        return _columns(frame.columns, frame.iter_columns())
+    if hasattr(table, "columns"):  # A table that Narwhals does not know, such as a record batch.
+        keys = list(getattr(table, "column_names", table.columns))
+        return _columns(keys, (table[key] for key in keys))
+    if hasattr(table, "tocsr") and table.ndim == 2:
+        return _SparseMatrix(table.tocsr())
     # Left to itself, NumPy would turn the numbers and booleans of a mixed list into text.
     matrix = np.array(table, object) if isinstance(table, Sequence) else np.asarray(table)
     if matrix.ndim != 2:
@@ -33,15 +41,12 @@ def events(table: Any) -> Events:
             "bad_shape",
             f"X must be a data frame or a 2-D array with a row per event, got shape {matrix.shape}",
         )
-    names = [f"x{number}" for number in range(matrix.shape[1])]
-    if matrix.dtype.kind in "fiu":
-        return Columns.of_matrix(names, matrix.astype(np.float64, copy=False))
-    return Columns(dict(zip(names, matrix.T, strict=True)), len(matrix))
+    return _matrix(matrix)
 
 
 def column(name: str, values: Any, length: int | None = None) -> Column:
-    """One value for each of `length` events."""
-    found: Column = values if isinstance(values, list | tuple) else np.asarray(values)
+    """One value for each of `length` events, from a sequence or a table of one column."""
+    found = _column(values)
     shape = found.shape if isinstance(found, np.ndarray) else (len(found),)
     if len(shape) != 1 or length not in (None, shape[0]):
         rows = "row" if length is None else f"of {length} rows"
@@ -49,13 +54,85 @@ def column(name: str, values: Any, length: int | None = None) -> Column:
     return found
 
 
+class _SparseMatrix(Sequence[Mapping[str, object]]):
+    """SciPy's matrix, whose gaps are zeros. Only the slice in use is ever dense."""
+
+    def __init__(self, matrix: Any) -> None:
+        if matrix.shape[1] > MAX_FEATURES:
+            raise Refused(
+                "too_many_features",
+                f"a model holds at most {MAX_FEATURES} features, and X has {matrix.shape[1]} "
+                "columns; select some, or hash them into fewer",
+            )
+        self._matrix = matrix
+
+    def __len__(self) -> int:
+        return int(self._matrix.shape[0])
+
+    def __getitem__(self, rows: Any) -> Any:
+        if isinstance(rows, slice):
+            return _matrix(self._matrix[rows].toarray())
+        return {f"x{n}": value for n, value in enumerate(self._matrix[[rows]].toarray()[0])}
+
+
+def _frame(table: Any) -> nw.DataFrame[Any] | None:
+    try:
+        frame = nw.from_native(table, pass_through=True)
+    except DuplicateError:
+        raise _repeated(list(getattr(table, "column_names", table.columns))) from None
+    if isinstance(frame, nw.LazyFrame):
+        return frame.collect()
+    return frame if isinstance(frame, nw.DataFrame) else None
+
+
+def _matrix(matrix: Any) -> Columns:
+    names = [f"x{number}" for number in range(matrix.shape[1])]
+    if matrix.dtype.kind in "fiu":
+        return Columns.of_matrix(names, matrix.astype(np.float64, copy=False))
+    return Columns(dict(zip(names, map(_column, matrix.T), strict=True)), len(matrix))
+
+
 def _columns(keys: list[Any], given: Iterable[Any]) -> Columns:
     # A frame made from an array has the array's column numbers, and gets the array's names.
     names = [f"x{key}" if isinstance(key, int | np.integer) else key for key in keys]
     if len(set(names)) < len(names):
-        raise Refused("bad_shape", f"the columns of X must differ in name, got {shown(names)}")
+        raise _repeated(names)
+    if not names:
+        raise Refused("bad_shape", "X has no columns")
     columns, length = {}, None
     for name, values in zip(names, given, strict=True):
         columns[name] = column(f"column {shown(name)} of X", values, length)
         length = len(columns[name])
     return Columns(columns, length or 0)
+
+
+def _repeated(names: list[Any]) -> Refused:
+    return Refused("bad_shape", f"the columns of X must differ in name, got {shown(names)}")
+
+
+def _column(values: Any) -> Column:
+    if isinstance(values, list | tuple):
+        return values
+    series = nw.from_native(values, allow_series=True, pass_through=True)
+    if isinstance(series, nw.DataFrame) and series.shape[1] == 1:
+        series = next(series.iter_columns())
+    if isinstance(series, nw.Series):
+        return _series(series)
+    array = np.asarray(values)
+    array = array[:, 0] if array.shape[1:] == (1,) else array
+    return seconds(array) if array.dtype.kind == "m" else array
+
+
+def _series(series: nw.Series[Any]) -> Column:
+    dtype = series.dtype
+    # NumPy has a way to show that a value of these is missing. An integer would become a float.
+    if dtype.is_float() or dtype == nw.Duration or (dtype.is_integer() and not series.null_count()):
+        return _column(series.to_numpy())
+    if isinstance(dtype, nw.Datetime) and dtype.time_zone is None:
+        return series.to_numpy()
+    items = series.to_list()
+    if not isinstance(dtype, nw.Categorical | nw.Enum):
+        return items
+    places = {item: place for place, item in enumerate(dict.fromkeys(items))}
+    rows = np.fromiter(map(places.__getitem__, items), np.int64, len(items))
+    return DictionaryColumn(list(map(as_category, places)), rows)

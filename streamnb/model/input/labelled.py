@@ -1,12 +1,13 @@
 """Labelled events to numbers, with the verdict that each would get if it came alone.
 
-The few rows that bring a new class or feature change the rules for those after them, so the
-vocabulary admits and encodes them one at a time, in order. All other rows are encoded in bulk.
+The few rows that bring a new class or feature, or evidence of a feature's type, change the rules
+for those after them, so the vocabulary admits and encodes them one at a time, in order. All other
+rows are encoded in bulk. A row that changes a feature's type starts a new portion.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from streamnb._jit import Flags, Floats, Ints
 from streamnb.errors import Refused
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column, Columns, Events, take
-from streamnb.model.input.encoding import Refusals, Spellings, apply_rule, empty_rows, encode
-from streamnb.model.input.vocabulary import Vocabulary, nothing_to_learn
+from streamnb.model.input.encoding import Refusals, apply_rule, empty_rows, encode, factorize
+from streamnb.model.input.feature import Spellings
+from streamnb.model.input.vocabulary import Admitted, Vocabulary, nothing_to_learn
 
 # Mappings are encoded this many at a time, as each may bring names that widen the matrix.
 ROWS_AT_ONCE = 1024
@@ -30,6 +32,7 @@ class EncodedRows(NamedTuple):
     classes: Ints
     weights: Floats
     spellings: Spellings
+    retyped: list[int]  # The features that must start afresh before these rows.
 
 
 def prepare(
@@ -42,11 +45,13 @@ def prepare(
     step = ROWS_AT_ONCE
     if isinstance(events, Columns):
         step = max(2**19 // max(len(events.columns), 1), step)
-    for start in range(0, len(events), step):
+    start = 0
+    while start < len(events):
         rows = slice(start, start + step)
         some_weights = None if weights is None else weights[rows]
         encoded, refusals = _portion(vocabulary, events[rows], labels[rows], some_weights)
         yield encoded, {start + row: refusals[row] for row in sorted(refusals)}
+        start += len(encoded.matrix)
 
 
 def prepare_one(
@@ -55,9 +60,10 @@ def prepare_one(
     """`prepare` for one event, without the fixed cost of bulk work; raises its refusal."""
     spellings: Spellings = {}
     name, amount = values.label(label), values.weight(weight)
-    numbers, codes = vocabulary.admit(event, name, amount, spellings)
+    numbers, codes, retyped = cast(Admitted, vocabulary.admit(event, name, amount, spellings))
     labelled = np.array([vocabulary.classes.get(name, -1)]), np.array([amount])
-    return EncodedRows(np.array([codes]), np.array(numbers, np.int64), *labelled, spellings)
+    features = np.array(numbers, np.int64)
+    return EncodedRows(np.array([codes]), features, *labelled, spellings, retyped)
 
 
 def _portion(
@@ -70,13 +76,21 @@ def _portion(
         amounts, refusals = np.array(distinct)[which], refused | refusals
 
     spellings: Spellings = {}
-    admitted: dict[int, tuple[list[int], list[float]]] = {}
+    admitted: dict[int, Admitted] = {}
     for row, event in _novel_rows(vocabulary, events, names, places):
-        if row not in refusals:
-            try:
-                admitted[row] = vocabulary.admit(event, names[places[row]], amounts[row], spellings)
-            except Refused as refusal:
-                refusals[row] = refusal.with_traceback(None)
+        if row in refusals:
+            continue
+        try:
+            label, weight = names[places[row]], amounts[row]
+            one = vocabulary.admit(event, label, weight, spellings, may_retype=row == 0)
+        except Refused as refusal:
+            refusals[row] = refusal.with_traceback(None)
+            continue
+        if one is None:
+            events, places, amounts = events[:row], places[:row], amounts[:row]
+            refusals = {earlier: why for earlier, why in refusals.items() if earlier < row}
+            break
+        admitted[row] = one
 
     present = events.columns if isinstance(events, Columns) else set(chain.from_iterable(events))
     known = [vocabulary.numbers[name] for name in present if name in vocabulary.numbers]
@@ -84,7 +98,7 @@ def _portion(
     features = [vocabulary.features[number] for number in numbers.tolist()]
     if admitted:
         matrix = np.full((len(events), len(numbers)), np.nan)
-        for row, (own, codes) in admitted.items():
+        for row, (own, codes, _) in admitted.items():
             matrix[row, numbers.searchsorted(own)] = codes
         rest = np.delete(np.arange(len(events)), list(admitted))
         matrix[rest], refused = encode(take(events, rest), features, spellings)
@@ -95,23 +109,24 @@ def _portion(
     refusals = empty | refused | refusals
     amounts[list(refusals)] = 0.0
     classes = np.array([vocabulary.classes.get(name, -1) for name in names], np.int64)[places]
-    return EncodedRows(matrix, numbers, classes, amounts, spellings), refusals
+    retyped = admitted[0].retyped if 0 in admitted else []
+    return EncodedRows(matrix, numbers, classes, amounts, spellings, retyped), refusals
 
 
 def _novel_rows(
     vocabulary: Vocabulary, events: Events, names: Sequence[str], places: Ints
 ) -> Iterator[tuple[int, Mapping[str, object]]]:
-    """Each row that, when its turn comes, may have a class or feature not yet in `vocabulary`."""
+    """Each row that, when its turn comes, may have news for `vocabulary`."""
     if isinstance(events, Columns):
         for row in _novel_rows_of_columns(vocabulary, events, names, places):
             yield row, {name: column[row] for name, column in events.columns.items()}
         return
-    classes, known = vocabulary.classes, vocabulary.numbers.keys()
+    classes, known = vocabulary.classes, vocabulary.settled
     if classes.keys() >= set(names) and known >= set(chain.from_iterable(events)):
         return
     for row, (event, place) in enumerate(zip(events, places.tolist(), strict=True)):
         if names[place] not in classes or any(
-            vocabulary.is_new(name, event[name]) for name in event.keys() - known
+            vocabulary.is_news(name, event[name]) for name in event.keys() - known
         ):
             yield row, event
 
@@ -119,25 +134,28 @@ def _novel_rows(
 def _novel_rows_of_columns(
     vocabulary: Vocabulary, events: Columns, names: Sequence[str], places: Ints
 ) -> Iterator[int]:
-    """Looks ahead in windows that double while they hold nothing new, as most soon do."""
-    start, window = 0, 1
+    """Looks ahead in windows that grow while they hold nothing new, as most soon do."""
+    start, window = 0, WINDOW
     while start < len(events):
         unknown = np.array([name not in vocabulary.classes for name in names])
-        strangers = [name for name in events.columns if name not in vocabulary.numbers]
-        if not strangers and not unknown.any():
+        unsettled = [name for name in events.columns if name not in vocabulary.settled]
+        if not unsettled and not unknown.any():
             return
         rows = slice(start, start + window)
         named = np.zeros(len(places[rows]), np.bool_)
-        for name in strangers:
-            named |= _introduces(vocabulary, name, events.columns[name][rows])
+        for name in unsettled:
+            named |= _has_news(vocabulary, name, events.columns[name][rows])
         found = np.flatnonzero(named | unknown[places[rows]])[:WINDOW].tolist()
         for row in found:
             if named[row] or names[places[start + row]] not in vocabulary.classes:
                 yield start + row
-        start, window = (start + found[-1] + 1, WINDOW) if found else (start + window, 2 * window)
+        start, window = (start + found[-1] + 1, WINDOW) if found else (start + window, 4 * window)
 
 
-def _introduces(vocabulary: Vocabulary, name: str, column: Column) -> Flags:
+def _has_news(vocabulary: Vocabulary, name: str, column: Column) -> Flags:
     if isinstance(column, np.ndarray) and column.dtype.kind == "f":
         return np.asarray(~np.isnan(column))
-    return np.array([vocabulary.is_new(name, value) for value in column], np.bool_)
+    distinct, places = factorize(column)
+    used, places = np.unique(places, return_inverse=True)
+    news = [vocabulary.is_news(name, distinct[place]) for place in used.tolist()]
+    return np.array(news, np.bool_)[places]

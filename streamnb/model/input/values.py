@@ -7,15 +7,22 @@ one category. That is what lets a CSV file and a JSON topic train the same model
 import math
 import re
 import reprlib
+from collections.abc import Mapping
+from datetime import timedelta
 from decimal import Decimal
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
 from streamnb.errors import Refused
 from streamnb.model.limits import MAX_MAGNITUDE, MAX_NAME_LENGTH, MAX_WEIGHT, MIN_WEIGHT
 
-_MISSING_TEXT = frozenset({"", "NA", "N/A", "?"})
+# Both in any letter case. The first are how programs write "no value".
+MISSING = frozenset({"", "?", "n/a", "#n/a", "nan", "null", "\\n", "<na>"})
+# The rest are missing among numbers, but among text NA is a region and "none" an answer.
+PLACEHOLDERS = MISSING | {"na", "none", "nil", "unknown", "missing", "undefined", "-", "--", "."}
+_FLAGS = {"true": "true", "1": "true", "false": "false", "0": "false"}
 # Narrower than float(), which also reads "1_000", "nan", "infinity" and other scripts' digits.
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _INTEGRAL = re.compile(r"(-?[0-9]+)\.0+")
@@ -28,9 +35,15 @@ _short = reprlib.Repr()
 _short.maxlevel, _short.maxstring, _short.maxother = 2, 60, 60
 
 
+class Category(str):
+    """Text that its source, such as a data frame, says is a category even if it spells a number."""
+
+    __slots__ = ()
+
+
 def shown(value: object) -> str:
     """A short repr for a message, with control characters escaped."""
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic) and not isinstance(value, np.datetime64):
         value = value.item()
     if isinstance(value, int) and value.bit_length() > 200:
         return f"an integer of {value.bit_length()} bits"
@@ -38,10 +51,25 @@ def shown(value: object) -> str:
 
 
 def is_missing(value: object) -> bool:
-    """Whether a feature value is null, NaN or one of the usual spellings of "unknown"."""
-    if isinstance(value, str):
-        return value.strip() in _MISSING_TEXT
-    return _is_null(value)
+    """Whether a value is missing in a feature of any type."""
+    return value.strip().lower() in MISSING if isinstance(value, str) else _is_null(value)
+
+
+def is_placeholder(value: object) -> bool:
+    """Whether a value is missing if its feature is numeric."""
+    return value.strip().lower() in PLACEHOLDERS if isinstance(value, str) else _is_null(value)
+
+
+def bit(value: object) -> float | None:
+    """1 or 0 for any spelling of a flag, and None for all else."""
+    return {"true": 1.0, "false": 0.0}.get(_FLAGS.get((_spelling(value) or "").lower(), ""))
+
+
+def seconds(duration: Any) -> Any:
+    """NumPy's time span, or an array of them, in seconds. A month is a twelfth of a mean year."""
+    if np.datetime_data(duration.dtype)[0] in ("Y", "M"):
+        duration = duration.astype("m8[s]")
+    return duration / np.timedelta64(1, "s")
 
 
 def number(text: str) -> float | None:
@@ -92,13 +120,13 @@ def feature_name(name: object) -> str:
 
 
 def is_numeric(value: object) -> bool:
-    """Whether `value`, as a feature's first, makes that feature numeric."""
+    """Whether `value` is a number or a duration, or spells a number."""
     return _as_number(value) is not None
 
 
 def numeric(feature: str, value: object) -> float:
     """The value of a numeric feature, NaN if it is missing."""
-    if is_missing(value):
+    if is_placeholder(value):
         return math.nan
     amount = _as_number(value)
     if amount is None:
@@ -116,13 +144,18 @@ def numeric(feature: str, value: object) -> float:
     return amount
 
 
-def category(feature: str, value: object, *, declared: bool) -> str | None:
+def category(
+    feature: str, value: object, *, declared: bool, aliases: Mapping[str, str] | None = None
+) -> str | None:
     """The value of a categorical feature, None if it is missing.
 
-    Where the user has `declared` the feature categorical, "NA" is Namibia. Long text is known by
-    its beginning, so that a free-text column never costs an event.
+    Where the user has `declared` the feature categorical, "?" and "null" are values too. Long text
+    is known by its beginning, so that a free-text column never costs an event.
+
+    >>> [category("c", value, declared=False) for value in (True, "TRUE", 1, "NA", "Null")]
+    ['true', 'true', 'true', 'NA', None]
     """
-    if _is_null(value) or (not declared and is_missing(value)):
+    if _is_null(value):
         return None
     text = _spelling(value)
     if text is None or not _is_unicode(text := text[:MAX_NAME_LENGTH]):
@@ -131,25 +164,46 @@ def category(feature: str, value: object, *, declared: bool) -> str | None:
             f"feature {shown(feature)} must be text, a finite number or a boolean, "
             f"got {shown(value)}",
         )
-    return text or None
+    folded = text.lower()
+    usual = "" if folded in MISSING and not declared else _FLAGS.get(folded, text)
+    return (aliases.get(text) or aliases.get(usual, usual) if aliases else usual) or None
+
+
+def as_category(value: object) -> object:
+    """`value` as a `Category`, if it can be one."""
+    text = _spelling(value)
+    return value if text is None else Category(text)
+
+
+def for_display(by_class: list[dict[str, float]]) -> list[dict[str, float]]:
+    """One feature's categories. A flag's two are shown as 1 and 0 where they stand among others."""
+    names = {name for shares in by_class for name in shares}
+    if all(name in _FLAGS or is_placeholder(name) for name in names):
+        return by_class
+    digits = {_FLAGS[digit]: digit for digit in {"0", "1"} - names}
+    return [{digits.get(name, name): own[name] for name in own} for own in by_class]
 
 
 def _is_null(value: object) -> bool:
-    if isinstance(value, (float, np.floating)):
-        return math.isnan(value)
+    if isinstance(value, (float, np.floating, np.timedelta64, np.datetime64)):
+        return bool(value != value)
     return value is None or type(value).__name__ in _MISSING_TYPES
 
 
 def _as_number(value: object) -> float | None:
     if isinstance(value, str):
         return number(value)
+    if isinstance(value, timedelta):
+        return value / timedelta(seconds=1)
+    if isinstance(value, np.timedelta64):
+        return float(seconds(value))
     if isinstance(value, _BOOLEANS) or not isinstance(value, _NUMBERS):
         return None
     try:
         return float(value)
     except OverflowError:
         return math.inf
-    except (TypeError, ValueError):  # NumPy's time spans and Decimal's signalling NaN.
+    except ValueError:  # Decimal's signalling NaN.
         return None
 
 
@@ -161,10 +215,12 @@ def _spelling(value: object) -> str | None:
         return integral[1] if integral else text
     if isinstance(value, _BOOLEANS):
         return "true" if value else "false"
+    if type(value).__name__ == "Interval":  # What pandas.cut makes.
+        return str(value)
     amount = _as_number(value)
     if amount is None or not math.isfinite(amount):
         return None
-    if isinstance(value, (int, np.integer)):
+    if isinstance(value, (int, np.integer)) and not isinstance(value, np.timedelta64):
         return str(int(value))
     return str(int(amount)) if amount.is_integer() else repr(amount)
 

@@ -5,17 +5,26 @@ batch boundaries or key order. Nothing is ever removed.
 """
 
 import copy
+import math
 import re
 from collections.abc import Mapping
-from typing import NoReturn, Self
+from typing import NamedTuple, NoReturn, Self
 
 from msgspec import json
 
 from streamnb.errors import Refused
 from streamnb.model.input import values
-from streamnb.model.input.encoding import Feature, Spellings
+from streamnb.model.input.feature import Feature, Spellings, is_evidence, unsettled
 from streamnb.model.limits import MAX_CLASS_BYTES, MAX_CLASSES, MAX_FEATURES, MAX_PAIRS
-from streamnb.model.options import Family, Options
+from streamnb.model.options import Options
+
+
+class Admitted(NamedTuple):
+    """One encoded event."""
+
+    features: list[int]  # Ascending.
+    codes: list[float]
+    retyped: list[int]  # The features whose type it changed, which must start afresh.
 
 
 class Vocabulary:
@@ -25,12 +34,16 @@ class Vocabulary:
         self.classes = {name: number for number, name in enumerate(options.declared_classes)}
         self.features: list[Feature] = []
         self.numbers: dict[str, int] = {}
+        self.settled: set[str] = set()  # The features whose type no value can change.
         # A pair's size is mostly its mixture, which holds two spare components.
         self.max_pairs = MAX_PAIRS * 8 // max(8, options.components + 2)
 
-    def add_feature(self, name: str, family: Family) -> None:
-        self.numbers[name] = len(self.features)
-        self.features.append(Feature(name, family, name in self._declared))
+    def put(self, feature: Feature) -> None:
+        """Add `feature`, or replace the one of its name."""
+        number = self.numbers.setdefault(feature.name, len(self.features))
+        self.features[number : number + 1] = [feature]
+        if feature.evidence is None:
+            self.settled.add(feature.name)
 
     def redeclare(self, options: Options) -> None:
         """Follow changed options, which name no new class unless nothing is learned yet."""
@@ -38,49 +51,78 @@ class Vocabulary:
         for name in options.declared_classes:
             self.classes.setdefault(name, len(self.classes))
         for name in self._declared.keys() & self.numbers.keys():
-            self.features[self.numbers[name]] = Feature(name, self._declared[name], True)
+            aliases = self.features[self.numbers[name]].aliases
+            self.put(Feature(name, self._declared[name], declared=True, aliases=aliases))
 
     def copy(self) -> Self:
         """One to try a batch on, which may yet be refused."""
         twin = copy.copy(self)
         twin.classes, twin.numbers = dict(self.classes), dict(self.numbers)
-        twin.features = list(self.features)
+        twin.features, twin.settled = list(self.features), set(self.settled)
         return twin
 
-    def is_new(self, name: str, value: object) -> bool:
-        """Whether this value would introduce a feature."""
+    def is_news(self, name: str, value: object) -> bool:
+        """Whether this value would introduce a feature, or bear on its type."""
         if name in self.numbers:
-            return False
-        if isinstance(value, str) and self._declared.get(name) == "categorical":
+            return name not in self.settled and is_evidence(value)
+        if (family := self._declared.get(name)) is None:
+            return not values.is_missing(value)
+        if family == "categorical" and isinstance(value, str):
             return bool(value.strip())
-        return not values.is_missing(value)
+        return not values.is_placeholder(value)
 
     def admit(
-        self, event: Mapping[str, object], label: str, weight: float, spellings: Spellings
-    ) -> tuple[list[int], list[float]]:
-        """The event's features, ascending, and their codes. Unless refused, its names are added."""
-        numbers, new = self.numbers, []
-        if label not in self.classes or not event.keys() <= numbers.keys():
-            names = [name for name, value in event.items() if self.is_new(name, value)]
+        self,
+        event: Mapping[str, object],
+        label: str,
+        weight: float,
+        spellings: Spellings,
+        *,
+        may_retype: bool = True,
+    ) -> Admitted | None:
+        """Encode the event and note its news. A refused event changes nothing.
+
+        Nor does one that would change a feature's type when it may not, which gives None.
+        """
+        known = sorted([self.numbers[name] for name in event if name in self.numbers])
+        before = features = [self.features[number] for number in known]
+        has_news = label not in self.classes or not event.keys() <= self.settled
+        if has_news:
+            names = [n for n in event if n not in self.numbers and self.is_news(n, event[n])]
             self._check_room(label, names)
-            ordered = sorted(map(values.feature_name, names), key=_natural_order)
-            new = [self._new_feature(name, event[name]) for name in ordered]
-        known = sorted([numbers[name] for name in event if name in numbers])
-        features = [*map(self.features.__getitem__, known), *new]
+            new = map(
+                self._new_feature, sorted(map(values.feature_name, names), key=_natural_order)
+            )
+            features = [self._after(feature, event[feature.name]) for feature in (*before, *new)]
         codes = [feature.code(event[feature.name], spellings) for feature in features]
         if weight == 0:
-            return [], []
-        if all(code != code for code in codes):
-            raise nothing_to_learn()
+            return Admitted([], [], [])
+        if all(map(math.isnan, codes)):
+            # Passing over a word among numbers must not cost the whole event.
+            words = (n for n, feature in enumerate(features) if is_evidence(event[feature.name]))
+            if (place := next((n for n in words if features[n].evidence), None)) is None:
+                raise nothing_to_learn()
+            features[place] = feature = features[place]._replace(family="categorical")
+            codes[place] = feature.code(event[feature.name], spellings)
+        if not has_news:
+            return Admitted(known, codes, [])
+        pairs = zip(known, before, features, strict=False)
+        retyped = [number for number, old, now in pairs if old.family != now.family]
+        if retyped and not may_retype:
+            return None
         self.classes.setdefault(label, len(self.classes))
-        for feature in new:
-            known.append(len(self.features))
-            self.add_feature(feature.name, feature.family)
-        return known, codes
+        for feature in features:
+            self.put(feature)
+        return Admitted([self.numbers[feature.name] for feature in features], codes, retyped)
 
-    def _new_feature(self, name: str, value: object) -> Feature:
-        found: Family = self._options.density if values.is_numeric(value) else "categorical"
-        return Feature(name, self._declared.get(name, found), name in self._declared)
+    def _new_feature(self, name: str) -> Feature:
+        family = self._declared.get(name)
+        return Feature(name, family, declared=True) if family else unsettled(name)
+
+    def _after(self, feature: Feature, value: object) -> Feature:
+        if feature.evidence is None or not is_evidence(value):
+            return feature
+        return feature.after(value, self._options.density)
 
     def _check_room(self, label: str, names: list[str]) -> None:
         classes = len(self.classes) + (label not in self.classes)

@@ -27,22 +27,6 @@ def test_smoothed_frequencies_lean_on_the_pooled_one():
     assert model.predict_proba_many([["r"]])[0] == pytest.approx(expected / expected.sum())
 
 
-def test_the_first_value_decides_a_features_type():
-    events = [{"n": "NA", "text": "x", "flag": True}, {"n": "12.5", "text": 3, "flag": "false"}]
-    engine = engine_of(events, ["a", "b"])
-    families = {feature.name: feature.family for feature in engine.summary().features}
-    assert families == {"n": "auto", "text": "categorical", "flag": "categorical"}
-    assert engine.learn([{"n": "twelve"}], ["a"])[0].reason == "not_a_number"
-
-
-def test_na_is_a_value_only_where_the_feature_is_declared_categorical():
-    events, labels = [{"country": c} for c in ("NL", "NL", "NA", "NA")], list("aabb")
-    declared = learned(events, labels, features={"country": "categorical"})
-    assert declared.predict_one({"country": "NA"}) == "b"
-    with pytest.raises(Refused, match="every feature is missing"):
-        learned(events, labels)
-
-
 @configurations("calibrated", "smoothed")
 def test_an_id_column_does_no_harm(options):
     X, y = blobs(np.random.default_rng(0), 5000, np.array([[0.0], [2.0]]), [0.9, 0.1])
@@ -71,6 +55,6 @@ def test_category_codes_are_those_of_encode():
     values = ["x", " x ", 1, 1.0, "1", True, None, "unseen"]
     rows, _ = predictor.encode([{"c": value} for value in values])
     np.testing.assert_array_equal(predictor.category_codes(0, values), rows[:, 0])
-    assert len(set(rows[:6, 0])) == 3
+    assert len(set(rows[:6, 0])) == 2
     with pytest.raises(Refused, match="must be text"):
         predictor.category_codes(0, ["x", {}])

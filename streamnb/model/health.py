@@ -1,0 +1,205 @@
+"""Signs that a feature or an option is not read as it was meant. None of them stops anything."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from msgspec import Struct
+
+from streamnb._jit import Floats, Ints
+from streamnb.model.input import values
+from streamnb.model.input.feature import Feature
+from streamnb.model.scoring.exact import Predictor
+from streamnb.model.state import State
+
+if TYPE_CHECKING:
+    from streamnb.model.engine import Engine
+
+# The values, or events, that it takes to judge by.
+ENOUGH = 200
+# A model is examined whenever its events have doubled, and at least this often.
+LONGEST_INTERVAL = 50_000
+# Scored events are sampled whenever they have grown by a quarter, and at least this often.
+SAMPLE_EVENTS, SAMPLE_SECONDS = 500_000, 10.0
+
+MESSAGES = {
+    "mixed_types": (
+        "both numbers and text in {}, so far too few to tell which are the strays; "
+        "mend those, or give the family in the option features"
+    ),
+    "numbers_as_categories": (
+        "numbers are read as categories in {}, which began with text; send null in place of that "
+        "text and give a family such as auto in the option features, or categorical for codes"
+    ),
+    "no_repeats": (
+        "text that hardly ever repeats in {}, which therefore predicts nothing; leave out an id, "
+        "decode an encoded number, and split free text into features"
+    ),
+    "only_when_present": (
+        "1 or true is the only value in {}, and absent means missing, not 0; "
+        "send 0 where it does not apply, or a sparse matrix"
+    ),
+    "one_value": (
+        "one value only so far in {}, which therefore predicts nothing; "
+        "check its source, or leave it out"
+    ),
+    "unseen_categories": (
+        "many events to score have a category that was never learned in {}, which then counts for "
+        "nothing; spell it as the labelled events do, or learn from newer ones"
+    ),
+    "absent_class": "the options name {}, which no label has had; check the spelling",
+    "absent_feature": "the options name {}, which no labelled event has had; check the spelling",
+}
+
+
+class Finding(Struct, frozen=True):
+    """`reason` is a stable code, and `names` the features or classes that it holds for."""
+
+    reason: str
+    names: tuple[str, ...]
+    message: str
+
+
+def examine(state: State) -> list[Finding]:
+    """What the learned events show."""
+    return _grouped([*_of_features(state), *_of_options(state)])
+
+
+def unseen(predictor: Predictor, rows: Floats) -> list[Finding]:
+    """What encoded events to score show."""
+    return _grouped([("unseen_categories", name) for name in _unseen(predictor, rows)])
+
+
+class Monitor:
+    """Follows a model as it learns or scores, at little cost, and gives each finding once."""
+
+    def __init__(self) -> None:
+        self._given: set[tuple[str, str]] = set()
+        self._due = self._scored = self._sample_due = 0
+        self._sampled_at = 0.0
+        self._sample: list[Floats] = []
+
+    def after_learning(self, engine: "Engine") -> list[Finding]:
+        if not (events := engine.events) or events < self._due:
+            return []
+        self._due = max(events + min(events, LONGEST_INTERVAL), ENOUGH)
+        return self.news(engine.health())
+
+    def after_scoring(self, predictor: Predictor, rows: Floats) -> list[Finding]:
+        """Threads may share this: a race costs no more than a sample."""
+        self._scored += len(rows)
+        if not len(rows) or "categorical" not in predictor.densities.fitted:
+            return []
+        if self._scored < self._sample_due and time.monotonic() < self._sampled_at + SAMPLE_SECONDS:
+            return []
+        sample = self._sample
+        if sample and sample[-1].shape[1] != rows.shape[1]:
+            sample = self._sample = []
+        sample.append(rows[:: len(rows) // (5 * ENOUGH) + 1].copy())
+        if sum(map(len, sample)) < ENOUGH // 2:
+            return []
+        self._sample, self._sampled_at = [], time.monotonic()
+        self._sample_due = self._scored + min(self._scored // 4, SAMPLE_EVENTS)
+        alike = np.concatenate([each for each in sample if each.shape[1] == rows.shape[1]])
+        return self.news(unseen(predictor, alike))
+
+    def news(self, findings: Iterable[Finding]) -> list[Finding]:
+        """What has not been given before."""
+        found = [(each.reason, name) for each in findings for name in each.names]
+        fresh = [each for each in found if each not in self._given]
+        self._given.update(fresh)
+        return _grouped(fresh)
+
+
+def _grouped(found: Sequence[tuple[str, str]]) -> list[Finding]:
+    findings = []
+    for reason, template in MESSAGES.items():
+        if names := tuple(name for why, name in found if why == reason):
+            nouns = ("class", "classes") if reason == "absent_class" else ("feature", "features")
+            subject = f"{nouns[len(names) > 1]} {', '.join(map(values.shown, names[:5]))}"
+            subject += f" and {len(names) - 5} more" if len(names) > 5 else ""
+            findings.append(Finding(reason, names, template.format(subject)))
+    return findings
+
+
+def _of_features(state: State) -> Iterator[tuple[str, str]]:
+    statistics, present_only = state.statistics, {}
+    for feature, cells in zip(state.vocabulary.features, statistics.index, strict=False):
+        cells = cells[cells >= 0]
+        cells = cells[statistics.moments["seen"][cells] > 0]
+        if not len(cells):
+            continue
+        moments = statistics.moments[cells]
+        seen, low = moments["seen"].sum(), float(moments["low"].min())
+        if len(feature.evidence or ()) > 1 and not feature.binary:
+            yield "mixed_types", feature.name
+        elif low == moments["high"].max():
+            if 5 <= seen < 0.9 * statistics.events and low == _one(feature):
+                present_only[feature.name] = seen
+            elif seen >= ENOUGH:
+                yield "one_value", feature.name
+        elif feature.family == "categorical" and seen >= ENOUGH:
+            yield from ((why, feature.name) for why in _of_categories(state, feature, cells, seen))
+    if sum(present_only.values()) >= ENOUGH // 4:
+        yield from (("only_when_present", name) for name in present_only)
+
+
+def _one(feature: Feature) -> float:
+    is_counted = feature.family == "categorical"
+    return feature.code(True) if is_counted else 1.0
+
+
+def _of_categories(state: State, feature: Feature, cells: Ints, seen: float) -> Iterator[str]:
+    reservoir = state.statistics.reservoir
+    sample, blocks = reservoir.sample(cells), reservoir.blocks[cells]
+    codes, places = np.unique(sample.values, return_inverse=True)
+    shares = np.bincount(places, sample.weights) / sample.weights.sum()
+    is_stated = feature.declared or feature.typed
+    if not is_stated:
+        spelled = (values.number(state.spellings.get(code, "")) for code in codes.tolist())
+        numbers = np.array(list(spelled), np.float64)
+        # Codes are often whole numbers, and seldom fractions.
+        for chosen, share in ((~np.isnan(numbers), 0.5), (numbers > np.floor(numbers), 0.1)):
+            if chosen.sum() >= 20 and shares[chosen].sum() > share:
+                yield "numbers_as_categories"
+                return
+    new = len(codes) / seen
+    if blocks["threshold"].any():
+        # Only a sample is left. A value that has not recurred in it is stored with its own weight.
+        stored = reservoir.sample(cells, stored=True).weights
+        stored *= np.repeat(blocks["scale"], blocks["size"])
+        once = stored < 1.5 * state.statistics.mean_weight
+        new = sample.weights[once].sum() / sample.weights.sum()
+    if new > (0.9 if is_stated else 2 / 3):
+        yield "no_repeats"
+
+
+def _of_options(state: State) -> Iterator[tuple[str, str]]:
+    statistics, vocabulary = state.statistics, state.vocabulary
+    options, seen = statistics.options, statistics.tallies["seen"]
+    labels = {name for name, number in vocabulary.classes.items() if seen[number]}
+    costed = {name for actual, row in (options.costs or {}).items() for name in (actual, *row)}
+    for reason, named, met in (
+        ("absent_class", costed | set(options.threshold or ()), labels),
+        ("absent_feature", set(options.features or ()), set(vocabulary.numbers)),
+    ):
+        # A name that differs from another only in case needs no further evidence.
+        folded = {name.casefold() for name in met - named}
+        for name in sorted(named - met):
+            if statistics.events >= ENOUGH or name.casefold() in folded:
+                yield reason, name
+
+
+def _unseen(predictor: Predictor, rows: Floats) -> Iterator[str]:
+    """The features with far more unseen categories than their learned events lead one to expect."""
+    densities = predictor.densities
+    for number in np.flatnonzero(predictor.categorical).tolist():
+        met = rows[~np.isnan(rows[:, number]), number]
+        if len(met) >= ENOUGH // 4 and densities.spreads["seen"][number] >= ENOUGH // 2:
+            codes, weights = densities.categories(number)
+            # The share of values that were seen once is the chance of a new one (Good, 1953).
+            grain = densities.of(number)[0].cells.grains[densities.cells_of(number)].max()
+            expected = weights[weights < 1.5 * grain].sum() / weights.sum()
+            if np.isin(met, codes, invert=True).mean() > expected + 0.3:
+                yield predictor.features[number]

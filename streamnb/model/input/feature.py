@@ -1,0 +1,107 @@
+"""A feature: how its values are read, and how its first values decide its type.
+
+An undeclared feature has the type of most of its values so far, and refuses none for being of
+another type, until the evidence settles the matter. The counts are stored with the model and move
+one event at a time, so neither batching nor a restart can change the outcome.
+"""
+
+import math
+from functools import lru_cache
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamnb.errors import Refused
+from streamnb.model.input import values
+from streamnb.model.limits import MAX_MAGNITUDE
+from streamnb.model.options import Family
+
+PLAIN_NUMBERS = frozenset({float, int, np.float64, np.int64})
+Spellings = dict[float, str]
+
+# A numeric feature will refuse words for good, so the bar is high: this many numbers, and more for
+# each word. Codes of which one in five has a letter seldom clear it.
+NUMBERS_TO_SETTLE = 16
+NUMBERS_FOR_A_WORD = 8
+WORDS_TO_SETTLE = 20
+
+
+class Feature(NamedTuple):
+    """A model file holds these fields in this order. Format 1 had the first two."""
+
+    name: str
+    family: Family
+    declared: bool = False
+    # How many values have spoken for each family. None once the type is settled.
+    evidence: dict[Family, int] | None = None
+    # Whether all of those values were 0, 1, true or false, so that true may stand for 1.
+    binary: bool = False
+    # Whether its source, such as a frame's dtype, called it categorical.
+    typed: bool = False
+    # Categories that a format 1 model holds under a spelling of its own.
+    aliases: dict[str, str] | None = None
+
+    def code(self, value: Any, spellings: Spellings | None = None) -> float:
+        """The float that stands for `value`. A category's text is noted in `spellings`."""
+        if self.family == "categorical":
+            text = values.category(self.name, value, declared=self.declared, aliases=self.aliases)
+            if text is None:
+                return math.nan
+            code = category_code(text)
+            if spellings is not None:
+                spellings[code] = text
+            return code
+        if type(value) in PLAIN_NUMBERS and -MAX_MAGNITUDE <= value <= MAX_MAGNITUDE:
+            return float(value)
+        try:
+            return values.numeric(self.name, value)
+        except Refused:
+            if self.binary and (bit := values.bit(value)) is not None:
+                return bit
+            if self.evidence is None or not isinstance(value, str | bool | np.bool_):
+                raise
+            return math.nan
+
+    def after(self, value: object, numeric: Family) -> "Feature":
+        """This unsettled feature, with `value` as further evidence. Numbers speak for `numeric`."""
+        if isinstance(value, values.Category):
+            return Feature(self.name, "categorical", typed=True)
+        binary = self.binary and values.bit(value) is not None
+        favoured = self.family if binary and self.family == numeric else _family_of(value, numeric)
+        counts = dict(self.evidence or {})
+        counts[favoured] = own = counts.get(favoured, 0) + 1
+        others = sum(counts.values()) - own
+        if favoured != "categorical" and own >= NUMBERS_TO_SETTLE + NUMBERS_FOR_A_WORD * others:
+            return Feature(self.name, favoured, binary=binary)
+        # Any value can be a category, so all that the likeliest other family would refuse count.
+        fitting = max((n for family, n in counts.items() if family != "categorical"), default=0)
+        if own + others - fitting >= WORDS_TO_SETTLE:
+            return Feature(self.name, "categorical")
+        return Feature(self.name, favoured if own > others else self.family, False, counts, binary)
+
+
+def unsettled(name: str) -> Feature:
+    """A feature with no evidence yet. Categories take any value, a placeholder such as NA too."""
+    return Feature(name, "categorical", evidence={}, binary=True)
+
+
+def is_evidence(value: object) -> bool:
+    """Whether `value` says anything of its feature's type."""
+    if isinstance(value, values.Category):
+        return not values.is_missing(value)
+    return not values.is_placeholder(value)
+
+
+@lru_cache(maxsize=8192)
+def category_code(text: str) -> float:
+    """48 bits of a hash, so that a code needs no table and means the same in every model."""
+    return float(int.from_bytes(blake2b(text.encode(), digest_size=6).digest(), "little"))
+
+
+def _family_of(value: object, numeric: Family) -> Family:
+    """The family that one value speaks for."""
+    if isinstance(value, str):  # An id such as "12e456" is no number that a model could hold.
+        amount = values.number(value)
+        return numeric if amount is not None and abs(amount) <= MAX_MAGNITUDE else "categorical"
+    return numeric if values.is_numeric(value) else "categorical"

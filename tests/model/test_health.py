@@ -1,0 +1,115 @@
+"""Each finding names its feature and a remedy, comes once, and never comes for clean data."""
+
+import base64
+import warnings
+
+import numpy as np
+import pytest
+from sklearn import datasets
+
+from streamnb import HealthWarning, NaiveBayes
+from tests.harness.ordinary import decided_by, postcodes, regions, two_classes
+from tests.model.samples import learned, mixed_events
+
+pytestmark = pytest.mark.filterwarnings("error::streamnb.HealthWarning")
+
+
+def with_feature(value_of, count=400):
+    events, labels = two_classes(count)
+    return [event | {"f": value_of(row, event["x"])} for row, event in enumerate(events)], labels
+
+
+def as_decimal(row, x):
+    """How Kafka Connect writes a decimal of scale 2."""
+    return base64.b64encode(round(x * 100).to_bytes(2, signed=True)).decode()
+
+
+@pytest.mark.parametrize(
+    ("stream", "options", "reason", "said"),
+    [
+        (with_feature(lambda row, x: f"id-{row}"), {}, "no_repeats", "feature 'f'.*leave out"),
+        (with_feature(lambda row, x: f"id-{row}", 6000), {}, "no_repeats", "feature 'f'"),
+        (with_feature(as_decimal), {}, "no_repeats", "feature 'f'.*decode"),
+        (with_feature(lambda row, x: 7), {}, "one_value", "feature 'f'.*leave it out"),
+        (with_feature(lambda row, x: "web"), {}, "one_value", "feature 'f'"),
+        (
+            with_feature(lambda row, x: x if row > 30 else "pending"),
+            {},
+            "numbers_as_categories",
+            "feature 'f'.*option features",
+        ),
+        (
+            with_feature(lambda row, x: x if row != 5 else "twelve", 10),
+            {},
+            "mixed_types",
+            "feature 'f'.*option features",
+        ),
+        (two_classes(6), {"costs": {"A": {"b": 5}}}, "absent_class", "class 'A'.*spelling"),
+        (two_classes(), {"costs": {"a": {"fraud": 5}}}, "absent_class", "class 'fraud'"),
+        (two_classes(), {"threshold": {"fraud": 0.1}}, "absent_class", "class 'fraud'"),
+        (two_classes(), {"features": {"y": "kde"}}, "absent_feature", "feature 'y'"),
+    ],
+)
+def test_a_fault_draws_one_warning_that_names_it(stream, options, reason, said):
+    with pytest.warns(HealthWarning, match=said) as caught:
+        model = learned(*stream, **options)
+    [finding] = model.health()
+    assert (finding.reason, [finding.message]) == (reason, [str(each.message) for each in caught])
+    model.learn_many(*stream)
+
+
+@pytest.mark.parametrize("present", [1, True])
+def test_a_bag_of_words_draws_one_warning_for_all_its_words(present):
+    random, model = np.random.default_rng(0), NaiveBayes()
+    bags = [dict.fromkeys(map(str, random.choice(50, 3)), present) for _ in range(400)]
+    with pytest.warns(HealthWarning, match="and 45 more, and absent means missing") as caught:
+        model.learn_many(bags, random.integers(2, size=400))
+    assert [each.filename for each in caught] == [__file__]
+
+
+def test_learning_one_event_at_a_time_warns_too():
+    model = NaiveBayes()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for event, label in zip(*with_feature(lambda row, x: f"id-{row}"), strict=True):
+            model.learn_one(event, label)
+    assert [each.category for each in caught] == [HealthWarning]
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        two_classes(),
+        two_classes(4),
+        mixed_events(3000),
+        postcodes(),
+        regions(),
+        decided_by([True], [False]),
+        with_feature(lambda row, x: f"shop {row * 7919 % 3001}", 40_000),
+        datasets.load_wine(return_X_y=True),
+        datasets.load_breast_cancer(return_X_y=True),
+    ],
+)
+def test_clean_data_draws_no_warning(stream):
+    model = learned(*stream)
+    model.predict_many(stream[0][:1000])
+    assert model.health() == []
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("singly", [False, True])
+def test_many_unseen_categories_draw_a_warning_when_scoring(compiled, singly):
+    model = learned(*with_feature(lambda row, x: "red" if x > 3 else "green"))
+    scorer = model.compile() if compiled else model
+    scorer.predict_many(with_feature(lambda row, x: "red" if x > 3 else "green")[0])
+    events, _ = with_feature(lambda row, x: "RED" if x > 3 else "green")
+    with pytest.warns(HealthWarning, match="never learned in feature 'f'") as caught:
+        list(map(scorer.predict_one, events)) if singly else scorer.predict_many(events)
+    assert len(caught) == 1
+
+
+def test_a_few_unseen_categories_or_new_ids_draw_none():
+    model = learned(*with_feature(lambda row, x: "red" if x > 3 else "green"))
+    model.predict_many(with_feature(lambda row, x: "red" if row % 10 else "blue")[0])
+    with pytest.warns(HealthWarning, match="hardly ever repeats"):
+        model = learned(*with_feature(lambda row, x: f"id-{row}"))
+    assert len(model.predict_many(with_feature(lambda row, x: f"new-{row}")[0])) == 400
