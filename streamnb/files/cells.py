@@ -1,7 +1,7 @@
 """Whether a column holds numbers, and which.
 
-On a topic a feature's first value decides its type. A file shows more, so a column that is mostly
-numbers is never let through as categories because of one stray word, or of how they are written.
+The model decides a feature's type from its first values. A file shows more, so a column that is
+mostly numbers never passes for categories because of stray words, or of how they are written.
 """
 
 import math
@@ -20,8 +20,6 @@ from streamnb.model.input import values
 from streamnb.model.input.columns import Column
 from streamnb.model.limits import MAX_MAGNITUDE
 
-# Among numbers these mean "missing" too: it is how NumPy, databases and spreadsheets write it.
-_NO_NUMBER = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "\\n"})
 _COMMONLY_MISSING = frozenset({"", "?", "NA", "N/A", "NaN", "NULL"})
 _PLAIN = re.compile(r"[0-9eE+\-. ]*")
 # What a person would read as a number: 1,234.5  (7.5)  $12  12 kg  5%
@@ -79,36 +77,42 @@ class Cells:
         if name not in self._text and (numbers := self._plain_numbers(cells)) is not None:
             if not np.isnan(numbers).all():
                 self._numeric.add(name)
-            return numbers
+            if name in self._numeric:
+                return numbers
         if name not in self._numeric and name not in self._text:
-            row = next((row for row, cell in enumerate(cells) if not _is_missing(cell)), None)
-            if row is None:
-                return np.full(len(cells), np.nan)
-            if values.is_numeric(self.with_point(cells[row])):
+            rows = [row for row, cell in enumerate(cells) if not _is_neutral(cell)]
+            if not rows:
+                return cells
+            words = (row for row in rows if not values.is_numeric(self.with_point(cells[row])))
+            first = next(words, None)
+            if first is None or (first > rows[0] and _lead_of_words(cells) <= 0):
                 self._numeric.add(name)
             else:
-                self._text[name] = _Text(lines[row], cells[row])
+                self._text[name] = _Text(lines[first], cells[first])
         if text := self._text.get(name):
             cells = _checked_categories(name, cells, lines, origin)
             text.lead += _lead_of_words(cells)
             if text.lead < 0:
                 raise origin.error(text.line, self._not_a_number(name, text.first))
             return cells
-        numbers = np.empty(len(cells))
+        numbers, flags = np.empty(len(cells)), {}
         for row, cell in enumerate(cells):
             try:
                 numbers[row] = values.numeric(name, self.with_point(cell))
             except Refused as refusal:
+                if _is_neutral(cell):  # The model knows whether this feature takes flags.
+                    flags[row] = cell
+                    continue
                 is_too_large = refusal.reason == "out_of_range"
                 cause = refusal if is_too_large else self._not_a_number(name, cell)
                 raise origin.error(lines[row], cause) from None
-        return numbers
+        return [flags.get(row, x) for row, x in enumerate(numbers.tolist())] if flags else numbers
 
     def with_point(self, cell: object) -> object:
         """A cell that should be a number, spelled as the value rules expect."""
         if not isinstance(cell, str):
             return cell
-        if _is_missing(cell):
+        if values.is_placeholder(cell):
             return None
         text, mark = cell.strip().replace("\u2212", "-"), self.decimal or "."
         if self._allows_thousands and _GROUPED[mark].fullmatch(text):
@@ -161,8 +165,9 @@ def _checked_categories(name: str, cells: Column, lines: Sequence[int], origin: 
     return cells
 
 
-def _is_missing(cell: object) -> bool:
-    return cell.strip().lower() in _NO_NUMBER if isinstance(cell, str) else values.is_missing(cell)
+def _is_neutral(cell: object) -> bool:
+    """Whether a cell may stand among numbers and among text alike."""
+    return values.is_placeholder(cell) or str(cell).strip().lower() in ("true", "false")
 
 
 def _is_like_a_number(cell: object) -> bool:
@@ -175,5 +180,5 @@ def _lead_of_words(cells: Iterable[object]) -> int:
     return sum(
         -count if _is_like_a_number(cell) else count
         for cell, count in Counter(cells).items()
-        if not _is_missing(cell)
+        if not _is_neutral(cell)
     )

@@ -87,8 +87,10 @@ class Rules:
     def _feature(self, name: str, cells: Column, chunk: Chunk) -> Column:
         column = self._cells.convert(name, cells, chunk.lines, chunk.origin)
         if self.delimiter and not isinstance(column, np.ndarray):
-            spellings = {cell: _respelled(str(cell)) for cell in set(column)}
-            return [spellings[cell] for cell in column]
+            spellings: dict[object, str] = {
+                cell: _respelled(cell) for cell in set(column) if isinstance(cell, str)
+            }
+            return [spellings.get(cell, cell) for cell in column]
         return column
 
     def _weight(self, cell: object) -> object:

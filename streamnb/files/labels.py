@@ -27,7 +27,7 @@ class Labels:
         for label in self._seen:
             plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
             alike.setdefault(" ".join(plain.split()), []).append(label)
-            if values.is_missing(label):
+            if values.is_missing(label) or label == "NA":
                 yield f"the label {label!r} is read as a class, not as missing"
         for labels in alike.values():
             if len(labels) > 1:

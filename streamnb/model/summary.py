@@ -57,8 +57,8 @@ def describe(predictor: Predictor, feature: int, state: State) -> FeatureSummary
     classes = {}
     if not FAMILIES[schema.family].numeric:
         frequent = for_display([fitted[0].frequent(cell, state.spellings) for cell in cells])
-        for label, own, count in zip(labels, frequent, normals["count"].tolist(), strict=True):
-            classes[label] = ClassSummary(count, categories=own)
+        for label, shown, count in zip(labels, frequent, normals["count"].tolist(), strict=True):
+            classes[label] = ClassSummary(count, categories=shown)
         return FeatureSummary(schema.name, schema.family, weights, classes, None)
 
     deviations = np.sqrt(normals["observed"])

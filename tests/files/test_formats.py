@@ -139,7 +139,6 @@ def test_json_lines_may_be_saved_on_windows(events):
         (b'{"x": "\xff", "label": "a"}', "UTF-8"),
         (b'{"x": 1}', "label is missing"),
         (b'{"x": "n.a.", "label": "a"}', "holds numbers"),
-        (b'{"x": true, "label": "a"}', "holds numbers"),
         (b'{"x": 1, "geo": {"ip": 1}, "label": "a"}', r"'geo' .* \[mapping\]"),
         (b'{"x": 1, "id": [], "label": "a"}', "the id must be"),
         (b'{"x": "' + b"x" * 2**21, "at most"),
