@@ -16,6 +16,7 @@ import numpy as np
 from streamnb._jit import Floats
 from streamnb.errors import Refused
 from streamnb.files.chunk import Origin
+from streamnb.model.densities.registry import FAMILIES
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column
 from streamnb.model.limits import MAX_MAGNITUDE
@@ -24,13 +25,18 @@ _COMMONLY_MISSING = frozenset({"", "?", "NA", "N/A", "NaN", "NULL"})
 _PLAIN = re.compile(r"[0-9eE+\-. ]*")
 # What a person would read as a number: 1,234.5  (7.5)  $12  12 kg  5%
 _LIKE_A_NUMBER = re.compile(
-    r"[-+\u2212(]?[$€£¥]?\s?-?(?:\d+|\d{1,3}(?:[.,'\s]\d{3})+)?[.,]?\d+(?:[eE][+-]?\d+)?[-)]?"
+    r"[-+\u2212(]?[$€£¥]?\s?-?"
+    r"(?:(?:\d+|\d{1,3}(?:[.,'\u2019\s]\d{3})+)(?:[.,]\d+)?|[.,]\d+)(?:[eE][+-]?\d+)?[-)]?"
     r"(?:\s?[%$€£¥]|\s?°[CF]?|\s[^\W\d]{1,3}(?:/\w{1,3})?|[kmc]?[gm]|m?s)?"
 )
+# Spaces of any width, or apostrophes, between groups of three digits can only set off thousands.
+_SPACED = r"[+-]?[1-9]\d{0,2}(?:(?:[^\S\n]|['\u2019])\d{3})+"
+_SPACED_NUMBER = re.compile(rf"{_SPACED}(?:[.,]\d*)?")
 # A mark is surely decimal unless it could be setting off thousands, as in 1,234.
 _SURELY_DECIMAL = {
     mark: re.compile(
-        rf"^ *[+-]?(?![1-9]\d{{0,2}}[{mark}]\d{{3}} *$)\d+[{mark}]\d+ *$", re.MULTILINE
+        rf"^ *(?:{_SPACED}|[+-]?(?![1-9]\d{{0,2}}[{mark}]\d{{3}} *$)\d+)[{mark}]\d+ *$",
+        re.MULTILINE,
     )
     for mark in ".,"
 }
@@ -57,7 +63,7 @@ class Cells:
         self.decimal = decimal
         # Only once the user has named the decimal mark is it safe to drop the other one.
         self._allows_thousands = decimal is not None
-        self._categorical = {name for name, family in families.items() if family == "categorical"}
+        self._categorical = {name for name in families if not FAMILIES[families[name]].numeric}
         self._declared_numeric = families.keys() - self._categorical
         self._numeric = set(self._declared_numeric)
         self._text: dict[str, _Text] = {}
@@ -115,7 +121,9 @@ class Cells:
         if values.is_placeholder(cell):
             return None
         text, mark = cell.strip().replace("\u2212", "-"), self.decimal or "."
-        if self._allows_thousands and _GROUPED[mark].fullmatch(text):
+        if _SPACED_NUMBER.fullmatch(text):
+            text = re.sub(r"[^\d.,+-]", "", text)
+        elif self._allows_thousands and _GROUPED[mark].fullmatch(text):
             text = re.sub(rf"[^0-9+{mark}-]", "", text)
         # Swapped, so that a point among decimal commas is refused.
         return text.translate({ord(","): ".", ord("."): ","}) if mark == "," else text

@@ -31,16 +31,20 @@ def read_events(
     labelled: bool,
     progress: Progress | None = None,
     families: Mapping[str, str] | None = None,
+    raw: Iterable[str] = (),
     only_known: bool = False,
     limit: int | None = None,
 ) -> Iterator[Chunk]:
     """The events of a CSV, TSV, JSON Lines or Parquet file, gzipped or not. `-` is standard input.
 
     `families` has the features whose type is already settled, by the `features` option or by a
-    model; with `only_known` no other column is read. Raises `InputError` at a bad row, unless it
-    lies beyond the first `limit` events.
+    model, and `raw` the columns to hand on as text even if they spell numbers. With `only_known` no
+    other column is read. Raises `InputError` at a bad row among the first `limit` events.
     """
-    families, limit = families or {}, limit or sys.maxsize
+    families, limit = (
+        {**(families or {}), **dict.fromkeys(raw, "categorical")},
+        limit or sys.maxsize,
+    )
     if not labelled and find(mapping.label, families):  # A feature that happens to be called so.
         mapping = replace(mapping, label="\0")  # A name that no column has.
     rules = Rules(options, mapping, families, labelled=labelled, only_known=only_known)
@@ -80,6 +84,11 @@ def _text(
         batches = blocks if source.path is None and not labelled else [chain.from_iterable(blocks)]
         yield from json_chunks(batches, origin, options, mapping, labelled=labelled)
         return
+    content = (line for line in first if line.strip() and not line.startswith("%"))
+    if not skip and next(content, "").lower().startswith("@relation"):
+        raise origin.error(
+            None, "this is an ARFF file; save it as CSV, or give --no-header and --skip up to @data"
+        )
     expected = [*expected_names(options, mapping), *known]
     lines = islice(chain.from_iterable(blocks), skip, None)
     top = list(islice(lines, MOST_TITLE_ROWS))

@@ -37,7 +37,15 @@ def test_numbers_in_costume_do_not_become_categories(column, spelling):
 
 @pytest.mark.parametrize(
     "cells",
-    [("1st", "2nd"), ("10-19", "20-29"), ("2024-01-31",), ("10.0.0.1",), ("4G", "5G"), ("a", "7")],
+    [
+        ("1st", "2nd"),
+        ("10-19", "20-29"),
+        ("2024-01-31",),
+        ("10.0.0.1",),
+        ("4G", "5G"),
+        ("a", "7"),
+        ("114 55",),
+    ],
 )
 def test_text_with_digits_is_still_text(column, cells):
     assert column(*cells) == list(cells)
@@ -48,6 +56,15 @@ def test_a_mark_that_may_set_off_thousands_is_not_guessed(column):
         column("1,234", "12")
     assert column("1,234", "1,234,567.5", decimal=".") == [1234, 1234567.5]
     assert column("1,234", "1.234,5", "1\u00a0234,5", decimal=",") == [1.234, 1234.5, 1234.5]
+
+
+@pytest.mark.parametrize("space", " \u00a0\u2009\u202f'\u2019")
+def test_digits_grouped_by_spaces_are_numbers(events, column, space):
+    text = "x;y;label\n5_700;0,5;a\n-1_205_700;1;b\n".replace("_", space)
+    assert [features["x"] for features, _ in events(text)] == [5700, -1_205_700]
+    assert column(f"5{space}700,125", "1,250") == [5700.125, 1.25]
+    with pytest.raises(InputError, match="line 2: column 'x' holds numbers"):
+        column(f"5{space}700 kg")
 
 
 def test_any_column_may_show_the_decimal_mark_for_all(events):

@@ -141,6 +141,13 @@ def test_a_file_that_is_no_table_of_events_is_refused(events, content, cause):
         events(content)
 
 
+def test_an_arff_file_is_called_so_and_the_advice_works(events):
+    text = "% Notes\n" * 40 + "\n@RELATION r\n@attribute x real\n@attribute label {a}\n@data\n1,a\n"
+    with pytest.raises(InputError, match="this is an ARFF file"):
+        events(text)
+    assert events(text, skip=45, header=False, label="2") == [({"x0": 1.0}, "a")]
+
+
 def test_a_path_is_not_a_pattern_or_a_partition(tmp_path):
     folder = tmp_path / "year=2024"
     folder.mkdir()
