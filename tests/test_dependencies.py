@@ -10,6 +10,9 @@ import pkgutil
 
 import duckdb
 import fastavro
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
 import streamnb
@@ -50,6 +53,16 @@ def test_files_are_learned_scored_and_reported(tmp_path):
     assert [len(text.splitlines()) for text in scores] == [len(IRIS_Y)]
     assert json.loads(output_of("evaluate", table, "--json", "--report", report))["accuracy"] > 0.9
     assert "<svg" in report.read_text("utf-8")
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pa.table])
+def test_frames_keep_their_types(convert):
+    waits = pd.to_timedelta(IRIS_X[:, 3], unit="h")
+    frame = convert(pd.DataFrame({"wait": waits, "code": pd.Categorical(IRIS_Y.astype(str))}))
+    assert ForSklearn().fit(frame, IRIS_Y).score(frame, IRIS_Y) > 0.99
+    model = ForRiver()
+    model.learn_many(frame, IRIS_Y)
+    assert model.predict_proba_many(frame).shape == (len(IRIS_Y), 3)
 
 
 def test_the_adapters_learn():

@@ -59,6 +59,8 @@ def _lines(findings: "Findings") -> Iterator[str]:
     ):
         if counts:
             yield f"  {title}: {screen.ranked(counts)}"
+    for finding in findings.health:
+        yield f"  warning: {finding.message}"
     if findings.without_id:
         yield f"  without an id: {findings.without_id:,}"
     if findings.null:

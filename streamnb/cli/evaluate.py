@@ -60,6 +60,7 @@ def evaluate(
             f"only {evaluation.rows} events; give a smaller --block"
         )
 
+    screen.warn(evaluation.model.engine.health())
     if as_json:
         screen.say_json(evaluation.figures(), indent=2)
     else:

@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from streamnb.cli import screen
 from streamnb.cli.configuration import with_settings
 from streamnb.cli.file_options import EVENTS_FILE, with_file_options
 from streamnb.cli.reading import read_file
@@ -31,14 +32,17 @@ def score(file: str, model_file: str, file_options: FileOptions, settings: Setti
     """Write a posterior for each event of FILE, or of standard input if it is -, as JSON Lines."""
     from streamnb.events.posteriors import PosteriorWriter
     from streamnb.model.engine import Engine
+    from streamnb.model.health import Monitor
 
     predictor = Engine.load(model_file).predictor(exact=settings.exact)
     writer = PosteriorWriter(predictor, 0, settings.explain)
     step = _AT_ONCE // len(predictor.classes)
     verb = None if sys.stdout.isatty() else "Scoring"
     known = {feature.name: feature.family for feature in predictor.schema}
+    monitor = Monitor()
     for chunk in read_file(verb, file, file_options, settings, labelled=False, known=known):
         rows, refusals = predictor.encode(chunk.features)
+        screen.warn(monitor.after_scoring(predictor, rows))
         good = min(refusals, default=len(chunk))
         for start in range(0, good, step):
             part = slice(start, min(start + step, good))

@@ -1,17 +1,27 @@
 """Results for people and for programs. Users' names reach the terminal as text, never as markup."""
 
 from collections.abc import Container, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import click
 import msgspec
 
 from streamnb.terminal import printable
 
+if TYPE_CHECKING:
+    from streamnb.model.health import Finding
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def say(text: str) -> None:
     click.echo(printable(text))
+
+
+def warn(findings: Iterable["Finding"]) -> None:
+    for finding in findings:
+        if finding.reason != "absent_feature":  # The file's reader has said so.
+            click.echo(f"warning: {printable(finding.message)}", err=True)
 
 
 def say_json(result: object, indent: int = -1) -> None:

@@ -43,6 +43,8 @@ def _rows(status: "Status") -> Iterator[tuple[str, str]]:
             ("the prior's", model.prior_quality),
         ):
             yield title, _quality(figures) if figures else "not measured yet"
+        for finding in model.health:
+            yield "warning", finding.message
     else:
         yield "model", "none published yet"
     for role, lag in status.lag.items():

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from streamnb.cli import screen
 from streamnb.cli.configuration import MODEL, with_settings
 from streamnb.cli.file_options import EVENTS_FILE, OUTPUT_FILE, check_output, with_file_options
 from streamnb.cli.reading import read_file
@@ -35,6 +36,7 @@ def train(file: str, output: Path, file_options: FileOptions, settings: Settings
         rows += len(chunk)
     categorical = engine.predictor(exact=True).categorical
     engine.save(output)
+    screen.warn(engine.health())
     click.echo(
         f"Learned {rows:,} events of {len(engine.classes):,} classes, with "
         f"{categorical.count(False):,} numeric and {categorical.count(True):,} categorical "

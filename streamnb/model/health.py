@@ -60,6 +60,10 @@ class Finding(Struct, frozen=True):
     names: tuple[str, ...]
     message: str
 
+    def cut_short(self) -> "Finding":
+        """With no more names than a record has room for."""
+        return Finding(self.reason, self.names[:20], self.message)
+
 
 def examine(state: State) -> list[Finding]:
     """What the learned events show."""
@@ -106,7 +110,7 @@ class Monitor:
 
     def news(self, findings: Iterable[Finding]) -> list[Finding]:
         """What has not been given before."""
-        found = [(each.reason, name) for each in findings for name in each.names]
+        found = dict.fromkeys((each.reason, name) for each in findings for name in each.names)
         fresh = [each for each in found if each not in self._given]
         self._given.update(fresh)
         return _grouped(fresh)

@@ -73,3 +73,22 @@ def test_a_flag_is_one_value_however_it_is_spelled(train, written, tmp_path, lea
     scored = written(*decided_by([True, 1, "TRUE"], [False, 0, "false"], 6))
     code, out, _ = invoke("score", scored, "-m", tmp_path / "model.snb")
     assert (code, [json.loads(line)["prediction"] for line in out.splitlines()]) == (0, [*"ababab"])
+
+
+@pytest.mark.parametrize("command", ["train", "evaluate"])
+def test_an_id_and_a_misspelt_class_draw_warnings_and_nothing_else(written, tmp_path, command):
+    events, labels = two_classes()
+    path = written([event | {"ref": f"r{n}"} for n, event in enumerate(events)], labels)
+    own = ("-o", tmp_path / "model.snb") if command == "train" else ("--json",)
+    code, out, said = invoke(command, path, *own, "--costs", '{"A": {"b": 5}}')
+    repeats, misspelt = said.splitlines()
+    assert (code, "warning" in out) == (0, False)
+    assert repeats.startswith("warning: text that hardly ever repeats in feature 'ref'")
+    assert "class 'A'" in misspelt
+
+
+def test_unseen_categories_draw_a_warning_from_score(train, written, tmp_path):
+    train(*regions())
+    path = written(*decided_by(["na"], ["eu"]))
+    code, out, said = invoke("score", path, "-m", tmp_path / "model.snb")
+    assert (code, len(out.splitlines()), said.count("never learned in feature 'x'")) == (0, 400, 1)

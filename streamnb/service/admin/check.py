@@ -10,6 +10,7 @@ from streamnb.errors import Refused
 from streamnb.events.labels import LabelMapper
 from streamnb.events.mapping import Event
 from streamnb.model.engine import Engine
+from streamnb.model.health import Finding, Monitor
 from streamnb.model.input import values
 from streamnb.service.input.reading import EventReader
 from streamnb.service.input.slices import scan
@@ -38,6 +39,7 @@ class Findings(Struct):
     unknown: Counter[str] = field(default_factory=Counter)
     without_id: int = 0
     labels: Counter[str] = field(default_factory=Counter)
+    health: list[Finding] = field(default_factory=list)
 
     def refuse(self, records: Records, refusals: Mapping[int, Refused]) -> None:
         for row, why in sorted(refusals.items()):
@@ -56,16 +58,22 @@ class Checker:
             with closing(ModelTopic(cluster, self._names.model)) as topic:
                 stored = topic.newest()
         self._engine = starting_model(stored, settings)
+        self._unlabelled, self._monitor = Engine(self._engine.options), Monitor()
 
     def check(self, limit: int) -> list[Findings]:
         names = self._names
         tries = {names.labelled: self._learn, names.events: self._score, names.labels: self._label}
         topics = self._cluster.existing(*tries)
         report = [Findings(name, exists=name in topics) for name in tries]
+        # The sample may have been learned already, and learned again its ids would seem to repeat.
+        stored = self._engine.health()
         for findings in (each for each in report if each.exists):
             for records in self._sample(topics[findings.topic], limit):
                 findings.records += len(records)
                 tries[findings.topic](records, findings)
+        labelled, events, _ = report
+        labelled.health = self._monitor.news([*stored, *self._engine.health()])
+        events.health += [it for it in self._unlabelled.health() if it.reason != "absent_class"]
         return report
 
     def _sample(self, topic: Topic, limit: int) -> Iterator[Records]:
@@ -89,9 +97,11 @@ class Checker:
         events = self._read(records, findings)
         features = [event.features for event in events.values()]
         if self._engine.events:
-            refused = self._engine.predictor(exact=True).encode(features)[1]
+            predictor = self._engine.predictor(exact=True)
+            rows, refused = predictor.encode(features)
+            findings.health += self._monitor.after_scoring(predictor, rows)
         else:  # With no model yet, the value rules are all there is to try.
-            refused = Engine(self._engine.options).learn(features, self._any_labels(len(features)))
+            refused = self._unlabelled.learn(features, self._any_labels(len(features)))
         accepted = self._settle(records, events, refused, findings)
         findings.without_id += sum(event.id is None for event in accepted)
 
@@ -126,9 +136,15 @@ class Checker:
         findings.refuse(records, {rows[index]: why for index, why in refused.items()})
         accepted = [event for index, event in enumerate(events.values()) if index not in refused]
         findings.accepted += len(accepted)
-        known = set(self._engine.predictor(exact=True).features if self._engine.events else ())
+        schema = self._engine.predictor(exact=True).schema if self._engine.events else ()
+        known = {feature.name for feature in schema}
+        measured = {feature.name for feature in schema if feature.family != "categorical"}
         for event in accepted:
-            present = {name for name, it in event.features.items() if not values.is_missing(it)}
+            present = {
+                name
+                for name, it in event.features.items()
+                if not (values.is_placeholder if name in measured else values.is_missing)(it)
+            }
             findings.missing.update((known | event.features.keys()) - present)
             findings.unknown.update(present - known if known else ())
         return accepted

@@ -6,6 +6,7 @@ from contextlib import closing
 from msgspec import Struct
 
 from streamnb.errors import ServiceError
+from streamnb.model.health import Finding
 from streamnb.service.input.slices import lag_behind
 from streamnb.service.join import checkpoints
 from streamnb.service.versions.model_topic import ModelTopic
@@ -22,6 +23,7 @@ class ModelStatus(Struct):
     paused: bool
     quality: dict[str, float] | None
     prior_quality: dict[str, float] | None
+    health: tuple[Finding, ...]
 
 
 class JoinStatus(Struct):
@@ -83,4 +85,5 @@ def _model_status(manifest: Manifest) -> ModelStatus:
         paused=manifest.progress.paused,
         quality=manifest.progress.quality.model.figures(),
         prior_quality=manifest.progress.quality.prior.figures(),
+        health=manifest.health,
     )

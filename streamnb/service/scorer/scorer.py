@@ -56,6 +56,8 @@ class Scorer:
         scoring = Scoring(engine.predictor(exact=settings.exact), version, reader, settings.explain)
         if self._scoring is None:
             scoring.warm_up()
+        else:
+            scoring.monitor = self._scoring.monitor  # Or each version would repeat its warnings.
         self._scoring = scoring
 
     def step(self) -> float:

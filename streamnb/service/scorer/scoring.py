@@ -1,5 +1,6 @@
 """What a scorer makes of a batch of records with one version of the model. No I/O."""
 
+import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from streamnb._jit import Bytes
 from streamnb.errors import Refused
 from streamnb.events.posteriors import PosteriorWriter
+from streamnb.model.health import Monitor
 from streamnb.model.scoring.exact import Predictor
 from streamnb.service.input.decoding import Decoder
 from streamnb.service.input.reading import EventReader
@@ -16,6 +18,7 @@ from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.records import Records
 
 _TRACE_HEADER = b"traceparent"
+log = logging.getLogger(__name__)
 
 
 class Scored(NamedTuple):
@@ -27,7 +30,7 @@ class Scoring:
     def __init__(
         self, predictor: Predictor, version: int, reader: EventReader, explain: int = 0
     ) -> None:
-        self._predictor = predictor
+        self._predictor, self.monitor = predictor, Monitor()
         self._decoder = Decoder(reader, predictor.features)
         self._writer = PosteriorWriter(predictor, version, explain)
 
@@ -56,6 +59,8 @@ class Scoring:
         if unscored := list(refusals):
             rows, predictions = np.delete(rows, unscored, 0), np.delete(predictions, unscored)
             records = records.without(unscored)
+        for finding in self.monitor.after_scoring(self._predictor, rows):
+            log.warning("scorer: %s", finding.message)
         counts.count("scored", len(rows))
         counts.count("skipped", len(events.nulls))
         counts.count_scored(self._predictor, rows, predictions, records.timestamps)

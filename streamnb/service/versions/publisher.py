@@ -1,8 +1,10 @@
 """Writes versions to the model topic: when, under which number, and which old ones they retire."""
 
+import logging
 import time
 
 from streamnb.model.engine import Engine
+from streamnb.model.health import Monitor
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.transaction import Committer
 from streamnb.service.versions import retention, snapshots
@@ -14,12 +16,14 @@ from streamnb.transport.records import Partition
 _CHUNK_BYTES = 512 * 1024
 _KEY_BYTES = 64
 
+log = logging.getLogger(__name__)
+
 
 class Publisher:
     """`newest` is the last committed snapshot, whose offset is -1 if its topic has since gone."""
 
     def __init__(self, context: Context, committer: Committer, newest: Snapshot | None) -> None:
-        self.newest = newest
+        self.newest, self._monitor = newest, Monitor()
         self._committer, self._settings = committer, context.settings
         self._partition = Partition(context.settings.topics.model, 0)
         size_limit = context.cluster.size_limit(self._partition.topic)
@@ -44,6 +48,7 @@ class Publisher:
             class_counts=engine.class_counts,
             progress=progress,
             history=tuple(kept),
+            health=tuple(finding.cut_short() for finding in engine.health()),
         )
         manifest, records = snapshots.encode(
             manifest, model, [old for old in past if old not in kept], self._chunk_size
@@ -53,4 +58,6 @@ class Publisher:
         self.newest = Snapshot(manifest, written[self._partition], model)
         pause = max(self._settings.publish_interval, len(model) / self._settings.publish_budget)
         self._due = time.monotonic() + pause
+        for finding in self._monitor.news(manifest.health):
+            log.warning("learner: %s", finding.message)
         return self.newest

@@ -12,6 +12,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct, structs
 
 from streamnb.errors import ModelFileError
+from streamnb.model.health import Finding
 from streamnb.service.runtime import envelope
 from streamnb.service.runtime.topics import Position
 from streamnb.service.versions.quality import Quality
@@ -53,6 +54,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     size: int = 0
     chunks: Annotated[int, Meta(ge=0, le=1_000_000)] = 0
     sha256: str = ""
+    health: tuple[Finding, ...] = ()
 
     def unfit_because(self, min_labels: int) -> str | None:
         return unfit_because(self.class_counts, self.events, min_labels)
