@@ -24,7 +24,7 @@ _MOST_CATEGORIES, _LONGEST_CATEGORY = 4, 24
 @click.argument("model", type=click.Path(exists=True, dir_okay=False))
 @screen.as_json
 def inspect(model: str, as_json: bool) -> None:
-    """Show the counts, spread, weight and density that a model file holds."""
+    """Show the counts, spread and density of a model's features, the most telling first."""
     from streamnb.model.engine import Engine
 
     engine = Engine.load(model)
@@ -33,13 +33,12 @@ def inspect(model: str, as_json: bool) -> None:
         screen.say_json(summary, indent=2)
         return
     _echo_overview(summary)
-    for feature in sorted(summary.features, key=lambda each: -sum(each.weights.values())):
+    for feature in sorted(summary.features, key=lambda each: -each.contribution):
         weight = f"weight {sum(feature.weights.values()):z.2f}"
         if len(feature.weights) > 1:
             weight += f" ({', '.join(f'{k} {v:z.2f}' for k, v in feature.weights.items())})"
-        click.echo(
-            f"\n{click.style(printable(feature.name), bold=True)}: {feature.family}, {weight}"
-        )
+        name = click.style(printable(feature.name), bold=True)
+        click.echo(f"\n{name}: {feature.family}, contribution {feature.contribution:.2f}, {weight}")
         if feature.range:
             screen.say_table(_numeric(engine, feature, *feature.range), (1, 2, 3), "  ")
         else:

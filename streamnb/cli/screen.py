@@ -12,6 +12,11 @@ if TYPE_CHECKING:
     from streamnb.model.health import Finding
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+positive = click.option(
+    "--positive",
+    metavar="CLASS",
+    help="The class to give average precision and ROC AUC for.  [default: a rare class]",
+)
 
 
 def say(text: str) -> None:

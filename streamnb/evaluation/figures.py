@@ -1,37 +1,106 @@
 """An evaluation's figures as rows of text, for the terminal and the report alike."""
 
+import math
+from collections.abc import Mapping
+
 from streamnb.evaluation.prequential import Evaluation
-from streamnb.evaluation.scores import Scores
 
 Table = list[list[str]]  # The first row is the heading.
 
+# Each figure's heading and format, in the order in which they are shown.
+_FIGURES = {
+    "average_precision": ("average precision", ".3f"),
+    "roc_auc": ("ROC AUC", ".3f"),
+    "accuracy": ("accuracy", ".1%"),
+    "log_loss": ("log loss", ".3f"),
+    "ece": ("ECE", ".3f"),
+}
+
 
 def method(evaluation: Evaluation) -> str:
+    rows, block, scored = evaluation.rows, evaluation.block, evaluation.model.scores.rows
+    if evaluation.holdout:
+        return f"{rows:,} events: the first {block:,} learned, and then the last {scored:,} scored."
     return (
-        f"{evaluation.rows:,} events in blocks of {evaluation.block:,}, each block predicted and "
-        f"then learned; {evaluation.model.scores.rows:,} scored."
+        f"{rows:,} events in blocks of {block:,}, each block predicted and "
+        f"then learned; {scored:,} scored."
     )
 
 
-def models(evaluation: Evaluation) -> Table:
-    rivals = evaluation.rivals.items()
-    own = next((f"model ({name})" for name, trial in rivals if trial is evaluation.model), "model")
+def positive(evaluation: Evaluation) -> str | None:
+    scores = evaluation.model.scores
+    if not (name := scores.positive()):
+        return None
+    count = scores.support()[name]
+    return (
+        f"Average precision, ROC AUC and thresholds are for the class {name}: "
+        f"{count:,} events, {count / scores.rows:.2%} of those scored."
+    )
+
+
+def side_by_side(figures: Mapping[str, Mapping[str, float]]) -> Table:
+    """A row for each predictor, and a column for each figure that the first one has."""
+    shown = {key: how for key, how in _FIGURES.items() if key in next(iter(figures.values()))}
+    if "roc_auc" in shown:  # With a rare class, these differ only in later digits.
+        shown |= {"accuracy": ("accuracy", ".2%"), "log_loss": ("log loss", ".4f")}
+        shown["ece"] = "ECE", ".4f"
     return [
-        ["", "accuracy", "log loss", "ECE"],
-        _row(own, evaluation.model.scores),
-        *(_row(name, trial.scores) for name, trial in rivals if trial is not evaluation.model),
-        _row("majority class", evaluation.baselines.majority),
-        ["repeat last label", percent(evaluation.baselines.repeat.accuracy), "-", "-"],
+        ["", *(heading for heading, _ in shown.values())],
+        *(
+            [
+                name,
+                *(format(own[key], how) if key in own else "-" for key, (_, how) in shown.items()),
+            ]
+            for name, own in figures.items()
+        ),
     ]
 
 
+def models(evaluation: Evaluation) -> Table:
+    model, rivals, baselines = evaluation.model, evaluation.rivals.items(), evaluation.baselines
+    own = next((f"model ({name})" for name, trial in rivals if trial is model), "model")
+    return side_by_side(
+        {
+            own: model.scores.figures(),
+            **{name: trial.scores.figures() for name, trial in rivals if trial is not model},
+            "majority class": baselines.majority.figures(),
+            "repeat last label": {"accuracy": baselines.repeat.accuracy},
+        }
+    )
+
+
+def thresholds(evaluation: Evaluation) -> Table:
+    return [
+        ["threshold", "alert rate", "precision", "recall"],
+        *(
+            [
+                _short(row.threshold),
+                f"{row.alert_rate:.2%}",
+                *map(percent, (row.precision, row.recall)),
+            ]
+            for row in evaluation.thresholds()
+        ),
+    ]
+
+
+def budget(evaluation: Evaluation) -> str | None:
+    if not evaluation.budget:
+        return None
+    allowed = f"a budget of {100 * evaluation.budget:g}%"
+    if not (row := evaluation.within_budget()):
+        return f"No threshold keeps to {allowed}: more events than that share the top posterior."
+    return (
+        f"For {allowed}, give --threshold {evaluation.model.scores.positive()}="
+        f"{_short(row.threshold)}: precision {row.precision:.1%}, recall {row.recall:.1%}."
+    )
+
+
 def classes(evaluation: Evaluation) -> Table:
-    by_class = evaluation.model.scores.by_class(evaluation.model.engine.classes)
     return [
         ["class", "precision", "recall", "events"],
         *(
             [name, percent(scores.precision), percent(scores.recall), f"{scores.support:,}"]
-            for name, scores in by_class.items()
+            for name, scores in evaluation.classes().items()
         ),
     ]
 
@@ -51,5 +120,14 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
-def _row(name: str, scores: Scores) -> list[str]:
-    return [name, percent(scores.accuracy), f"{scores.log_loss:.3f}", f"{scores.ece:.3f}"]
+def _short(threshold: float) -> str:
+    """Rounded down, so that the event which set it still reaches it.
+
+    >>> [_short(each) for each in (0.0234567, 0.99998765432, 1.0)]
+    ['0.02345', '0.99998765', '1']
+    """
+    nearest_end = min(threshold, 1 - threshold)
+    if nearest_end < 1e-12:
+        return repr(threshold).removesuffix(".0")
+    digits = 3 - math.floor(math.log10(nearest_end))
+    return f"{math.floor(threshold * 10**digits) / 10**digits:.{digits}f}"

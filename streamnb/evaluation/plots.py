@@ -8,10 +8,11 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from streamnb._jit import Floats
-from streamnb.evaluation.scores import Bin, Curve
+from streamnb.evaluation.ranking import Histogram, Threshold
+from streamnb.evaluation.scores import FLOOR, Bin, Curve
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
 COLOURS = (
@@ -56,6 +57,44 @@ def reliability(bins: Sequence[Bin]) -> str:
     return _svg(axes)
 
 
+def precision_recall(histogram: Histogram, chosen: Threshold | None) -> str:
+    axes = _axes(5.0, 3.3)
+    _, precision, recall = histogram.curves()
+    # Average precision is the area under these steps.
+    rises = histogram.positives > 0
+    edges = np.concatenate([[0.0], recall[rises]])
+    axes.stairs(precision[rises], edges, baseline=None, color=COLOURS[0], linewidth=2)
+    axes.axhline(precision[-1], color=LIGHT_GREY, linestyle="--", linewidth=1)
+    if chosen:
+        axes.plot(chosen.recall, chosen.precision, "o", color=COLOURS[5], clip_on=False)
+    axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.grid(color="#eaeef2")
+    return _svg(axes)
+
+
+def log_reliability(histogram: Histogram) -> str:
+    """By half decade of the posterior, with Wilson's 95% interval for the class's share."""
+    axes = _axes(5.0, 3.3)
+    posteriors = np.maximum(histogram.lowest, FLOOR)
+    _, bins = np.unique(np.minimum(np.floor(2 * np.log10(posteriors)), -1), return_inverse=True)
+    sums = histogram.events, histogram.positives, histogram.events * posteriors
+    events, came, expected = (np.bincount(bins, each) for each in sums)
+    middle, reach = came + 1.92, 1.96 * np.sqrt(came * (1 - came / events) + 0.96)
+    said, low, high = expected / events, *((middle + [[-1], [1]] * reach) / (events + 3.84))
+    least = min(said.min(), (came / events)[came > 0].min()) / 3
+    axes.plot([least, 1], [least, 1], color=LIGHT_GREY, linestyle="--", linewidth=1)
+    axes.vlines(said, np.maximum(low, least), high, color=COLOURS[0], linewidth=1, alpha=0.6)
+    axes.plot(said[came > 0], (came / events)[came > 0], "o", color=COLOURS[0], clip_on=False)
+    axes.set(xscale="log", yscale="log", xlim=(least, 1), ylim=(least, 1))
+    axes.set(xlabel="posterior", ylabel="how often the class came")
+    axes.minorticks_off()
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
+    return _svg(axes)
+
+
 def densities(grid: Floats, classes: Sequence[tuple[Floats, Floats]]) -> str:
     """For each class, its fitted density on `grid` over a histogram of its values."""
     axes = _axes(3.4, 1.9)
@@ -86,6 +125,7 @@ def _axes(width: float, height: float) -> Axes:
     axes = Figure(figsize=(width, height), layout="constrained").subplots()
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(LIGHT_GREY)
+    axes.set_axisbelow(True)
     axes.tick_params(color=LIGHT_GREY, labelcolor=GREY, labelsize=9)
     return axes
 

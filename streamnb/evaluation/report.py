@@ -24,13 +24,15 @@ def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
     engine, scores = evaluation.model.engine, evaluation.model.scores
     by_size = sorted(engine.classes, key=engine.class_counts.__getitem__, reverse=True)
     drawn = sorted(by_size[: len(plots.COLOURS)])
-    features = sorted(engine.summary().features, key=lambda feature: -sum(feature.weights.values()))
+    features = sorted(engine.summary().features, key=lambda feature: -feature.contribution)
 
     rivals = {key: each for key, each in evaluation.rivals.items() if each is not evaluation.model}
     trials = zip(({"model": evaluation.model} | rivals).items(), plots.COLOURS, strict=False)
     lines = {key: (trial.scores.curve, colour) for (key, trial), colour in trials}
     lines["majority class"] = evaluation.baselines.majority.curve, plots.GREY
     lines["repeat last label"] = evaluation.baselines.repeat, plots.LIGHT_GREY
+
+    histogram = scores.histogram()
 
     def densities(feature: str, low: float, high: float) -> str:
         grid = np.linspace(low, high, _GRID_POINTS)
@@ -51,6 +53,9 @@ def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
         learning_curve=plots.learning_curve(list(lines.values()), evaluation.rows - scores.rows),
         line_colours=[(key, colour) for key, (_, colour) in lines.items()],
         reliability=plots.reliability(scores.reliability()),
+        precision_recall=histogram
+        and plots.precision_recall(histogram, evaluation.within_budget()),
+        log_reliability=histogram and plots.log_reliability(histogram),
         confused=scores.by_class(sorted(by_size[:_MOST_CONFUSED])),
         classes=by_size,
         class_colours=list(zip(drawn, plots.COLOURS, strict=False)),

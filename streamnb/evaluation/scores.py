@@ -2,16 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 
 import numpy as np
 from msgspec import Struct
 
 from streamnb._jit import Flags, Floats, Ints
+from streamnb.errors import SettingsError
+from streamnb.evaluation.ranking import Histogram, Ranking, rare_classes
+from streamnb.files.names import find, folded, listed
+from streamnb.model.input import values
 
 BINS = 10
 # A probability counts as at least this, so that one impossible event cannot make the loss infinite.
 FLOOR = 1e-6
 _MOST_STRETCHES = 128
+# Which class is rare shows only at the end, so the first few classes are all ranked.
+_MOST_RANKED = 16
 _CONFIDENCE, _HITS, _LOSS = 1, 2, 3
 
 
@@ -84,8 +91,12 @@ class Curve:
 
 
 class Scores:
-    def __init__(self) -> None:
+    """`positive` is the class whose ranking is wanted. Without it, that is a rare class, if any."""
+
+    def __init__(self, positive: str | None = None) -> None:
         self.rows = 0
+        self._asked = positive and values.label(positive)
+        self._rankings: dict[str, Ranking] = {}
         self.curve = Curve()
         self.confusion: Counter[tuple[str, str]] = Counter()  # By actual and predicted class.
         self._bins = np.zeros((BINS, 4))  # Sums of rows, confidence, hits and loss.
@@ -100,13 +111,56 @@ class Scores:
         """A label that is not among `classes` had no chance, and counts as a miss."""
         truth = columns_of(labels, classes)
         add_by_confidence(self._bins, posteriors, truth)
+        self._rank(classes, posteriors, labels)
         self.rows += len(labels)
         self.curve.add(truth == predictions)
         self.confusion.update(zip(labels, (classes[each] for each in predictions), strict=True))
 
+    def _rank(self, classes: Sequence[str], posteriors: Floats, labels: Sequence[str]) -> None:
+        for name in sorted({*classes, *labels} - self._rankings.keys()):
+            is_asked = self._asked and folded(name) == folded(self._asked)
+            if is_asked or (not self._asked and len(self._rankings) < _MOST_RANKED):
+                self._rankings[name] = Ranking(self.rows)
+        named = np.array([*labels], object)
+        for name, ranking in self._rankings.items():
+            own = posteriors[:, classes.index(name)] if name in classes else np.zeros(len(labels))
+            ranking.add(own, named == name)
+
+    def support(self) -> Counter[str]:
+        came: Counter[str] = Counter()
+        for (actual, _), count in self.confusion.items():
+            came[actual] += count
+        return came
+
+    def positive(self) -> str | None:
+        came = self.support()
+        if not self._asked:
+            return next((name for name in rare_classes(came) if name in self._rankings), None)
+        if (name := find(self._asked, came)) and len(came) > 1:
+            return name
+        raise SettingsError(
+            f"--positive {values.shown(self._asked)} needs scored events of that class and of "
+            f"another, and their labels are {listed(sorted(came))}"
+        )
+
+    def histogram(self) -> Histogram | None:
+        """The events by their posterior for the positive class, if there is one."""
+        name = self.positive()
+        return self._rankings[name].histogram() if name else None
+
+    def figures(self) -> dict[str, float]:
+        histogram = self.histogram()
+        usual = {"accuracy": self.accuracy, "log_loss": self.log_loss, "ece": self.ece}
+        return ((histogram and histogram.figures()) or {}) | usual
+
     @property
     def accuracy(self) -> float:
         return self.curve.accuracy
+
+    @property
+    def balanced_accuracy(self) -> float:
+        """The mean recall of the classes that came."""
+        return fmean(self.confusion[name, name] / count for name, count in self.support().items())
 
     @property
     def log_loss(self) -> float:
@@ -123,11 +177,10 @@ class Scores:
             if rows
         ]
 
-    def by_class(self, classes: Sequence[str]) -> dict[str, ClassScores]:
-        came: Counter[str] = Counter()
+    def by_class(self, classes: Iterable[str]) -> dict[str, ClassScores]:
+        came = self.support()
         called: Counter[str] = Counter()
-        for (actual, predicted), count in self.confusion.items():
-            came[actual] += count
+        for (_, predicted), count in self.confusion.items():
             called[predicted] += count
         return {
             name: ClassScores(

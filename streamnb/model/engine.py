@@ -10,6 +10,7 @@ import numpy as np
 from streamnb._jit import Floats
 from streamnb.errors import ModelFileError, NotReady
 from streamnb.model import changes, health, summary
+from streamnb.model.contributions import contributions
 from streamnb.model.densities.fitted import Densities
 from streamnb.model.densities.registry import FAMILIES
 from streamnb.model.densities.sparse_rows import pack
@@ -55,6 +56,12 @@ class Engine:
         """The weight learned for each class, never decayed."""
         totals = self._state.statistics.tallies["total"].tolist()
         return {name: totals[n] for name, n in sorted(self._state.vocabulary.classes.items())}
+
+    @property
+    def class_events(self) -> dict[str, int]:
+        """The events learned for each class, whatever their weight."""
+        seen = self._state.statistics.tallies["seen"].tolist()
+        return {name: seen[n] for name, n in sorted(self._state.vocabulary.classes.items())}
 
     def learn(self, events: Events, labels: Column, weights: Column | None = None) -> Refusals:
         """Learn every acceptable row, in order; returns the refusals by row."""
@@ -124,12 +131,18 @@ class Engine:
         return self._exact if exact else CompiledPredictor(self._exact)
 
     def summary(self) -> summary.Summary:
-        numbers = range(len(self._state.vocabulary.features))
-        features = [summary.describe(self.predictor(exact=True), n, self._state) for n in numbers]
+        features = [
+            summary.describe(self.predictor(exact=True), number, self._state, contribution)
+            for number, contribution in enumerate(self.contributions().tolist())
+        ]
         return summary.Summary(self.options, self.events, self.class_counts, tuple(features))
 
     def health(self) -> list[health.Finding]:
         return health.examine(self._state)
+
+    def contributions(self) -> Floats:
+        """How far each feature moves the log-odds of a typical prediction."""
+        return contributions(self.predictor(exact=True)) if self.events else np.zeros(0)
 
     def density(self, feature: str, grid: Floats) -> Floats:
         """The fitted p(x | c) of a numeric feature, by class and grid point."""

@@ -32,6 +32,8 @@ class FeatureSummary(Struct, frozen=True):
     classes: dict[str, ClassSummary]
     # Where a plot shows nearly all of a numeric feature.
     range: tuple[float, float] | None
+    # How far it moves the log-odds of a typical prediction.
+    contribution: float = 0.0
 
 
 class Summary(Struct, frozen=True):
@@ -41,7 +43,9 @@ class Summary(Struct, frozen=True):
     features: tuple[FeatureSummary, ...]
 
 
-def describe(predictor: Predictor, feature: int, state: State) -> FeatureSummary:
+def describe(
+    predictor: Predictor, feature: int, state: State, contribution: float
+) -> FeatureSummary:
     densities, schema = predictor.densities, predictor.schema[feature]
     present = densities.index[feature] >= 0
     if not present.any():  # It has started afresh.
@@ -59,7 +63,7 @@ def describe(predictor: Predictor, feature: int, state: State) -> FeatureSummary
         frequent = for_display([fitted[0].frequent(cell, state.spellings) for cell in cells])
         for label, shown, count in zip(labels, frequent, normals["count"].tolist(), strict=True):
             classes[label] = ClassSummary(count, categories=shown)
-        return FeatureSummary(schema.name, schema.family, weights, classes, None)
+        return FeatureSummary(schema.name, schema.family, weights, classes, None, contribution)
 
     deviations = np.sqrt(normals["observed"])
     for label, normal, deviation in zip(labels, normals, deviations.tolist(), strict=True):
@@ -69,7 +73,7 @@ def describe(predictor: Predictor, feature: int, state: State) -> FeatureSummary
     high = float(min((normals["mean"] + reach).max(), moments["high"].max()))
     margin = 0.1 * (high - low) or float(reach.max())
     plotted = low - margin, high + margin
-    return FeatureSummary(schema.name, schema.family, weights, classes, plotted)
+    return FeatureSummary(schema.name, schema.family, weights, classes, plotted, contribution)
 
 
 def density(predictor: Predictor, feature: int, grid: Floats) -> Floats:

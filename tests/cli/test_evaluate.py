@@ -1,12 +1,19 @@
 import base64
 import json
+import re
 import sys
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
+from sklearn import metrics
 
+from streamnb import NaiveBayes
 from tests.harness.commands import invoke, write_csv, write_iris
+
+Y = np.where(np.random.default_rng(0).random(3000) < 0.02, "Fraud", "fine")
+X = np.random.default_rng(1).normal(2.5 * (Y == "Fraud"))[:, None]
 
 
 @pytest.fixture
@@ -73,3 +80,67 @@ def test_a_report_without_matplotlib_says_what_to_install(iris, tmp_path, monkey
     outcome = invoke("evaluate", iris, "--report", tmp_path / "report.html")
     assert (outcome.code, outcome.out) == (2, "")
     assert "streamnb[report]" in outcome.err
+
+
+@pytest.fixture
+def frauds(tmp_path):
+    return write_csv(tmp_path / "frauds.csv", [["x", "label"], *zip(X[:, 0], Y, strict=True)])
+
+
+def test_a_rare_class_leads_unasked(frauds, iris):
+    figures = json.loads(invoke("evaluate", frauds, "--block", 500, "--json").out)
+    assert figures["positive"] == "Fraud"
+    assert (
+        figures["average_precision"] > 0.3 > figures["baselines"]["majority"]["average_precision"]
+    )
+    _, scores, thresholds, _ = invoke("evaluate", frauds, "--block", 500).out.split("\n\n")
+    assert scores.splitlines()[1].split()[:2] == ["model", f"{figures['average_precision']:.3f}"]
+    assert len(thresholds.splitlines()) == 1 + len(figures["thresholds"]) > 5
+    assert "average_precision" not in json.loads(invoke("evaluate", iris, "--json").out)
+
+
+def test_a_holdout_and_a_budget_give_what_the_library_and_scikit_learn_would(frauds):
+    arguments = "evaluate", frauds, "--holdout", "40%", "--positive", "fraud", "--budget", "1.5%"
+    figures = json.loads(invoke(*arguments, "--json").out)
+    model = NaiveBayes()
+    model.learn_many(X[:1800], Y[:1800])
+    posteriors, is_fraud = model.predict_proba_many(X[1800:])[:, 0], Y[1800:] == "Fraud"
+    expected = {
+        "scored": 1200,
+        "average_precision": metrics.average_precision_score(is_fraud, posteriors),
+        "roc_auc": metrics.roc_auc_score(is_fraud, posteriors),
+        "balanced_accuracy": metrics.balanced_accuracy_score(
+            Y[1800:], model.predict_many(X[1800:])
+        ),
+    }
+    assert {key: figures[key] for key in expected} == pytest.approx(expected)
+    assert figures["budget"] in figures["thresholds"]
+    assert figures["budget"]["alert_rate"] == 0.015
+    [shown] = re.findall(r"--threshold Fraud=([\d.]+)", invoke(*arguments).out)
+    assert (posteriors >= float(shown)).sum() == 18
+
+
+def test_any_class_may_be_the_positive_one(iris):
+    figures = json.loads(invoke("evaluate", iris, "--positive", "2.0", "--json").out)
+    assert (figures["positive"], figures["roc_auc"] > 0.95) == ("2", True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--positive fraud", "their labels are '0', '1', '2'"),
+        ("--budget 1%", "needs --positive"),
+        ("--budget 5", "such as 0.5%"),
+        ("--holdout 0.1%", "larger --holdout"),
+    ],
+)
+def test_a_flag_that_cannot_be_met_says_why(iris, flags, cause):
+    outcome = invoke("evaluate", iris, *flags.split())
+    assert (outcome.code, outcome.out) == (2, "")
+    assert cause in outcome.err
+
+
+def test_the_report_of_a_rare_class_opens_with_its_curves(frauds, tmp_path):
+    invoke("evaluate", frauds, "--block", 500, "--budget", "1%", "--report", tmp_path / "r.html")
+    plots = [each["alt"] for tag, each in Page(tmp_path / "r.html").tags if tag == "img"]
+    assert plots[:2] == ["Precision against recall", "The share of the class against its posterior"]

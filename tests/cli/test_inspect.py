@@ -37,6 +37,17 @@ def test_each_density_is_drawn_where_its_class_lies(model):
     assert len(low) < middle
 
 
+def test_the_features_that_move_predictions_come_first(tmp_path):
+    learned, random = NaiveBayes(calibrate=False), np.random.default_rng(0)
+    for number in range(200):
+        amount, age = random.normal([3 * (number % 2), number % 2])
+        learned.learn_one({"a_card": f"c{number}", "age": age, "amount": amount}, number % 2)
+    learned.save(tmp_path / "model.snb")
+    blocks = invoke("inspect", tmp_path / "model.snb").out.split("\n\n")
+    names = [block.split(":")[0] for block in blocks if ", contribution " in block]
+    assert names == ["amount", "age", "a_card"]
+
+
 def test_names_stay_text(model):
     text = invoke("inspect", model).out
     for shown in ("[red]colour: categorical", r"r\x1b[2J 100%", r"high\x07", "half_life="):

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from streamnb.model.engine import Engine
+from streamnb.model.options import Options
+
+MODELS = {
+    "default": {},
+    "uncalibrated": {"calibrate": False},
+    "textbook": {"density": "gaussian", "calibrate": False, "smoothing": 0},
+}
+
+
+def contributions(events, labels, **options):
+    engine = Engine(Options(**options))
+    assert not engine.learn(events, labels)
+    return {feature.name: feature.contribution for feature in engine.summary().features}
+
+
+def payments(count, share):
+    random = np.random.default_rng(0)
+    labels = (random.random(count) < share).astype(int).tolist()
+    return labels, [
+        {
+            "amount": random.normal(3 * label),
+            "weak": random.normal(label),
+            "noise": random.normal(),
+            "reference": f"r{number}",
+            "constant": "k",
+        }
+        for number, label in enumerate(labels)
+    ]
+
+
+@pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
+@pytest.mark.parametrize(("count", "share"), [(400, 0.5), (5000, 0.5), (5000, 0.02)])
+def test_what_tells_the_classes_apart_comes_first_and_an_id_nowhere(options, count, share):
+    labels, events = payments(count, share)
+    found = contributions(events, labels, **options)
+    assert found["amount"] > found["weak"] > found["noise"]
+    assert max(found["reference"], found["constant"]) < 0.01
+
+
+def test_a_contribution_is_the_mean_distance_of_the_log_odds_from_their_mean():
+    labels, events = payments(5000, 0.5)
+    found = contributions(events, labels, **MODELS["textbook"])
+    # Between unit normals that lie d apart, the log-odds are d times x, less a constant.
+    amounts = np.array([event["amount"] for event in events])
+    assert found["amount"] == pytest.approx(3 * np.abs(amounts - amounts.mean()).mean(), rel=0.1)
+
+
+def test_a_feature_counts_only_for_the_events_that_have_it():
+    labels, events = payments(4000, 0.5)
+    for number, event in enumerate(events):
+        event["seldom"] = event["amount"] if number % 10 == 0 else None
+    found = contributions(events, labels, calibrate=False)
+    assert found["seldom"] == pytest.approx(found["amount"] / 10, rel=0.35)
+
+
+@pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
+def test_a_category_that_decides_the_class_has_a_finite_contribution(options):
+    events = [{"colour": colour} for colour in ["red", "blue"] * 100]
+    assert 0.5 < contributions(events, ["a", "b"] * 100, **options)["colour"] < 50
+
+
+def test_with_one_class_nothing_contributes():
+    assert contributions([{"x": 1.5}, {"x": 2.5}], ["a", "a"]) == {"x": 0}
