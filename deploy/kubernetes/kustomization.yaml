@@ -17,7 +17,8 @@ images:
 configMapGenerator:
   - name: streamnb-environment
     literals:
-      - STREAMNB_BOOTSTRAP=kafka:9092
+      # With its namespace, since KEDA looks the name up from its own.
+      - STREAMNB_BOOTSTRAP=kafka.default.svc:9092
       - STREAMNB_CONFIG=/etc/streamnb/streamnb.toml
   - name: streamnb-settings
     files: [streamnb.toml]

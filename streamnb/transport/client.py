@@ -3,14 +3,17 @@
 import copy
 import difflib
 import logging
+import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, errors
 
 from streamnb.errors import ServiceError, SettingsError
+from streamnb.transport import msk, oauth
 from streamnb.transport.ports import Interrupted, Unavailable
 from streamnb.transport.records import Corrupt
 
@@ -18,6 +21,7 @@ from streamnb.transport.records import Corrupt
 # the broker, which looks every 10 seconds, finds its transaction too old.
 _STALL_MS = 8_000
 PATIENCE = 10.0  # Seconds to wait for any one answer.
+TOO_OLD = "this broker lacks a part of the protocol of Apache Kafka 2.5, which streamnb needs"
 
 _DEFAULTS = {
     "client_id": "streamnb",
@@ -35,7 +39,7 @@ _DEFAULTS = {
     "fetch_max_wait_ms": 100,
     "fetch_max_bytes": 8 * 1024 * 1024,
     "max_partition_fetch_bytes": 2 * 1024 * 1024,
-    "max_request_size": 4 * 1024 * 1024,
+    "max_request_size": 1_000_000,  # Azure Event Hubs hangs up on more than 1,046,528 bytes.
 }
 _FIXED = {
     "acks": -1,
@@ -52,12 +56,15 @@ _RESERVED = {
     *("key_serializer", "value_serializer", "key_deserializer", "value_deserializer"),
     "partition_assignment_strategy",
 }
+_PROVIDER = "sasl_oauth_token_provider"
 _FILES = ("ssl_cafile", "ssl_certfile", "ssl_keyfile")
 _HUNG_UP = "the broker hung up, as it does when the protocol is wrong or authentication fails"
+_ABSENT = re.compile("no answer|ECONNREFUSED|EHOSTUNREACH|ETIMEDOUT|DNS")
 _TIMEOUTS = (errors.KafkaTimeoutError, errors.RequestTimedOutError)
 _KNOWN = (
     KafkaAdminClient.DEFAULT_CONFIG | KafkaConsumer.DEFAULT_CONFIG | KafkaProducer.DEFAULT_CONFIG
-)
+) | dict.fromkeys(oauth.SETTINGS)
+log = logging.getLogger(__name__)
 
 
 class ClientSettings:
@@ -69,6 +76,12 @@ class ClientSettings:
         if str(chosen.get("sasl_mechanism")).startswith(("PLAIN", "SCRAM")):
             for name in sorted({"sasl_plain_username", "sasl_plain_password"} - chosen.keys()):
                 raise SettingsError(f"sasl_mechanism {chosen['sasl_mechanism']} needs {name}")
+        self._tokens: oauth.ClientCredentials | None = None
+        if chosen.get("sasl_mechanism") == "AWS_MSK_IAM":
+            msk.check(chosen)
+        elif chosen.get("sasl_mechanism") == "OAUTHBEARER" and _PROVIDER not in chosen:
+            own = {name: str(chosen[name]) for name in oauth.SETTINGS if name in chosen}
+            self._tokens = chosen[_PROVIDER] = oauth.ClientCredentials(own)
         self._chosen = chosen | _FIXED | {"bootstrap_servers": bootstrap.split(",")}
         self._all = _DEFAULTS | self._chosen
 
@@ -77,11 +90,29 @@ class ClientSettings:
         changed._all = self._all | defaults | self._chosen
         return changed
 
+    @property
+    def request_size(self) -> int:
+        return cast(int, self._all["max_request_size"])
+
+    def open_patiently(self, client: Any, seconds: float) -> Any:
+        """`open`, trying for this long while no broker is there, unless the user has set a time."""
+        deadline = time.monotonic() + seconds * ("bootstrap_timeout_ms" not in self._chosen)
+        while True:
+            try:
+                return self.open(client)
+            except Unavailable as error:
+                if time.monotonic() >= deadline or not _ABSENT.search(str(error)):
+                    raise
+                log.warning("%s; trying again", error)
+                time.sleep(1)
+
     def open(self, client: Any, **extra: object) -> Any:
         """A connected client of the given class."""
         config = {key: value for key, value in self._all.items() if key in client.DEFAULT_CONFIG}
         _LAST_FAILURE.cause = None
         with translated():
+            if self._tokens is not None:
+                self._tokens.token()  # Within a connection, a refusal would be retried in silence.
             try:
                 return client(**(config | extra))
             except errors.KafkaTimeoutError:
@@ -124,6 +155,8 @@ def translated(subject: str = "") -> Iterator[None]:
         yield
     except (errors.AuthorizationError, errors.SaslAuthenticationFailedError) as error:
         raise ServiceError(f"Kafka denied access{subject and ' to '}{subject}: {error}") from None
+    except errors.UnsupportedVersionError as error:
+        raise ServiceError(f"{TOO_OLD} ({error})") from None
     except (errors.RetriableError, errors.CommitFailedError) as error:
         raise Unavailable(str(error)) from error
     except (errors.KafkaError, Corrupt) as error:

@@ -1,8 +1,9 @@
 """A real Kafka cluster: its topics and offsets, and the clients that read and write them."""
 
+import logging
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from kafka import KafkaAdminClient, TopicPartition, errors
@@ -10,7 +11,7 @@ from kafka.admin import ConfigResource, OffsetSpec
 
 from streamnb.errors import ServiceError, SettingsError
 from streamnb.transport import kafka_internals
-from streamnb.transport.client import PATIENCE, ClientSettings, translated
+from streamnb.transport.client import PATIENCE, TOO_OLD, ClientSettings, translated
 from streamnb.transport.consumer import KafkaMember, KafkaReader
 from streamnb.transport.ports import Offsets, Topic, TopicNeed, Unavailable, Writer
 from streamnb.transport.producer import PlainWriter, TransactionalWriter
@@ -18,14 +19,22 @@ from streamnb.transport.records import Partition
 
 _USUAL_SIZE_LIMIT = 1_000_000
 _ELECTION_SECONDS = 5.0
+log = logging.getLogger(__name__)
 
 
 class KafkaCluster:
-    def __init__(self, bootstrap: str | None, overrides: Mapping[str, object]) -> None:
+    """`patience` is the seconds for which to wait for a broker to be there at all."""
+
+    def __init__(
+        self, bootstrap: str | None, overrides: Mapping[str, object], patience: float = 0
+    ) -> None:
         if not bootstrap:
             raise SettingsError("no broker is set; pass -b HOST:PORT or set STREAMNB_BOOTSTRAP")
         self._settings = ClientSettings(bootstrap, overrides)
-        self._admin = self._settings.open(KafkaAdminClient)
+        self._admin = self._settings.open_patiently(KafkaAdminClient, patience)
+        if not kafka_internals.fences_by_generation(self._admin):
+            self._admin.close()
+            raise ServiceError(f"{TOO_OLD} (transactions that check a group's generation)")
         self._size_limits: dict[str, int] = {}
 
     def prepare(self, needs: Mapping[str, TopicNeed]) -> None:
@@ -33,7 +42,7 @@ class KafkaCluster:
             if errors.for_code(topic["error_code"]) is errors.UnknownTopicOrPartitionError:
                 self._create(name, needs[name])
         for name, topic in self._describe(needs).items():
-            allowed = topic["authorized_operations"]
+            allowed = topic.get("authorized_operations")
             # A broker that does not say will refuse the operation itself.
             if allowed and (denied := set(needs[name].operations) - set(allowed)):
                 raise _denied(name, " and ".join(sorted(denied)))
@@ -59,7 +68,7 @@ class KafkaCluster:
     def size_limit(self, topic: str) -> int:
         if topic not in self._size_limits:
             stated = int(self.config(topic).get("max.message.bytes", _USUAL_SIZE_LIMIT))
-            self._size_limits[topic] = min(stated, _USUAL_SIZE_LIMIT)
+            self._size_limits[topic] = min(stated, _USUAL_SIZE_LIMIT, self._settings.request_size)
         return self._size_limits[topic]
 
     def starts(self, partitions: Collection[Partition]) -> Offsets:
@@ -104,15 +113,32 @@ class KafkaCluster:
         return topics
 
     def _create(self, name: str, need: TopicNeed) -> None:
-        layout = {"num_partitions": need.partitions, "configs": dict(need.config)}
-        try:
-            with suppress(errors.TopicAlreadyExistsError):
-                self._admin.create_topics({name: layout})
-        except errors.KafkaError as error:
+        """Managed clusters fix some settings. Only the cleanup policy is one that safety needs."""
+        config = dict(need.config)
+        essential = {key: value for key, value in config.items() if key == "cleanup.policy"}
+
+        def refusal(config: dict[str, str], *, validate_only: bool = False) -> str | None:
+            layout = {name: {"num_partitions": need.partitions, "configs": config}}
+            create = partial(self._admin.create_topics, layout, None, validate_only, False)
+            (answer,) = _ask(create)["topics"]
+            error = errors.for_code(answer["error_code"])
+            if error in (errors.NoError, errors.TopicAlreadyExistsError):
+                return None
+            if issubclass(error, errors.RetriableError):
+                raise Unavailable(f"topic {name!r} cannot be made yet ({error.__name__})")
+            return ": ".join(filter(None, (error.__name__, answer.get("error_message"))))
+
+        reason = refusal(config)
+        if reason and config != essential and not refusal(essential, validate_only=True):
+            for key in sorted(config.keys() - essential.keys()):
+                if why := refusal(essential | {key: config[key]}, validate_only=True):
+                    log.warning("making topic %r without %s, which is refused (%s)", name, key, why)
+                    del config[key]
+            reason = refusal(config)
+        if reason:
             raise ServiceError(
-                f"topic {name!r} does not exist and cannot be made ({type(error).__name__}); "
-                "make it beforehand"
-            ) from None
+                f"topic {name!r} does not exist and cannot be made ({reason}); make it beforehand"
+            )
         deadline = time.monotonic() + PATIENCE
         while self._describe([name])[name]["error_code"] and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -139,7 +165,8 @@ def _ask(question: Callable[[], Any]) -> Any:
 def _topic(described: Any) -> Topic:
     numbers = range(len(described["partitions"]))
     return Topic(
-        str(described["topic_id"]), tuple(Partition(described["name"], n) for n in numbers)
+        str(described.get("topic_id") or ""),
+        tuple(Partition(described["name"], n) for n in numbers),
     )
 
 

@@ -21,6 +21,7 @@ from streamnb.transport.outgoing import Batch
 from streamnb.transport.records import Partition, Records
 
 _READ_BYTES = 4 * 1024 * 1024
+_TXN_OFFSET_COMMIT = 28  # The request's key in Kafka's protocol.
 
 
 class _WholeBatches(Fetcher.PartitionRecords):  # type: ignore[misc]
@@ -85,6 +86,12 @@ def group_offsets(admin: Any, group: str) -> dict[Any, Any]:
     # The admin client would go on asking a broker that has stopped being the coordinator.
     admin._manager.cluster._coordinators.clear()
     return dict(admin.list_group_offsets(group)[group])
+
+
+def fences_by_generation(admin: Any) -> bool:
+    """To an older broker the library sends a transaction's offsets without their generation."""
+    _, newest = admin._manager.broker_version_data.api_versions.get(_TXN_OFFSET_COMMIT, (0, 0))
+    return bool(newest >= 3)
 
 
 def send_whole_batches(producer: Any) -> None:

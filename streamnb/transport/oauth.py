@@ -79,9 +79,9 @@ class ClientCredentials(AbstractTokenProvider):  # type: ignore[misc]
             with urllib3.PoolManager(retries=False, timeout=urllib3.Timeout(_SECONDS)) as pool:
                 reply = pool.request("POST", self._url, body=self._form, headers=self._headers)
         except urllib3.exceptions.HTTPError as error:
-            raise errors.KafkaConnectionError(f"cannot reach the token server: {error}") from None
+            raise errors.KafkaConnectionError(f"no answer from the token server: {error}") from None
         if reply.status >= 500 or reply.status in (408, 429):
-            raise errors.KafkaConnectionError(f"the token server answered {reply.status}")
+            raise errors.KafkaConnectionError(f"no answer from the token server but {reply.status}")
         try:
             if reply.status == 200:
                 return msgspec.json.decode(reply.data, type=_Grant, strict=False)

@@ -32,7 +32,7 @@ class TopicNeed(NamedTuple):
 
 
 class Topic(NamedTuple):
-    """`id` changes when a topic is deleted and made again."""
+    """`id` changes when a topic is deleted and made again. It is empty if the broker has none."""
 
     id: str
     partitions: tuple[Partition, ...]

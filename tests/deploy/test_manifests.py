@@ -84,6 +84,7 @@ def test_a_pod_starts_and_is_probed_and_scraped_where_it_listens(
     scaling = named(resources, "ScaledObject", "streamnb-scorer")["spec"]
     trigger = scaling["triggers"][0]["metadata"]
     assert environment[trigger["bootstrapServersFromEnv"]] == settings.bootstrap
+    assert settings.bootstrap.partition(":")[0].endswith(".svc")  # KEDA is in another namespace.
     assert trigger["consumerGroup"] == settings.group("scorer")
     assert trigger["topic"] == settings.topics.events
     assert scaling["maxReplicaCount"] <= settings.partitions

@@ -29,6 +29,15 @@ class Secured:
     def __init__(self, broker, addresses, folder):
         self.kafka, self.addresses, self.folder = Witness(broker.address), addresses, folder
 
+    def oauth(self, token_url, secret=PASSWORD):
+        return self.tls(
+            security_protocol="SASL_SSL",
+            sasl_mechanism="OAUTHBEARER",
+            sasl_oauthbearer_token_endpoint_url=token_url,
+            sasl_oauthbearer_client_id=ADMIN,
+            sasl_oauthbearer_client_secret=secret,
+        )
+
     def tls(self, **more):
         return {"security_protocol": "SSL", "ssl_cafile": str(self.folder / "ca.pem")} | more
 
@@ -85,7 +94,11 @@ def secured_broker(folder):
         "ssl.truststore.location": folder / "ca.pem",
         "ssl.principal.mapping.rules": "RULE:.*CN=([^,]*).*/$1/,DEFAULT",
         "listener.name.mtls.ssl.client.auth": "required",
-        "sasl.enabled.mechanisms": ",".join(("PLAIN", *_SCRAM)),
+        "sasl.enabled.mechanisms": ",".join(("PLAIN", "OAUTHBEARER", *_SCRAM)),
+        # Kafka's own validator of unsigned tokens. A session ends when its token expires.
+        "listener.name.sasl.oauthbearer.sasl.jaas.config": f"{_MODULES}.oauthbearer."
+        f'OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="{ADMIN}";',
+        "listener.name.sasl.oauthbearer.connections.max.reauth.ms": 3_600_000,
         "listener.name.sasl.plain.sasl.jaas.config": f"{_MODULES}.plain.PlainLoginModule required "
         f'user_{ADMIN}="{PASSWORD}" user_{USER}="{PASSWORD}";',
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",

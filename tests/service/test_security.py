@@ -1,6 +1,7 @@
 """TLS, SASL and the manual's least ACLs, on a broker that enforces them."""
 
 import re
+import time
 
 import pytest
 
@@ -9,8 +10,9 @@ from tests.harness import manual
 from tests.harness.commands import invoke
 from tests.harness.events import events, labelled_events
 from tests.harness.processes import free_address
-from tests.harness.secured import PASSWORD, USER, secured_broker
+from tests.harness.secured import ADMIN, PASSWORD, USER, secured_broker
 from tests.harness.threads import Running
+from tests.harness.tokens import TokenServer
 
 pytestmark = pytest.mark.xdist_group("secured")
 
@@ -86,6 +88,45 @@ def test_a_failure_to_connect_is_one_message_with_its_cause(secured):
         assert re.search(cause, said.lower()), said
         assert wrong not in said
         assert PASSWORD not in said
+
+
+def test_oauth_goes_on_across_expiries_and_an_outage_of_the_token_server(secured, name, caplog):
+    caplog.set_level("DEBUG", "streamnb")
+    tokens, sent = TokenServer(ADMIN, PASSWORD, seconds=5), []
+
+    def send_until(is_done):
+        while not is_done():
+            sent.extend(events(5, prefix=f"{len(sent)}-"))
+            secured.kafka.send(f"{name}.events", sent[-5:], partition=0)
+            time.sleep(0.1)
+
+    client = secured.oauth(tokens.url)
+    with tokens, Running(bootstrap=secured.addresses["SASL"], name=name, kafka=client) as service:
+        secured.kafka.send(f"{name}.labelled", labelled_events(200))
+        service.until_served(200)
+        expiry = time.time() + tokens.seconds  # Of every token so far.
+        send_until(lambda: time.time() > expiry + 1)
+        service.until_counted(len(sent), outcome="scored")
+
+        tokens.status = 503
+        send_until(lambda: "token server" in caplog.text or service.metric("interruptions_total"))
+        tokens.status = 200
+        secured.kafka.send(f"{name}.labelled", labelled_events(10))
+        assert service.until_learned(210).manifest.events == 210
+        posteriors = secured.kafka.read_json(f"{name}.posteriors", len(sent))
+    assert [each["id"] for each in posteriors] == [each["id"] for each in sent]
+    assert not [secret for secret in (PASSWORD, *tokens.issued) if secret in caplog.text]
+
+
+def test_a_refused_secret_or_token_is_one_message_without_either(secured):
+    wrong = "not-the-secret"
+    with TokenServer(ADMIN, PASSWORD, seconds=-60) as tokens:
+        for secret, cause in ((wrong, "401 .invalid_client"), (PASSWORD, "invalid_token|hung up")):
+            client = secured.oauth(tokens.url, secret) | HASTY
+            code, _, said = invoke("run", *flags(secured.addresses["SASL"], client))
+            assert (code, said.count("\n")) == (1, 1), said
+            assert re.search(cause, said), said
+            assert not [each for each in (secret, *tokens.issued) if each in said]
 
 
 def test_a_certificate_file_that_is_missing_is_named(secured):

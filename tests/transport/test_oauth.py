@@ -1,0 +1,48 @@
+from types import SimpleNamespace
+
+import pytest
+from kafka import errors
+
+from streamnb import SettingsError
+from streamnb.transport import oauth
+from streamnb.transport.client import ClientSettings
+from tests.harness.tokens import TokenServer
+
+SECRET = "a:b &c+é"
+
+
+def test_a_token_is_kept_then_renewed_and_outlasts_an_outage_until_it_expires(monkeypatch):
+    now = 0
+    monkeypatch.setattr(oauth, "time", SimpleNamespace(time=lambda: now))
+    with TokenServer("ann", SECRET, seconds=100) as server:
+        given = {oauth.URL: server.url, oauth.CLIENT: "ann", oauth.SECRET: SECRET}
+        tokens = oauth.ClientCredentials(
+            given | {oauth.SCOPE: "a b", oauth.EXTENSIONS: "logicalCluster=c1, pool=p=1"}
+        )
+        first, now = tokens.token(), 79
+        assert [tokens.token()] == [first] == server.issued
+        now = 81
+        second = tokens.token()
+        assert [first, second] == server.issued
+        server.status, now = 503, 180
+        assert tokens.token() == second
+        now = 182
+        with pytest.raises(errors.KafkaConnectionError, match="503"):
+            tokens.token()
+    assert server.forms[0] == {"grant_type": "client_credentials", "scope": "a b"}
+    assert tokens.extensions() == {"logicalCluster": "c1", "pool": "p=1"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({oauth.SECRET: None}, f"needs {oauth.SECRET}"),
+        ({oauth.URL: "127.0.0.1/token"}, "must start with https"),
+        ({oauth.EXTENSIONS: "pool"}, "KEY=VALUE"),
+    ],
+)
+def test_a_bad_setting_is_named(changes, cause):
+    usual = {oauth.URL: "https://127.0.0.1/", oauth.CLIENT: "ann", oauth.SECRET: SECRET}
+    chosen = {key: value for key, value in (usual | changes).items() if value}
+    with pytest.raises(SettingsError, match=cause):
+        ClientSettings("127.0.0.1:1", chosen | {"sasl.mechanism": "OAUTHBEARER"})
