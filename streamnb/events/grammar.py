@@ -5,8 +5,13 @@ end. `text` also starts with one, which makes position 0 the way to fail: nothin
 
 The wanted paths form a tree of numbered nodes. A hash table of `keys` leads from a node and the
 spelling of a member's name, or an item's index, to the node below.
+
+`text` is a copy, and may hold two marks that JSON cannot, since they are control characters. DOUBLE
+is followed by a number's 8 bytes, which spares a binary format the trip through decimal digits.
+MISSING is written over Python's `NaN`.
 """
 
+from codecs import BOM_UTF8
 from fractions import Fraction
 
 import numpy as np
@@ -19,6 +24,7 @@ COLUMN, LAST_ROW, IS_MIXED = range(3)  # Columns of `nodes`.
 NONE = -1
 SIZE_BITS = 20  # A span is a start and a size in one number. 0 stands for null.
 INDEX_BITS = 32  # An item's key has no name; its index, plus 1, is in the high bits of PARENT.
+DOUBLE, MISSING = 1, 2
 PADDING = 16  # Zero bytes at the end of `text`, since words are read whole.
 
 _SIZE = 2**SIZE_BITS - 1
@@ -28,7 +34,9 @@ _EXACT_POWERS = [Fraction(10) ** power for power in range(-_MOST_POWER, _MOST_PO
 _POWERS = np.array([(float(each), float(each - Fraction(float(each)))) for each in _EXACT_POWERS])
 _QUOTE, _BACKSLASH, _PLUS, _MINUS, _POINT, _ZERO, _E, _U, _COMMA, _COLON = b'"\\+-.0eu,:'
 _OPEN_OBJECT, _CLOSE_OBJECT, _NEWLINE = b"{}\n"
-_NULL, _TRUE, _FALSE = (int.from_bytes(word, "little") for word in (b"null", b"true", b"false"))
+_NULL, _TRUE, _FALSE, _NAN, _BYTE_ORDER_MARK = (
+    int.from_bytes(word, "little") for word in (b"null", b"true", b"false", b"NaN", BOM_UTF8)
+)
 _IS_SPACE, _IS_ESCAPE, _IS_HEX = (
     np.isin(np.arange(256), list(members))
     for members in (b" \t\n\r", b'"\\/bfnrt', b"0123456789abcdefABCDEF")
@@ -47,6 +55,7 @@ _SCATTER = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing.
 def scan(
     text: Bytes,
     values: Ints,
+    has_doubles: bool,
     table: Ints,
     keys: Ints,
     count: int,
@@ -66,7 +75,8 @@ def scan(
     # By the member before: the text that last led from its value to the next, and where that led.
     guesses = scratch[_DEEPEST:]
     for row in range(len(values)):
-        at = _after_space(text, values[row] >> SIZE_BITS)
+        at = values[row] >> SIZE_BITS
+        at = _after_space(text, at + 3 * (np.int64(_word(text, at)) & 0xFFFFFF == _BYTE_ORDER_MARK))
         at = at if _byte(text, at) == _OPEN_OBJECT else 0
         depth = node = items = before = 0
         parent = closer = NONE
@@ -81,7 +91,7 @@ def scan(
                 depth, parent, closer, items, at = depth + 1, node, byte + 2, 0, at + 1
                 node, number, is_plain = NONE, 0.0, True
             else:
-                at, number, is_plain = _scalar(text, at)
+                at, number, is_plain = _scalar(text, at, has_doubles)
             while True:  # Note the value that has ended, and each list or object that ends with it.
                 if node != NONE:
                     state, cell = nodes[np.uint64(node)], np.uint64(row)
@@ -90,7 +100,8 @@ def scan(
                     state[LAST_ROW] = row
                     if not is_plain:
                         state[IS_MIXED] = 1
-                    if state[COLUMN] != NONE and _byte(text, start) != _NULL & 0xFF:
+                    # A null keeps the span 0, and "" does not.
+                    if state[COLUMN] != NONE and (number == number or at == start + 2):
                         spans[cell, np.uint64(state[COLUMN])] = (start << SIZE_BITS) + at - start
                         numbers[cell, np.uint64(state[COLUMN])] = number
                 at = _after_space(text, at)
@@ -211,7 +222,7 @@ def _after_space(text: Bytes, at: int) -> int:
 
 
 @inlined
-def _scalar(text: Bytes, at: int) -> tuple[int, float, bool]:
+def _scalar(text: Bytes, at: int, has_doubles: bool) -> tuple[int, float, bool]:
     """Its end; the number that it spells, NaN for none and infinity for anything else; and
     whether that number says all that there is to say."""
     is_quoted = _byte(text, at) == _QUOTE
@@ -224,6 +235,12 @@ def _scalar(text: Bytes, at: int) -> tuple[int, float, bool]:
     if end:
         return end, number, abs(number) < 2.0**53
     word = np.int64(_word(text, at))
+    if word & 0xFF == DOUBLE and has_doubles:
+        number = np.uint64(_word(text, at + 1)).view(np.float64)
+        return at + 9, number, abs(number) < 2.0**53
+    if word & 0xFFFFFF == _NAN:
+        text[at] = MISSING
+        return at + 3, np.nan, True
     if word & 0xFFFFFFFF == _NULL:
         return at + 4, np.nan, True
     if word & 0xFFFFFFFF == _TRUE:

@@ -5,11 +5,14 @@ The native shape is only the default mapping, so there is one way to read an eve
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, field, json
 
 from streamnb.errors import Refused, SettingsError
+from streamnb.events.connect import is_envelope
+from streamnb.events.documents import Parse, check_unicode, parse_json
 from streamnb.model.input import values
 
 Path = tuple[str | int, ...]
@@ -121,17 +124,21 @@ class Mapper:
             return self.listed.get(name)
         return None if name in self._not_features else (*self.holder, name)
 
-    def event(self, document: object, key: bytes | None = None) -> Event:
+    def event(self, document: object, key: bytes | None = None, parse: Parse = parse_json) -> Event:
+        """`parse` reads a key that was written with a schema."""
         if not isinstance(document, dict):
             raise Refused("bad_shape", f"an event must be an object, got {values.shown(document)}")
         passed = {name: find(document, path) for name, path in self.passthrough.items()}
-        return Event(
-            id=key_id(key) if self.id is None else checked_id(find(document, self.id)),
+        weight = find(document, self.weight) if self.weight else None
+        event = Event(
+            id=key_id(key, parse) if self.id is None else checked_id(find(document, self.id)),
             features=self._features(document),
             label=self.alias(find(document, self.label)),
-            weight=find(document, self.weight) if self.weight else None,
+            weight=None if _is_nan(weight) else weight,
             fields=passed or None,
         )
+        check_unicode(document, event)
+        return event
 
     def alias(self, label: object) -> object:
         """A bad label is passed on, since only an event that is learned needs a good one."""
@@ -161,17 +168,49 @@ class Mapper:
 NATIVE = Mapper(FieldMap())
 
 
-def key_id(key: bytes | None) -> str | None:
-    """The id that a record's key spells."""
+def key_id(key: bytes | None, parse: Parse = parse_json) -> str | None:
+    """The id that a record's key spells. A serialised key of one field stands for that field.
+
+    >>> key_id(b"1001"), key_id(b'{"id":1001}'), key_id(b'{"shop": "a", "n": 7}')
+    ('1001', '1001', '{"shop":"a","n":7}')
+    """
+    if not key:
+        return None
     try:
-        return key.decode() if key else None
+        if key[0] == 0:
+            return _serialised_id(parse(key))
+        if key[0] in b'{"':
+            with suppress(Refused):  # It only looked like JSON.
+                return _serialised_id(parse_json(key))
+        return key.decode()
     except UnicodeDecodeError:
         raise Refused(
             "bad_id", f"the record's key must be UTF-8 text, got {values.shown(key)}"
         ) from None
+    except Refused as why:
+        raise Refused(
+            "bad_id", f"the record's key, {values.shown(key)}, cannot be read: {why}"
+        ) from None
+
+
+def _serialised_id(key: Any) -> str | None:
+    key = key["payload"] if is_envelope(key) else key
+    while isinstance(key, dict) and len(key) == 1:
+        (key,) = key.values()
+    if isinstance(key, float) and key.is_integer():
+        key = int(key)
+    try:
+        spelled = json.encode(key).decode()
+    except UnicodeEncodeError:
+        raise Refused("bad_id", "it has half of a surrogate pair") from None
+    return key if key is None or isinstance(key, str) else spelled
 
 
 def checked_id(value: object) -> Id | None:
     if value is None or (isinstance(value, Id) and not isinstance(value, bool)):
-        return value
+        return None if _is_nan(value) else value
     raise Refused("bad_id", f"the id must be text or a number, got {values.shown(value)}")
+
+
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float) and value != value

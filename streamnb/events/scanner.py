@@ -4,8 +4,11 @@ It decides nothing. A value that is malformed, or in any way doubtful, does not 
 the general way, which words the refusal.
 """
 
+import re
+import struct
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +16,7 @@ import numpy as np
 
 from streamnb._jit import Bytes, Flags, Floats, Ints
 from streamnb.events import grammar
+from streamnb.events.connect import converter
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.events.grammar import CHILD, COLUMN, IS_MIXED, LAST_ROW, NAME, NONE, PARENT, SIZE_BITS
 from streamnb.events.mapping import Path
@@ -20,6 +24,10 @@ from streamnb.model.input.columns import DictionaryColumn
 from streamnb.model.limits import MAX_FEATURES
 
 _decode_lines = msgspec.json.Decoder().decode_lines
+_encode_lines = msgspec.json.Encoder().encode_lines
+_raw_lines = msgspec.json.Decoder(msgspec.Raw).decode_lines
+_MARK = re.compile(b"%c(.{8})|%caN" % (grammar.DOUBLE, grammar.MISSING), re.DOTALL)
+_SCHEMA: Path = ("schema",)
 
 
 class ScannedColumn(DictionaryColumn):
@@ -82,6 +90,9 @@ class Scan(NamedTuple):
     def values(self, path: Path | None) -> list[Any]:
         return _decode_lines(self.lines(path).data)
 
+    def raw(self, path: Path | None) -> list[msgspec.Raw]:
+        return _raw_lines(self.lines(path).data)
+
     def lines(self, path: Path | None) -> Bytes:
         """Each value as it was written, and a newline."""
         return _lines(self.text, np.maximum(self.spans[:, self.place(path)], 0))
@@ -97,6 +108,8 @@ class Scanner:
 
     def __init__(self, paths: Iterable[Path], members_of: Path | None = None) -> None:
         self._wanted = [*paths, members_of or ()]
+        self._in_payload = {tuple(map(str, it)) for it in self._wanted if it[:1] == ("payload",)}
+        self._wanted[:0] = [_SCHEMA] if self._in_payload else []
         self._members_of = members_of
         self._forget()
 
@@ -122,7 +135,7 @@ class Scanner:
         text = np.frombuffer(self._names + bytes(grammar.PADDING), np.uint8).copy()
         self._table = _indexed(text, self._keys[: self._count], len(self._keys))[0]
 
-    def scan(self, data: Bytes, values: Ints) -> Scan:
+    def scan(self, data: Bytes, values: Ints, has_doubles: bool = False) -> Scan:
         """`values` holds the start and size of each in `data`, in order, with bytes between."""
         if self._count == len(self._keys):
             self._forget()
@@ -133,10 +146,11 @@ class Scanner:
             text = np.concatenate([names, data[first:last], padding])
             starts = values[:, 0] + (len(names) - first)
             text[np.minimum(starts + sizes, len(text) - 1)] = 0
-            if (scan := self._attempt(text, (starts << SIZE_BITS) + sizes)) is not None:
-                return scan
+            scan = self._attempt(text, (starts << SIZE_BITS) + sizes, has_doubles)
+            if scan is not None:
+                return self._opened(scan) if _SCHEMA in scan.columns else scan
 
-    def _attempt(self, text: Bytes, values: Ints) -> Scan | None:
+    def _attempt(self, text: Bytes, values: Ints, has_doubles: bool) -> Scan | None:
         """None if it met a name that was new, or had no column: the next attempt is ready."""
         columns, known = self._columns, self._count
         # Finding every name must not make a few values in each event into a vast table.
@@ -148,7 +162,7 @@ class Scanner:
         spans, numbers = np.zeros(shape, np.int64), np.full(shape, np.nan)
         tree = self._table, self._keys, known, self._open, nodes
         scratch = np.zeros(grammar.SCRATCH, np.int64)
-        self._count = grammar.scan(text, values, *tree, spans, numbers, fits, scratch)
+        self._count = grammar.scan(text, values, has_doubles, *tree, spans, numbers, fits, scratch)
         if self._count > known:
             self._learn(text, self._keys[known : self._count])
             return None
@@ -164,6 +178,27 @@ class Scanner:
         members = [str(it[-1]) for it in places if it and self._nodes[it[:-1]] == self._open]
         is_mixed = [*nodes[columns, IS_MIXED].tolist(), 0]
         return Scan(text, fits, spans, numbers, is_mixed, places, members)
+
+    def _opened(self, scan: Scan) -> Scan:
+        """With the logical types of Kafka Connect's envelopes decoded."""
+        schemas, parts, end = scan.column(_SCHEMA), [scan.text], len(scan.text)
+        paths = self._in_payload and self._in_payload.union(
+            path for path in scan.columns if path and self._nodes[path[:-1]] == self._open
+        )
+        for (kind, schema), path in product(enumerate(schemas.values), paths):
+            if path in scan.columns and (convert := converter(schema, path[1:])):
+                place = scan.columns[path]
+                rows = np.flatnonzero((schemas.places == kind) & (scan.spans[:, place] > 0))
+                values = _decode_lines(_lines(scan.text, scan.spans[rows, place]).data)
+                values = [*map(convert, values)]
+                parts.append(np.frombuffer(_encode_lines(values), np.uint8))
+                ends = end + np.flatnonzero(parts[-1] == ord("\n"))
+                starts, end = np.append(end, ends + 1)[:-1], end + len(parts[-1])
+                is_present = np.array([value is not None for value in values], np.bool_)
+                scan.spans[rows, place] = ((starts << SIZE_BITS) + ends - starts) * is_present
+                scan.numbers[rows, place] = [*map(plain_number, values)]
+                scan.is_mixed[place] |= any(np.isinf(scan.numbers[rows, place]))
+        return scan._replace(text=np.concatenate([*parts, scan.text[-grammar.PADDING :]]))
 
     def _learn(self, text: Bytes, keys: Ints) -> None:
         for key in keys:
@@ -206,4 +241,11 @@ def _indexed(text: Bytes, keys: Ints, room: int) -> tuple[Ints, Ints]:
 
 def _lines(text: Bytes, spans: Ints) -> Bytes:
     lines = np.empty((spans & 2**SIZE_BITS - 1).sum() + 5 * len(spans) + grammar.PADDING, np.uint8)
-    return lines[: grammar.join(text, spans, lines)]
+    lines = lines[: grammar.join(text, spans, lines)]
+    if lines.min(initial=255) > grammar.MISSING:
+        return lines
+    return np.frombuffer(_MARK.sub(_unmarked, lines.tobytes()), np.uint8)
+
+
+def _unmarked(mark: re.Match[bytes]) -> bytes:
+    return msgspec.json.encode(mark[1] and struct.unpack("<d", mark[1])[0])

@@ -79,7 +79,15 @@ def test_whatever_fits_after_damage_is_what_a_parser_finds():
         '"unused": [true, false, {"a": "😀"}], "0": "7"}'
     ).encode()
     paths = [("a",), ("a", "b", 1, "c"), ("a", "b", 0), ("a", "é"), ("long_enough_name",), (0,)]
-    noise = [b"", b'"a":1,', b"null", *(bytes([byte]) for byte in b'01-.e"\\,: \0\xff{}[]')]
+    noise = [
+        b"",
+        b"NaN",
+        b"\x01",
+        b"\x02aN",
+        b'"a":1,',
+        b"null",
+        *(bytes([byte]) for byte in b'01-.e"\\,: \0\xff{}[]'),
+    ]
     draw, values = random.Random(0), [sample]
     for _ in range(20_000):
         at, value = draw.randrange(len(sample)), draw.choice([sample, sample, values[-1]])

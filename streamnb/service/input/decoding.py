@@ -1,18 +1,22 @@
 """Records to columns that no model owns. The scanner reads what it can, and the reader the rest."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Collection, Sequence
+from itertools import chain, compress
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from streamnb._jit import Bytes
 from streamnb.errors import Refused
+from streamnb.events.documents import Parse
 from streamnb.events.mapping import NATIVE, Mapper, key_id
 from streamnb.events.scanner import Scanner, is_sparse, plain_number
 from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Events
 from streamnb.service.input.reading import EventReader
 from streamnb.transport.records import Records
+
+_encode = msgspec.json.Encoder().encode
 
 
 class Decoder:
@@ -46,7 +50,9 @@ class Decoded:
             fits &= np.isin(np.arange(len(records)), native, invert=mapper is not NATIVE)
         if mapper.holder is not None and decoder.features != ():
             fits &= scan.starts_with(mapper.holder, b"{")
-        self._keys = [*map(_key_id, records.keys())] if mapper.id is None else []
+        self._keys: list[object] = []
+        if mapper.id is None:
+            self._keys = [_key_id(key, reader.parse) for key in records.keys()]  # noqa: SIM118
         fits[[row for row, key in enumerate(self._keys) if key is Refused]] = False
         events, self.refusals, self.nulls = reader.read(records, np.flatnonzero(~fits).tolist())
         self.rows = np.delete(np.arange(len(records)), [*self.refusals, *self.nulls])
@@ -76,6 +82,21 @@ class Decoded:
                 mixed[name] = scan.column(self._mapper.feature_path(name), others, numbers)
         columns = Columns.of_matrix(list(places), matrix)
         return Columns({**columns.columns, **mixed}, len(columns)) if mixed else columns
+
+    def features_json(self, drop: Collection[str] = ()) -> list[bytes]:
+        """Each event's features but `drop`, as a JSON object. The decoder must be finding all."""
+        scan, mapper = self._scan, self._mapper
+        paths = {name: mapper.feature_path(name) for name in mapper.listed or scan.members}
+        kept = {name: path for name, path in paths.items() if path and name not in drop}
+        if kept == paths and mapper.holder is not None:
+            objects = [*map(bytes, scan.raw(mapper.holder))]
+        else:
+            is_present = (scan.spans[:, [*map(scan.place, kept.values())]] > 0).tolist()
+            rows = zip(*map(scan.raw, kept.values()), is_present, strict=True)
+            objects = [_encode(dict(compress(zip(kept, it, strict=False), it[-1]))) for it in rows]
+        for row, event in zip(self._others.tolist(), self._events, strict=True):
+            objects[row] = _encode({k: it for k, it in event.features.items() if k not in drop})
+        return objects
 
     def ids(self) -> list[Any]:
         if self._mapper.id is None:
@@ -112,8 +133,8 @@ class Decoded:
         return values
 
 
-def _key_id(key: bytes | None) -> object:
+def _key_id(key: bytes | None, parse: Parse) -> object:
     try:
-        return key_id(key)
+        return key_id(key, parse)
     except Refused:
         return Refused

@@ -28,7 +28,7 @@ class EventReader:
         self.parse = parse
 
     def event(self, value: bytes, key: bytes | None, *, is_native: bool) -> Event:
-        return (NATIVE if is_native else self.mapper).event(self.parse(value), key)
+        return (NATIVE if is_native else self.mapper).event(self.parse(value), key, self.parse)
 
     def native_rows(self, records: Records) -> list[int]:
         rows: list[int] = records.find_header(_NATIVE_HEADER)[:, 1].nonzero()[0].tolist()

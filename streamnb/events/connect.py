@@ -1,0 +1,117 @@
+"""Kafka Connect's envelope, `{"schema": ..., "payload": ...}`, as Debezium also writes it.
+
+The schema's logical types say what some values in the payload mean: a decimal comes as Base64, and
+a date as a count of days. They are decoded where they stand, so paths still begin with `payload`.
+A time of day or a duration stays the count that it is, since a number's unit changes no posterior.
+A value that is not what its schema says is left as it came, for the value rules to judge.
+"""
+
+import base64
+from collections.abc import Callable
+from datetime import date, datetime, timedelta
+from functools import partial
+from typing import Any
+
+Convert = Callable[[Any], object]
+
+_MOST_DECIMAL_BYTES, _MOST_SCALE = 127, 1000  # Any number of this many bytes fits a float.
+_EPOCH = datetime(1970, 1, 1)
+_MISFITS = (ArithmeticError, LookupError, TypeError, ValueError)
+
+
+def decimal(data: bytes, scale: int) -> int | float:
+    """Two's complement, divided `scale` times by ten. Connect, Avro and Protobuf share the form.
+
+    >>> decimal(b"\\x04\\xd2", 2), decimal(b"\\xff", -3)
+    (12.34, -1000)
+    """
+    if len(data) > _MOST_DECIMAL_BYTES or abs(scale) > _MOST_SCALE:
+        raise ValueError(f"a decimal has {len(data)} bytes and a scale of {scale}")
+    unscaled = int.from_bytes(data, "big", signed=True)
+    if scale <= 0:
+        return int(unscaled * 10**-scale)
+    whole, rest = divmod(unscaled, int(10**scale))
+    # A whole number too long for a float stays exact, since it may be an id.
+    return whole if abs(whole) > 2**53 and not rest else float(f"{unscaled}e-{scale}")
+
+
+def _date(days: int) -> str:
+    return date.fromordinal(_EPOCH.toordinal() + days).isoformat()
+
+
+def _timestamp(per_second: int, count: int) -> str:
+    """Without a zone, since a database's timestamp is often the reading of a local clock."""
+    return (_EPOCH + timedelta(microseconds=int.__mul__(count, 10**6) // per_second)).isoformat()
+
+
+_BY_NAME: dict[str, Convert] = {
+    "io.debezium.data.VariableScaleDecimal": lambda it: _base64(it["scale"], it["value"]),
+    "org.apache.kafka.connect.data.Date": _date,
+    "io.debezium.time.Date": _date,
+    "org.apache.kafka.connect.data.Timestamp": partial(_timestamp, 10**3),
+    "io.debezium.time.Timestamp": partial(_timestamp, 10**3),
+    "io.debezium.time.MicroTimestamp": partial(_timestamp, 10**6),
+    "io.debezium.time.NanoTimestamp": partial(_timestamp, 10**9),
+}
+
+
+def _base64(scale: Any, text: str) -> object:
+    return decimal(base64.b64decode(text, validate=True), int(scale))
+
+
+def open_envelope(document: Any) -> None:
+    """Decodes the logical types of `document` in place, if it is an envelope."""
+    if is_envelope(document) and (convert := converter(document["schema"])):
+        document["payload"] = convert(document["payload"])
+
+
+def is_envelope(document: object) -> bool:
+    return isinstance(document, dict) and "payload" in document and "schema" in document
+
+
+def converter(schema: Any, path: tuple[str | int, ...] = ()) -> Convert | None:
+    """What decodes the value at `path` in a payload; None if it holds no logical type."""
+    try:
+        for step in path:
+            if schema.get("name") in _BY_NAME:  # It becomes one value, with nothing inside.
+                return lambda _: None
+            if schema["type"] == "struct":
+                schema = {field["field"]: field for field in schema["fields"]}[str(step)]
+            else:
+                schema = schema["items" if schema["type"] == "array" else "values"]
+        convert = _converter(schema)
+    except (AttributeError, *_MISFITS):  # Not Connect's schema, or not one with this path.
+        return None
+
+    def leniently(value: Any) -> object:
+        try:
+            return convert(value) if convert and value is not None else value
+        except (AttributeError, *_MISFITS):
+            return value
+
+    return leniently if convert else None
+
+
+def _converter(schema: dict[str, Any]) -> Convert | None:
+    name, kind = schema.get("name"), schema["type"]
+    if name == "org.apache.kafka.connect.data.Decimal":
+        return partial(_base64, schema["parameters"]["scale"])
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if kind == "struct":
+        fields = {
+            field["field"]: convert
+            for field in schema["fields"]
+            if ("name" in field or field["type"] in ("struct", "array", "map"))
+            and (convert := converter(field))
+        }
+        return partial(_members, fields) if fields else None
+    if kind == "array" and (item := converter(schema["items"])):
+        return lambda items: [*map(item, items)] if isinstance(items, list) else items
+    if kind == "map" and (item := converter(schema["values"])):
+        return lambda members: {name: item(value) for name, value in members.items()}
+    return None
+
+
+def _members(converters: dict[str, Convert], members: dict[str, Any]) -> object:
+    return members | {name: it(members[name]) for name, it in converters.items() if name in members}
