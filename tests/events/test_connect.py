@@ -1,13 +1,18 @@
 """Envelopes as Kafka Connect's JsonConverter writes them."""
 
+import base64
 import json
+import tomllib
 
+import numpy as np
 import pytest
 
 from streamnb.events.documents import parse_json
 from streamnb.events.mapping import key_id
 from streamnb.events.scanner import Scanner
 from tests.events.test_scanner import scanned
+from tests.harness.driver import Driver
+from tests.harness.manual import blocks
 
 CONNECT, DEBEZIUM = "org.apache.kafka.connect.data.", "io.debezium."
 VARIABLE = {
@@ -76,3 +81,34 @@ def test_both_ways_decode_a_logical_type(kind, value, expected):
 )
 def test_a_key_in_json_gives_the_id_inside(key, expected):
     assert key_id(key) == expected
+
+
+def test_the_manuals_change_topic():
+    page, random = "docs/change-topics.md", np.random.default_rng(0)
+    (insert, shown), (config,) = map(json.loads, blocks(page, "json")), blocks(page, "toml")
+    row = insert["payload"]["after"]
+
+    def change(op, after):
+        return insert | {"payload": {"op": op, "after": after}}
+
+    reviews = []
+    for number in range(400):
+        is_fraud = number % 4 == 0
+        cents = int(random.lognormal(11.4 if is_fraud else 8, 0.4))
+        review = {
+            "amount": base64.b64encode(cents.to_bytes(4)).decode(),
+            "created": row["created"] + int(random.integers(-(10**12), 10**12)),
+            "outcome": "fraud" if is_fraud else "fine",
+        }
+        reviews.append(change("c", row | review))
+    with Driver(**tomllib.loads(config)) as driver:
+        driver.send("labelled", [*reviews, change("d", None)])
+        driver.settle()
+        changes = [insert, change("u", row | {"amount": "BNI="}), change("d", None), None]
+        driver.send("events", changes, keys=[b'{"id":1001}'] * 4)
+        driver.settle()
+        (inserted, updated), dead = driver.read_json("posteriors"), driver.read("dead")
+    assert list(inserted) == list(shown)
+    assert all(inserted[key] == shown[key] for key in ("id", "prediction", "fields"))
+    assert (updated["prediction"], updated["fields"]) == ("fine", {"op": "u", "amount": 12.34})
+    assert [each["streamnb.reason"] for _, each in dead] == ["missing_label", "no_features"]

@@ -114,7 +114,8 @@ class Checker:
                 findings.null += 1
                 continue
             try:
-                findings.labels[self._labels.label(self._reader.parse(value), key)[1]] += 1
+                parse = self._reader.parse
+                findings.labels[self._labels.label(parse(value), key, parse)[1]] += 1
                 findings.accepted += 1
             except Refused as refusal:
                 findings.refuse(records, {row: refusal})

@@ -64,7 +64,9 @@ class Arrivals:
         return rows
 
     def _label(self, original: Original, value: bytes, time: int) -> Row:
-        id_, name, weight = self._labels.label(self._reader.parse(value), original.key)
+        id_, name, weight = self._labels.label(
+            self._reader.parse(value), original.key, self._reader.parse
+        )
         body = encode_label(Label(name, weight, original))
         if len(body) > self._most_label_bytes:
             raise Refused("too_large", f"a label may have at most {self._most_label_bytes} bytes")

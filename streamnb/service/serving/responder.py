@@ -77,7 +77,7 @@ class Responder:
         return self.served
 
     def one(self, document: object, key: bytes | None = None) -> Answer:
-        served, event = self.current(), self.reader.mapper.event(document, key)
+        served, event = self.current(), self.reader.mapper.event(document, key, self.reader.parse)
         row = served.predictor.encode_one(event.features)
         message, predictions = served.writer.message(event.id, row, event.fields)
         return Answer(message, served, row, predictions)
