@@ -86,6 +86,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     window: Annotated[Duration, _help("How long an event waits for its label, as in 30d.")] = "1d"
     grace: Annotated[Duration, _help("How far out of time order records may arrive.")] = "1m"
     default_label: Annotated[str | None, _help("The label of an event that gets none.")] = None
+    label_order: Annotated[
+        Literal["arrival", "event"],
+        _help("Pass a real label on as it arrives, or in its event's turn among the defaults."),
+    ] = "arrival"
     state_dir: Annotated[
         str | None, _help("Where pending events wait; by default a temporary folder.")
     ] = None

@@ -7,6 +7,7 @@ import click
 from streamnb.cli.broker import broker
 from streamnb.cli.check import check
 from streamnb.cli.control import learning, model
+from streamnb.cli.dead import dead
 from streamnb.cli.demo import demo
 from streamnb.cli.evaluate import evaluate
 from streamnb.cli.inspect import inspect
@@ -30,6 +31,7 @@ def streamnb() -> None:
 
 streamnb.add_command(broker)
 streamnb.add_command(check)
+streamnb.add_command(dead)
 streamnb.add_command(demo)
 streamnb.add_command(join)
 streamnb.add_command(learning)

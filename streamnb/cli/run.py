@@ -22,7 +22,7 @@ def run(settings: Settings) -> None:
 
 
 @click.command()
-@with_settings(*KAFKA, "window", "grace", "default_label", "state_dir", *_SERVICE)
+@with_settings(*KAFKA, "window", "grace", "default_label", "label_order", "state_dir", *_SERVICE)
 def join(settings: Settings) -> None:
     """Join NAME.events with their late NAME.labels into NAME.labelled."""
     _serve(settings, "joiner")

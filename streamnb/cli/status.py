@@ -53,6 +53,8 @@ def _rows(status: "Status") -> Iterator[tuple[str, str]]:
         yield "dead letters", f"{status.dead_letters:,} offsets"
     if join := status.join:
         yield "join pending", f"{join.pending_events:,} events, {join.pending_labels:,} labels"
+        if join.held:
+            yield "join held", f"{join.held:,} labelled events, until their windows close"
         yield "join outcomes", screen.ranked(join.outcomes) or "none yet"
 
 

@@ -189,6 +189,9 @@ class _Writer:
         if self._id is None:
             self._append_pending()
 
+    def flush(self) -> None:
+        """Nothing here takes time."""
+
     def commit(self, offsets: Offsets, assignment: Assignment | None) -> Offsets:
         with self._cluster.changed:
             if self._id is not None and self._epoch != self._cluster.epochs[self._id]:

@@ -91,6 +91,9 @@ class Writer(Protocol):
 
     def send(self, partition: Partition, records: Outgoing) -> None: ...
 
+    def flush(self) -> None:
+        """Start writing all that was sent, without waiting for it."""
+
     def commit(self, offsets: Offsets, assignment: Assignment | None) -> Offsets:
         """Commit what was sent, and the group's offsets. Returns the last offsets written."""
 

@@ -29,6 +29,11 @@ class _Writer:
                 self._builders[partition] = BatchBuilder(self._size_limit(partition.topic))
             self._dispatch(partition, self._builders[partition].add(records))
 
+    def flush(self) -> None:
+        with translated():
+            for partition, builder in self._builders.items():
+                self._dispatch(partition, builder.flush())
+
     def close(self) -> None:
         kafka_internals.discard(self._producer)
 
@@ -40,8 +45,7 @@ class _Writer:
 
     def _confirm_sends(self) -> Offsets:
         """The library lets a transaction commit although one of its batches has failed."""
-        for partition, builder in self._builders.items():
-            self._dispatch(partition, builder.flush())
+        self.flush()
         sent, self._sent = self._sent, []
         return {partition: confirm(PATIENCE) for partition, confirm in sent}
 

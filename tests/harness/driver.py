@@ -1,6 +1,7 @@
 """The real loops on an in-memory cluster, a step at a time, with a fault at any call of Kafka."""
 
 import json
+from concurrent.futures import Future
 from contextlib import suppress
 from unittest.mock import patch
 
@@ -9,6 +10,7 @@ import msgspec
 from streamnb.service.admin.status import read_status
 from streamnb.service.assembly import loops_for
 from streamnb.service.input.slices import scan
+from streamnb.service.runtime import transaction
 from streamnb.service.runtime.metrics import Metrics
 from streamnb.service.runtime.topics import prepare_topics
 from streamnb.settings import Settings
@@ -16,6 +18,7 @@ from streamnb.transport.memory import MemoryCluster
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Interrupted, TopicNeed
 from streamnb.transport.records import Partition
+from tests.harness.commands import invoke
 
 _MOST_ROUNDS = 2000
 
@@ -49,14 +52,53 @@ class _Tapped:
         return method if name == "close" else call
 
 
-class Driver:
-    """`faults` maps the number of a call to one of FAULTS."""
+class _Deferred(Future):
+    """A commit in the background, without a thread: it happens when waited for, or told to."""
 
-    def __init__(self, faults=None, *, joins=False, **settings):
+    def __init__(self, *call):
+        super().__init__()
+        self._call = call
+
+    def happen(self):
+        if not self.done():
+            try:
+                self.set_result(self._call[0](*self._call[1:]))
+            except Interrupted as error:
+                self.set_exception(error)
+
+    def result(self):
+        self.happen()
+        return super().result()
+
+
+class _Background:
+    def __init__(self):
+        self.commits = []
+
+    def submit(self, *call):
+        self.commits.append(_Deferred(*call))
+        return self.commits[-1]
+
+    def catch_up(self):
+        while self.commits:
+            self.commits.pop().happen()
+
+    def shutdown(self):
+        self.commits.clear()
+
+
+class Driver:
+    """`faults` maps the number of a call to one of FAULTS.
+
+    A scorer's commit takes until the end of the step, or with `commit_steps` up to that many steps.
+    """
+
+    def __init__(self, faults=None, *, joins=False, commit_steps=1, cluster=None, **settings):
         usual = {"publish_interval": 0, "commit_interval": 0, "exact": True, "partitions": 2}
         self.settings = msgspec.convert(usual | settings, Settings)
-        self.cluster, self.calls, self.metrics = MemoryCluster(), 0, Metrics()
+        self.cluster, self.calls, self.metrics = cluster or MemoryCluster(), 0, Metrics()
         self._faults, self._joins, self._loops = faults or {}, joins, []
+        self._background, self._commit_steps, self._steps = _Background(), commit_steps, 0
         self.cluster.prepare({self.settings.topics.labels: TopicNeed((), 3)})
         for use in ("joiner",) if joins else ("learner", "scorer"):
             prepare_topics(self.cluster, self.settings, use)
@@ -93,6 +135,14 @@ class Driver:
     def read_json(self, purpose):
         return [json.loads(value) for value, _ in self.read(purpose)]
 
+    def command(self, *arguments):
+        """Runs `streamnb ...` on this cluster and name. The loops step while it waits."""
+        with (
+            patch("streamnb.transport.cluster.KafkaCluster", lambda *_: self.cluster),
+            patch("time.sleep", lambda _: self.step()),
+        ):
+            return invoke(*arguments, "--name", self.settings.name)
+
     def status(self):
         return read_status(self.cluster, self.settings)
 
@@ -115,7 +165,12 @@ class Driver:
         """One step of each loop. Returns whether all went well."""
         try:
             self._loops = self._loops or self._start()
-            return all([self._step(loop) for loop in self._loops])  # noqa: C419
+            with patch.object(transaction, "ThreadPoolExecutor", lambda *_: self._background):
+                outcomes = [self._step(loop) for loop in self._loops]
+            self._steps += 1
+            if self._steps % self._commit_steps == 0:
+                self._background.catch_up()
+            return all(outcomes)
         except (Crash, Interrupted):  # An interruption while starting ends the process too.
             self.crash()
             return False

@@ -60,8 +60,11 @@ def _learner(file):
 
 
 def _joiner(file):
-    """One id of each kind: expired, joined, an event that waits and a label that waits."""
-    with Driver(**JOINER) as driver:
+    """One id of each kind: expired, joined, an event that waits and a label that waits.
+
+    The joined one is held, since only then is the newest format written.
+    """
+    with Driver(**JOINER, label_order="event") as driver:
         driver.send("events", [{"id": "expired", "features": {"x": 0}}], at=1000)
         for id_ in ("joined", "event"):
             driver.send("events", [{"id": id_, "features": {"x": 1}}], at=5000)

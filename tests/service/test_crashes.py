@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from streamnb.service.versions.model_topic import ModelTopic
+from streamnb.transport.ports import Interrupted
 from tests.harness.driver import FAULTS, Crash, Driver
 from tests.harness.events import events, labelled_events
 from tests.harness.threads import trained
@@ -43,9 +44,17 @@ def test_one_fault_at_any_step_loses_and_doubles_nothing(error, when):
         assert_exactly_once(run({call: (error, when)}))
 
 
-@given(st.dictionaries(st.integers(1, 400), st.sampled_from(FAULTS), min_size=2, max_size=12))
-def test_faults_during_recovery_lose_and_double_nothing(faults):
-    assert_exactly_once(run(faults))
+def test_nothing_that_was_scored_during_a_failed_commit_is_written():
+    for call in range(1, run({}, commit_steps=3).calls + 1):
+        assert_exactly_once(run({call: (Interrupted, "before")}, commit_steps=3))
+
+
+@given(
+    st.dictionaries(st.integers(1, 400), st.sampled_from(FAULTS), min_size=2, max_size=12),
+    st.integers(1, 3),
+)
+def test_faults_during_recovery_lose_and_double_nothing(faults, commit_steps):
+    assert_exactly_once(run(faults, commit_steps=commit_steps))
 
 
 def test_the_default_model_is_the_same_to_the_bit_after_a_crash_at_any_step():

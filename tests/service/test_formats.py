@@ -33,12 +33,18 @@ def test_a_stored_join_state_goes_on_joining(version):
         labels = [{"id": id_, "label": "a"} for id_ in ("event", "joined", "expired")]
         driver.send("labels", labels, at=5003)
         driver.settle()
-    assert driver.read_json("labelled") == [
-        {"id": "joined", "features": {"x": 1}, "label": "a", "weight": 2},
+        join = driver.status().join
+        driver.send("events", [{"id": "later", "features": {"x": 3}}], at=9000)
+        driver.settle()
+    joined = {"id": "joined", "features": {"x": 1}, "label": "a", "weight": 2}
+    others = [
         {"id": "label", "features": {"x": 2}, "label": "a", "weight": 2},
         {"id": "event", "features": {"x": 1}, "label": "a"},
     ]
-    join = driver.status().join
+    # From format 2 on, the recorded pair is held until its window closes.
+    assert driver.read_json("labelled") == (
+        [joined, *others] if version == 1 else [*others, joined]
+    )
     assert join.outcomes == {"expired": 1, "joined": 3, "repeated_label": 1}
     assert (join.pending_events, join.pending_labels) == (0, 1)
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from streamnb.errors import ServiceError
 from streamnb.model.health import Finding
+from streamnb.service.admin.letters import count_left
 from streamnb.service.input.slices import lag_behind
 from streamnb.service.join import checkpoints
 from streamnb.service.versions.model_topic import ModelTopic
@@ -30,13 +31,14 @@ class JoinStatus(Struct):
     pending_events: int
     pending_labels: int
     outcomes: dict[str, int]
+    held: int  # Joined, and waiting for their windows to close.
 
 
 class Status(Struct):
     name: str
     model: ModelStatus | None
     lag: dict[str, int]  # By role, in offsets.
-    dead_letters: int | None  # In offsets, of which each transaction's marker takes one.
+    dead_letters: int | None  # Not yet replayed. New ones count in offsets, markers included.
     join: JoinStatus | None
 
 
@@ -66,11 +68,11 @@ def read_status(cluster: Cluster, settings: Settings) -> Status:
     if events := topics.get(names.events):
         status.lag["scorer"] = lag(events, cluster.group_offsets(settings.group("scorer")))
     if dead := topics.get(names.dead):
-        status.dead_letters = lag(dead, {})
+        status.dead_letters = count_left(cluster, settings, dead)
     if names.join in topics:
         with closing(cluster.reader()) as reader:
             last = checkpoints.newest(cluster, reader, names.join)
-        status.join = JoinStatus(last.waiting_events, last.waiting_labels, last.outcomes)
+        status.join = JoinStatus(last.waiting_events, last.waiting_labels, last.outcomes, last.held)
         inputs = ((events, last.events), (topics.get(names.labels), last.labels))
         status.lag["joiner"] = sum(lag(topic, at.within(topic)) for topic, at in inputs if topic)
     return status

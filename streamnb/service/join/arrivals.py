@@ -7,13 +7,20 @@ from streamnb.events.ids import id_text, plain_id_texts
 from streamnb.events.labels import LabelMapper
 from streamnb.service.input.dead_letters import Original, originals
 from streamnb.service.input.decoding import Decoder
+from streamnb.service.input.native import JOINED
 from streamnb.service.input.reading import EventReader
-from streamnb.service.join.rows import EVENT, LABEL, NATIVE_EVENT, Label, Row, encode_label
+from streamnb.service.join.rows import (
+    EVENT,
+    LABEL,
+    NATIVE_EVENT,
+    ROOM_FOR_THE_REST,
+    Label,
+    Row,
+    encode_label,
+)
 from streamnb.service.runtime.counts import Counts
 from streamnb.service.runtime.transaction import Transaction
 from streamnb.transport.records import Records
-
-_ROOM_FOR_THE_REST = 8192  # Of a stored label: its id, time and framing.
 
 
 class Arrivals:
@@ -23,9 +30,16 @@ class Arrivals:
         self._reader = reader
         self._decoder = Decoder(reader, features=())
         self._labels = labels
-        self._most_label_bytes = size_limit - _ROOM_FOR_THE_REST
+        self._most_label_bytes = size_limit - ROOM_FOR_THE_REST
 
     def events(self, records: Records, counts: Counts) -> list[Row | None]:
+        rows = self._events(records, counts)
+        for row in records.find_header(JOINED[0])[:, 1].nonzero()[0].tolist():
+            counts.count("duplicate_event", rows[row] is not None)  # A replay, for scorers alone.
+            rows[row] = None
+        return rows
+
+    def _events(self, records: Records, counts: Counts) -> list[Row | None]:
         events = self._decoder.decode(records)
         values, times = records.values(), records.timestamps.tolist()
         native = set() if self._reader.mapper.is_native else {*self._reader.native_rows(records)}

@@ -18,7 +18,7 @@ from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster, Reader
 from streamnb.transport.records import Records
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has no HELD rows. It is still written while there are none.
 _CHECKPOINT, _ROW = b"checkpoint", b"id/"
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[int, int, bytes]).decode
@@ -31,13 +31,15 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     horizon: Horizon = (-(2**63), "")
     waiting_events: int = 0
     waiting_labels: int = 0
+    held: int = 0
     outcomes: dict[str, int] = field(default_factory=dict)  # Since the very first start.
 
 
 def encode(changes: Mapping[str, Row | None], checkpoint: Checkpoint) -> Outgoing:
     keys = [_ROW + id_.encode() for id_ in changes]
     values = [row and _encode(row[1:]) for row in changes.values()]
-    return Outgoing.of([*values, envelope.seal(checkpoint, FORMAT)], [*keys, _CHECKPOINT])
+    sealed = envelope.seal(checkpoint, FORMAT if checkpoint.held else 1)
+    return Outgoing.of([*values, sealed], [*keys, _CHECKPOINT])
 
 
 def changes_in(records: Records) -> dict[str, Row | None]:

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from streamnb.errors import ServiceError
 from streamnb.events.labels import LabelMapper
-from streamnb.service.input.reading import NATIVE_HEADERS
 from streamnb.service.join import checkpoints
 from streamnb.service.join.arrivals import Arrivals
 from streamnb.service.join.checkpoints import Checkpoint
@@ -19,7 +18,7 @@ from streamnb.service.join.matching import Matcher
 from streamnb.service.join.merge import Merge
 from streamnb.service.join.pending import Pending
 from streamnb.service.join.rebuild import Rebuilder
-from streamnb.service.join.rows import Row
+from streamnb.service.join.rows import HELD, LABEL, Row
 from streamnb.service.join.windows import Windows, windows_for
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.election import Elected, Term
@@ -146,9 +145,9 @@ class _Joining(Term):
         if labelled := matcher.labelled:
             # To one partition, so that the learner gets them in time order.
             target = self.topics[self.settings.topics.labelled].partitions[0]
-            outgoing = Outgoing.of(labelled, None, [NATIVE_HEADERS] * len(labelled))
-            transaction.outputs.append((target, outgoing))
-            transaction.room -= len(labelled)
+            lines, headers = zip(*labelled, strict=True)
+            transaction.outputs.append((target, Outgoing.of(lines, None, headers)))
+            transaction.taken += len(labelled)
             self.committer.send_outputs()
             matcher.labelled = []
 
@@ -164,7 +163,8 @@ class _Joining(Term):
             clock=self._merge.clock,
             horizon=matcher.horizon,
             waiting_events=matcher.waiting_events,
-            waiting_labels=matcher.waiting_labels,
+            waiting_labels=matcher.kinds[LABEL],
+            held=matcher.kinds[HELD],
             outcomes=dict(outcomes),
         )
         (state,) = self.topics[self.settings.topics.join].partitions
@@ -177,7 +177,8 @@ class _Joining(Term):
     def _report(self) -> None:
         self.metrics.set_lag("joiner", self._merge.lag())
         self.metrics.join_pending.labels("event").set(self._matcher.waiting_events)
-        self.metrics.join_pending.labels("label").set(self._matcher.waiting_labels)
+        self.metrics.join_pending.labels("label").set(self._matcher.kinds[LABEL])
+        self.metrics.join_pending.labels("held").set(self._matcher.kinds[HELD])
 
     def _lost(self, what: str) -> None:
         if self.settings.on_lost_offsets != "skip":

@@ -9,18 +9,39 @@ back from their own topic: an event is still pending just if it is past the hori
 the row of its id.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 
 from streamnb.errors import Refused
 from streamnb.model.input.values import shown
-from streamnb.service.input.native import NativeEvent, encode_event
+from streamnb.service.input.native import (
+    DEFAULT_LABEL,
+    NATIVE,
+    REAL_LABEL,
+    NativeEvent,
+    encode_event,
+)
 from streamnb.service.input.reading import EventReader
 from streamnb.service.join.pending import Pending
-from streamnb.service.join.rows import JOINED, LABEL, NATIVE_EVENT, Horizon, Row, decode_label
+from streamnb.service.join.rows import (
+    EVENT,
+    HELD,
+    JOINED,
+    LABEL,
+    NATIVE_EVENT,
+    REFUSED,
+    Horizon,
+    Row,
+    decode_held,
+    decode_label,
+    encode_held,
+)
 from streamnb.service.join.windows import Windows
 from streamnb.service.runtime.transaction import Transaction
+from streamnb.transport.outgoing import Headers
 
 _SWEPT_AT_ONCE = 8192
+_REAL, _DEFAULT = Headers.of([NATIVE, REAL_LABEL]), Headers.of([NATIVE, DEFAULT_LABEL])
 
 
 class Matcher:
@@ -35,10 +56,14 @@ class Matcher:
         transaction: Transaction,
     ) -> None:
         self.horizon, self.transaction = horizon, transaction
-        self.labelled: list[bytes] = []
+        self.labelled: list[tuple[bytes, Headers]] = []
         self.changes: dict[str, Row | None] = {}
-        self.waiting_events, self.waiting_labels = pending.waiting()
+        self.kinds = pending.kinds()
         self._rules, self._pending, self._reader = rules, pending, reader
+
+    @property
+    def waiting_events(self) -> int:
+        return self.kinds[EVENT] + self.kinds[NATIVE_EVENT]
 
     def match(self, arrivals: list[Row], clock: int) -> None:
         before = self._pending.get([row[0] for row in arrivals])
@@ -52,8 +77,8 @@ class Matcher:
             else:
                 self._expire(new)
         self._pending.put(after.values())
-        self._count(before.values(), -1)
-        self._count(after.values(), 1)
+        self.kinds.subtract(_kinds(before.values()))
+        self.kinds.update(_kinds(after.values()))
         self.changes |= {id_: None for id_, row in before.items() if row[2] >= LABEL}
         self.changes |= {id_: row for id_, row in after.items() if row[2] >= LABEL}
 
@@ -66,7 +91,7 @@ class Matcher:
         is_done = len(rows) < _SWEPT_AT_ONCE
         self.horizon = max(self.horizon, (cutoff, "") if is_done else (rows[-1][1], rows[-1][0]))
         self._pending.remove_through(self.horizon)
-        self._count(rows, -1)
+        self.kinds.subtract(_kinds(rows))
         self.changes |= {row[0]: None for row in rows if row[2] >= LABEL}
         return is_done
 
@@ -80,51 +105,58 @@ class Matcher:
                 lost, kept = kept, lost
             self._expire(lost)
             return kept
+        if old_kind == JOINED and old_body == REFUSED and (kind == LABEL or time > old_time):
+            return id_, max(time, old_time), kind, body
         if kind == LABEL and old_kind >= LABEL:
             self._repeat(id_, body, old)
             return old
         if kind == LABEL or old_kind == LABEL:
-            name = self._join(*((old, body) if kind == LABEL else (new, old_body)))
-            return id_, max(time, old_time), JOINED, name.encode()
+            return self._join(old, new) if kind == LABEL else self._join(new, old)
         self.transaction.counts.count("duplicate_event")
         if time <= old_time:
             return old
-        return (id_, time, JOINED, old_body) if old_kind == JOINED else new
+        return (id_, time, old_kind, old_body) if old_kind >= JOINED else new
 
     def _repeat(self, id_: str, body: bytes, old: Row) -> None:
-        label = decode_label(body)
-        first = old[3].decode() if old[2] == JOINED else decode_label(old[3]).name
+        label, first = decode_label(body), _name_in(old)
         if label.name == first:
             self.transaction.counts.count("repeated_label")
         else:
             message = f"event {shown(id_)} is labelled {shown(first)}, got {shown(label.name)}"
             self.transaction.refuse(label.original, Refused("conflicting_label", message))
 
-    def _join(self, event: Row, body: bytes) -> str:
-        label = decode_label(body)
+    def _join(self, event: Row, label_row: Row) -> Row:
+        (id_, time, _, _), label = event, decode_label(label_row[3])
         try:
-            self._emit(event, label.name, label.weight)
-            self.transaction.counts.outcomes["joined", ""] += 1
+            line = self._labelled(event, label.name, label.weight)
         except Refused as refusal:
             message = f"the event of this label is refused: {refusal}"
             self.transaction.refuse(label.original, Refused(refusal.reason, message))
-        return label.name
+            return id_, max(time, label_row[1]), JOINED, REFUSED
+        self.transaction.counts.outcomes["joined", ""] += 1
+        if self._rules.holds_labels and (time, id_) > self.horizon:
+            return id_, time, HELD, encode_held((label.name, line))
+        self.labelled.append((line, _REAL))
+        return id_, max(time, label_row[1]), JOINED, label.name.encode()
 
     def _expire(self, row: Row) -> None:
         id_, _, kind, body = row
         if kind == LABEL:
             refusal = Refused("unmatched_label", f"no event {shown(id_)} came within the window")
             self.transaction.refuse(decode_label(body).original, refusal)
+        elif kind == HELD:
+            self.labelled.append((decode_held(body)[1], _REAL))
         elif kind != JOINED and self._rules.default_label is None:
             self.transaction.counts.outcomes["expired", ""] += 1
         elif kind != JOINED:
             try:
-                self._emit(row, self._rules.default_label or "", None)
+                line = self._labelled(row, self._rules.default_label or "", None)
+                self.labelled.append((line, _DEFAULT))
                 self.transaction.counts.outcomes["defaulted", ""] += 1
             except Refused as refusal:
                 self.transaction.counts.count("skipped", reason=refusal.reason)
 
-    def _emit(self, row: Row, label: str, weight: float | None) -> None:
+    def _labelled(self, row: Row, label: str, weight: float | None) -> bytes:
         id_, _, kind, value = row
         event = self._reader.event(value, None, is_native=kind == NATIVE_EVENT)
         counts_as = event.weight if weight is None else weight
@@ -133,10 +165,15 @@ class Matcher:
         )
         if len(line) > self._rules.most_bytes:
             raise Refused("too_large", f"with its label it is over {self._rules.most_bytes} bytes")
-        self.labelled.append(line)
+        return line
 
-    def _count(self, rows: Iterable[Row], sign: int) -> None:
-        kinds = [row[2] for row in rows]
-        labels = kinds.count(LABEL)
-        self.waiting_labels += sign * labels
-        self.waiting_events += sign * (len(kinds) - labels - kinds.count(JOINED))
+
+def _name_in(row: Row) -> str:
+    _, _, kind, body = row
+    if kind == JOINED:
+        return body.decode()
+    return decode_held(body)[0] if kind == HELD else decode_label(body).name
+
+
+def _kinds(rows: Iterable[Row]) -> Counter[int]:
+    return Counter([row[2] for row in rows])

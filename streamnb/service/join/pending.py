@@ -1,11 +1,12 @@
 """One row per id, on disk in SQLite. It is only a cache: Kafka holds all that it is made from."""
 
 import sqlite3
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from streamnb.service.join.rows import JOINED, LABEL, Horizon, Row
+from streamnb.service.join.rows import Horizon, Row
 
 _VALUES_AT_ONCE = 800  # Whole rows of four. Older builds of SQLite take 999 at most.
 _SCHEMA = """
@@ -55,11 +56,9 @@ class Pending:
     def remove_through(self, horizon: Horizon) -> None:
         self._database.execute("DELETE FROM rows WHERE (time, id) <= (?, ?)", horizon)
 
-    def waiting(self) -> tuple[int, int]:
-        """How many events, and how many labels, wait for their other half."""
-        query = "SELECT total(kind < ?1), total(kind = ?1) FROM rows WHERE kind != ?2"
-        events, labels = self._database.execute(query, (LABEL, JOINED)).fetchone()
-        return int(events), int(labels)
+    def kinds(self) -> Counter[int]:
+        """How many rows there are of each kind."""
+        return Counter(dict(self._database.execute("SELECT kind, count(*) FROM rows GROUP BY 1")))
 
     def bookmark(self) -> bytes | None:
         content: bytes | None = self._database.execute(

@@ -9,6 +9,10 @@ EVENT = 0  # An event without a label so far: its value as it came.
 NATIVE_EVENT = 1  # The same, to which the user's mapping does not apply.
 LABEL = 2  # A label without an event so far: a `Label`.
 JOINED = 3  # Both have come. The label's name stays, to tell a repeat from a conflict.
+HELD = 4  # Both have come, and wait for the event's window to close: the name and labelled event.
+REFUSED = b""  # The body of a JOINED row whose event was refused, so that both may come again.
+
+ROOM_FOR_THE_REST = 8192  # Bytes of a stored row beside its label or event: id, time and framing.
 
 # Id, time in milliseconds, kind and body. A plain tuple, since SQLite takes and gives those.
 Row = tuple[str, int, int, bytes]
@@ -22,5 +26,6 @@ class Label(msgspec.Struct, array_like=True, gc=False):
     original: Original  # For its dead letter.
 
 
-encode_label = msgspec.msgpack.Encoder().encode
+encode_label = encode_held = msgspec.msgpack.Encoder().encode
 decode_label = msgspec.msgpack.Decoder(Label).decode
+decode_held = msgspec.msgpack.Decoder(tuple[str, bytes]).decode

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from streamnb.errors import Refused, SettingsError
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.model.input import values
-from streamnb.service.input.reading import NATIVE_HEADERS
+from streamnb.service.join.rows import ROOM_FOR_THE_REST
 from streamnb.settings import Settings, seconds
 from streamnb.transport.outgoing import OVERHEAD
 from streamnb.transport.ports import Cluster
 
+_HEADER_BYTES = 64
 log = logging.getLogger(__name__)
 
 
@@ -21,6 +22,7 @@ class Windows(NamedTuple):
     window: int
     grace: int
     default_label: str | None
+    holds_labels: bool  # Whether a labelled event waits until its window closes.
     most_bytes: int  # Of a labelled event.
 
 
@@ -32,8 +34,11 @@ def windows_for(cluster: Cluster, settings: Settings) -> Windows:
     except Refused as refusal:
         raise SettingsError(f"setting default_label: {refusal}") from None
     _check_topics(cluster, settings, window + grace)
-    room = cluster.size_limit(settings.topics.labelled) - OVERHEAD - len(NATIVE_HEADERS.encoded)
-    return Windows(window, grace, default, min(room, MAX_RECORD_BYTES))
+    holds_labels = settings.label_order == "event"
+    room = cluster.size_limit(settings.topics.labelled) - OVERHEAD - _HEADER_BYTES
+    if holds_labels:
+        room = min(room, cluster.size_limit(settings.topics.join) - ROOM_FOR_THE_REST)
+    return Windows(window, grace, default, holds_labels, min(room, MAX_RECORD_BYTES))
 
 
 def _check_topics(cluster: Cluster, settings: Settings, needed: int) -> None:

@@ -52,6 +52,11 @@ def prepare_topics(cluster: Cluster, settings: Settings, use: Use) -> None:
     cluster.prepare(needs_of(settings, use))
 
 
+def prepare_state_topic(cluster: Cluster, name: str) -> None:
+    cluster.prepare({name: TopicNeed(_OWN, 1, _COMPACTED)})
+    require_state_topic(cluster, name)
+
+
 def require_state_topic(cluster: Cluster, name: str) -> None:
     partitions = len(cluster.topics(name)[name].partitions)
     policy = cluster.config(name).get("cleanup.policy")

@@ -7,6 +7,7 @@ recovery transactions start small, and they grow only while their commits are qu
 
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from streamnb.errors import Refused
@@ -24,16 +25,17 @@ _QUICK_SECONDS, _SLOW_SECONDS = 0.1, 0.5
 
 @dataclass
 class Transaction:
-    """Plain data: filling one does no I/O. A role lowers `room` by the records that it takes on."""
+    """Plain data: filling one does no I/O. A role adds the records that it reads to `taken`."""
 
-    room: int
+    size: int
     dead: DeadLetters
     outputs: list[tuple[Partition, Outgoing]] = field(default_factory=list)
     offsets: Offsets = field(default_factory=dict)
     counts: Counts = field(default_factory=Counts)
+    taken: int = 0
 
     def is_full(self) -> bool:
-        return self.room <= 0 or self.dead.is_full()
+        return self.taken >= self.size or self.dead.is_full()
 
     def refuse(self, original: Original, refusal: Refused) -> None:
         self.dead.add(original, refusal)
@@ -62,27 +64,75 @@ class Committer:
 
     def send_outputs(self) -> None:
         """Write the outputs so far, to travel during more work. The broker's timeout starts now."""
-        for partition, records in self.open.outputs:
-            self._writer.send(partition, records)
-        self.open.outputs.clear()
+        self._send(self.open)
 
     def commit(self, assignment: Assignment) -> Offsets:
         """Returns the last offset that was written to each partition."""
-        transaction = self.open
         self._topics.check()
-        transaction.outputs += transaction.dead.outputs()
-        self.send_outputs()
-        started = time.monotonic()
-        written = self._writer.commit(transaction.offsets, assignment)
-        elapsed = time.monotonic() - started
-        if elapsed > _SLOW_SECONDS:
-            self._size = max(self._size // 2, _FIRST_SIZE)
-        elif transaction.room <= 0:
-            self._size *= 4 if elapsed < _QUICK_SECONDS else 2
-        self.committed.update(transaction.offsets)
-        self._metrics.committed(self._role, transaction.counts)
+        written = self._write(self.open, assignment)
         self.open = self._begin()
         return written
 
     def _begin(self) -> Transaction:
         return Transaction(self._size, DeadLetters(self._dead_topic, self._dead_limit))
+
+    def _send(self, transaction: Transaction) -> None:
+        for partition, records in transaction.outputs:
+            self._writer.send(partition, records)
+        transaction.outputs.clear()
+
+    def _write(self, transaction: Transaction, assignment: Assignment) -> Offsets:
+        started = time.monotonic()
+        transaction.outputs += transaction.dead.outputs()
+        self._send(transaction)
+        written = self._writer.commit(transaction.offsets, assignment)
+        elapsed = time.monotonic() - started
+        if elapsed > _SLOW_SECONDS:
+            self._size = max(transaction.size // 2, _FIRST_SIZE)
+        elif transaction.taken >= transaction.size:
+            self._size = transaction.size * (4 if elapsed < _QUICK_SECONDS else 2)
+        self.committed.update(transaction.offsets)
+        self._metrics.committed(self._role, transaction.counts)
+        return written
+
+
+class BackgroundCommitter(Committer):
+    """Commits on a thread, while the role fills the next transaction.
+
+    One commit runs at a time, and while it does the writer and the cluster are the thread's alone.
+    If it fails, the next call raises its error, so nothing that was built on it is ever written.
+    """
+
+    def __init__(self, role: str, context: Context, topics: Watched, writer: Writer) -> None:
+        super().__init__(role, context, topics, writer)
+        self._thread = ThreadPoolExecutor(1, f"{role}-commit")
+        self._running: Future[None] | None = None
+
+    def is_busy(self) -> bool:
+        if self._running is not None and self._running.done():
+            self.wait()
+        return self._running is not None
+
+    def wait(self) -> None:
+        if self._running is not None:
+            self._running.result()
+        self._running = None
+
+    def send_outputs(self) -> None:
+        if not self.is_busy():
+            super().send_outputs()
+
+    def start_commit(self, assignment: Assignment) -> None:
+        self.wait()
+        self._running = self._thread.submit(self._run, self.open, assignment)
+        self.open = self._begin()
+
+    def close(self) -> None:
+        """Returns once the thread has let go of the writer."""
+        self._thread.shutdown()
+
+    def _run(self, transaction: Transaction, assignment: Assignment) -> None:
+        self._send(transaction)
+        self._writer.flush()  # So that the records travel during the check.
+        self._topics.check()
+        self._write(transaction, assignment)

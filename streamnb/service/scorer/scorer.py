@@ -3,6 +3,8 @@
 Posteriors, dead letters and offsets commit together. Work belongs to the generation of the group in
 which it began: when the generation changes, what is uncommitted is dropped, and the scorer starts
 again from the group's offsets. So a partition's new owner never overlaps with its old one.
+
+Scoring goes on while a commit is under way.
 """
 
 import logging
@@ -14,13 +16,14 @@ from streamnb.model.engine import Engine
 from streamnb.service.input.slices import SlicedReader
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.topics import Position, Watched, prepare_topics
-from streamnb.service.runtime.transaction import Committer
+from streamnb.service.runtime.transaction import BackgroundCommitter
 from streamnb.service.scorer.scoring import Scoring
 from streamnb.transport.ports import Assignment, Member, Offsets, Unavailable, Writer
 from streamnb.transport.records import Records
 
 _SLICE_SECONDS = 0.05
-_IDLE_SECONDS = 0.1
+_IDLE_SECONDS, _BUSY_SECONDS = 0.1, 0.003
+_MOST_OVERDUE_SECONDS = 0.25  # Of scoring behind a slow commit, since its output waits in memory.
 # With this many events waiting, nobody gains from frequent commits.
 _BACKLOG, _BACKLOG_STRETCH = 20_000, 5
 log = logging.getLogger(__name__)
@@ -70,9 +73,10 @@ class Scorer:
             self.finish()  # The old generation may still commit, which saves doing it all again.
         assignment = self._member.assignment()
         if self._generation is not None and assignment != self._generation.assignment:
+            self._generation.committer.wait()
             if self._generation.has_work():
                 self.reset()
-            self._generation = None
+            self._end_generation()
         if assignment is None:
             return 0.0
         if self._generation is None:
@@ -86,20 +90,27 @@ class Scorer:
         return 0.0
 
     def reset(self) -> None:
+        self._end_generation()
         if self._writer is not None:
             self._writer.close()
-        self._writer = self._generation = None
+        self._writer = None
         self._context.metrics.set_lag(self.name, {})
 
     def finish(self) -> None:
         if self._generation is not None:
-            self._generation.commit()
+            self._generation.start_commit()
+            self._generation.committer.wait()
 
     def close(self) -> None:
         self.reset()
         if self._member is not None:
             self._member.close()
         self._context.cluster.close()
+
+    def _end_generation(self) -> None:
+        if self._generation is not None:
+            self._generation.committer.close()
+        self._generation = None
 
 
 class _Generation:
@@ -118,18 +129,18 @@ class _Generation:
         names = settings.topics
         self._topics = Watched(cluster, names.events, names.posteriors, names.dead)
         self._size_limit = cluster.size_limit(names.posteriors)
-        self.committer = Committer("scorer", context, self._topics, writer)
+        self.committer = BackgroundCommitter("scorer", context, self._topics, writer)
         self.committer.committed.update(member.committed(share.partitions))
         stored = start.within(self._topics[names.events]) | self.committer.committed
         points = context.resume_points(share.partitions, stored)
         self._input = SlicedReader(member, points, _SLICE_SECONDS)
         self._last_commit = 0.0
-        self._has_just_committed = False
+        self._handed_over = dict(self.committer.committed)
         self._interval = settings.commit_interval
         log.info("scorer: assigned %s", ", ".join(map(str, sorted(points))) or "no partition")
 
     def has_work(self) -> bool:
-        return self._input.positions != self.committer.committed
+        return self._input.positions != self._handed_over
 
     def step(self, scoring: Scoring) -> None:
         transaction = self.committer.open
@@ -141,28 +152,31 @@ class _Generation:
             transaction.refuse_rows(records, refusals)
             self.committer.send_outputs()
 
-        self._topics.check_now_and_then()
-        self._input.fetch(max(self._until_commit(), 0) if self.has_work() else _IDLE_SECONDS)
+        is_busy = self.committer.is_busy()
+        if not is_busy:
+            self._topics.check_now_and_then()
+        until_commit = max(self._until_commit(), _BUSY_SECONDS if is_busy else 0)
+        self._input.fetch(until_commit if self.has_work() else _IDLE_SECONDS)
         if not self._member.holds(self.assignment):
             return
-        transaction.room -= self._input.process(score, transaction.room)
+        transaction.taken += self._input.process(score, transaction.size - transaction.taken)
         lag = self._input.lag()
         stretch = _BACKLOG_STRETCH if sum(lag.values()) > _BACKLOG else 1
         self._interval = self._settings.commit_interval * stretch
-        # The first step after a commit gets what was fetched before it. Without a second step, the
-        # events that came during a slow commit would miss the next one too.
-        is_due = self._until_commit() <= 0 and not self._has_just_committed
-        self._has_just_committed = False
-        if is_due or transaction.is_full():
-            self.commit()
+        patience = _MOST_OVERDUE_SECONDS if self.committer.is_busy() else 0
+        if self._until_commit() + patience <= 0 or transaction.is_full():
+            self.start_commit()
             self._metrics.set_lag("scorer", lag)
 
-    def commit(self) -> None:
-        if self.has_work():
-            self._last_commit, self._has_just_committed = time.monotonic(), True
-            advanced = self._input.positions.items() - self.committer.committed.items()
-            self.committer.open.offsets = dict(advanced)
-            self.committer.commit(self.assignment)
+    def start_commit(self) -> None:
+        if not self.has_work():
+            return
+        positions = dict(self._input.positions)
+        self.committer.open.offsets = dict(positions.items() - self._handed_over.items())
+        self.committer.start_commit(self.assignment)
+        self._handed_over, self._last_commit = positions, time.monotonic()
+        if self._settings.guarantee == "at-least-once":
+            self.committer.wait()  # Its offsets go through the member, which has one thread.
 
     def _until_commit(self) -> float:
         """Counted from the last commit, so an event that comes after a lull does not wait."""

@@ -223,3 +223,30 @@ def test_however_late_records_are_each_is_accounted_for_once(records, faults):
     assert sent["events"] == counted["joined"] + counted["defaulted"] + counted["duplicate_event"]
     assert sent["labels"] == counted["joined"] + counted["repeated_label"] + len(dead)
     assert len(learned) == counted["joined"] + counted["defaulted"]
+
+
+def test_in_the_events_order_a_real_label_waits_its_turn_among_the_defaults():
+    records = [event(0, "a"), label(1, "c"), event(2, "b"), event(3, "c"), label(4, "b")]
+
+    def order(**settings):
+        with joiner(default_label="ok", **settings) as driver:
+            for purpose, time, value, partition in records:
+                driver.send(purpose, [value], partition, at=time)
+            driver.settle()
+            held = driver.status().join.held
+            driver.crash()
+            driver.send("events", [event(LONG_AFTER, "last")[2]], at=LONG_AFTER)
+            driver.settle()
+        return held, [(each["id"], each["label"]) for each in driver.read_json("labelled")]
+
+    assert order() == (0, [("c", "fraud"), ("b", "fraud"), ("a", "ok")])
+    assert order(label_order="event") == (2, [("a", "ok"), ("b", "fraud"), ("c", "fraud")])
+
+
+@given(records=streams(disorder=5 * WINDOW), faults=faults)
+def test_faults_lose_and_double_no_label_that_waits_its_turn(records, faults):
+    learned, dead, outcomes = joined(records, faults, default_label="ok", label_order="event")
+    sent, counted = Counter(purpose for purpose, *_ in records), Counter(outcomes)
+    assert sent["events"] == counted["joined"] + counted["defaulted"] + counted["duplicate_event"]
+    assert sent["labels"] == counted["joined"] + counted["repeated_label"] + len(dead)
+    assert len(learned) == counted["joined"] + counted["defaulted"]

@@ -4,13 +4,29 @@ from tests.harness.driver import Driver
 from tests.harness.events import events, labelled_events
 
 
-def test_an_event_after_a_lull_commits_at_once_and_a_stream_fetches_twice_between_commits():
-    with Driver(min_labels=10, model_options={"density": "gaussian"}) as driver:
+def committed_after_each_of(count, monkeypatch, overdue_seconds, **settings):
+    monkeypatch.setattr("streamnb.service.scorer.scorer._MOST_OVERDUE_SECONDS", overdue_seconds)
+    with Driver(min_labels=10, model_options={"density": "gaussian"}, **settings) as driver:
         driver.send("labelled", labelled_events(10))
         driver.settle()
         committed = []
-        for event in events(5):
+        for event in events(count):
             driver.send("events", [event])
             driver.step()
             committed.append(len(driver.read("posteriors")))
-    assert committed == [1, 1, 3, 3, 5]
+    return committed
+
+
+def test_an_event_commits_at_once_while_commits_are_quick(monkeypatch):
+    assert committed_after_each_of(5, monkeypatch, 1e9) == [1, 2, 3, 4, 5]
+
+
+def test_events_that_come_during_a_commit_are_scored_and_share_the_next(monkeypatch):
+    committed = committed_after_each_of(12, monkeypatch, 1e9, commit_steps=3)
+    first, second, third = sorted(set(committed))[-3:]
+    assert (second - first, third - second) == (3, 3)
+
+
+def test_scoring_waits_for_a_commit_that_is_long_overdue(monkeypatch):
+    committed = committed_after_each_of(5, monkeypatch, 0, commit_steps=10**9)
+    assert committed == [0, 1, 2, 3, 4]

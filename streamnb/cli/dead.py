@@ -1,0 +1,96 @@
+"""`streamnb dead`: seeing the dead letters, and sending them again."""
+
+import base64
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import click
+import msgspec
+
+from streamnb.cli import screen
+from streamnb.cli.configuration import KAFKA, with_settings
+from streamnb.cli.connection import connect
+from streamnb.errors import InputError
+from streamnb.settings import Settings
+
+_reason = click.option(
+    "--reason", "reasons", multiple=True, metavar="CODE", help="Only letters with this reason."
+)
+
+
+@click.group()
+def dead() -> None:
+    """List the records that were refused, and send them again."""
+
+
+@dead.command("list")
+@with_settings(*KAFKA)
+@_reason
+@screen.as_json
+def list_letters(settings: Settings, reasons: tuple[str, ...], as_json: bool) -> None:
+    """Count the letters that wait, by reason. With --json, print each one."""
+    from streamnb.service.admin.letters import Letters, Listed
+
+    counts: Counter[tuple[str, str]] = Counter()
+    examples = {}
+    with closing(connect(settings)) as cluster:
+        for letter in Letters(cluster, settings):
+            if not reasons or letter.reason in reasons:
+                if as_json:  # One at a time, since there may be millions.
+                    item = msgspec.json.encode(Listed.of(letter))
+                    click.echo((b",\n" if counts else b"[\n") + item, nl=False)
+                counts[kind := (letter.reason, letter.origin.topic)] += 1
+                examples[kind] = letter.message
+    if as_json:
+        click.echo("\n]" if counts else "[]")
+    elif counts:
+        rows = [(f"{count:,}", *kind, examples[kind]) for kind, count in counts.most_common()]
+        screen.say_table([("letters", "reason", "from", "such as"), *rows], right=(0,))
+    else:
+        screen.say("no dead letters wait")
+
+
+@dead.command()
+@with_settings(*KAFKA)
+@_reason
+@click.option(
+    "--mended",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Only the letters in this output of `dead list --json`, with their values as edited.",
+)
+@click.option("--dry-run", is_flag=True, help="Only say what would be sent.")
+def replay(
+    settings: Settings, reasons: tuple[str, ...], mended: Path | None, dry_run: bool
+) -> None:
+    """Send each letter that waits back to its topic, once. Mend the cause first."""
+    from streamnb.service.admin.replay import Replay
+    from streamnb.service.assembly import event_reader
+
+    values = None if mended is None else _values_in(mended)
+    with closing(connect(settings)) as cluster:
+        done = Replay(cluster, settings, event_reader(settings), reasons, values)
+        done.run(is_dry=dry_run)
+    sent = ", ".join(f"{count:,} to {topic}" for topic, count in sorted(done.sent.items()))
+    screen.say(f"{'would send' if dry_run else 'sent'} {sent or 'nothing'}; {done.left:,} left")
+    if done.superseded:
+        screen.say(f"{done.superseded:,} with the default label give way to their events")
+    if done.cut:
+        screen.say(f"{done.cut:,} are not whole, and can only be sent with --mended")
+
+
+def _values_in(file: Path) -> dict[str, bytes]:
+    from streamnb.service.admin.letters import Listed
+
+    try:
+        letters = msgspec.json.decode(file.read_text("utf-8-sig"), type=list[Listed])
+        if bare := [each.id for each in letters if each.value is None and not each.value_base64]:
+            raise ValueError(f"letter {bare[0]} has no value")
+        return {
+            each.id: base64.b64decode(each.value_base64 or "", validate=True)
+            if each.value is None
+            else each.value.encode()
+            for each in letters
+        }
+    except (msgspec.DecodeError, ValueError) as error:
+        raise InputError(f"{file} must be as `dead list --json` prints it: {error}") from None

@@ -1,0 +1,165 @@
+"""Sending dead letters back to where they came from, each once.
+
+An event goes to the scorer and to the joiner, so it can have two letters: its own, and that of the
+labelled event which the joiner made of it. Sent as they are, the two would be learned twice. So:
+
+- If the joiner's letter has the default label, only the event is sent, and is joined anew. Its real
+  label may be a letter too, or be yet to come.
+- Otherwise an event that the joiner could read is marked, and is scored but not joined again. The
+  joiner's letter is sent with the features that the event has now.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Mapping
+from contextlib import closing, suppress
+
+from streamnb.errors import Refused, SettingsError
+from streamnb.events.ids import id_text
+from streamnb.events.mapping import Event
+from streamnb.service.admin.letters import FORMAT, LEFT, Left, Letter, Letters, receipts_topic
+from streamnb.service.input.native import (
+    DEFAULT_LABEL,
+    JOINED,
+    NATIVE,
+    REAL_LABEL,
+    NativeEvent,
+    encode_event,
+)
+from streamnb.service.input.reading import EventReader
+from streamnb.service.runtime import envelope
+from streamnb.service.runtime.topics import prepare_state_topic
+from streamnb.settings import Settings
+from streamnb.transport.outgoing import Headers, Outgoing
+from streamnb.transport.ports import Cluster, Writer
+from streamnb.transport.records import Partition
+
+_BYTES_AT_ONCE, _LEAST_BYTES = 1024 * 1024, 256
+# An event that the scorer refused for one of these could not be read by the joiner either.
+_UNREADABLE = {
+    *("bad_json", "bad_shape", "bad_id", "too_deep", "unreadable_batch"),
+    *("bad_avro", "bad_protobuf", "bad_schema", "unknown_schema", "no_registry"),
+}
+
+
+class Replay:
+    """Takes the letters of `reasons`, or all. With `mended`, only those, with those values."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        settings: Settings,
+        reader: EventReader,
+        reasons: Container[str] = (),
+        mended: Mapping[str, bytes] | None = None,
+    ) -> None:
+        self._cluster, self._settings, self._reader = cluster, settings, reader
+        self._names, self._reasons, self._mended = settings.topics, reasons, mended
+        self.sent: Counter[str] = Counter()  # By topic.
+        self.superseded = self.cut = self.left = 0
+
+    def run(self, *, is_dry: bool) -> None:
+        if is_dry:
+            for _ in self._plan(Letters(self._cluster, self._settings)):
+                pass
+            return
+        Letters(self._cluster, self._settings)  # With a wrong name, fail before making a topic.
+        name = receipts_topic(self._settings)
+        prepare_state_topic(self._cluster, name)
+        # This fences any other replay, so only now can the receipts be trusted.
+        with closing(self._cluster.writer(name)) as writer:
+            letters = Letters(self._cluster, self._settings)
+            batch: list[Letter] = []
+            receipts: list[str] = []
+            size = 0
+            for letter, settled in self._plan(letters):
+                batch.append(letter)
+                receipts += settled
+                size += len(letter.value) + _LEAST_BYTES
+                if size > _BYTES_AT_ONCE:
+                    self._commit(writer, letters, batch, receipts)
+                    batch, receipts, size = [], [], 0
+            self._commit(writer, letters, batch, receipts)
+
+    def _plan(self, letters: Letters) -> Iterator[tuple[Letter, list[str]]]:
+        """Each record to send, and the ids of the letters that it settles."""
+        pairs = self._pairs(letters)
+        for letter in self._chosen(letters):
+            settled, other = [letter.id], pairs.get(letter.id)
+            if other and DEFAULT_LABEL in letter.headers:
+                continue
+            if other and DEFAULT_LABEL in other.headers:
+                settled.append(other.id)
+                letter = letter._replace(headers=[it for it in letter.headers if it != JOINED])
+            elif other and REAL_LABEL in letter.headers:
+                letter = self._with_features_of(other, letter)
+            elif self._is_event(letter) and (other or letter.reason not in _UNREADABLE):
+                letter = letter._replace(headers=[*dict([*letter.headers, JOINED]).items()])
+            self.sent[letter.origin.topic] += 1
+            self.superseded += len(settled) - 1
+            self.left -= len(settled)
+            yield letter, settled
+
+    def _pairs(self, letters: Letters) -> dict[str, Letter]:
+        """For each of an event's two letters, by its id, the other one."""
+        labelled = {}
+        for letter in letters:
+            self.left += 1
+            is_joiners = DEFAULT_LABEL in letter.headers or REAL_LABEL in letter.headers
+            if is_joiners and (found := self._read(letter)):
+                labelled[found[0]] = letter
+        pairs: dict[str, Letter] = {}
+        for letter in filter(self._is_event, self._chosen(letters) if labelled else ()):
+            if (found := self._read(letter)) and (other := labelled.pop(found[0], None)):
+                pairs |= {letter.id: other, other.id: letter}
+        return pairs
+
+    def _chosen(self, letters: Letters) -> Iterator[Letter]:
+        self.cut = 0
+        for letter in letters:
+            if self._reasons and letter.reason not in self._reasons:
+                continue
+            if self._mended is None or letter.id in self._mended:
+                value = self._mended[letter.id] if self._mended else letter.value
+                if letter.is_whole or value != letter.value:
+                    yield letter._replace(value=value)
+                else:
+                    self.cut += 1
+
+    def _is_event(self, letter: Letter) -> bool:
+        return letter.origin.topic == self._names.events
+
+    def _read(self, letter: Letter) -> tuple[str, Event] | None:
+        """The event, and the id by which the joiner knew it."""
+        is_native = NATIVE in letter.headers
+        with suppress(Refused):
+            event = self._reader.event(letter.value, letter.key, is_native=is_native)
+            place = f"{letter.origin}:{letter.offset}"
+            return id_text(place if event.id is None else event.id), event
+        return None
+
+    def _with_features_of(self, event: Letter, labelled: Letter) -> Letter:
+        """The mapping may have been mended since the joiner applied it."""
+        source, target = self._read(event), self._read(labelled)
+        if self._mended or not source or not target:
+            return labelled
+        id_, old = target
+        new = NativeEvent(id=id_, features=source[1].features, label=old.label, weight=old.weight)
+        return labelled._replace(value=encode_event(new))
+
+    def _commit(
+        self, writer: Writer, letters: Letters, batch: list[Letter], receipts: list[str]
+    ) -> None:
+        names = {letter.origin.topic for letter in batch}
+        topics = self._cluster.existing(*names) if names else {}
+        for name in sorted(names - topics.keys()):
+            raise SettingsError(f"dead letters came from topic {name!r}, which cannot be found")
+        by_target: defaultdict[Partition, list[Letter]] = defaultdict(list)
+        for letter in batch:
+            by_target[topics[letter.origin.topic].beside(letter.origin)].append(letter)
+        for target, some in by_target.items():
+            values, keys = [each.value for each in some], [each.key for each in some]
+            writer.send(target, Outgoing.of(values, keys, [Headers.of(it.headers) for it in some]))
+        left = envelope.seal(Left(self.left, letters.through), FORMAT)
+        state = Outgoing.of([b"1"] * len(receipts) + [left], [*map(str.encode, receipts), LEFT])
+        writer.send(Partition(receipts_topic(self._settings), 0), state)
+        writer.commit({}, None)
