@@ -11,12 +11,14 @@ import click
 from streamnb.cli import screen
 from streamnb.cli.configuration import KAFKA, with_settings
 from streamnb.cli.connection import connect
+from streamnb.configuration import load_settings
 from streamnb.errors import SettingsError
 from streamnb.settings import Settings, seconds
 
 if TYPE_CHECKING:
     from streamnb.service.admin.control import Remote
 
+_LONGEST_NOTE = 200  # Every manifest repeats the notes of the versions that are kept.
 _wait = click.option(
     "--wait",
     type=click.FloatRange(0),
@@ -28,7 +30,7 @@ _wait = click.option(
 
 @click.group()
 def model() -> None:
-    """List, export and roll back the published versions."""
+    """List, change, replace and roll back the live model."""
 
 
 @click.group()
@@ -86,8 +88,8 @@ def export(settings: Settings, output: Path, version: int | None) -> None:
 @click.option(
     "--resume-from",
     metavar="TIME",
-    help="Learn again from this time on: ISO 8601 (UTC unless it says), 15m for that long ago, or "
-    "now. By default learning goes on from where it is.",
+    help="Learn again from this time on: ISO 8601 (UTC unless it says), 15m for that long ago, "
+    "now, or version for all that came after it. By default learning goes on from where it is.",
 )
 @click.option("--dry-run", is_flag=True, help="Only say what would be left out.")
 @_wait
@@ -95,13 +97,69 @@ def rollback(
     settings: Settings, version: int, resume_from: str | None, dry_run: bool, wait: float
 ) -> None:
     """Publish an old version's statistics as a new version."""
-    moment = None if resume_from is None else milliseconds(resume_from)
+    moment = 0 if resume_from == "version" else milliseconds(resume_from)
     with _remote(settings) as remote:
         consequence = remote.foresee_rollback(version, moment)
         if dry_run:
             screen.say(f"a rollback to version {version} {consequence}")
         else:
             screen.say(remote.command("rollback", wait, version, moment))
+
+
+@model.command("set")
+@with_settings(*KAFKA)
+@click.option("--threshold", metavar="CLASS=P", help="Predict CLASS when its posterior reaches P.")
+@click.option("--costs", metavar="JSON", help='costs[actual][predicted], as {"a": {"b": 5}}.')
+@click.option("--priors", metavar="CLASS=P,...", help="Fixed class priors.")
+@click.option("--features", metavar="NAME=FAMILY,...", help="Start these features afresh.")
+@_wait
+def set_options(settings: Settings, wait: float, **flags: str | None) -> None:
+    """Change the live model's options, as a new version. `none` removes one of the first three."""
+    from streamnb.service.learner.commands import Change
+
+    # Only flags count, since the file and the variables describe the model as it was begun.
+    given = {name: text for name, text in flags.items() if text is not None}
+    if not given:
+        raise SettingsError("give --threshold, --costs, --priors or --features")
+    removed = {name: None for name, text in given.items() if text == "none" and name != "features"}
+    options = load_settings(None, {}, given | removed).model_options | removed
+    note = "set " + " ".join(f"{name} {text}" for name, text in sorted(given.items()))
+    with _remote(settings) as remote:
+        screen.say(remote.change(Change(note[:_LONGEST_NOTE], options), wait))
+
+
+@model.command("import")
+@with_settings(*KAFKA)
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--purge", is_flag=True, help="Retire every older version. It cannot be undone.")
+@click.option(
+    "--resume-from",
+    metavar="TIME",
+    help="Learn the labels from this time on: ISO 8601 (UTC unless it says), 15m for that long "
+    "ago, or now. By default learning goes on from where it is.",
+)
+@_wait
+def import_file(
+    settings: Settings, file: Path, purge: bool, resume_from: str | None, wait: float
+) -> None:
+    """Publish a model file as a new version."""
+    from streamnb.model.engine import Engine
+    from streamnb.service.learner.commands import Change
+
+    change = Change(f"import {file.name}" + ", purge" * purge, purge=purge)
+    content, moment = Engine.load(file).to_bytes(), milliseconds(resume_from)
+    with _remote(settings) as remote:
+        screen.say(remote.change(change, wait, content, moment))
+
+
+@model.command()
+@with_settings(*KAFKA)
+@click.argument("other_name")
+@_wait
+def promote(settings: Settings, other_name: str, wait: float) -> None:
+    """Publish another name's model as a new version, and learn on from where that one was."""
+    with _remote(settings) as remote:
+        screen.say(remote.promote(other_name, wait))
 
 
 @learning.command()
@@ -122,12 +180,14 @@ def resume(settings: Settings, wait: float) -> None:
         screen.say(remote.command("resume", wait))
 
 
-def milliseconds(moment: str) -> int:
+def milliseconds(moment: str | None) -> int | None:
     """A time as Kafka counts it.
 
     >>> milliseconds("1970-01-01T00:01"), milliseconds("1970-01-01T01:01+01:00")
     (60000, 60000)
     """
+    if moment is None:
+        return None
     with suppress(ValueError):
         stated = datetime.fromisoformat(moment)
         return round(1000 * stated.replace(tzinfo=stated.tzinfo or UTC).timestamp())

@@ -1,19 +1,29 @@
 """The running service as an operator's commands see it: through Kafka alone."""
 
+import hashlib
 import time
 import uuid
 from contextlib import closing
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from streamnb.errors import ServiceError, SettingsError
-from streamnb.service.learner.commands import Command, plan_rollback, require_fit
+from streamnb.service.learner.commands import (
+    UPLOAD_KEY,
+    Change,
+    Command,
+    Upload,
+    plan_rollback,
+    require_fit,
+)
 from streamnb.service.versions.model_topic import ModelTopic, find_version
-from streamnb.service.versions.snapshots import Snapshot
+from streamnb.service.versions.snapshots import Snapshot, chunk_size
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster
+from streamnb.transport.records import Partition
 
 
 class Remote:
@@ -24,15 +34,19 @@ class Remote:
                 f"topic {self._names.model!r} cannot be found; "
                 "check --name and the permissions, or start `streamnb run`"
             )
-        self._topic = ModelTopic(cluster, self._names.model)
+        self.topic = ModelTopic(cluster, self._names.model)
+
+    def other(self, name: str) -> "Remote":
+        """Another name on the same connection. Close only its `topic`."""
+        return Remote(self._cluster, Settings(name=name))
 
     def snapshot(self, version: int | None = None, *, with_model: bool = False) -> Snapshot:
-        newest = self._topic.newest(with_model=with_model and version is None)
+        newest = self.topic.newest(with_model=with_model and version is None)
         if newest is None:
             raise ServiceError(f"no model has been published on {self._names.model!r} yet")
         if version is None:
             return newest
-        return self._topic.kept(find_version(newest, version), with_model=with_model)
+        return self.topic.kept(find_version(newest, version), with_model=with_model)
 
     def foresee_rollback(self, version: int, resume_from: int | None) -> str:
         old = self.snapshot(version).manifest
@@ -41,6 +55,37 @@ class Remote:
         current = self.snapshot().manifest.progress.labelled.within(labelled)
         return plan_rollback(self._cluster, labelled, old, current, resume_from).message
 
+    def promote(self, name: str, patience: float) -> str:
+        other = self.other(name)
+        with closing(other.topic):
+            if other.topic.partition == self.topic.partition:
+                raise SettingsError(f"{name!r} is the live model already; name the other one")
+            manifest, _, model = other.snapshot(with_model=True)
+        if not manifest.progress.caught_up:
+            raise SettingsError(f"{name!r} is still reading its labelled backlog; try again later")
+        note = f"promote {name} version {manifest.version}"
+        return self.change(Change(note, labelled=manifest.progress.labelled), patience, model)
+
+    def change(
+        self, change: Change, patience: float, model: bytes = b"", resume_from: int | None = None
+    ) -> str:
+        id_ = uuid.uuid4().hex
+        if model:
+            control = Partition(self._names.control, 0)
+            start = self._cluster.ends([control])[control]
+            size = chunk_size(self._cluster.size_limit(control.topic))
+            chunks = [model[at : at + size] for at in range(0, len(model), size)]
+            last = self._send(Outgoing.of(chunks, [UPLOAD_KEY + id_.encode()] * len(chunks)))
+            change = replace(
+                change, model=Upload(start, last + 1, hashlib.sha256(model).hexdigest())
+            )
+        try:
+            return self._ask(Command(id_, "rollback", 0, resume_from, change=change), patience)
+        except SettingsError as refusal:
+            if str(refusal).startswith("version 0 is not kept"):
+                raise ServiceError("the learner is too old for this command; upgrade it") from None
+            raise
+
     def command(
         self,
         action: Literal["pause", "resume", "rollback"],
@@ -48,17 +93,28 @@ class Remote:
         version: int = 0,
         resume_from: int | None = None,
     ) -> str:
-        """Send a command, and wait until the learner has committed its answer."""
-        topics = self._cluster.topics(self._names.control, self._names.model)
-        control, model = topics[self._names.control], topics[self._names.model]
-        command = Command(uuid.uuid4().hex, action, version, resume_from, model.id)
-        read_to = self._topic.end()
+        return self._ask(Command(uuid.uuid4().hex, action, version, resume_from), patience)
+
+    def close(self) -> None:
+        self.topic.close()
+        self._cluster.close()
+
+    def _send(self, records: Outgoing) -> int:
+        control = self._cluster.topics(self._names.control)[self._names.control].partitions[0]
         with closing(self._cluster.writer(None)) as writer:
-            writer.send(control.partitions[0], Outgoing.of([msgspec.json.encode(command)]))
-            writer.commit({}, None)
+            writer.send(control, records)
+            return writer.commit({}, None)[control]
+
+    def _ask(self, command: Command, patience: float) -> str:
+        """Send a command, and wait until the learner has committed its answer."""
+        model, read_to = (
+            self._cluster.topics(self._names.model)[self._names.model],
+            self.topic.end(),
+        )
+        self._send(Outgoing.of([msgspec.json.encode(replace(command, model_topic_id=model.id))]))
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline:
-            snapshot = self._topic.newest(after=read_to, with_model=False)
+            snapshot = self.topic.newest(after=read_to, with_model=False)
             for reply in snapshot.manifest.progress.replies if snapshot else ():
                 if reply.id == command.id and not reply.done:
                     raise SettingsError(reply.message)
@@ -69,7 +125,3 @@ class Remote:
             f"no learner answered in {patience:g} seconds; the command stays on "
             f"{self._names.control!r}, and the next learner carries it out before it learns"
         )
-
-    def close(self) -> None:
-        self._topic.close()
-        self._cluster.close()

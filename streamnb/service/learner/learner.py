@@ -10,17 +10,20 @@ from contextlib import ExitStack, closing
 import msgspec
 from msgspec.structs import replace
 
-from streamnb.errors import SettingsError
+from streamnb.errors import ModelFileError, SettingsError
+from streamnb.model.engine import Engine
 from streamnb.service.input.slices import SlicedReader, lag_behind, resume_points
-from streamnb.service.learner.commands import Command, plan_rollback, require_fit
+from streamnb.service.learner import commands
+from streamnb.service.learner.commands import Change, Command
 from streamnb.service.learner.reporting import report_test, report_version
 from streamnb.service.learner.warm_up import warm_up_learning
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.election import Elected, Term
 from streamnb.service.runtime.topics import Position, require_state_topic
-from streamnb.service.versions.model_topic import ModelTopic, find_version, restored, starting_model
+from streamnb.service.versions.model_topic import ModelTopic, find_version, starting_model
 from streamnb.service.versions.publisher import Publisher
-from streamnb.service.versions.snapshots import Progress, Reply, Snapshot
+from streamnb.service.versions.quality import Quality
+from streamnb.service.versions.snapshots import Progress, Reply, Snapshot, unfit_because
 from streamnb.transport.ports import Assignment, Offsets
 from streamnb.transport.records import Records
 
@@ -50,6 +53,9 @@ class Learner(Elected):
 class _Learning(Term):
     """`remembered` stands in if the model topic has been deleted and made again."""
 
+    # A version goes in one transaction, however large. A successor ends it without this wait.
+    timeout_seconds = 60.0
+
     def __init__(self, context: Context, resources: ExitStack, remembered: Snapshot | None) -> None:
         cluster, settings, names = context.cluster, context.settings, context.settings.topics
         require_state_topic(cluster, names.model)
@@ -62,6 +68,10 @@ class _Learning(Term):
         self.publisher = Publisher(context, self.committer, newest)
         self._engine = starting_model(newest, settings)
         self._progress = newest.manifest.progress if newest else Progress()
+        for name, value in settings.model_options.items():
+            if value != getattr(self._engine.options, name):
+                log.warning("learner: ignoring setting %s, which a command has changed", name)
+        self._purge = False
         # A note is a reason to publish at once.
         self._notes = (
             [] if stored or not self._engine.events else ["restored" if newest else "seed"]
@@ -76,19 +86,23 @@ class _Learning(Term):
             self._notes.append("skipped lost offsets")
         self.committer.committed.update(self._input.positions)
         self._backlog = cluster.ends(self._labelled.partitions)
-        commands = self._progress.control.within(self._control)
-        commands = resume_points(cluster, self._control.partitions, commands, skip_lost=True)
-        self._commands = SlicedReader(self.open_reader(), commands, _SLICE_SECONDS)
+        obeyed = self._progress.control.within(self._control)
+        obeyed = resume_points(cluster, self._control.partitions, obeyed, skip_lost=True)
+        self._commands = SlicedReader(self.open_reader(), obeyed, _SLICE_SECONDS)
         self._waiting_commands = cluster.ends(self._control.partitions)
         if newest is not None:
             report_version(self.metrics, newest.manifest)
         log.info("learner: active, from version %d", newest.manifest.version if newest else 0)
 
     def step(self, assignment: Assignment) -> None:
-        # Commands that were sent while no learner ran come before any learning.
-        is_learning = not self._progress.paused and self._commands.reached(self._waiting_commands)
+        # Commands that were sent while no learner ran come before any learning. Dead letters go out
+        # only with a version, so with too many in hand, learning waits for the budget to allow one.
+        is_learning = self._commands.reached(self._waiting_commands) and not (
+            self._progress.paused or self.committer.open.is_full()
+        )
         self._commands.fetch(0 if is_learning else _SLICE_SECONDS)
-        self._commands.process(self._obey)
+        while not self._notes and self._commands.process(self._obey, 1):
+            pass  # Each command gets a version of its own, so each can be undone.
         if is_learning and not self._notes:
             self._input.fetch(_SLICE_SECONDS)
             self._input.process(self._learn)
@@ -96,7 +110,8 @@ class _Learning(Term):
             self._progress = replace(self._progress, caught_up=True)
             self._notes += [""] if self._engine.events else []
         is_due = self._input.positions != self.committer.committed and self.publisher.is_due()
-        if self._notes or self.committer.open.is_full() or is_due:
+        is_due |= self.committer.open.is_full() and self.publisher.is_within_budget()
+        if self._notes or is_due:
             self._publish(assignment)
         self._report_lag()
 
@@ -131,8 +146,11 @@ class _Learning(Term):
             labelled=Position.of(self._labelled, offsets),
             control=Position.of(self._control, self._commands.positions),
         )
-        note, self._notes = ", ".join(filter(None, self._notes)), []
-        snapshot = self.publisher.publish(self._engine, self._progress, note, assignment)
+        note = ", ".join(filter(None, self._notes))
+        snapshot = self.publisher.publish(
+            self._engine, self._progress, note, assignment, purge=self._purge
+        )
+        self._notes, self._purge = [], False
         report_version(self.metrics, snapshot.manifest)
 
     def _report_lag(self) -> None:
@@ -143,7 +161,9 @@ class _Learning(Term):
             self.metrics.set_lag("learner", self._input.lag())
 
     def _obey(self, records: Records) -> None:
-        for value in filter(None, records.values()):
+        for key, value in zip(records.keys(), records.values(), strict=True):
+            if not value or (key or b"").startswith(commands.UPLOAD_KEY):
+                continue
             try:
                 command = msgspec.json.decode(value, type=Command)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -153,7 +173,7 @@ class _Learning(Term):
                 continue
             try:
                 reply = Reply(command.id, True, self._carry_out(command))
-            except SettingsError as error:
+            except (SettingsError, ModelFileError) as error:
                 reply = Reply(command.id, False, str(error))
                 self._notes.append("")
             log.info("learner: %s", reply.message)
@@ -161,17 +181,45 @@ class _Learning(Term):
             self._progress = replace(self._progress, replies=replies)
 
     def _carry_out(self, command: Command) -> str:
+        """A command that is refused changes nothing."""
         if command.action != "rollback":
             self._progress = replace(self._progress, paused=command.action == "pause")
             self._notes.append(command.action)
             return "learning is paused" if self._progress.paused else "learning has resumed"
+        before = msgspec.structs.asdict(self._engine.options)
+        message = self._change(command, command.change) if command.change else self._undo(command)
+        changed = {name for name, it in before.items() if getattr(self._engine.options, name) != it}
+        commanded = tuple(sorted(changed.union(self._progress.commanded)))
+        self._progress = replace(self._progress, commanded=commanded)
+        return message
+
+    def _undo(self, command: Command) -> str:
         old = self._model_topic.kept(find_version(self.publisher.newest, command.version))
-        require_fit(old.manifest, self.settings.min_labels)
-        offsets, consequence = plan_rollback(
+        commands.require_fit(old.manifest, self.settings.min_labels)
+        offsets, consequence = commands.plan_rollback(
             self.cluster, self._labelled, old.manifest, self._input.positions, command.resume_from
         )
-        self._engine = restored(old, self.settings)
-        self._progress = replace(self._progress, quality=old.manifest.progress.quality)
-        self._seek(offsets)
+        self._go_on_with(Engine.from_bytes(old.model), old.manifest.progress.quality, offsets)
         self._notes.append(f"rollback to {command.version}")
         return f"rolled back to version {command.version}; this {consequence}"
+
+    def _change(self, command: Command, change: Change) -> str:
+        if change.model is None:
+            self._engine.change(**change.options)
+        else:
+            control, offsets = self._control.partitions[0], self._input.positions
+            engine = commands.uploaded(self.cluster, control, command.id, change.model)
+            if why := unfit_because(engine.class_counts, engine.events, self.settings.min_labels):
+                raise SettingsError(f"scorers would not serve that model: {why}")
+            if change.labelled is not None:
+                offsets = commands.promoted_offsets(self.cluster, self._labelled, change.labelled)
+            elif command.resume_from is not None:
+                offsets = self.cluster.offsets_at(self._labelled.partitions, command.resume_from)
+            self._go_on_with(engine, Quality(), offsets)
+        self._notes.append(change.note)
+        self._purge = change.purge
+        return f"published version {self.publisher.next_version()}: {change.note}"
+
+    def _go_on_with(self, engine: Engine, quality: Quality, offsets: Offsets) -> None:
+        self._engine, self._progress = engine, replace(self._progress, quality=quality)
+        self._seek(offsets)

@@ -21,11 +21,14 @@ log = logging.getLogger(__name__)
 class Term(ABC):
     """One unbroken period as the leader. Making one fences the last, so read the state after."""
 
+    timeout_seconds: float | None = None  # For a role whose transactions can be long.
+
     def __init__(self, role: Role, context: Context, resources: ExitStack) -> None:
         self.cluster, self.settings, self.reader, self.metrics = context
         self.resources = resources  # Closed when the term ends.
         self.topics = Watched(self.cluster, *needs_of(self.settings, role))
-        writer = resources.enter_context(closing(self.cluster.writer(self.settings.group(role))))
+        writer = self.cluster.writer(self.settings.group(role), self.timeout_seconds)
+        resources.callback(writer.close)
         self.committer = Committer(role, context, self.topics, writer)
 
     def open_reader(self) -> Reader:

@@ -1,5 +1,6 @@
 """Finding snapshots on the model topic without reading all of it."""
 
+from collections.abc import Container
 from pathlib import Path
 
 from streamnb.errors import ModelFileError, SettingsError
@@ -56,7 +57,8 @@ def find_version(newest: Snapshot | None, number: int) -> Version:
 
 
 def restored(snapshot: Snapshot, settings: Settings) -> Engine:
-    return _agreeing(Engine.from_bytes(snapshot.model), settings, "the stored model")
+    engine, commanded = Engine.from_bytes(snapshot.model), snapshot.manifest.progress.commanded
+    return _agreeing(engine, settings, "the stored model", commanded)
 
 
 def seed(settings: Settings) -> Engine | None:
@@ -70,11 +72,11 @@ def starting_model(snapshot: Snapshot | None, settings: Settings) -> Engine:
     return restored(snapshot, settings) if snapshot else seed(settings) or Engine(settings.options)
 
 
-def _agreeing(engine: Engine, settings: Settings, source: str) -> Engine:
+def _agreeing(engine: Engine, settings: Settings, source: str, but: Container[str] = ()) -> Engine:
     """`engine`, unless a model option was asked for that it was not made with."""
     for name, value in settings.model_options.items():
         stored = getattr(engine.options, name)
-        if value != stored:
+        if value != stored and name not in but:
             raise SettingsError(
                 f"setting {name} is {value!r}, but {source} was made with {stored!r}; "
                 "drop the setting, or learn a new model under another --name"

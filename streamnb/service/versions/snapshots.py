@@ -17,11 +17,12 @@ from streamnb.service.runtime import envelope
 from streamnb.service.runtime.topics import Position
 from streamnb.service.versions.quality import Quality
 from streamnb.service.versions.retention import Version
-from streamnb.transport.outgoing import Outgoing
+from streamnb.transport.outgoing import OVERHEAD, Outgoing
 from streamnb.transport.records import Records
 
 FORMAT = 1
 _MANIFEST = b"manifest"
+_CHUNK_BYTES, _KEY_BYTES = 512 * 1024, 64
 
 
 class Reply(Struct, frozen=True):
@@ -41,6 +42,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     paused: bool = False
     quality: Quality = Quality()
     replies: tuple[Reply, ...] = ()
+    commanded: tuple[str, ...] = ()  # Options that a command has changed, whatever settings say.
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -91,6 +93,10 @@ def unfit_because(class_counts: dict[str, float], events: int, min_labels: int) 
     if events < min_labels:
         return f"it needs {min_labels} labelled events (--min-labels) and has {events}"
     return None
+
+
+def chunk_size(size_limit: int) -> int:
+    return min(_CHUNK_BYTES, size_limit - OVERHEAD - _KEY_BYTES)
 
 
 def encode(
