@@ -31,6 +31,7 @@ class StreamNBClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     Attributes:
         classes_: The labels, sorted, in their own type.
+        feature_importances_: Each column's share of what the features contribute to predictions.
         model_: The fitted `NaiveBayes`. `model_.save(path)` writes a file that the service can use.
     """
 
@@ -67,6 +68,13 @@ class StreamNBClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self, "model_")
         names = self.model_.predict_many(self._events(X), allow_empty=True)
         return self.classes_[self._places()][np.searchsorted(self.model_.classes, names)]
+
+    @property
+    def feature_importances_(self) -> NDArray[np.float64]:
+        check_is_fitted(self, "model_")
+        found = self.model_.contributions()
+        amounts = np.array([found.get(name, 0.0) for name in self._names()])
+        return np.asarray(amounts / (amounts.sum() or 1.0))
 
     def _learn(self, X: Any, y: Any, weights: Any, classes: Any, *, afresh: bool) -> Self:
         model = NaiveBayes(**self.get_params()) if afresh else self.model_

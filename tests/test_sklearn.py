@@ -2,13 +2,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.datasets import load_wine
+from sklearn.feature_selection import RFE
 from sklearn.model_selection import GridSearchCV
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from streamnb import NaiveBayes
+from streamnb import HealthWarning, NaiveBayes
 from streamnb.model.options import Options
 from streamnb.sklearn import StreamNBClassifier
 
@@ -69,6 +70,20 @@ def test_a_frame_of_mixed_types_teaches_what_it_teaches_the_library():
         expected.learn_many(table, list("aabb"))
         found = StreamNBClassifier().fit(table, list("aabb")).predict_proba(table)
         np.testing.assert_array_equal(found, expected.predict_proba_many(table))
+
+
+def test_importances_follow_the_columns_and_put_an_id_below_the_amount():
+    random = np.random.default_rng(0)
+    y, (amount, weak, noise) = random.integers(2, size=2000), random.normal(size=(3, 2000))
+    frame = pd.DataFrame({"weak": weak + y / 2, "noise": noise, "amount": amount + 3 * y})
+    with pytest.warns(HealthWarning, match="feature 'id'"):
+        fitted = StreamNBClassifier().fit(
+            frame.assign(id=frame.index.map("r{}".format), no=None), y
+        )
+    weak, noise, amount, id_, empty = shares = fitted.feature_importances_
+    assert amount > weak > max(noise, id_)
+    assert (empty, shares.sum()) == (0, pytest.approx(1))
+    assert RFE(StreamNBClassifier(), n_features_to_select=1).fit(frame, y).ranking_[2] == 1
 
 
 def test_an_empty_row_gets_the_prior_but_a_bad_value_is_refused():

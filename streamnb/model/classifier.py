@@ -158,6 +158,11 @@ class NaiveBayes(_Classifier):
         self._engine.learn_all(events, labels, amounts, allow_empty)
         _warn(self._monitor.after_learning(self._engine))
 
+    def contributions(self) -> dict[str, float]:
+        """How far each feature moves the log-odds of a typical prediction, largest first."""
+        pairs = zip(self._predictor().features, self._engine.contributions().tolist(), strict=True)
+        return dict(sorted(pairs, key=lambda pair: -pair[1]))
+
     def health(self) -> list[Finding]:
         """What looks wrong with the learned events. Each has a `reason`, `names` and `message`."""
         return self._engine.health()

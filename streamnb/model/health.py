@@ -33,7 +33,7 @@ MESSAGES = {
         "text and give a family such as auto in the option features, or categorical for codes"
     ),
     "no_repeats": (
-        "text that hardly ever repeats in {}, which therefore predicts nothing; leave out an id, "
+        "text that hardly ever repeats in {}, which so far can predict little; leave out an id, "
         "decode an encoded number, and split free text into features"
     ),
     "only_when_present": (
