@@ -25,6 +25,7 @@ class Cells(Struct, frozen=True):
     """What every density is fitted from."""
 
     options: Options
+    adaptive: bool  # Whether to allow for spikes, sentinels and long tails.
     index: Ints  # By feature and class: the cell, or -1 if it has had no value.
     normals: Records  # By cell: `moments.NORMAL`.
     spreads: Records  # By feature: `moments.SPREAD`. A density may move its `low` and `high`.
@@ -51,7 +52,9 @@ class Density:
         raise NotImplementedError
 
     @staticmethod
-    def update(records: Records, batch: SparseRows, wanted: Flags, fades: Floats) -> None:
+    def update(
+        records: Records, batch: SparseRows, wanted: Flags, fades: Floats, adaptive: bool
+    ) -> None:
         """Learn the `wanted` features. With forgetting, an entry first fades its cell."""
 
     @staticmethod
@@ -69,11 +72,11 @@ class Density:
     def log_density_left_out(self, features: Ints, values: Floats, out: Floats) -> None:
         """For a discrete density: the same with one such event left out of each class."""
 
-    def landmarks(self, cells: Ints, points: int) -> Floats:
+    def landmarks(self, feature: int, cells: Ints, points: int) -> Floats:
         """Where the calibration's coarse tables should be dense; about `points` for each cell."""
         return np.zeros(0)
 
-    def knots(self, cells: Ints) -> Floats:
+    def knots(self, feature: int, cells: Ints) -> Floats:
         """Where compiled tables start their pieces: no bump or step may hide between two."""
         return np.zeros(0)
 

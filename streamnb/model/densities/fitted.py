@@ -63,7 +63,9 @@ class Densities:
         blocks = statistics.reservoir.blocks[:cells]
         grains = np.maximum(blocks["threshold"] * blocks["scale"], statistics.mean_weight)
         self.sample = statistics.reservoir.sample(slice(cells))
-        shared = Cells(options, index, self.normals, self.spreads, self.sample, grains)
+        shared = Cells(
+            options, statistics.adaptive, index, self.normals, self.spreads, self.sample, grains
+        )
         self.fitted: dict[str, Density] = {}
         for name, kind in families.kinds.items():
             records = statistics.records.get(kind.stored_as, _NO_RECORDS)[:cells]
@@ -96,14 +98,16 @@ class Densities:
         cells = self.cells_of(feature)
         normals = self.normals[cells]
         marks = normals["mean"] + np.sqrt(normals["variance"]) * _NORMAL_MARKS[:, None]
-        own = [density.landmarks(cells, points) for density in self.of(feature)]
+        own = [density.landmarks(feature, cells, points) for density in self.of(feature)]
         return np.sort(self._fenced(feature, marks, *own))
 
     def knots(self, feature: int) -> Floats:
         """Distinct sorted values, fences included, as fine as the narrowest bump near them."""
         cells = self.cells_of(feature)
         knots = around(self.normals["mean"][cells], np.sqrt(self.normals["variance"][cells]))
-        return np.unique(self._fenced(feature, knots, *(d.knots(cells) for d in self.of(feature))))
+        return np.unique(
+            self._fenced(feature, knots, *(d.knots(feature, cells) for d in self.of(feature)))
+        )
 
     def _fenced(self, feature: int, *values: Floats) -> Floats:
         fences = self.spreads["low"][feature], self.spreads["high"][feature]

@@ -1,7 +1,8 @@
 """Kernel density estimates over a cell's sorted support points.
 
 Only the points within a kernel's reach of the query are visited. The Gaussian kernel's reach is
-measured from the nearest point, so its log density stays exact far from all data.
+measured from the nearest point, so its log density stays exact far from all data. A feature with
+spikes or a long tail is smoothed on the scale of `ranks`.
 """
 
 import math
@@ -12,6 +13,7 @@ import numpy as np
 from streamnb._jit import Flags, Floats, Ints, Records, helper, loop, vectorised
 from streamnb.model.densities import moments
 from streamnb.model.densities.density import SMOOTH, Cells, Density, around
+from streamnb.model.densities.ranks import Ranks, find_crowded
 from streamnb.model.densities.reservoir import Sample
 from streamnb.model.options import Options
 
@@ -25,6 +27,8 @@ EQUIVALENT = (1.0, (30.0 * math.sqrt(math.pi)) ** 0.2, (9.0 * math.sqrt(math.pi)
 EDGE = 1e-9
 # Terms below exp(-REACH) of the nearest point's are left out.
 REACH = 36.0
+# On the scale of ranks, classes with more events than this share one bandwidth.
+QUORUM = 32.0
 
 
 class Kde(Density):
@@ -40,28 +44,44 @@ class Kde(Density):
         self.shape, rule = KERNELS[options.kernel], options.bandwidth
         rule = RULES[rule] if isinstance(rule, str) else rule
         settings = self.shape, rule, float(options.reservoir), options.smoothing
-        _fit(cells.sample, cells.index, wanted, cells.normals, settings, self.bandwidths)
+        self.ranks, self.sample, normals = None, cells.sample, cells.normals
+        crowded = wanted & (cells.adaptive and rule < 0.0)
+        find_crowded(cells.sample, normals, cells.index, crowded)
+        if crowded.any():
+            self.ranks = Ranks(cells, crowded)
+            self.sample, normals = self.ranks.sample, self.ranks.normals
+        _fit(self.sample, cells.index, wanted, crowded, normals, settings, self.bandwidths)
 
     def log_density(self, features: Ints, values: Floats, out: Floats) -> None:
-        at = self.cells.index, self.wanted, features, values
-        _log_density(self.cells.sample, self.bandwidths, self.shape, *at, out[SMOOTH])
+        index, wanted, logs = self.cells.index, self.wanted, out[SMOOTH]
+        scaled, slopes = self.ranks.scaled(features, values) if self.ranks else (values, None)
+        _log_density(
+            self.sample, self.bandwidths, self.shape, index, wanted, features, scaled, logs
+        )
+        if slopes is not None:
+            logs += slopes[:, None]
         if smoothing := self.cells.options.smoothing:
-            moments.add_tails(self.cells.normals, *at, smoothing, out[SMOOTH])
+            moments.add_tails(self.cells.normals, index, wanted, features, values, smoothing, logs)
 
-    def landmarks(self, cells: Ints, points: int) -> Floats:
-        sample = self.cells.sample
-        first, last = sample.starts[cells], sample.starts[cells + 1] - 1
-        ranks = np.arange(points)[:, None] * (last - first) / (points - 1)
-        return sample.values[first + np.rint(ranks).astype(np.int64)]
+    def landmarks(self, feature: int, cells: Ints, points: int) -> Floats:
+        if self.ranks and self.ranks.crowded[feature]:
+            return np.tile(self.ranks.x[self.ranks.rows[feature], 1:-1], len(cells))
+        first, last = self.sample.starts[cells], self.sample.starts[cells + 1] - 1
+        places = np.arange(points)[:, None] * (last - first) / (points - 1)
+        return self.sample.values[first + np.rint(places).astype(np.int64)]
 
-    def knots(self, cells: Ints) -> Floats:
-        supports = [self.cells.sample.of(cell)[0] for cell in cells.tolist()]
+    def knots(self, feature: int, cells: Ints) -> Floats:
+        supports = [self.sample.of(cell)[0] for cell in cells.tolist()]
         points = np.concatenate(supports)
         widths = np.repeat(self.bandwidths[cells], list(map(len, supports)))
         if self.shape == GAUSSIAN:
-            return around(points, widths)
-        reach = widths * (1 + EDGE if self.shape == BOX else 1 - EDGE)
-        return np.concatenate([points - reach, np.nextafter(points + reach, np.inf)])
+            knots = around(points, widths)
+        else:
+            reach = widths * (1 + EDGE if self.shape == BOX else 1 - EDGE)
+            knots = np.concatenate([points - reach, np.nextafter(points + reach, np.inf)])
+        if self.ranks and self.ranks.crowded[feature]:
+            return self.ranks.unscaled(feature, np.unique(knots))
+        return knots
 
 
 DENSITY = Kde
@@ -95,11 +115,24 @@ def _resolution(sample: Sample, row: Ints) -> float:
     return step if step < math.inf else 0.0
 
 
+@helper
+def _share_bandwidth(row: Ints, normals: Records, bandwidths: Floats) -> None:
+    """Classes with a spike at one value must be compared by its weight, and not by its width."""
+    total = count = 0.0
+    for number in row:
+        if number >= 0 and normals[number].events > QUORUM:
+            total, count = total + bandwidths[number], count + 1.0
+    for number in row:
+        if number >= 0 and normals[number].events > QUORUM:
+            bandwidths[number] = total / count
+
+
 @loop
 def _fit(
     sample: Sample,
     index: Ints,
     wanted: Flags,
+    crowded: Flags,
     normals: Records,
     settings: tuple[int, float, float, float],
     bandwidths: Floats,
@@ -122,13 +155,15 @@ def _fit(
                 weights[i] /= total
             events = min(max(normals[number].events, 1.0), most)
             spread = math.sqrt(normals[number].variance)
-            if rule == SILVERMAN:
+            if rule == SILVERMAN and not crowded[feature]:
                 quartiles = _quantile(values, weights, 0.75, 1.0, events)
                 quartiles -= _quantile(values, weights, 0.25, 1.0, events)
                 if quartiles > 1e-6 * spread:
                     spread = min(spread, quartiles / 1.34)
             width = (0.9 if rule == SILVERMAN else 1.06) * spread * events**-0.2
             bandwidths[number] = rule if rule > 0.0 else EQUIVALENT[shape] * max(width, floor)
+        if crowded[feature]:
+            _share_bandwidth(index[feature], normals, bandwidths)
 
 
 @helper

@@ -52,6 +52,7 @@ class Statistics:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.decay = math.log(2.0) / options.half_life if options.half_life else 0.0
+        self.adaptive = options.smoothing > 0
         self.families = Families((), options)
         self.events = self.features = self.classes = self.cells = 0
         self.index: Ints = np.zeros((0, 0), np.int64)  # By feature and class; -1 for no cell.
@@ -94,7 +95,8 @@ class Statistics:
         moments.update(self.moments, batch, self.events, self.decay, guarded, fades)
         for name, kind in families.kinds.items():
             if kind.stored_as:
-                kind.update(self.records[kind.stored_as], batch, families.wanted[name], fades)
+                records, wanted = self.records[kind.stored_as], families.wanted[name]
+                kind.update(records, batch, wanted, fades, self.adaptive)
         if families.sampled:
             seed = self.options.seed
             self.reservoir.update(batch, families.sample_sizes, fades, seed, self.events)

@@ -37,6 +37,7 @@ class Document(msgspec.Struct, forbid_unknown_fields=True):
     features: list[Feature]
     spellings: list[tuple[float, str]]
     arrays: dict[str, memoryview]
+    adaptive: bool = False  # Format 1 makes no allowance for spikes and long tails.
 
 
 def dump(state: State) -> bytes:
@@ -50,6 +51,7 @@ def dump(state: State) -> bytes:
             vocabulary.features,
             list(state.spellings_in_use().items()),
             {name: memoryview(array.tobytes()) for name, array in arrays.items()},
+            adaptive=statistics.adaptive,
         )
     )
 
@@ -93,6 +95,7 @@ def parse(data: bytes) -> State:
         vocabulary.put(feature._replace(declared=feature.name in (document.options.features or ())))
     state.spellings = dict(document.spellings)
     statistics.events = document.events
+    statistics.adaptive &= document.adaptive
     statistics.admit(vocabulary.features, len(vocabulary.classes))
     for part in state.parts:
         part.restore(Reader(document.arrays))

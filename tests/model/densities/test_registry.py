@@ -22,7 +22,7 @@ class Poisson(Density):
         return np.dtype([("weight", "<f8"), ("total", "<f8")])
 
     @staticmethod
-    def update(records, batch, wanted, fades):
+    def update(records, batch, wanted, fades, adaptive):
         for row, weight in enumerate(batch.weights):
             for entry in range(batch.starts[row], batch.starts[row + 1]):
                 if wanted[batch.features[entry]]:
