@@ -26,6 +26,7 @@ _MODEL_HELP = {
     "reservoir": "Most support points in a KDE.",
     "smoothing": "How strongly thin estimates are protected; 0 is the textbook.",
     "calibrate": "Learn how far to trust each feature.",
+    "interactions": "Learn how features act together; needs --calibrate.",
     "half_life": "Labelled events after which old ones count half.",
     "seed": "Seeds the reservoirs.",
     "features": "A family per feature, as amount=kde,country=categorical.",

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Literal, Self
 
 import msgspec
@@ -10,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamnb._jit import Floats
-from streamnb.errors import HealthWarning
+from streamnb.errors import HealthWarning, NotReady
 from streamnb.model.engine import Engine
 from streamnb.model.health import Finding, Monitor
 from streamnb.model.input import frames, values
 from streamnb.model.input.encoding import raise_first
 from streamnb.model.options import Density, Family, Kernel, Options
 from streamnb.model.scoring.exact import Predictor
+from streamnb.model.scoring.novelty import Novelty
 
 VALUES_AT_ONCE = 2**18
 
@@ -33,8 +35,11 @@ class _Classifier:
     def _predictor(self) -> Predictor:
         raise NotImplementedError
 
-    def _posteriors(self, predictor: Predictor, rows: Floats) -> Floats:
-        _warn(self._monitor.after_scoring(predictor, rows), depth=4)
+    def _novelty(self) -> Novelty:
+        raise NotImplementedError
+
+    def _posteriors(self, predictor: Predictor, rows: Floats, depth: int = 4) -> Floats:
+        _warn(self._monitor.after_scoring(predictor, rows), depth)
         return predictor.posteriors(rows)
 
     def predict_proba_one(
@@ -53,14 +58,7 @@ class _Classifier:
 
     def predict_proba_many(self, X: Any, *, allow_empty: bool = False) -> Floats:
         """Posteriors by row of a 2-D array or data frame; the columns follow `classes`."""
-        predictor, events, parts = self._predictor(), frames.events(X), []
-        # A row is as wide as the model, however few values it has, so a few are encoded at a time.
-        step = VALUES_AT_ONCE // len(predictor.features)
-        for start in range(0, max(len(events), 1), step):
-            rows, refusals = predictor.encode(events[start : start + step])
-            raise_first(refusals, allow_empty, start)
-            parts.append(self._posteriors(predictor, rows))
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return self._by_row(X, partial(self._posteriors, depth=5), allow_empty)
 
     def predict_many(self, X: Any, *, allow_empty: bool = False) -> NDArray[np.str_]:
         """`predict_one` for each row of a 2-D array or data frame."""
@@ -77,6 +75,36 @@ class _Classifier:
         """
         predictor = self._predictor()
         return predictor.explain(predictor.encode_one(frames.event(x)))[0]
+
+    def novelty_one(self, x: Mapping[str, object]) -> float:
+        """The share of recent labelled events that fitted some class better than this one does.
+
+        About one ordinary event in a hundred gets more than 0.99.
+        """
+        predictor = self._predictor()
+        return float(self._measure_novelty(predictor, predictor.encode_one(frames.event(x)))[0])
+
+    def novelty_many(self, X: Any) -> Floats:
+        """`novelty_one` for each row of a 2-D array or data frame."""
+        return self._by_row(X, self._measure_novelty, False)
+
+    def _measure_novelty(self, _: Predictor, rows: Floats) -> Floats:
+        novelty = self._novelty()(rows)
+        if np.isnan(novelty).any():
+            raise NotReady("the model holds no recent event to compare with; let it learn some")
+        return novelty
+
+    def _by_row(
+        self, X: Any, measure: Callable[[Predictor, Floats], Floats], allow_empty: bool
+    ) -> Floats:
+        predictor, events, parts = self._predictor(), frames.events(X), []
+        # A row is as wide as the model, however few values it has, so a few are encoded at a time.
+        step = VALUES_AT_ONCE // len(predictor.features)
+        for start in range(0, max(len(events), 1), step):
+            rows, refusals = predictor.encode(events[start : start + step])
+            raise_first(refusals, allow_empty, start)
+            parts.append(measure(predictor, rows))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 class NaiveBayes(_Classifier):
@@ -96,6 +124,7 @@ class NaiveBayes(_Classifier):
         smoothing: The strength of the protections against thin data and wild values.
         calibrate: Whether to learn how far to trust each feature. With this off and
             `smoothing=0`, the model is the textbook classifier.
+        interactions: Whether to add terms over several features. Off without `calibrate`.
         half_life: The labelled events after which an event counts half. None never forgets.
         seed: Decides which events are sampled.
         features: A family for each named feature, `categorical` among them.
@@ -115,6 +144,7 @@ class NaiveBayes(_Classifier):
         reservoir: int = 512,
         smoothing: float = 1.0,
         calibrate: bool = True,
+        interactions: bool = True,
         half_life: float | None = None,
         seed: int = 0,
         features: Mapping[str, Family] | None = None,
@@ -169,7 +199,7 @@ class NaiveBayes(_Classifier):
 
     def compile(self) -> "CompiledNaiveBayes":
         """An immutable copy that scores from lookup tables, equally fast for every density."""
-        return CompiledNaiveBayes(self._engine.predictor(exact=False))
+        return CompiledNaiveBayes(self._engine.predictor(exact=False), self._novelty())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a .snb file, atomically."""
@@ -184,6 +214,9 @@ class NaiveBayes(_Classifier):
 
     def _predictor(self) -> Predictor:
         return self._engine.predictor(exact=True)
+
+    def _novelty(self) -> Novelty:
+        return self._engine.novelty()
 
     def __getstate__(self) -> bytes:
         return self._engine.to_bytes()
@@ -203,10 +236,10 @@ class NaiveBayes(_Classifier):
 class CompiledNaiveBayes(_Classifier):
     """What `NaiveBayes.compile` returns. It never changes, and any thread may use it."""
 
-    __slots__ = ("_monitor", "_tables")
+    __slots__ = ("_monitor", "_recent", "_tables")
 
-    def __init__(self, _tables: Predictor) -> None:
-        self._tables, self._monitor = _tables, Monitor()
+    def __init__(self, _tables: Predictor, _recent: Novelty) -> None:
+        self._tables, self._recent, self._monitor = _tables, _recent, Monitor()
 
     @property
     def classes(self) -> list[str]:
@@ -215,6 +248,9 @@ class CompiledNaiveBayes(_Classifier):
 
     def _predictor(self) -> Predictor:
         return self._tables
+
+    def _novelty(self) -> Novelty:
+        return self._recent
 
 
 def _warn(findings: list[Finding], depth: int = 3) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from streamnb._jit import Floats
+from streamnb._jit import Floats, Ints
 from streamnb.errors import ModelFileError, NotReady
 from streamnb.model import changes, health, summary
 from streamnb.model.contributions import contributions
@@ -22,6 +22,8 @@ from streamnb.model.input.labelled import EncodedRows, prepare, prepare_one
 from streamnb.model.options import Family, Options
 from streamnb.model.scoring.compiled import CompiledPredictor
 from streamnb.model.scoring.exact import Predictor
+from streamnb.model.scoring.interactions import Interaction, interactions
+from streamnb.model.scoring.novelty import Novelty
 from streamnb.model.state import State
 from streamnb.model.weights.calibration import fixed_weights
 
@@ -37,6 +39,7 @@ class Engine:
     def __init__(self, options: Options) -> None:
         self._state = State(options)
         self._exact: Predictor | None = None
+        self._novelty: tuple[Predictor, Novelty] | None = None
 
     @property
     def options(self) -> Options:
@@ -130,6 +133,13 @@ class Engine:
             self._exact = Predictor(names, vocabulary.features, densities, weights)
         return self._exact if exact else CompiledPredictor(self._exact)
 
+    def novelty(self) -> Novelty:
+        """A snapshot that measures the novelty of a predictor's encoded rows."""
+        predictor = self.predictor(exact=True)
+        if self._novelty is None or self._novelty[0] is not predictor:
+            self._novelty = predictor, Novelty(self._state, predictor)
+        return self._novelty[1]
+
     def summary(self) -> summary.Summary:
         features = [
             summary.describe(self.predictor(exact=True), number, self._state, contribution)
@@ -143,6 +153,19 @@ class Engine:
     def contributions(self) -> Floats:
         """How far each feature moves the log-odds of a typical prediction."""
         return contributions(self.predictor(exact=True)) if self.events else np.zeros(0)
+
+    def interactions(self) -> tuple[Interaction, ...]:
+        """The pairs of features that act together, the strongest first."""
+        if not self.events or (predictor := self.predictor(exact=True)).joint is None:
+            return ()
+        return interactions(predictor, *self.recent())
+
+    def recent(self) -> tuple[Floats, Ints]:
+        """The latest labelled events as encoded rows, and each one's place among `classes`."""
+        recent, numbers = self._state.recent, self._state.vocabulary.classes
+        places = np.argsort([numbers[name] for name in self.classes])
+        rows = recent.matrix(np.arange(recent.size), np.arange(self._state.statistics.features))
+        return rows, places[recent.slots.classes[: recent.size]]
 
     def density(self, feature: str, grid: Floats) -> Floats:
         """The fitted p(x | c) of a numeric feature, by class and grid point."""
@@ -186,7 +209,6 @@ class Engine:
 
     def _update(self, encoded: EncodedRows) -> None:
         vocabulary, statistics = self._state.vocabulary, self._state.statistics
-        calibration = self._state.calibration
         self._exact = None
         for number in encoded.retyped:
             self._state.restart(number, vocabulary.features)
@@ -197,10 +219,5 @@ class Engine:
             labelled = encoded.features, encoded.classes[rows], encoded.weights[rows]
             batch, cells = pack(encoded.matrix[rows], *labelled, statistics.index, statistics.cells)
             statistics.reserve(cells)
-            while length := len(batch.classes):
-                done = calibration.learn(batch) if calibration else length
-                statistics.update(batch.rows(0, done))
-                if calibration:
-                    calibration.refresh()
-                batch = batch.rows(done, length)
+            self._state.learn(batch)
         self._state.note_spellings(encoded.spellings)

@@ -33,6 +33,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     reservoir: Annotated[int, Meta(ge=1)] = 512
     smoothing: Annotated[float, Meta(ge=0)] = 1.0
     calibrate: bool = True
+    interactions: bool = True
     half_life: Positive | None = None
     seed: Annotated[int, Meta(ge=0)] = 0
     features: dict[str, Family] | None = None
@@ -92,6 +93,7 @@ _EXPECTED = {
     "reservoir": f"a whole number from 1 to {MAX_RESERVOIR}",
     "smoothing": "a number from 0 to 1e6",
     "calibrate": "true or false",
+    "interactions": "true or false",
     "half_life": "a number of events above 0, or none",
     "seed": "a whole number from 0 to 2**63 - 1",
     "features": f"a mapping from feature name to {_one_of(Family)}",

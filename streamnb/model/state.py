@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from streamnb.model.densities.sparse_rows import SparseRows
 from streamnb.model.densities.statistics import Statistics
 from streamnb.model.file.arrays import Part
 from streamnb.model.input.encoding import Feature
 from streamnb.model.input.vocabulary import Vocabulary
 from streamnb.model.options import Options
+from streamnb.model.samples import RecentEvents
 from streamnb.model.weights.calibration import Calibration
 
 # Categories are counted by their codes. Their text is only ever shown, so its start will do.
@@ -20,11 +22,23 @@ class State:
         self.vocabulary = Vocabulary(options)
         self.statistics = Statistics(options)
         self.statistics.admit((), len(self.vocabulary.classes))
-        self.calibration = Calibration(self.statistics) if options.calibrate else None
+        self.recent = RecentEvents(self.statistics)
+        self.calibration = Calibration(self.statistics, self.recent) if options.calibrate else None
         # In the order in which they are restored.
-        self.parts: list[Part] = [part for part in (self.statistics, self.calibration) if part]
+        self.parts: list[Part] = [self.statistics, self.recent]
+        self.parts += [self.calibration] if self.calibration else []
         self.spellings: dict[float, str] = {}
         self._spellings_in_use = 0
+
+    def learn(self, batch: SparseRows) -> None:
+        calibration = self.calibration
+        while length := len(batch.classes):
+            count = calibration.admit(batch.classes) if calibration else length
+            first, batch = batch.rows(0, count), batch.rows(count, length)
+            self.statistics.update(first)
+            self.recent.add(first)
+            if calibration:
+                calibration.learn(count)
 
     def restart(self, number: int, features: Sequence[Feature]) -> None:
         """Start one feature afresh, under the family that it has in `features`."""

@@ -82,6 +82,7 @@ def unseal(data: bytes) -> Document:
 
 def _from_format_1(document: Document) -> Document:
     """Turn off what format 1 lacks, so that the model gives the posteriors that it gave."""
+    document.options = msgspec.structs.replace(document.options, interactions=False)
     return document
 
 
@@ -98,7 +99,7 @@ def parse(data: bytes) -> State:
     statistics.adaptive &= document.adaptive
     statistics.admit(vocabulary.features, len(vocabulary.classes))
     for part in state.parts:
-        part.restore(Reader(document.arrays))
+        part.restore(Reader(document.arrays, _HEADER.unpack_from(data)[1]))
     require(not document.arrays, "it has arrays that belong to no model")
     if _HEADER.unpack_from(data)[1] == 1:
         _keep_spellings(state)

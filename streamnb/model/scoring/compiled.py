@@ -42,7 +42,7 @@ class CompiledPredictor(Predictor):
 
     def posteriors(self, rows: Floats) -> Floats:
         rows = self._checked(rows)
-        out = np.empty((len(rows), len(self.classes)))
+        out = self.joint.logits(rows) if self.joint else np.zeros((len(rows), len(self.classes)))
         if _score(*self.tables, self.bias, rows, out):
             missed = np.isnan(out[:, 0])
             out[missed] = super().posteriors(rows[missed])
@@ -182,7 +182,7 @@ def _normalise(logits: Floats, work: Floats, out: Floats) -> int:
 def _score(
     axes: Floats, grid: Numbers, pieces: Floats, bias: Floats, rows: Floats, out: Floats
 ) -> int:
-    """Fill `out` with posteriors; returns how many rows came out NaN."""
+    """Turn the joint terms' logits in `out` into posteriors; returns how many rows are NaN."""
     size, missed = min(len(rows), ROWS), 0
     logits, scratch = np.empty((len(bias), size)), np.empty(size)
     found = np.empty(size, np.uint32)
@@ -191,7 +191,7 @@ def _score(
         values = scratch[: len(block)]
         for label in range(len(bias)):
             for row in range(len(block)):
-                logits[label, row] = bias[label]
+                logits[label, row] = bias[label] + out[start + row, label]
         for feature in range(len(axes)):
             for row in range(len(block)):
                 values[row] = block[row, feature]

@@ -1,7 +1,7 @@
 """An immutable snapshot of the model that scores exactly. Any thread may use it.
 
-A logit is a bias plus one term for each feature that is present. Scoring sums the terms, explaining
-lists them, and `tables` stores them.
+A logit is a bias, one term for each feature that is present, and the joint terms. Scoring sums the
+terms, explaining lists them, and `compiled` stores the features' terms in tables.
 """
 
 import math
@@ -11,7 +11,7 @@ import numpy as np
 
 from streamnb._jit import Floats, Ints, loop
 from streamnb.model.densities.fitted import Densities
-from streamnb.model.input.encoding import Encoder, Feature, encode_column
+from streamnb.model.input.encoding import Encoder, Feature
 from streamnb.model.scoring.decision import Decision
 from streamnb.model.weights.calibration import EffectiveWeights
 
@@ -36,7 +36,7 @@ class Predictor:
         encoder = Encoder(self.schema)
         self.encode, self.encode_one = encoder.encode, encoder.encode_one
         self.densities = densities
-        self.weights = weights
+        self.weights, self.joint = weights, weights.joint
         self.prior: Floats = np.exp(densities.log_prior)
         self.bias = weights.bias
         options = densities.options
@@ -49,13 +49,6 @@ class Predictor:
                 self.bias[seen] += weights.bias[seen] - weights.log_prior[seen]
         self.decide = Decision(self.classes, options)
 
-    def category_codes(self, feature: int, values: Sequence[object]) -> Floats:
-        """One column as `encode` would code it; raises the first refusal."""
-        codes, refusals = encode_column(values, self.schema[feature])
-        if refusals:
-            raise refusals[min(refusals)]
-        return codes
-
     def posteriors(self, rows: Floats) -> Floats:
         """By row and class. A row with no values gets the bias alone."""
         rows = self._checked(rows)
@@ -66,6 +59,8 @@ class Predictor:
             features, owners = (axis.copy() for axis in np.nonzero(~np.isnan(block)))
             terms = self.terms(features, block[features, owners])
             sums = np.zeros((2, block.shape[1], len(self.classes)))
+            if self.joint is not None:
+                sums[0] = self.joint.logits(rows[start : start + step])
             _posteriors(self.bias, owners, terms, sums, out[start : start + step])
         return out
 
@@ -93,10 +88,13 @@ class Predictor:
         terms[owners, features] = self.terms(features, rows[owners, features])
         terms[terms == -np.inf] = -CERTAIN
         bias = np.maximum(self.bias, -CERTAIN * (len(self.features) + 1))
-        ranking = np.argsort(-(bias + terms.sum(axis=1)), axis=1, kind="stable")
+        logits = bias + terms.sum(axis=1) + (self.joint.logits(rows) if self.joint else 0.0)
+        ranking = np.argsort(-logits, axis=1, kind="stable")
         best, second = ranking[:, 0], ranking[:, min(1, len(self.classes) - 1)]
         every = np.arange(len(rows))
         shares = terms[every, :, best] - terms[every, :, second]
+        if self.joint is not None:
+            self.joint.divide(rows, best, second, shares)
         order = np.argsort(np.where(present, -np.abs(shares), 1.0), axis=1, kind="stable")[:, :top]
         names = np.array(self.features, object)[order].tolist()
         amounts = np.take_along_axis(shares, order, axis=1).tolist()

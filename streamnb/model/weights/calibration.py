@@ -1,8 +1,8 @@
-"""The learned weights, and the frozen densities that they are trained against.
+"""All that is learned by testing: the features' weights, the joint terms, and the stack of both.
 
-The steps of `descent` read the tables of `frozen`, which are rebuilt now and then. The schedule
-depends on counts alone and the tables are saved with the model, so neither batching nor a restart
-can change a step.
+The features' weights step on every event. The rest learns a block at a time: it is tested on the
+block, the stack steps, and then the joint terms learn it. Blocks end at fixed counts of events, and
+an open one is saved with the model, so neither batching nor a restart can change a step.
 """
 
 import math
@@ -12,30 +12,36 @@ import numpy as np
 
 from streamnb._jit import Floats, Ints
 from streamnb.model.densities.fitted import Densities
-from streamnb.model.densities.sparse_rows import SparseRows, draws
+from streamnb.model.densities.sparse_rows import draws
 from streamnb.model.densities.statistics import Statistics
-from streamnb.model.file.arrays import VALUE, Arrays, Reader, grown
-from streamnb.model.limits import MAX_CLASSES, MAX_WEIGHT, MIN_WEIGHT
-from streamnb.model.weights import descent, frozen
-from streamnb.model.weights.descent import CHANNELS, WEIGHT, ReplayBuffer, Scratch, Weights
-from streamnb.model.weights.frozen import ESTABLISHED, LEAST_LOG_PRIOR
+from streamnb.model.file.arrays import Arrays, Reader, require
+from streamnb.model.joint.term import Block
+from streamnb.model.joint.terms import TERMS, JointPredictor, JointTerms
+from streamnb.model.samples import EventBuffer, Quotas, RecentEvents, ReplayBuffer
+from streamnb.model.weights.descent import CHANNELS, LAG, Tests
+from streamnb.model.weights.feature_weights import FeatureWeights
+from streamnb.model.weights.frozen import LEAST_LOG_PRIOR
+from streamnb.model.weights.stack import Stack
 
-MEMORY = 2048
-REPLAYS = 1
-LONGEST_INTERVAL = 4096
-# Fresh events contradict the weights when they drive the log of the logits' scale below this. Each
-# nat further down, the weights fade this many times as fast as the densities do.
-CONTRADICTED = -0.5
-FADING = 16.0
+SAMPLE = 2048
+# The slots of the sample that each class may keep for itself, while they add up to at most half.
+RESERVED = 256
+# A block is LAG events long, and then grows to this, staying under a hundredth of all events.
+LONGEST_BLOCK = 128
+# The stack's first terms are the features' sum under the mean weights, and what the latest add.
+STACKED = ("mean", "latest", *(kind.name for kind in TERMS))
+# No event counts as more than this many in the joint terms and the stack.
+_HEAVIEST = 1e4
 
 
 class EffectiveWeights(NamedTuple):
-    """What turns evidence into logits: bias + Σ (shared + own) · evidence."""
+    """What turns evidence into logits: bias + Σ (shared + own) · evidence + the joint terms."""
 
     bias: Floats  # By class.
     log_prior: Floats  # The prior that `bias` was trained under.
     shared: Floats  # By feature and channel.
     own: Floats  # By cell and channel.
+    joint: JointPredictor | None = None
 
 
 def fixed_weights(densities: Densities) -> EffectiveWeights:
@@ -47,177 +53,173 @@ def fixed_weights(densities: Densities) -> EffectiveWeights:
 
 
 class Calibration:
-    def __init__(self, statistics: Statistics) -> None:
-        self._statistics = statistics
-        half_life = statistics.options.half_life
+    def __init__(self, statistics: Statistics, recent: RecentEvents) -> None:
+        self._statistics, self._recent = statistics, recent
         # The sample reaches back as far as the densities remember.
-        self._horizon = max(half_life / math.log(2.0), 2.0) if half_life else math.inf
-        self.slots = int(min(MEMORY, self._horizon / 2))
-        self.progress = np.zeros(1, descent.PROGRESS)
-        self.progress["due"] = descent.SOONEST
-        self.progress["mean_weight"] = 1.0
-        self.weights = Weights(
-            np.zeros((0, CHANNELS), WEIGHT),
-            np.zeros((0, CHANNELS), WEIGHT),
-            np.zeros(0, WEIGHT),
-        )
-        self.memory = ReplayBuffer(
-            np.zeros(self.slots, np.int64),
-            np.zeros(self.slots),
-            np.zeros(self.slots, np.int64),
-            np.zeros((0, 0), np.int16),
-            np.zeros((0, 0)),
-        )
-        self.frozen = frozen.nothing(np.full(MAX_CLASSES, ESTABLISHED))
+        self._horizon = max(1 / statistics.decay, 2.0) if statistics.decay else math.inf
+        self.sample = ReplayBuffer("memory", int(min(SAMPLE, self._horizon / 2)), statistics)
+        self.features = FeatureWeights(statistics)
+        self.joint = JointTerms(statistics, self.sample)
+        self.stack = Stack(np.eye(len(STACKED))[0])
+        self._open_block()
 
-    def learn(self, batch: SparseRows) -> int:
-        """Step on the first rows of `batch`, up to when `refresh` is due; returns how many."""
-        statistics, tables = self._statistics, self.frozen
-        events = statistics.events
-        batch = batch.rows(0, int(self.progress["due"][0]) - events)
-        width = int((batch.starts[1:] - batch.starts[:-1]).max())
-        self._reserve(min(events + len(batch.classes), self.slots), width)
-        width, classes = self.memory.values.shape[1], len(tables.classes)
-        places = np.full(len(statistics.tallies), -1)
-        places[tables.classes] = np.arange(classes)
-        scratch = Scratch(
-            places,
-            np.empty(width, np.int64),
-            np.empty(width),
-            np.empty((width, classes, CHANNELS)),
-            np.empty(classes),
-            np.empty(classes),
-            np.empty(CHANNELS),
-        )
-        chances = draws(statistics.options.seed, events, len(batch.classes), 3 + REPLAYS)
-        state = (self.progress, tables, self.weights, self.memory, scratch)
-        return descent.learn(*state, batch, chances, events, self.slots, self._horizon)
+    @property
+    def pending(self) -> int:
+        """The events in the open block."""
+        return self._statistics.events - int(self.features.progress["block_start"][0])
 
-    def refresh(self) -> None:
-        """Freeze the densities anew, if that is due."""
-        statistics, progress = self._statistics, self.progress[0]
-        events = statistics.events
-        if events < progress["due"]:
-            return
-        self._fade(events - progress["frozen_at"])
-        interval = min(events / 16, LONGEST_INTERVAL, self._horizon / 8)
-        progress["frozen_at"] = events
-        progress["due"] = events + max(int(interval), descent.SOONEST)
-        progress["mean_weight"] = statistics.mean_weight
-        # Classes yet to come have a place too, or the first of them would wait out the interval.
-        seen, counts = np.zeros(MAX_CLASSES, np.int64), statistics.tallies["seen"][:MAX_CLASSES]
-        seen[: len(counts)] = counts
-        patience = np.maximum(seen // 2, ESTABLISHED)
-        classes = np.flatnonzero(seen >= ESTABLISHED)
-        if len(classes) < 2:
-            self.frozen = frozen.nothing(patience)
-            return
-        densities = Densities(statistics, classes)
-        progress["rate"] = 1.0 / math.sqrt(densities.breadth)
-        self.frozen = frozen.freeze(densities, classes, patience)
+    def admit(self, labels: Ints) -> int:
+        """How many of the next events, which have these labels, the open block takes."""
+        return self.features.admit(labels[: self._room])
+
+    def learn(self, count: int) -> None:
+        """Learn the events that were admitted, once they are among the recent ones."""
+        self.features.reserve()
+        self.stack.reserve(self._statistics.classes)
+        self.features.learn(self._recent, count, self.sample, self._importances, self._tests)
+        if not self._room:
+            self._close_block()
+            self._open_block()
 
     def effective(self, densities: Densities, classes: Ints) -> EffectiveWeights:
-        shared, own, bias = self.weights
-        scale = math.exp(self.progress["log_scale"][0])
-        features, cells = len(densities.index), len(densities.normals)
+        if self._served is None or len(self._served[1]) != len(classes):
+            weights, biases = self.stack.served(classes)
+            joint = None
+            if self.joint.terms and weights[2:].any():
+                places = self.features.places[classes]
+                joint = JointPredictor(self.joint, weights[2:], places, self._prior)
+            self._served = weights, biases, joint
+        weights, biases, joint = self._served
+        shared, own, bias = self.features.blended(densities, weights[0], weights[1])
         log_prior = np.maximum(densities.log_prior, LEAST_LOG_PRIOR)
         log_prior[densities.log_prior == -np.inf] = -np.inf
-        owners, _ = np.nonzero(densities.index >= 0)
-        maturity = np.zeros(cells)
-        maturity[densities.index[densities.index >= 0]] = densities.maturity[owners]
-        return EffectiveWeights(
-            scale * (bias["value"][classes] + log_prior),
-            log_prior,
-            scale
-            * densities.maturity[:, None]
-            * (frozen.initial(densities) + shared["value"][:features]),
-            scale * maturity[:, None] * own["value"][:cells],
-        )
+        return EffectiveWeights(log_prior + biases + bias[classes], log_prior, shared, own, joint)
 
     def forget(self, feature: int) -> None:
-        cells, memory = self._statistics.index[feature], self.memory
-        self.weights.shared[feature : feature + 1] = 0
-        self.weights.own[cells[cells >= 0]] = 0
-        self.frozen = frozen.without(self.frozen, feature)
-        for row in range(min(self._statistics.events, self.slots)):
-            kept = np.flatnonzero(memory.features[row, : memory.lengths[row]] != feature)
-            memory.lengths[row] = len(kept)
-            for entries in (memory.features[row], memory.values[row]):
-                entries[: len(kept)] = entries[kept]
+        for part in (self.features, self.sample, self.joint):
+            part.forget(feature)
+        self._served = None
 
     def arrays(self) -> Arrays:
-        statistics, weights, memory = self._statistics, self.weights, self.memory
-        if not statistics.events:
+        if not self._statistics.events:
             return {}
-        rows = min(statistics.events, self.slots)
-        filled = np.arange(memory.values.shape[1]) < memory.lengths[:rows, None]
-        return {
-            "progress": self.progress,
-            "weights.shared": weights.shared[: statistics.features],
-            "weights.own": weights.own[: statistics.cells],
-            "weights.bias": weights.bias[: statistics.classes],
-            "memory.classes": memory.classes[:rows],
-            "memory.weights": memory.weights[:rows],
-            "memory.lengths": memory.lengths[:rows],
-            "memory.features": memory.features[:rows][filled],
-            "memory.values": memory.values[:rows][filled],
-        } | {f"frozen.{name}": array for name, array in self.frozen._asdict().items()}
+        return (
+            self.features.arrays()
+            | self.sample.arrays()
+            | self.joint.arrays()
+            | self.stack.arrays(self._statistics.classes)
+            | {"tests.importances": self._tests.importances[: self.pending]}
+            | {"tests.sums": self._tests.sums[:, : self.pending]}
+        )
 
     def restore(self, reader: Reader) -> None:
-        statistics, take, memory = self._statistics, reader.take, self.memory
-        events, features, classes = statistics.events, statistics.features, statistics.classes
-        if not events:
-            return
-        learned = {"value": (-1e15, 1e15), "squares": (0.0, descent.MOST_SQUARES)}
-        ranges = {
-            "frozen_at": (max(events - LONGEST_INTERVAL, 0), events),
-            "due": (events + 1, events + LONGEST_INTERVAL),
-            "run_label": (0, classes - 1),
-            "run_length": (0, events),
-            "rate": (0.0, 10.0),
-            "mean_weight": (MIN_WEIGHT / 2, 2 * MAX_WEIGHT),
-            "log_scale": (-10.0, 10.0),
-            "scale_squares": learned["squares"],
-        }
-        self.progress = take("progress", descent.PROGRESS, 1, within=ranges)
-        self.weights = Weights(
-            take("weights.shared", WEIGHT, features, CHANNELS, within=learned),
-            take("weights.own", WEIGHT, statistics.cells, CHANNELS, within=learned),
-            take("weights.bias", WEIGHT, classes, within=learned),
-        )
-        rows = min(events, self.slots)
-        memory.classes[:rows] = take("memory.classes", np.int64, rows, within=(0, classes - 1))
-        memory.weights[:rows] = take("memory.weights", float, rows, within=(0, MAX_WEIGHT))
-        memory.lengths[:rows] = take("memory.lengths", np.int64, rows, within=(0, features))
-        filled = np.arange(memory.lengths.max()) < memory.lengths[:rows, None]
-        numbers, values = np.zeros(filled.shape, np.int16), np.zeros(filled.shape)
-        numbers[filled] = take("memory.features", np.int16, filled.sum(), within=(0, features - 1))
-        values[filled] = take("memory.values", float, filled.sum(), within=VALUE)
-        self.memory = memory._replace(features=numbers, values=values)
-        self.frozen = frozen.restore(reader, statistics)
-
-    def _fade(self, events: int) -> None:
-        """Forget weights that have stopped working, and let their steps grow again.
-
-        After a drift, small steps would take many half-lives to undo them. Fading them at all
-        times would cost accuracy on a stable stream.
-        """
-        shortfall = CONTRADICTED - self.progress["log_scale"][0]
-        if self._statistics.decay and shortfall > 0.0:
-            factor = math.exp(-FADING * shortfall * self._statistics.decay * events)
-            for weights in self.weights:
-                weights["value"] *= factor
-                weights["squares"] *= factor
-
-    def _reserve(self, rows: int, width: int) -> None:
         statistics = self._statistics
-        shared, own, bias = self.weights
-        self.weights = Weights(
-            grown(shared, len(statistics.index)),
-            grown(own, statistics.cells),
-            grown(bias, len(statistics.tallies)),
-        )
-        self.memory = self.memory._replace(
-            features=grown(self.memory.features, rows, width),
-            values=grown(self.memory.values, rows, width),
-        )
+        if not statistics.events:
+            return
+        self.features.restore(reader)
+        self.sample.restore(reader)
+        if reader.version == 1:
+            self._upgrade()
+            return
+        classes, pending = len(self.features.frozen.classes), self.pending
+        self.joint.restore(reader, classes)
+        self.stack.restore(reader, statistics.classes)
+        self._open_block()
+        require(self._room > 0 and pending <= self._recent.size, "the open block is too long")
+        importances = reader.take("tests.importances", float, pending, within=(0.0, 1e40))
+        sums = reader.take("tests.sums", float, 2, pending, classes, within=(-1e30, 1e30))
+        self._tests.importances[:pending], self._tests.sums[:, :pending] = importances, sums
+
+    @property
+    def _room(self) -> int:
+        end = min(self._block_end, int(self.features.progress["due"][0]))
+        return end - self._statistics.events
+
+    def _upgrade(self) -> None:
+        """Format 1 scales the whole logit by one temperature, and has no recent events."""
+        statistics, scale = self._statistics, math.exp(self.features.progress["log_scale"][0])
+        log_prior = statistics.log_prior(np.arange(statistics.classes))
+        self.stack.weights[:2] = scale
+        self.stack.reserve(statistics.classes)
+        self.stack.classes[:, 0] = (scale - 1.0) * np.maximum(log_prior, LEAST_LOG_PRIOR)
+        self._open_block()
+
+    def _open_block(self) -> None:
+        tables, progress = self.features.frozen, self.features.progress[0]
+        start, length = int(progress["block_start"]), LAG
+        while length < LONGEST_BLOCK and start > 200 * length:
+            length *= 2
+        self._block_end = start - start % length + length
+        self._tests = Tests(np.zeros(length), np.zeros((2, length, len(tables.classes))))
+        self._served: tuple[Floats, Floats, JointPredictor | None] | None = None
+        self._prior = np.exp(tables.log_prior)
+        by_class = np.zeros(self._statistics.classes)
+        by_class[tables.classes] = self._prior
+        self._importances = self.sample.importances(by_class)
+        for term in self.joint.terms:
+            term.fit(self._prior)
+
+    def _close_block(self) -> None:
+        statistics, recent, count = self._statistics, self._recent, self.pending
+        slots, (importances, sums) = recent.latest(count), self._tests
+        if statistics.decay:
+            self.joint.fade(math.exp(-statistics.decay * count), self._horizon / 10)
+        self._learn_block(recent, slots, Tests(importances[:count], sums[:, :count]), tests=True)
+        chances = draws(statistics.options.seed, statistics.events - count, count, 3)[:, 1:].copy()
+        self.sample.offer(recent, slots, chances, self._quotas())
+
+        self.features.progress["block_start"] = statistics.events
+        places = self.features.places
+        if self.features.refresh(self._horizon):
+            self.joint.select(places[self.features.frozen.classes])
+        classes = self.features.frozen.classes
+        is_wanted = statistics.options.interactions and len(classes)
+        if is_wanted and self.joint.choose_again(classes, self._horizon):
+            # In a burst the stream tests nothing, so then the sample must.
+            self._seed_joint_terms(tests=2 * np.count_nonzero(importances) < count)
+
+    def _seed_joint_terms(self, *, tests: bool) -> None:
+        self._open_block()
+        seed = self._statistics.options.seed, self._statistics.events
+        order = np.argsort(np.random.default_rng(seed).random(self.sample.size))
+        for slots in np.array_split(order, math.ceil(len(order) / LONGEST_BLOCK)):
+            replayed = Tests(self._importances[slots], self.features.replay(self.sample, slots))
+            self._learn_block(self.sample, slots, replayed, tests=tests)
+            for term in self.joint.terms:
+                term.fit(self._prior)
+
+    def _learn_block(self, events: EventBuffer, slots: Ints, block: Tests, *, tests: bool) -> None:
+        """The joint terms learn the events, and with `tests` so does the stack."""
+        tables, labels = self.features.frozen, events.slots.classes[slots]
+        places, (importances, sums) = self.features.places[labels], block
+        if (known := places >= 0).sum() < len(slots):
+            slots, labels, places = slots[known], labels[known], places[known]
+            importances, sums = importances[known], sums[:, known]
+        if not len(slots):
+            return
+        importances = np.minimum(importances, _HEAVIEST)
+        evidence = np.zeros((len(STACKED), *sums.shape[1:]))
+        evidence[:2] = sums
+        space, terms = self.joint.space, self.joint.terms
+        if space is not None:
+            points = self.joint.locate(events.matrix(slots, space.features))
+            for term, own in zip(terms, evidence[2:], strict=True):
+                term.add_evidence(points, 1.0, own)
+        weights = self.stack.weights
+        at = evidence, places, importances * tests
+        logits = self.stack.step(tables.classes, tables.log_prior, *at)
+        if space is not None:
+            tallies = self._statistics.tallies
+            typical = (tallies["total"] / np.maximum(tallies["seen"], 1.0))[labels]
+            within = np.clip(events.slots.weights[slots] / typical, 1 / _HEAVIEST, _HEAVIEST)
+            for term, weight, own in zip(terms, weights[2:], evidence[2:], strict=True):
+                term.update(Block(points, places, within, importances, logits - weight * own))
+
+    def _quotas(self) -> Quotas:
+        statistics, classes = self._statistics, self.features.frozen.classes
+        capacity, seen = self.sample.capacity, statistics.tallies["seen"][: statistics.classes]
+        reserved = np.zeros(len(seen), np.int64)
+        reserved[classes] = min(RESERVED, capacity // (2 * max(len(classes), 1)))
+        span = min(statistics.events, self._horizon)
+        remembered = seen * (span / statistics.events)
+        return Quotas(np.maximum(capacity / span, reserved / np.maximum(remembered, 1.0)), reserved)

@@ -1,10 +1,14 @@
 """Gradient steps on the log loss, which learn how far to trust each feature.
 
-    logit(c) = bias(c) + log p(c) + Σ_feature Σ_channel (start + shared + own(c)) · evidence(c)
+    sum(c) = bias(c) + Σ_feature Σ_channel (start + shared + own(c)) · evidence(c)
 
 Each event is scored before it is learned, on densities frozen into tables, so its step is an honest
-test. Each event also replays one from a uniform sample of the past. Without that, a file sorted by
-class would leave the weights believing in its last class alone.
+test. Each event also replays one from a sample of the past. Without that, a file sorted by class
+would leave the weights believing in its last class alone.
+
+The steps follow a drift quickly, and so jitter when there is none. The stack therefore gets two
+terms: the sum under the weights' running mean, and what the latest weights add to that. The latest
+are tested a little out of date, as a served model is, or a few labels in a row would flatter them.
 """
 
 import math
@@ -13,8 +17,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb._jit import Flags, Floats, Ints, Record, Records, helper, loop
-from streamnb.model.densities.sparse_rows import SparseRows
+from streamnb._jit import Flags, Floats, Ints, Record, Records, helper, inlined, loop
+from streamnb.model.samples import Slots
 
 CHANNELS = 4
 # The last channel, the slope, is the same for every class, so a shared weight could not matter.
@@ -33,20 +37,32 @@ NEGLIGIBLE = 1e-3
 # log probability under the prior this low.
 BURST_LENGTH = 64
 BURST_SURPRISE = -14.0
-# The tables are due early when a class has grown by half, but never sooner than this.
-SOONEST = 8
+# The mean and the lagged copy of the weights are updated after this many events.
+LAG = 32
+# The mean spans the latter half of all the loss so far, or this many nats if that is less.
+MEAN_SPAN = 3000.0
 
-WEIGHT = np.dtype([("value", "<f8"), ("squares", "<f8")])
+# What is kept of each weight, beside its channels.
+KINDS = 4
+VALUE, SQUARES, LAGGED, MEAN = range(KINDS)
 PROGRESS = np.dtype(
     [(name, "<i8") for name in ("frozen_at", "due", "run_label", "run_length")]
     + [(name, "<f8") for name in ("rate", "mean_weight", "log_scale", "scale_squares")]
+    + [("block_start", "<i8"), ("loss", "<f8"), ("latest_loss", "<f8")]
 )
 
 
 class Weights(NamedTuple):
-    shared: Records  # By feature and channel.
-    own: Records  # By cell and channel.
-    bias: Records  # By class.
+    shared: Floats  # By feature, kind and channel.
+    own: Floats  # By cell, kind and channel.
+    bias: Floats  # By class and kind, with one channel.
+
+
+class Tests(NamedTuple):
+    """What the stack learns from."""
+
+    importances: Floats  # By event; 0 for one that is no fair test.
+    sums: Floats  # By term (the mean's, then what the latest weights add), event and place.
 
 
 class Frozen(NamedTuple):
@@ -66,20 +82,9 @@ class Frozen(NamedTuple):
     evidence: NDArray[np.float32]
 
 
-class ReplayBuffer(NamedTuple):
-    """Past events, each padded to the widest."""
-
-    classes: Ints
-    weights: Floats
-    lengths: Ints
-    features: NDArray[np.int16]
-    values: Floats
-
-
 class Scratch(NamedTuple):
     places: Ints  # By class: its place in `Frozen.classes`, or -1.
     features: Ints
-    values: Floats
     evidence: Floats  # By entry, place and channel.
     logits: Floats
     errors: Floats
@@ -87,15 +92,15 @@ class Scratch(NamedTuple):
 
 
 @helper
-def _look_up(frozen: Frozen, scratch: Scratch, length: int, replayed: int) -> int:
-    """Fill in the evidence of the event in `scratch`; returns how many entries have any.
+def _look_up(frozen: Frozen, events: Slots, slot: int, replayed: int, scratch: Scratch) -> int:
+    """Put one event's evidence in `scratch`; returns how many entries have any.
 
     `replayed` is the place of its class if the tables have already counted it, else -1. Its own
     part in them is then discounted, or the weights would learn to trust a rare class's noise.
     """
     kept = 0
-    for entry in range(length):
-        feature, value = scratch.features[entry], scratch.values[entry]
+    for entry in range(events.lengths[slot]):
+        feature, value = np.int64(events.features[slot, entry]), events.values[slot, entry]
         if feature >= len(frozen.categorical):
             continue
         knot = frozen.starts[feature]
@@ -133,26 +138,27 @@ def _look_up(frozen: Frozen, scratch: Scratch, length: int, replayed: int) -> in
 
 
 @helper
-def _score(frozen: Frozen, weights: Weights, scratch: Scratch, length: int) -> None:
-    logits = scratch.logits
+def _sum(
+    frozen: Frozen, weights: Weights, kind: int, scratch: Scratch, length: int, out: Floats
+) -> None:
     for place, label in enumerate(frozen.classes):
-        logits[place] = weights.bias[label].value + frozen.log_prior[place]
+        out[place] = weights.bias[label, kind, 0]
     for entry in range(length):
         feature = np.uint64(scratch.features[entry])
-        initial, shared = frozen.initial[feature], weights.shared[feature]
-        for place in range(len(logits)):
+        initial, shared = frozen.initial[feature], weights.shared[feature, kind]
+        for place in range(len(out)):
             cell = frozen.cells[feature, place]
             if cell >= 0:
-                own, total = weights.own[np.uint64(cell)], 0.0
+                own, total = weights.own[np.uint64(cell), kind], 0.0
                 for channel in range(CHANNELS):
-                    weight = initial[channel] + shared[channel].value + own[channel].value
+                    weight = initial[channel] + shared[channel] + own[channel]
                     total += weight * scratch.evidence[entry, place, channel]
-                logits[place] += total
+                out[place] += total
 
 
 @helper
-def _errors(scratch: Scratch, truth: int, scale: float, importance: float) -> None:
-    """The log loss's gradient by logit."""
+def _errors(scratch: Scratch, truth: int, scale: float, importance: float) -> float:
+    """The log loss's gradient by logit; returns the loss."""
     logits, errors = scratch.logits, scratch.errors
     top = logits[0]
     for logit in logits:
@@ -163,40 +169,41 @@ def _errors(scratch: Scratch, truth: int, scale: float, importance: float) -> No
         total += errors[place]
     for place in range(len(logits)):
         errors[place] = importance * (errors[place] / total - (place == truth))
+    return float(importance * (math.log(total) + scale * (top - logits[truth])))
 
 
-@helper
-def _nudge(weight: Record, gradient: float, rate: float) -> None:
+@inlined
+def _nudge(weights: Floats, number: int, channel: int, gradient: float, rate: float) -> None:
     """AdaGrad (Duchi, Hazan and Singer, 2011)."""
-    squares = weight.squares + gradient * gradient
-    weight.value -= rate * gradient / math.sqrt(1.0 + squares)
-    weight.squares = min(squares, MOST_SQUARES)
+    at = np.uint64(number)
+    squares = weights[at, SQUARES, channel] + gradient * gradient
+    weights[at, VALUE, channel] -= rate * gradient / math.sqrt(1.0 + squares)
+    weights[at, SQUARES, channel] = min(squares, MOST_SQUARES)
 
 
 @helper
 def _descend(frozen: Frozen, weights: Weights, scratch: Scratch, length: int, rate: float) -> None:
     errors, gradients = scratch.errors, scratch.gradients
     for place, label in enumerate(frozen.classes):
-        _nudge(weights.bias[label], errors[place], BIAS_RATE)
+        _nudge(weights.bias, label, 0, errors[place], BIAS_RATE)
     for entry in range(length):
-        feature = np.uint64(scratch.features[entry])
+        feature = scratch.features[entry]
         for channel in range(CHANNELS):
             gradients[channel] = 0.0
         for place in range(len(errors)):
             cell, error = frozen.cells[feature, place], errors[place]
             if cell >= 0 and abs(error) > NEGLIGIBLE:
-                evidence, own = scratch.evidence[entry, place], weights.own[np.uint64(cell)]
                 for channel in range(CHANNELS):
-                    gradient = error * evidence[channel]
+                    gradient = error * scratch.evidence[entry, place, channel]
                     gradients[channel] += gradient
-                    _nudge(own[channel], gradient, rate * OWN_RATES[channel])
+                    _nudge(weights.own, cell, channel, gradient, rate * OWN_RATES[channel])
         for channel in range(SHARED_CHANNELS):
-            _nudge(weights.shared[feature, channel], gradients[channel], rate * SHARED_RATE)
+            _nudge(weights.shared, feature, channel, gradients[channel], rate * SHARED_RATE)
 
 
 @helper
 def _temper(progress: Record, scratch: Scratch, truth: int, importance: float) -> None:
-    """Learn one scale for all logits, from fresh events alone: replays flatter the model."""
+    """Learn the scale that fresh events would give all logits. A low one is a sign of drift."""
     scale = math.exp(progress.log_scale)
     _errors(scratch, truth, scale, importance)
     gradient = 0.0
@@ -209,15 +216,31 @@ def _temper(progress: Record, scratch: Scratch, truth: int, importance: float) -
 
 
 @helper
-def _remember(memory: ReplayBuffer, batch: SparseRows, row: int, slot: int) -> None:
-    first = batch.starts[row]
-    length = batch.starts[row + 1] - first
-    for entry in range(max(length, memory.lengths[slot])):
-        memory.features[slot, entry] = batch.features[first + entry] if entry < length else 0
-        memory.values[slot, entry] = batch.values[first + entry] if entry < length else 0.0
-    memory.classes[slot] = batch.classes[row]
-    memory.weights[slot] = batch.weights[row]
-    memory.lengths[slot] = length
+def _average(weights: Floats, share: float) -> None:
+    for own in weights:
+        for channel in range(own.shape[1]):
+            own[LAGGED, channel] = own[VALUE, channel]
+            own[MEAN, channel] += share * (own[VALUE, channel] - own[MEAN, channel])
+
+
+@helper
+def _test(
+    frozen: Frozen, weights: Weights, scratch: Scratch, length: int, sums: Floats, row: int
+) -> None:
+    for term, kind in enumerate((MEAN, LAGGED)):
+        _sum(frozen, weights, kind, scratch, length, sums[term, row])
+    for place in range(sums.shape[2]):
+        sums[1, row, place] -= sums[0, row, place]
+
+
+@loop
+def replay(
+    frozen: Frozen, weights: Weights, sample: Slots, scratch: Scratch, slots: Ints, sums: Floats
+) -> None:
+    """Fill `sums`, as in `Tests`, for events that have been learned."""
+    for row, slot in enumerate(slots):
+        length = _look_up(frozen, sample, slot, scratch.places[sample.classes[slot]], scratch)
+        _test(frozen, weights, scratch, length, sums, row)
 
 
 @loop
@@ -225,21 +248,23 @@ def learn(
     state: Records,
     frozen: Frozen,
     weights: Weights,
-    memory: ReplayBuffer,
     scratch: Scratch,
-    batch: SparseRows,
+    recent: Slots,
+    first: int,
+    sample: Slots,
+    importances: Floats,
     draws: Floats,
     clock: int,
-    slots: int,
-    horizon: float,
-) -> int:
-    """Step through `batch` until the tables are due; returns how many rows that took.
+    tests: Tests,
+) -> None:
+    """Step on `recent` from the slot `first`, after `clock` events, and add them to `tests`.
 
-    `memory` samples about the last `horizon` events into its first `slots` rows.
+    `importances` has one entry for each event in `sample`.
     """
     progress = state[0]
-    for row, label in enumerate(batch.classes):
-        events = clock + row
+    for row in range(len(draws)):
+        newest = (first + row) % len(recent.classes)
+        label, number = recent.classes[newest], clock + row - progress.block_start
         progress.run_length = progress.run_length + 1 if label == progress.run_label else 1
         progress.run_label = label
         truth = scratch.places[label]
@@ -249,35 +274,30 @@ def learn(
         for turn in range(draws.shape[1] - 2 if len(frozen.classes) > 1 else 0):
             fresh = turn == 0 and not burst
             if fresh:
-                first = batch.starts[row]
-                length, weight = batch.starts[row + 1] - first, batch.weights[row]
-                for entry in range(length):
-                    scratch.features[entry] = batch.features[first + entry]
-                    scratch.values[entry] = batch.values[first + entry]
+                events, slot = recent, newest
+                importance = recent.weights[slot] / progress.mean_weight
+            elif len(importances):
+                events, slot = sample, int(draws[row, 2 + turn] * len(importances))
+                importance = importances[slot]
             else:
-                slot = int(draws[row, 2 + turn] * min(events, slots))
-                length, weight = memory.lengths[slot], memory.weights[slot]
-                truth = scratch.places[memory.classes[slot]]
-                for entry in range(length):
-                    scratch.features[entry] = memory.features[slot, entry]
-                    scratch.values[entry] = memory.values[slot, entry]
+                continue
+            truth = scratch.places[events.classes[slot]]
             if truth < 0:
                 continue
-            length = _look_up(frozen, scratch, length, -1 if fresh else truth)
-            _score(frozen, weights, scratch, length)
-            importance = weight / progress.mean_weight
+            length = _look_up(frozen, events, slot, -1 if fresh else truth, scratch)
+            _sum(frozen, weights, np.int64(VALUE), scratch, length, scratch.logits)
+            for place in range(len(frozen.classes)):
+                scratch.logits[place] += frozen.log_prior[place]
             if fresh:
+                tests.importances[number] = importance
+                _test(frozen, weights, scratch, length, tests.sums, number)
                 _temper(progress, scratch, truth, importance)
-            _errors(scratch, truth, 1.0, importance)
+            progress.latest_loss += _errors(scratch, truth, 1.0, importance)
             if abs(scratch.errors[truth]) > NEGLIGIBLE:
                 _descend(frozen, weights, scratch, length, progress.rate)
 
-        slot = events if events < slots else int(draws[row, 1] * min(events + 1.0, horizon))
-        if slot < slots:
-            _remember(memory, batch, row, slot)
-        frozen.patience[label] -= 1
-        if frozen.patience[label] <= 0:
-            progress.due = min(progress.due, progress.frozen_at + SOONEST)
-        if events + 1 >= progress.due:
-            return row + 1
-    return len(batch.classes)
+        if (clock + row + 1) % LAG == 0 and progress.latest_loss > 0.0:
+            progress.loss = min(progress.loss + progress.latest_loss / 2, MEAN_SPAN)
+            for own in (weights.shared, weights.own, weights.bias):
+                _average(own, progress.latest_loss / max(progress.loss, progress.latest_loss))
+            progress.latest_loss = 0.0

@@ -50,11 +50,10 @@ def test_frequent_categories_survive_a_flood_of_rare_ones():
     assert len(engine._state.spellings) < 8 * MAX_CATEGORIES
 
 
-def test_category_codes_are_those_of_encode():
+def test_spellings_of_one_category_get_one_code():
     predictor = engine_of([{"c": "x"}, {"c": 1}], ["a", "b"]).predictor(exact=True)
     values = ["x", " x ", 1, 1.0, "1", True, None, "unseen"]
     rows, _ = predictor.encode([{"c": value} for value in values])
-    np.testing.assert_array_equal(predictor.category_codes(0, values), rows[:, 0])
     assert len(set(rows[:6, 0])) == 2
     with pytest.raises(Refused, match="must be text"):
-        predictor.category_codes(0, ["x", {}])
+        predictor.encode_one({"c": {}})

@@ -27,7 +27,7 @@ RECORDED = [
 @pytest.mark.parametrize(("event", "posteriors"), RECORDED)
 def test_it_opens_with_the_recorded_posteriors(event, posteriors):
     model, expected = NaiveBayes.load(FIXTURE), dict(zip("abc", posteriors, strict=True))
-    assert repr(model) == "NaiveBayes()"
+    assert repr(model) == "NaiveBayes(interactions=False)"
     assert model.predict_proba_one(event) == pytest.approx(expected, abs=1e-8)
     assert model.compile().predict_proba_one(event) == pytest.approx(expected, abs=1e-3)
 

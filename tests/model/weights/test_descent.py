@@ -8,6 +8,7 @@ from scipy.special import softmax
 
 from streamnb.model.densities.sparse_rows import draws
 from streamnb.model.weights import descent
+from streamnb.model.weights.descent import LAGGED, MEAN, SQUARES, VALUE
 from tests.model.samples import blobs, learned
 
 
@@ -21,29 +22,30 @@ def evidence_of(frozen, event):
     return out
 
 
-def logits_of(frozen, weights, evidence):
-    trust = frozen.initial + weights.shared["value"]
-    trust = trust[:, None] + weights.own["value"][frozen.cells]
-    return weights.bias["value"] + frozen.log_prior + (trust * evidence).sum(axis=(0, 2))
+def sum_of(features, evidence, kind):
+    frozen, (shared, own, bias) = features.frozen, features.weights
+    weights = (frozen.initial + shared[:, kind])[:, None] + own[frozen.cells, kind]
+    return bias[:, kind, 0] + (weights * evidence).sum(axis=(0, 2))
 
 
 def adagrad(weights, gradient, rate):
-    squares = weights["squares"] + gradient**2
-    weights["value"] -= rate * gradient / np.sqrt(1 + squares)
-    weights["squares"] = np.minimum(squares, descent.MOST_SQUARES)
+    squares = weights[..., SQUARES, :] + gradient**2
+    weights[..., VALUE, :] -= rate * gradient / np.sqrt(1 + squares)
+    weights[..., SQUARES, :] = np.minimum(squares, descent.MOST_SQUARES)
 
 
-def step(calibration, evidence, truth):
-    frozen, weights, rate = calibration.frozen, calibration.weights, calibration.progress["rate"]
-    errors = softmax(logits_of(frozen, weights, evidence)) - (frozen.classes == truth)
+def step(features, evidence, truth, importance):
+    frozen, weights, rate = features.frozen, features.weights, features.progress["rate"]
+    errors = softmax(frozen.log_prior + sum_of(features, evidence, VALUE))
+    errors = importance * (errors - (frozen.classes == truth))
     if abs(errors[truth]) <= descent.NEGLIGIBLE:
         return
-    adagrad(weights.bias, errors, descent.BIAS_RATE)
+    adagrad(weights.bias, errors[:, None], descent.BIAS_RATE)
     gradient = evidence * (errors * (abs(errors) > descent.NEGLIGIBLE))[:, None]
     own = weights.own[frozen.cells]
     adagrad(own, gradient, rate * np.array(descent.OWN_RATES))
     weights.own[frozen.cells] = own
-    adagrad(weights.shared[:, :3], gradient.sum(axis=1)[:, :3], rate * descent.SHARED_RATE)
+    adagrad(weights.shared[..., :3], gradient.sum(axis=1)[:, :3], rate * descent.SHARED_RATE)
 
 
 def test_an_event_steps_on_itself_and_on_one_replayed_event():
@@ -52,35 +54,42 @@ def test_an_event_steps_on_itself_and_on_one_replayed_event():
     model = learned(X[:400], y[:400])
     calibration = model._engine._state.calibration
     for row in range(400, 440):
-        twin = copy.deepcopy(calibration)
+        twin, tests = copy.deepcopy(calibration.features), calibration._tests
+        sampled, number = calibration.sample.size, calibration.pending
         model.learn_many(X[row : row + 1], y[row : row + 1])
 
         evidence = evidence_of(twin.frozen, X[row])
-        logits = np.exp(twin.progress["log_scale"]) * logits_of(twin.frozen, twin.weights, evidence)
-        scale = np.array((0.0, twin.progress["scale_squares"][0]), descent.WEIGHT)
-        adagrad(scale, softmax(logits) @ logits - logits[y[row]], descent.TEMPERATURE_RATE)
-        change = calibration.progress["log_scale"][0] - twin.progress["log_scale"][0]
-        assert change == pytest.approx(float(scale["value"]), abs=1e-7)
+        mean, lagged = (sum_of(twin, evidence, kind) for kind in (MEAN, LAGGED))
+        np.testing.assert_allclose(tests.sums[:, number], [mean, lagged - mean], atol=1e-6)
 
-        step(twin, evidence, y[row])
-        past = int(draws(0, row, 1, 4)[0, 3] * row)
+        logits = twin.frozen.log_prior + sum_of(twin, evidence, VALUE)
+        logits *= np.exp(twin.progress["log_scale"])
+        scale = np.array([[0.0], twin.progress["scale_squares"]])
+        adagrad(scale, softmax(logits) @ logits - logits[y[row]], descent.TEMPERATURE_RATE)
+        change = calibration.features.progress["log_scale"][0] - twin.progress["log_scale"][0]
+        assert change == pytest.approx(scale[VALUE, 0], abs=1e-7)
+
+        step(twin, evidence, y[row], 1.0)
+        past = int(draws(0, row, 1, 4)[0, 3] * sampled)
         evidence = evidence_of(twin.frozen, X[past])
         evidence[:, y[past]] -= twin.frozen.optimism[y[past]]
-        step(twin, evidence, y[past])
-        for found, expected in zip(calibration.weights, twin.weights, strict=True):
-            np.testing.assert_allclose(found["value"], expected["value"], atol=1e-7)
+        share = (y[:sampled] == y[past]).mean()
+        step(twin, evidence, y[past], np.exp(twin.frozen.log_prior[y[past]]) / share)
+        for found, expected in zip(calibration.features.weights, twin.weights, strict=True):
+            np.testing.assert_allclose(found[:, VALUE], expected[:, VALUE], atol=1e-7)
 
 
 def test_scoring_applies_the_weights_that_the_steps_trained():
     """On a knot and straight after a refresh, the frozen tables and exact scoring must agree."""
     X, y = blobs(np.random.default_rng(0), 600, np.array([[0.0, 0], [1, 0], [0, 1]]))
     y[:3] = 0, 1, 2
-    model = learned(X[:400], y[:400])
+    model = learned(X[:400], y[:400], interactions=False)
     calibration = model._engine._state.calibration
-    due = int(calibration.progress["due"][0])
+    features, due = calibration.features, int(calibration.features.progress["due"][0])
     model.learn_many(X[400:due], y[400:due])
-    frozen = calibration.frozen
-    for event in frozen.knots.reshape(2, -1).T:
-        logits = logits_of(frozen, calibration.weights, evidence_of(frozen, event))
-        expected = softmax(np.exp(calibration.progress["log_scale"]) * logits)
-        np.testing.assert_allclose(model.predict_proba_many([event])[0], expected, atol=1e-5)
+    (of_mean, of_latest, *_), biases = calibration.stack.served(np.arange(3))
+    for event in features.frozen.knots.reshape(2, -1).T:
+        evidence = evidence_of(features.frozen, event)
+        mean, latest = (sum_of(features, evidence, kind) for kind in (MEAN, VALUE))
+        logits = features.frozen.log_prior + biases + of_mean * mean + of_latest * (latest - mean)
+        np.testing.assert_allclose(model.predict_proba_many([event])[0], softmax(logits), atol=1e-5)

@@ -1,0 +1,1 @@
+"""Terms of the logit that read several features together."""

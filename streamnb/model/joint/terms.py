@@ -1,0 +1,207 @@
+"""All the joint terms together: when their space is chosen, and what they add to a logit.
+
+The terms' statistics mean something only in one space, so a new space starts them afresh from the
+replay buffer. That happens while the buffer is still filling, which loses little, and later only
+when the buffer no longer resembles the sample that the space was chosen on.
+"""
+
+import copy
+import math
+
+import numpy as np
+
+from streamnb._jit import Floats, Ints
+from streamnb.model.densities.moments import RESERVE
+from streamnb.model.densities.statistics import Statistics
+from streamnb.model.file.arrays import MOST_EVENTS, Arrays, Reader, require
+from streamnb.model.joint.covariance import Covariance
+from streamnb.model.joint.groups import Groups
+from streamnb.model.joint.mixture import Mixture
+from streamnb.model.joint.relevance import relevance
+from streamnb.model.joint.space import KNOTS, Points, Space
+from streamnb.model.joint.term import Term
+from streamnb.model.limits import MAX_CLASSES
+from streamnb.model.samples import ReplayBuffer
+
+TERMS: tuple[type[Term], ...] = (Covariance, Mixture, Groups)
+MOST_FEATURES = 32
+ALL_COVARIANCES = 2**16  # Features squared, times classes.
+# The events that a feature needs in the sample, and that the smaller classes need together.
+FEWEST = 16
+# The share of the sample that must have moved, beyond chance, for the space to be chosen again.
+MOVED = 0.25
+# The sample is looked at again when about a quarter of it is new, or after this many events.
+LONGEST_UNCHECKED = 8192
+
+_CHOICE = np.dtype([(name, "<i8") for name in ("events", "checked", "classes", "minority")])
+
+
+class JointTerms:
+    """The terms know the classes of the frozen tables, in that order."""
+
+    def __init__(self, statistics: Statistics, sample: ReplayBuffer) -> None:
+        self._statistics, self._sample = statistics, sample
+        self.space: Space | None = None
+        self.terms: list[Term] = []
+        self._choice = np.zeros(1, _CHOICE)
+        self._shares = np.zeros(0)  # Of each class in the sample, and then of each level.
+        self._levels = np.zeros((0, KNOTS + 1))
+
+    def choose_again(self, classes: Ints, horizon: float) -> bool:
+        """If it is due, choose a space and make empty terms, which the caller must then seed."""
+        events, choice, size = self._statistics.events, self._choice[0], self._sample.size
+        labels = self._sample.slots.classes[:size]
+        counts = np.bincount(labels, minlength=self._statistics.classes)[classes]
+        minority = counts.sum() - counts.max()
+        is_due = minority >= max(2 * choice["minority"], FEWEST) or (
+            len(classes) > 2 * choice["classes"] > 0
+        )
+        interval = min(events / 4, horizon / 2, LONGEST_UNCHECKED)
+        if not is_due and (minority < FEWEST or events < choice["checked"] + interval):
+            return False
+        choice["checked"] = events
+        candidates = np.flatnonzero(self._sample.presence() >= max(FEWEST, size // 32))
+        sample = self._sample.matrix(np.arange(size), candidates)
+        varies = np.fmin.reduce(sample, axis=0) < np.fmax.reduce(sample, axis=0)
+        candidates, sample = candidates[varies], sample[:, varies]
+        is_due = is_due or self.space is None or self._has_moved(self.space)
+        known = np.isin(candidates, self.space.features if self.space else [])
+        if not is_due and known.all():
+            return False
+
+        discrete = self._statistics.families.discrete[candidates]
+        scores = relevance(sample, labels, discrete) if len(candidates) else np.zeros(0)
+        room = min(MOST_FEATURES, math.isqrt(ALL_COVARIANCES // len(classes)))
+        best = np.argsort(-scores, kind="stable")[: min(room, np.count_nonzero(scores))]
+        has_room = len(best) < room
+        is_better = scores[known].sum() < (1 - MOVED) * scores[best].sum()
+        if not (is_due or is_better or (has_room and not known[best].all())):
+            return False
+        self._choice[0] = events, events, len(classes), minority
+        self.space, self.terms = None, []
+        if len(best) > 1:
+            space = Space.fit(sample[:, best], candidates[best], scores[best], discrete[best])
+            self._start(space)
+            self._shares, self._levels = self._profile(space)
+            self.select(np.full(len(classes), -1))
+        return bool(self.terms)
+
+    def locate(self, rows: Floats) -> Points:
+        """`rows` has a column for each of the space's features."""
+        assert self.space is not None
+        return self.space.locate(rows, np.arange(rows.shape[1]))
+
+    def select(self, places: Ints) -> None:
+        """Keep these of the terms' classes, in this order. -1 stands for a new one."""
+        if not len(places):
+            self._clear()
+        for term in self.terms:
+            term.select(places)
+
+    def fade(self, factor: float, reserve: float) -> None:
+        for term in self.terms:
+            term.fade(factor, min(reserve, RESERVE))
+
+    def forget(self, feature: int) -> None:
+        if self.space is not None and feature in self.space.features:
+            self._clear()
+
+    def arrays(self) -> Arrays:
+        arrays = {"joint.choice": self._choice, "joint.features": np.zeros(0, np.int64)}
+        if self.space is None:
+            return arrays
+        arrays |= {f"joint.{name}": array for name, array in self.space._asdict().items()}
+        arrays |= {"joint.shares": self._shares, "joint.levels": self._levels}
+        return arrays | {name: own for term in self.terms for name, own in term.arrays().items()}
+
+    def restore(self, reader: Reader, classes: int) -> None:
+        ranges = dict.fromkeys(_CHOICE.names or (), (0, MOST_EVENTS))
+        self._choice = reader.take("joint.choice", _CHOICE, 1, within=ranges)
+        discrete = self._statistics.families.discrete
+        features = reader.take("joint.features", np.int64, within=(0, len(discrete) - 1))
+        if not len(features):
+            return
+        require(
+            1 < len(features) <= MOST_FEATURES
+            and 1 < self._choice["classes"][0] <= min(classes, MAX_CLASSES),
+            "the joint terms have an impossible size",
+        )
+        self._start(Space.restore(reader, features, discrete[features]))
+        self._shares = reader.take("joint.shares", float, within=(0.0, 1.0))
+        require(len(self._shares) <= self._statistics.classes, "joint.shares is too long")
+        self._levels = reader.take("joint.levels", float, len(features), KNOTS + 1, within=(0, 1))
+        self.select(np.full(classes, -1))
+        for term in self.terms:
+            term.restore(reader)
+
+    def _clear(self) -> None:
+        self.space, self.terms, self._choice[0] = None, [], 0
+
+    def _start(self, space: Space) -> None:
+        choice = self._choice[0]
+        seed = self._statistics.options.seed, int(choice["events"])
+        self.space = space
+        self.terms = [kind(space, int(choice["classes"]), seed) for kind in TERMS]
+
+    def _profile(self, space: Space) -> tuple[Floats, Floats]:
+        size = self._sample.size
+        levels = self.locate(self._sample.matrix(np.arange(size), space.features)).levels
+        counts = np.array([np.bincount(own, minlength=KNOTS + 1) for own in levels.T])
+        return np.bincount(self._sample.slots.classes[:size]) / size, counts / size
+
+    def _has_moved(self, space: Space) -> bool:
+        """By total variation between the classes, or Kolmogorov's distance between the levels."""
+        shares, levels = self._profile(space)
+        size = max(len(shares), len(self._shares))
+        now, then = (np.pad(each, (0, size - len(each))) for each in (shares, self._shares))
+        distances = np.abs(np.cumsum(levels - self._levels, axis=1)).max(axis=1)
+        moved = max(np.abs(now - then).sum() / 2, np.average(distances, weights=space.relevance))
+        return bool(moved > MOVED + 1 / math.sqrt(self._sample.size))
+
+
+class JointPredictor:
+    """An immutable copy of the terms that have any weight."""
+
+    def __init__(self, joint: JointTerms, weights: Floats, places: Ints, prior: Floats) -> None:
+        """`places` says where each of a predictor's classes is among the terms', or holds -1."""
+        assert joint.space is not None
+        self.space = joint.space
+        self._count, self._covered = len(places), np.flatnonzero(places >= 0)
+        self._ranks = np.cumsum(places >= 0) - 1
+        self._ranks[places < 0] = -1
+        self.terms: list[tuple[Term, float]] = []
+        for term, weight in zip(joint.terms, weights.tolist(), strict=True):
+            if weight:
+                own = copy.copy(term)
+                own.select(places[self._covered])
+                own.fit(prior[places[self._covered]])
+                self.terms.append((own, weight))
+
+    def logits(self, rows: Floats) -> Floats:
+        """What the terms add, by row and class. They say nothing of a class too new to know."""
+        points = self.space.locate(rows, self.space.features)
+        sums = np.zeros((len(rows), len(self._covered)))
+        for term, weight in self.terms:
+            term.add_evidence(points, weight, sums)
+        if len(self._covered) == self._count:
+            return sums
+        out = np.zeros((len(rows), self._count))
+        out[:, self._covered] = sums
+        return out
+
+    def divide(self, rows: Floats, first: Ints, second: Ints, shares: Floats) -> None:
+        """Add the terms' log-odds of `first` over `second` to `shares`, by row and feature.
+
+        A term's log-odds go to the features that favour the same class, in proportion.
+        """
+        points = self.space.locate(rows, self.space.features)
+        present = points.levels < KNOTS
+        every, ranks = np.arange(len(rows)), (self._ranks[first], self._ranks[second])
+        for term, weight in self.terms:
+            sums = np.zeros((len(rows), len(self._covered)))
+            term.add_evidence(points, weight, sums)
+            odds = sums[every, ranks[0]] * (ranks[0] >= 0) - sums[every, ranks[1]] * (ranks[1] >= 0)
+            parts = term.attribute(points, ranks[0].clip(0), ranks[1].clip(0))
+            parts = np.maximum(parts * np.sign(odds)[:, None], 1e-12) * present
+            totals = np.maximum(parts.sum(axis=1), 1e-12)
+            shares[:, self.space.features] += parts * (odds / totals)[:, None]

@@ -1,0 +1,148 @@
+"""How unusual an event is, as a share of the recent labelled events that were less so.
+
+An event's distance from a class is a squared Mahalanobis distance. The covariance term gives it for
+the features that it reads. Every other number adds its squared standard score, and a category
+twice its log improbability. The event is as unusual as its least distance to any class.
+
+The recent events have been learned, so each one's own part in its class is first taken out.
+Otherwise new events would seem more unusual than they are.
+"""
+
+import copy
+from functools import cached_property
+
+import numpy as np
+
+from streamnb._jit import Flags, Floats, Ints, Records, loop
+from streamnb.model.densities.fitted import Densities
+from streamnb.model.densities.registry import FAMILIES
+from streamnb.model.joint.covariance import Covariance
+from streamnb.model.samples import EventBuffer
+from streamnb.model.scoring.exact import BLOCK, Predictor
+from streamnb.model.state import State
+from streamnb.model.weights.frozen import ESTABLISHED
+
+# The covariance term's scale softens far values, so a squared score beyond this counts again.
+FAR = 16.0
+# A model of format 1 starts with no recent events. Until it has this many, its sample stands in.
+FEWEST = 100
+# An event is never taken to be more than this share of its class's variance.
+MOST_LEVERAGE = 0.95
+
+
+class Novelty:
+    """An immutable snapshot. Any thread may use it."""
+
+    def __init__(self, state: State, predictor: Predictor) -> None:
+        statistics, calibration = state.statistics, state.calibration
+        self._densities = predictor.densities
+        self._numeric = np.array([FAMILIES[each.family].numeric for each in predictor.schema])
+        numbers = np.array([state.vocabulary.classes[name] for name in predictor.classes])
+        seen = statistics.tallies["seen"][numbers]
+        self._candidates = np.flatnonzero(seen >= min(ESTABLISHED, seen.max()))
+        self._covariance: Covariance | None = None
+        for term in calibration.joint.terms if calibration else ():
+            if calibration and isinstance(term, Covariance):
+                places = calibration.features.places[numbers]
+                self._candidates = np.flatnonzero(places >= 0)
+                self._covariance = copy.copy(term)
+                self._covariance.select(places[self._candidates])
+                self._covariance.fit(predictor.prior[self._candidates])
+
+        events: EventBuffer = state.recent
+        if calibration and events.size < min(FEWEST, calibration.sample.size):
+            events = calibration.sample
+        slots = np.flatnonzero(events.slots.lengths[: events.size])
+        columns = np.full(statistics.classes, -1)
+        columns[numbers[self._candidates]] = np.arange(len(self._candidates))
+        self._rows = events.matrix(slots, np.arange(statistics.features))
+        self._own = columns[events.slots.classes[slots]]
+        # The covariance term has yet to learn the open block.
+        pending = state.recent.latest(calibration.pending if calibration else 0)
+        self._is_in_covariance = ~np.isin(slots, pending)
+
+    def __call__(self, rows: Floats) -> Floats:
+        """From 0 to 1 for each encoded row; NaN while the model holds no event to compare with."""
+        if not len(self._reference):
+            return np.full(len(rows), np.nan)
+        distances = self._least_distances(rows, np.full(len(rows), -1), np.zeros(len(rows), bool))
+        # Equal events are not less unusual, whatever rounding made of their distances.
+        below = self._reference.searchsorted(distances - 1e-9 * (1 + np.abs(distances)))
+        return np.asarray(below / len(self._reference))
+
+    @cached_property
+    def _reference(self) -> Floats:
+        return np.sort(self._least_distances(self._rows, self._own, self._is_in_covariance))
+
+    def _least_distances(self, rows: Floats, own: Ints, is_in_covariance: Flags) -> Floats:
+        """`own` is each learned row's place among the candidates, and otherwise -1."""
+        out, step = np.empty(len(rows)), max(BLOCK // self._densities.index.size, 32)
+        for start in range(0, len(rows), step):
+            some = slice(start, start + step)
+            distances = self._distances(rows[some].copy(), own[some], is_in_covariance[some])
+            out[some] = distances.min(axis=1)
+        return out
+
+    def _distances(self, rows: Floats, own: Ints, is_in_covariance: Flags) -> Floats:
+        """By row and candidate, less what a typical event would get for the numbers present."""
+        densities, covariance = self._densities, self._covariance
+        out, read = np.zeros((len(rows), len(self._candidates))), np.zeros(rows.shape, bool)
+        if covariance is not None:
+            space = covariance.space
+            out = covariance.distances(space.locate(rows, space.features))
+            learned = np.flatnonzero(is_in_covariance & (own >= 0))
+            leverage = (
+                out[learned, own[learned]] / (covariance.events + covariance.lean)[own[learned]]
+            )
+            out[learned, own[learned]] /= 1.0 - np.minimum(leverage, MOST_LEVERAGE)
+            read[:, space.features[: len(space.coordinates)]] = ~np.isnan(out[:, :1])
+            out[np.isnan(out)] = 0.0
+        index = densities.index.take(self._candidates, axis=1)
+        at = self._numeric, rows, read, own
+        _add_scores(densities.normals, densities.spreads, index, *at, out)
+
+        owners, features = (axis.copy() for axis in np.nonzero(~np.isnan(rows) & ~self._numeric))
+        if len(owners):
+            values, learned = rows[owners, features], np.flatnonzero(own[owners] >= 0)
+            logs = self._log_densities(densities, features, values, left_out=False)
+            if len(learned):
+                logs[learned] = self._log_densities(
+                    densities, features[learned], values[learned], left_out=True
+                )
+            # A class that never had the feature is as unlikely as the least likely that did.
+            logs[index[features] < 0] = np.nan
+            logs = np.where(np.isnan(logs), np.fmin.reduce(logs, axis=1)[:, None], logs)
+            np.add.at(out, owners, -2.0 * np.nan_to_num(logs, neginf=-1e3))
+        return out
+
+    def _log_densities(
+        self, densities: Densities, features: Ints, values: Floats, *, left_out: bool
+    ) -> Floats:
+        logs = densities.log_densities(features, values, left_out=left_out)
+        shares = densities.families.shares[features].T[:, :, None]
+        return np.asarray((logs * shares).sum(axis=0)[:, self._candidates])
+
+
+@loop
+def _add_scores(
+    normals: Records,
+    spreads: Records,
+    index: Ints,
+    numeric: Flags,
+    rows: Floats,
+    read: Flags,
+    own: Ints,
+    out: Floats,
+) -> None:
+    for row in range(len(rows)):
+        for feature, value in enumerate(rows[row]):
+            spread = spreads[feature]
+            if np.isnan(value) or not numeric[feature] or spread.seen == 0:
+                continue
+            for place, cell in enumerate(index[feature]):
+                mean = normals[cell].mean if cell >= 0 else spread.mean
+                variance = normals[cell].variance if cell >= 0 else spread.variance
+                squared = min((value - mean) ** 2 / variance, 1e100)
+                if place == own[row] and cell >= 0:
+                    squared /= 1.0 - min(squared / normals[cell].events, MOST_LEVERAGE)
+                out[row, place] += (max(squared - FAR, 0.0) if read[row, feature] else squared) - 1

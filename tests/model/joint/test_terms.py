@@ -1,0 +1,166 @@
+"""What the joint terms must learn, and withstand."""
+
+import copy
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from streamnb import NaiveBayes
+from streamnb.model.engine import Engine
+from tests.model.samples import accuracy, blobs, learned
+
+
+def crossed(random, count, noise=0):
+    """The class is whether two features have the same sign, so neither says anything alone."""
+    X = random.normal(size=(count, 2 + noise))
+    return X, (X[:, 0] * X[:, 1] > 0).astype(int)
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="module")
+def veteran():
+    return learned(*crossed(np.random.default_rng(1), 6000, noise=2))
+
+
+def test_features_that_say_nothing_alone_are_read_together(random, veteran):
+    X, y = crossed(random, 3000, noise=2)
+    assert accuracy(veteran, X, y) > 0.95
+    assert accuracy(learned(X, y, interactions=False), *crossed(random, 3000, noise=2)) < 0.55
+
+
+def test_curved_classes_are_followed(random):
+    ring, angle = random.integers(4, size=8000), random.uniform(0, 2 * np.pi, 8000)
+    X = np.c_[np.cos(angle), np.sin(angle)] * (ring + random.normal(1, 0.15, 8000))[:, None]
+    assert accuracy(learned(X[:6000], ring[:6000] % 2), X[6000:], ring[6000:] % 2) > 0.97
+
+
+def test_categories_act_together_with_each_other_and_with_numbers(random):
+    shop, card = random.integers(5, size=(2, 6000))
+    frame = pd.DataFrame({"shop": [f"s{n}" for n in shop], "card": [f"c{n}" for n in card]})
+    frame["amount"] = random.normal(size=6000)
+    for y in ((shop + card) % 2, (shop + (frame["amount"] > 0)) % 2):
+        model = NaiveBayes()
+        model.learn_many(frame[:4000], y[:4000])
+        assert (model.predict_many(frame[4000:]) == np.asarray(y[4000:], str)).mean() > 0.95
+
+
+def test_a_wide_model_finds_the_pair_among_the_noise(random):
+    X, y = crossed(random, 6000, noise=40)
+    model = learned(X[:4000, ::-1], y[:4000])
+    assert accuracy(model, X[4000:, ::-1], y[4000:]) > 0.9
+    assert len(model._predictor().joint.space.features) == 32
+
+
+def test_missing_values_cost_only_the_events_that_lack_them(random):
+    X, y = crossed(random, 9000, noise=2)
+    X[random.random(X.shape) < 0.2] = np.nan
+    X[:, 3] = random.normal(size=9000)
+    model, X, y = learned(X[:6000], y[:6000]), X[6000:], y[6000:]
+    whole = ~np.isnan(X[:, :2]).any(axis=1)
+    assert accuracy(model, X[whole], y[whole]) > 0.93
+    assert model.predict_proba_many(X[~whole]).max(axis=1).mean() < 0.62
+
+
+def test_a_feature_that_fails_only_at_scoring_makes_no_false_certainty(random, veteran):
+    X, _ = crossed(random, 2000, noise=2)
+    X[:, 0] = np.nan
+    assert veteran.predict_proba_many(X).max(axis=1).mean() < 0.62
+
+
+def test_a_file_sorted_by_class_is_learned(random):
+    X, y = crossed(random, 6000)
+    order = np.argsort(y, kind="stable")
+    assert accuracy(learned(X[order], y[order]), *crossed(random, 2000)) > 0.95
+
+
+def test_weights_count(random):
+    """Half of the labels are flipped, but weigh next to nothing."""
+    X, y = crossed(random, 8000)
+    flipped = random.random(8000) < 0.5
+    model = NaiveBayes()
+    model.learn_many(X, y ^ flipped, np.where(flipped, 1e-3, 1.0))
+    assert accuracy(model, *crossed(random, 2000)) > 0.93
+
+
+def test_a_late_feature_joins_in(random):
+    X, y = crossed(random, 16_000, noise=1)
+    X[:10_000, 1] = np.nan
+    assert accuracy(learned(X, y), *crossed(random, 2000, noise=1)) > 0.9
+
+
+def test_a_late_class_joins_in_and_the_others_lose_nothing(random, veteran):
+    def with_late_class(count):
+        X, y = crossed(random, count, noise=2)
+        return X, np.where((y == 1) & (X[:, 0] * X[:, 2] > 0.3), 2, y)
+
+    model, (X, y) = copy.deepcopy(veteran), with_late_class(3000)
+    model.learn_many(*with_late_class(3000))
+    assert accuracy(model, X[y == 2], y[y == 2]) > 0.8
+    assert accuracy(model, X[y == 0], y[y == 0]) > 0.93
+
+
+@pytest.mark.parametrize("shift", [0, 5])
+def test_a_half_life_forgets_an_interaction(random, shift):
+    model = learned(*crossed(random, 10_000), half_life=1000)
+    X, y = crossed(random, 7000)
+    model.learn_many(X[:5000] + shift, 1 - y[:5000])
+    assert accuracy(model, X[5000:] + shift, 1 - y[5000:]) > 0.93
+
+
+def test_terms_that_earn_nothing_are_not_scored(random):
+    model = learned(*blobs(random, 30_000, np.array([[0.0, 0, 0], [1, 1, 1]])))
+    assert model._predictor().joint is None
+
+
+def test_an_explanation_adds_up_and_names_the_pair(random, veteran):
+    X, _ = crossed(random, 40, noise=2)
+    X[:10, 2] = X[10:14, 0] = np.nan
+    for model in (veteran, veteran.compile()):
+        for row in X:
+            event = {f"x{n}": value for n, value in enumerate(row) if not np.isnan(value)}
+            why, posteriors = model.explain_one(event), model.predict_proba_one(event)
+            odds = np.log(posteriors[why["class"]] / posteriors[why["versus"]])
+            assert why["bias"] + sum(why["features"].values()) == pytest.approx(odds, abs=1e-8)
+            assert why["features"].keys() == event.keys()
+    why = veteran.explain_one({"x0": 1.0, "x1": 1.0, "x2": 0.3, "x3": -0.3})
+    assert set(list(why["features"])[:2]) == {"x0", "x1"}
+
+
+def test_only_the_pair_is_said_to_act_together(veteran):
+    assert [each.features for each in veteran._engine.interactions()] == [("x0", "x1")]
+
+
+@pytest.mark.parametrize("half_life", [None, 700])
+def test_batching_reloading_and_units_change_nothing(random, half_life):
+    """The general laws draw streams too short for a full sample or the longest blocks."""
+    X, y = crossed(random, 14_000, noise=2)
+    X[:, 2], X[:3000, 3], y[9000::7] = X[:, 2].round(), np.nan, 2
+    X[6000:, 0] += 2
+    whole, parts = learned(X, y, half_life=half_life), NaiveBayes(half_life=half_life)
+    for rows in np.split(np.arange(len(y)), np.sort(random.integers(len(y), size=12))):
+        parts.learn_many(X[rows], y[rows])
+        parts._engine = Engine.from_bytes(parts._engine.to_bytes())
+    assert parts._engine.to_bytes() == whole._engine.to_bytes()
+    assert whole._predictor().joint is not None
+    moved = learned(X * 1e6 - 7, y, half_life=half_life).predict_proba_many(X[-500:] * 1e6 - 7)
+    np.testing.assert_allclose(moved, whole.predict_proba_many(X[-500:]), atol=1e-4)
+
+
+def test_a_compiled_copy_never_changes(random, veteran):
+    model, (X, y) = copy.deepcopy(veteran), crossed(random, 1000, noise=2)
+    compiled = model.compile()
+    before = compiled.predict_proba_many(X), compiled.novelty_many(X)
+    model.learn_many(X + 1, 1 - y)
+    np.testing.assert_array_equal(compiled.predict_proba_many(X), before[0])
+    np.testing.assert_array_equal(compiled.novelty_many(X), before[1])
+
+
+def test_their_size_is_bounded_however_many_classes(random):
+    X, y = random.normal(size=(6000, 40)), random.integers(300, size=6000)
+    arrays = learned(X, y, density="gaussian")._engine._state.calibration.joint.arrays()
+    assert 0 < sum(array.nbytes for array in arrays.values()) < 2**25

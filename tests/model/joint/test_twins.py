@@ -1,0 +1,117 @@
+"""Each joint term beside a slow twin that follows the formulas."""
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+from sklearn.metrics import mutual_info_score
+
+from streamnb.model.joint import covariance, groups, mixture, relevance, space
+from streamnb.model.joint.space import Space
+from streamnb.model.joint.term import STUDENT, Block
+
+SIZE, CLASSES, EVENTS = 5, 3, 300
+PRIOR = np.array([0.5, 0.3, 0.2])
+RANDOM = np.random.default_rng(0)
+Y = RANDOM.choice(CLASSES, EVENTS, p=PRIOR)
+X = RANDOM.normal(size=(EVENTS, SIZE)) @ RANDOM.normal(size=(SIZE, SIZE)) + Y[:, None]
+WEIGHTS = RANDOM.uniform(0.5, 2, EVENTS)
+SPACE = Space.fit(X, np.arange(SIZE), np.linspace(0.5, 0.1, SIZE), np.zeros(SIZE, bool))
+POINTS = SPACE.locate(X, SPACE.features)
+HOLED = SPACE.locate(np.where(RANDOM.random(X.shape) < 0.25, np.nan, X)[:40], SPACE.features)
+
+
+def taught(kind):
+    term = kind(SPACE, CLASSES, (0, 0))
+    term.update(Block(POINTS, Y, WEIGHTS, WEIGHTS, np.zeros((EVENTS, CLASSES))))
+    term.fit(PRIOR)
+    return term
+
+
+def student(distance):
+    return (1 + distance / (STUDENT - SIZE)) ** (-STUDENT / 2)
+
+
+def test_coordinates_interpolate_between_knots_and_level_off():
+    values = np.r_[X[:, 0], -1e100, 1e100, np.nan]
+    knots = SPACE.knots[0][np.isfinite(SPACE.knots[0])]
+    found = SPACE.locate(np.tile(values[:, None], SIZE), SPACE.features)
+    expected = np.interp(values, knots, SPACE.coordinates[0, : len(knots)])
+    np.testing.assert_allclose(found.coordinates[:, 0], expected, atol=1e-12)
+    levels = np.r_[knots.searchsorted(values[:-1], "right").clip(1) - 1, space.MISSING]
+    np.testing.assert_array_equal(found.levels[:, 0], levels)
+
+
+def test_the_covariance_is_the_batch_one_and_marginalises_what_is_missing():
+    Z, term, lean = POINTS.coordinates, taught(covariance.Covariance), SIZE + 2
+    own = [(Z[c == Y], WEIGHTS[c == Y]) for c in range(CLASSES)]
+    m2 = [np.cov(z.T, aweights=w, bias=True) * w.sum() for z, w in own]
+    pooled = (sum(m2) + np.eye(SIZE)) / (WEIGHTS.sum() + 1)
+    for point, found in zip(HOLED.coordinates, term.densities(HOLED), strict=True):
+        has = ~np.isnan(point)
+        for label, (z, w) in enumerate(own):
+            matrix = (m2[label] + lean * pooled) / (w.sum() + lean) + covariance.RIDGE * np.eye(
+                SIZE
+            )
+            matrix, gap = matrix[np.ix_(has, has)], (point - np.average(z, 0, w))[has]
+            density = student(gap @ np.linalg.solve(matrix, gap)) / np.linalg.det(matrix) ** 0.5
+            assert found[label] == pytest.approx(density * (has.sum() > 1), rel=1e-9)
+
+
+def test_the_mixture_keeps_the_moments_of_each_components_events():
+    term, metric = taught(mixture.Mixture), np.sqrt(SPACE.relevance / 0.5)
+    counts, means, variances = term.state.values()
+    for label in range(CLASSES):
+        clusters = []
+        for point, weight in zip(POINTS.coordinates[label == Y], WEIGHTS[label == Y], strict=True):
+            if len(clusters) < mixture.COMPONENTS:
+                clusters.append(([point], [weight]))
+                continue
+            gaps = [metric @ (point - np.average(z, 0, w)) ** 2 for z, w in clusters]
+            clusters[np.argmin(gaps)][0].append(point)
+            clusters[np.argmin(gaps)][1].append(weight)
+        for k, (z, w) in enumerate(clusters):
+            mean = np.average(z, 0, w)
+            assert counts[k, label] == pytest.approx(sum(w))
+            np.testing.assert_allclose(means[:, k, label], mean, atol=1e-12)
+            spread = np.average((z - mean) ** 2, 0, w)
+            np.testing.assert_allclose(variances[:, k, label], spread, atol=1e-12)
+
+    freedom, m2 = (counts - 1).clip(0), counts * variances
+    typical = (m2.sum(axis=(1, 2), keepdims=True) + 1) / (freedom.sum() + 1)
+    fitted = (m2 + mixture.LEAN * typical) / (freedom + mixture.LEAN)
+    fitted += mixture.LEAST_VARIANCE / metric[:, None, None]
+    for point, found in zip(HOLED.coordinates, term.densities(HOLED), strict=True):
+        has = ~np.isnan(point)
+        distances = ((point[:, None, None] - means) ** 2 / fitted)[has].sum(axis=0)
+        parts = counts / counts.sum(axis=0) * student(distances) / fitted[has].prod(axis=0) ** 0.5
+        np.testing.assert_allclose(found, parts.sum(axis=0) * (has.sum() > 1), rtol=1e-9)
+
+
+def test_group_tables_take_adagrad_steps_on_the_cells_that_an_event_falls_in():
+    term = taught(groups.Groups)
+    logits, squares = np.zeros((2, groups.GROUPS, groups.CELLS, CLASSES))
+
+    def cells(levels):
+        whole = ~((term.bins > 0) & (levels == space.MISSING)).any(axis=1)
+        numbers = term._offsets[np.arange(SIZE), levels].sum(axis=0) % groups.CELLS
+        return np.flatnonzero(whole), numbers[whole]
+
+    for levels, truth, weight in zip(POINTS.levels, Y, WEIGHTS, strict=True):
+        at = cells(levels)
+        errors = weight * (softmax(logits[at].sum(axis=0)) - (np.arange(CLASSES) == truth))
+        errors *= abs(errors) > groups.NEGLIGIBLE
+        squares[at] += errors**2
+        logits[at] -= groups.RATE * errors / np.sqrt(groups.GROUPS * (4 + squares[at]))
+    found = np.zeros((len(HOLED.levels), CLASSES))
+    term.add_evidence(HOLED, 2.0, found)
+    expected = [2 * logits[cells(levels)].sum(axis=0) for levels in HOLED.levels]
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_relevance_is_mutual_information_less_its_bias():
+    bins = X[:, 0].argsort().argsort() * 2 + 1
+    bias = (relevance.BINS - 1) * (CLASSES - 1) / 2 / EVENTS
+    expected = mutual_info_score(Y, bins * relevance.BINS // (2 * EVENTS)) - bias + relevance.LEAST
+    sample = np.c_[X[:, 0], np.ones(EVENTS), np.arange(EVENTS)]
+    found = relevance.relevance(sample, Y, np.array([False, False, True]))
+    assert found == pytest.approx([expected, 0, 0])
