@@ -14,7 +14,7 @@ import numpy as np
 
 from streamnb.errors import Refused
 from streamnb.model.input import values
-from streamnb.model.limits import MAX_MAGNITUDE
+from streamnb.model.limits import MAX_MAGNITUDE, MAX_NAME_LENGTH
 from streamnb.model.options import Family
 
 PLAIN_NUMBERS = frozenset({float, int, np.float64, np.int64})
@@ -45,11 +45,11 @@ class Feature(NamedTuple):
     def code(self, value: Any, spellings: Spellings | None = None) -> float:
         """The float that stands for `value`. A category's text is noted in `spellings`."""
         if self.family == "categorical":
-            text = values.category(self.name, value, declared=self.declared, aliases=self.aliases)
-            if text is None:
-                return math.nan
-            code = category_code(text)
-            if spellings is not None:
+            if type(value) is str and len(value) <= MAX_NAME_LENGTH and not self.aliases:
+                code, text = _recent_category(self.name, value, self.declared)
+            else:
+                code, text = _category(self.name, value, self.declared, self.aliases)
+            if text and spellings is not None:
                 spellings[code] = text
             return code
         if type(value) in PLAIN_NUMBERS and -MAX_MAGNITUDE <= value <= MAX_MAGNITUDE:
@@ -93,7 +93,16 @@ def is_evidence(value: object) -> bool:
     return not values.is_placeholder(value)
 
 
-@lru_cache(maxsize=8192)
+def _category(
+    feature: str, value: object, declared: bool, aliases: dict[str, str] | None = None
+) -> tuple[float, str | None]:
+    text = values.category(feature, value, declared=declared, aliases=aliases)
+    return math.nan if text is None else category_code(text), text
+
+
+_recent_category = lru_cache(maxsize=8192)(_category)
+
+
 def category_code(text: str) -> float:
     """48 bits of a hash, so that a code needs no table and means the same in every model."""
     return float(int.from_bytes(blake2b(text.encode(), digest_size=6).digest(), "little"))

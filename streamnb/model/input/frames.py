@@ -6,6 +6,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals.exceptions import DuplicateError
+from numpy.typing import NDArray
 
 from streamnb.errors import Refused
 from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Events
@@ -35,7 +36,7 @@ def events(table: Any) -> Events:
     if hasattr(table, "tocsr") and table.ndim == 2:
         return _SparseMatrix(table.tocsr())
     # Left to itself, NumPy would turn the numbers and booleans of a mixed list into text.
-    matrix = np.array(table, object) if isinstance(table, Sequence) else np.asarray(table)
+    matrix = np.array(table, object) if isinstance(table, Sequence) else _array(table)
     if matrix.ndim != 2:
         raise Refused(
             "bad_shape",
@@ -85,6 +86,12 @@ def _frame(table: Any) -> nw.DataFrame[Any] | None:
     return frame if isinstance(frame, nw.DataFrame) else None
 
 
+def _array(values: Any) -> NDArray[Any]:
+    if isinstance(values, np.ma.MaskedArray):  # NumPy would uncover what the mask hides.
+        return np.where(np.ma.getmaskarray(values), np.array(None), values.data)
+    return np.asarray(values)
+
+
 def _matrix(matrix: Any) -> Columns:
     names = [f"x{number}" for number in range(matrix.shape[1])]
     if matrix.dtype.kind in "fiu":
@@ -118,7 +125,7 @@ def _column(values: Any) -> Column:
         series = next(series.iter_columns())
     if isinstance(series, nw.Series):
         return _series(series)
-    array = np.asarray(values)
+    array = _array(values)
     array = array[:, 0] if array.shape[1:] == (1,) else array
     return seconds(array) if array.dtype.kind == "m" else array
 

@@ -119,7 +119,9 @@ def _novel_rows(
     """Each row that, when its turn comes, may have news for `vocabulary`."""
     if isinstance(events, Columns):
         for row in _novel_rows_of_columns(vocabulary, events, names, places):
-            yield row, {name: column[row] for name, column in events.columns.items()}
+            # A wide table may be mostly NaN, which the rules would take much longer to dismiss.
+            cells = ((name, column[row]) for name, column in events.columns.items())
+            yield row, {name: x for name, x in cells if not isinstance(x, float) or x == x}
         return
     classes, known = vocabulary.classes, vocabulary.settled
     if classes.keys() >= set(names) and known >= set(chain.from_iterable(events)):

@@ -94,6 +94,12 @@ def test_a_duration_of_any_unit_is_seconds(unit):
     assert expected.predict_one({"x0": timedelta(days=6)}) == "1"
 
 
+def test_a_masked_value_is_missing():
+    masked = np.ma.masked_equal(np.c_[Y, CODES], 2)
+    expected = learned(masked.astype(float).filled(np.nan), Y)
+    assert learned(masked, Y).__getstate__() == expected.__getstate__()
+
+
 def test_intervals_are_categories():
     frame = pd.DataFrame({"band": pd.cut(Y + 0.1 * (CODES % 3), 4)})
     model = learned(frame, Y)
