@@ -14,6 +14,7 @@ from streamnb.errors import (
 )
 
 if TYPE_CHECKING:
+    from streamnb.history.history import History
     from streamnb.model.classifier import CompiledNaiveBayes, NaiveBayes
     from streamnb.service.serving.live import LiveModel
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CompiledNaiveBayes",
     "HealthWarning",
+    "History",
     "InputError",
     "LiveModel",
     "ModelFileError",
@@ -45,6 +47,10 @@ def __getattr__(name: str) -> object:
         from streamnb.service.serving.live import LiveModel
 
         return LiveModel
+    if name == "History":
+        from streamnb.history.history import History
+
+        return History
     if name == "__version__":
         from importlib.metadata import version
 

@@ -1,13 +1,13 @@
 """The model behind the library, the file commands and the service: one state, one way to learn."""
 
 import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from streamnb._jit import Floats, Ints
+from streamnb.atomic import write_atomically
 from streamnb.errors import ModelFileError, NotReady
 from streamnb.model import changes, health, summary
 from streamnb.model.contributions import contributions
@@ -187,18 +187,7 @@ class Engine:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model so that a crash leaves either the old file or the new one."""
-        target = Path(path)
-        draft = target.with_name(f".{uuid.uuid4().hex}.snb")
-        try:
-            with draft.open("xb") as file:
-                file.write(self.to_bytes())
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(target)) from None
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(path, [self.to_bytes()])
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Engine":

@@ -1,0 +1,1 @@
+"""Running statistics of each key's past events, as features. No Kafka."""
