@@ -1,20 +1,18 @@
 """Every setting of the service, declared once. Flags, variables and TOML keys derive from this."""
 
-import re
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
 
+from streamnb.durations import Duration, seconds
 from streamnb.errors import SettingsError
 from streamnb.events.mapping import FieldMap, Mapper
+from streamnb.history.spec import HistorySpec
 from streamnb.model.options import Options
 
 TopicName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,200}\Z")]
-Duration = str | float
-Role = Literal["learner", "scorer", "joiner"]
-
-_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+Role = Literal["learner", "scorer", "joiner", "enricher"]
 
 
 def _help(text: str, **constraints: Any) -> Meta:
@@ -30,6 +28,8 @@ class Topics(Struct, frozen=True):
     control: str
     labels: str
     join: str
+    enriched: str
+    history: str
 
 
 class Registry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -57,11 +57,15 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     control_topic: Annotated[TopicName | None, _help("Instead of NAME.control.")] = None
     labels_topic: Annotated[TopicName | None, _help("Instead of NAME.labels.")] = None
     join_topic: Annotated[TopicName | None, _help("Instead of NAME.join.")] = None
+    enriched_topic: Annotated[TopicName | None, _help("Instead of NAME.enriched.")] = None
+    history_topic: Annotated[TopicName | None, _help("Instead of NAME.history.")] = None
     partitions: Annotated[
         int, _help("Partitions of the events and posteriors topics, if they must be made.", ge=1)
     ] = 4
 
-    role: Annotated[Literal["both", "learner", "scorer"], _help("Which loops to run.")] = "both"
+    role: Annotated[
+        Literal["both", "learner", "scorer", "enricher"], _help("Which loops to run.")
+    ] = "both"
     model: Annotated[str | None, _help("A model file to start from while none is stored.")] = None
     guarantee: Annotated[
         Literal["exactly-once", "at-least-once"], _help("What the scorer promises after a crash.")
@@ -102,16 +106,26 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     kafka: dict[str, Any] = field(default_factory=dict)
     mapping: FieldMap = field(default_factory=FieldMap)
     registry: Registry = Registry()
+    history: HistorySpec | None = None
     # Only the model options that were asked for, since a stored model decides the others.
     model_options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        topics = msgspec.structs.astuple(self.topics)
+        unused = () if self.history else ("enriched", "history")
+        topics = [
+            it for use, it in msgspec.structs.asdict(self.topics).items() if use not in unused
+        ]
         if repeated := {topic for topic in topics if topics.count(topic) > 1}:
             raise SettingsError(f"topic {repeated.pop()!r} is set for two purposes")
         seconds(self.window, "window")
         seconds(self.grace, "grace")
-        Mapper(self.mapping)
+        mapper = Mapper(self.mapping)
+        for name in self.history.fields if self.history else ():
+            if mapper.feature_path(name) is None:
+                raise SettingsError(
+                    f"[history] reads {name!r}, which [mapping] does not give as a feature; map "
+                    "it, and keep it from the model with drop under [history]"
+                )
 
     def __repr__(self) -> str:
         return f"Settings(name={self.name!r}, ...)"  # The rest may hold secrets.
@@ -132,17 +146,3 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def group(self, role: Role) -> str:
         """The role's consumer group, which also starts its transactional id."""
         return f"{self.name}.{role}"
-
-
-def seconds(duration: Duration, setting: str) -> float:
-    """A duration in seconds.
-
-    >>> seconds("90m", "window"), seconds(2.5, "window")
-    (5400.0, 2.5)
-    """
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(ms|[smhdw])?", str(duration))
-    if not match:
-        raise SettingsError(
-            f"{setting} must be a duration such as 90s, 15m, 12h or 30d, got {duration!r}"
-        )
-    return float(match[1]) * _UNIT_SECONDS[match[2] or "s"]

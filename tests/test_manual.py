@@ -52,7 +52,8 @@ def test_the_readmes_commands(kafka, bootstrap, name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/model.md", "docs/values.md", "docs/evaluation.md"]
+    "page",
+    ["README.md", "docs/model.md", "docs/values.md", "docs/evaluation.md", "docs/history.md"],
 )
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -12,8 +12,9 @@ from streamnb.cli import screen
 from streamnb.cli.configuration import KAFKA, with_settings
 from streamnb.cli.connection import connect
 from streamnb.configuration import load_settings
+from streamnb.durations import seconds
 from streamnb.errors import SettingsError
-from streamnb.settings import Settings, seconds
+from streamnb.settings import Settings
 
 if TYPE_CHECKING:
     from streamnb.service.admin.control import Remote

@@ -1,8 +1,10 @@
 """`streamnb send`: a file of events to a topic."""
 
+import uuid
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -15,30 +17,55 @@ from streamnb.errors import StreamNBError
 from streamnb.files.options import FileOptions
 from streamnb.settings import Settings
 
+if TYPE_CHECKING:
+    from streamnb.files.chunk import Chunk
+    from streamnb.service.admin.send import Purpose
+
 
 @click.command()
 @click.argument("file", type=EVENTS_FILE)
 @with_file_options
 @with_settings(*KAFKA, "partitions", "features")
 def send(file: str, file_options: FileOptions, settings: Settings) -> None:
-    """Send a file to NAME.labelled if --label is given, and otherwise to NAME.events."""
-    from streamnb.service.admin.send import Sender, encode_chunk
+    """Send a file to NAME.labelled if --label is given, and otherwise to NAME.events.
+
+    With a [history] table, --label sends the events to NAME.events and the labels to NAME.labels.
+    """
+    from streamnb.service.admin.send import Sender, encode_apart, encode_chunk
 
     labelled = file_options.label is not None
+    is_apart = labelled and settings.history is not None
 
-    def batches(verb: str) -> Iterator[list[bytes]]:
-        return map(encode_chunk, read_file(verb, file, file_options, settings, labelled=labelled))
+    def chunks(verb: str, *, extend: bool) -> "Iterator[Chunk]":
+        return read_file(verb, file, file_options, settings, labelled=labelled, extend=extend)
 
-    with closing(connect(settings)) as cluster:
+    with ExitStack() as stack:
+        cluster = stack.enter_context(closing(connect(settings)))
         if Path(file).is_file():
             # Or mending a bad row and sending again would have the rows above it learned twice.
-            for _ in batches("Checking"):
-                pass
-        with closing(Sender(cluster, settings, labelled=labelled)) as sender:
-            try:
-                for values in batches("Sending"):
+            for chunk in chunks(
+                "Checking", extend=bool(settings.history and settings.history.time)
+            ):
+                encode_chunk(chunk)
+        senders = [
+            stack.enter_context(closing(Sender(cluster, settings, purpose)))
+            for purpose in _purposes(labelled, is_apart)
+        ]
+        run, events = uuid.uuid4().hex[:8], senders[0]
+        try:
+            for chunk in chunks("Sending", extend=False):
+                batches = (
+                    encode_apart(chunk, events.sent, run) if is_apart else [encode_chunk(chunk)]
+                )
+                for sender, values in zip(senders, batches, strict=True):
                     sender.send(values)
-            except StreamNBError:
-                click.echo(f"The first {sender.sent:,} events were sent.", err=True)
-                raise
-    screen.say(f"Sent {sender.sent:,} events to {sender.topic}")
+        except StreamNBError:
+            click.echo(f"The first {events.sent:,} events were sent.", err=True)
+            raise
+    screen.say(f"Sent {events.sent:,} events to {events.topic}")
+    if is_apart:
+        screen.say(f"Sent their labels to {senders[1].topic}; `streamnb join` pairs them up")
+
+
+def _purposes(labelled: bool, is_apart: bool) -> "list[Purpose]":
+    return ["events", "labels"] if is_apart else ["labelled" if labelled else "events"]

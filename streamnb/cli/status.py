@@ -51,6 +51,8 @@ def _rows(status: "Status") -> Iterator[tuple[str, str]]:
         yield f"{role} lag", f"{lag:,} offsets"
     if status.dead_letters is not None:
         yield "dead letters", f"{status.dead_letters:,} offsets"
+    if status.history:
+        yield "history", f"{status.history.keys:,} keys"
     if join := status.join:
         yield "join pending", f"{join.pending_events:,} events, {join.pending_labels:,} labels"
         if join.held:

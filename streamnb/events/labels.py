@@ -33,3 +33,6 @@ class LabelMapper:
 
     def _name(self, label: object) -> str:
         return values.label(self._alias(label))
+
+
+NATIVE_LABELS = LabelMapper(FieldMap())

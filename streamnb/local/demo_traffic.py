@@ -49,8 +49,8 @@ class DemoTraffic:
     def __init__(self, cluster: Cluster, settings: Settings, resources: ExitStack) -> None:
         self.board = Scoreboard()
         self._settings = settings
-        self._labels = resources.enter_context(closing(Sender(cluster, settings, labelled=True)))
-        self._events = resources.enter_context(closing(Sender(cluster, settings, labelled=False)))
+        self._labels = resources.enter_context(closing(Sender(cluster, settings, "labelled")))
+        self._events = resources.enter_context(closing(Sender(cluster, settings, "events")))
         self._answers = resources.enter_context(closing(cluster.reader()))
         topics = cluster.topics(settings.topics.posteriors, settings.topics.dead).values()
         self._answers.seek({each: 0 for topic in topics for each in topic.partitions})

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from streamnb.events.avro import AvroParser, parse_without_registry
 from streamnb.events.documents import Parse
 from streamnb.events.mapping import FieldMap, Mapper
+from streamnb.service.enrich.enricher import Enricher
+from streamnb.service.enrich.view import downstream
 from streamnb.service.input.reading import EventReader
 from streamnb.service.input.registry import SchemaRegistry
 from streamnb.service.join.joiner import Joiner
@@ -33,11 +35,17 @@ def loops_for(
     def context() -> Context:
         return Context(connect(), settings, event_reader(settings), metrics)
 
+    def after_enricher() -> Context:
+        cluster, own = downstream(connect(), settings)
+        return Context(cluster, own, event_reader(own), metrics)
+
     chosen = role or settings.role
-    loops: list[Loop] = [Joiner(context())] if chosen == "joiner" else []
+    loops: list[Loop] = [Joiner(after_enricher())] if chosen == "joiner" else []
+    if chosen == "enricher" or (chosen == "both" and settings.history):
+        loops.append(Enricher(context()))
     if chosen in ("learner", "both"):
         loops.append(Learner(context()))
     if chosen in ("scorer", "both"):
-        scorer = Scorer(context())
+        scorer = Scorer(after_enricher())
         loops += [ModelWatcher(context(), scorer.serve), scorer]
     return loops

@@ -106,7 +106,8 @@ def send_batch(producer: Any, partition: Partition, batch: Batch) -> Callable[[f
     builder = records._builder
     for part in batch.parts:
         builder._buffer += part
-    builder._first_timestamp = builder._max_timestamp = int(time.time() * 1000)
+    now = int(time.time() * 1000)
+    builder._first_timestamp, builder._max_timestamp = batch.times or (now, now)
     builder._last_offset = batch.records - 1
     builder._num_records = records._next_offset = batch.records
     queued = ProducerBatch(tp, records)

@@ -28,7 +28,8 @@ class _Log:
 
     def append(self, batch: Batch, milliseconds: int) -> None:
         body = b"".join(batch.parts)
-        self.batches.append((Extent(len(body), batch.records, self.end, milliseconds, False), body))
+        first = batch.times[0] if batch.times else milliseconds
+        self.batches.append((Extent(len(body), batch.records, self.end, first, False), body))
         self.end += batch.records
 
     def read(self, partition: Partition, offset: int) -> Records:
@@ -91,9 +92,10 @@ class MemoryCluster:
     def offsets_at(self, partitions: Collection[Partition], milliseconds: int) -> Offsets:
         found = self.ends(partitions)
         for partition in partitions:
-            for extent, _ in reversed(self.logs[partition].batches):
-                if extent.base_timestamp >= milliseconds:
-                    found[partition] = extent.base_offset
+            for extent, body in reversed(self.logs[partition].batches):
+                batch = records.split(partition, body, [extent], 0, 0)
+                if len(late := batch.offsets[batch.timestamps >= milliseconds]):
+                    found[partition] = int(late[0])
         return found
 
     def group_offsets(self, group: str) -> Offsets:

@@ -1,28 +1,30 @@
 """Records to be written, and their encoding as batches of Kafka's message format v2."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from kafka.record.util import encode_varint
+from numpy.typing import NDArray
 
-from streamnb._jit import Bytes, Ints, inlined, kernel
+from streamnb._jit import Bytes, Flags, Ints, inlined, kernel
 from streamnb.transport import records
 from streamnb.transport.records import Header, Records
 
 # Columns of `Outgoing.table`. A start is followed by its size, which is -1 for null.
-_KEY, _KEY_SIZE, _VALUE, _VALUE_SIZE, _HEADERS, _HEADERS_SIZE, _HEADER_COUNT = range(7)
+_KEY, _KEY_SIZE, _VALUE, _VALUE_SIZE, _HEADERS, _HEADERS_SIZE, _HEADER_COUNT, _DELAY = range(8)
 _BATCH_HEADER_SIZE = 61
-# Five varints of up to five bytes, the attributes and a time delta of 0.
-_MOST_RECORD_OVERHEAD = 27
+# Five varints of up to five bytes, the attributes and a time delta of up to ten.
+_MOST_RECORD_OVERHEAD = 36
 OVERHEAD = _BATCH_HEADER_SIZE + _MOST_RECORD_OVERHEAD
 
 
 class Batch(NamedTuple):
-    """Encoded records, still without the batch header."""
+    """Encoded records, still without the batch header. Without `times` they are stamped now."""
 
     parts: list[memoryview]
     records: int
+    times: tuple[int, int] | None = None  # What the records' deltas count from, and the latest.
 
 
 class Headers(NamedTuple):
@@ -42,11 +44,15 @@ class Headers(NamedTuple):
 
 
 class Outgoing(NamedTuple):
-    """Keys and headers point into `envelopes`, and values into `contents`."""
+    """Keys and headers point into `envelopes`, and values into `contents`.
+
+    Either all or none of what one writer sends to a partition has `timestamps`.
+    """
 
     envelopes: Bytes
     contents: Bytes
     table: Ints
+    timestamps: Ints | None = None
 
     @classmethod
     def of(
@@ -55,7 +61,7 @@ class Outgoing(NamedTuple):
         keys: Sequence[bytes | None] | None = None,
         headers: Sequence[Headers] | None = None,
     ) -> "Outgoing":
-        table = np.zeros((len(values), 7), np.int64)
+        table = np.zeros((len(values), _DELAY + 1), np.int64)
         keys = keys or [None] * len(values)
         encoded = [each.encoded for each in headers or ()]
         envelopes = _spans([*keys, *encoded])
@@ -67,11 +73,22 @@ class Outgoing(NamedTuple):
         return cls(_joined([*keys, *encoded]), _joined(values), table)
 
     @classmethod
+    def of_rows(cls, keys: NDArray[Any], values: NDArray[Any], is_null: Flags) -> "Outgoing":
+        """A record for each row of two matrices, whose bytes are its key and its value."""
+        table = np.zeros((len(keys), _DELAY + 1), np.int64)
+        for part, matrix in ((_KEY, keys), (_VALUE, values)):
+            table[:, part + 1] = size = matrix.shape[1] * matrix.itemsize
+            table[:, part] = size * np.arange(len(keys))
+        table[is_null, _VALUE_SIZE] = -1
+        envelopes, contents = (np.frombuffer(it.tobytes(), np.uint8) for it in (keys, values))
+        return cls(envelopes, contents, table)
+
+    @classmethod
     def replying(cls, source: Records, lines: Bytes, bounds: Ints, header: bytes) -> "Outgoing":
         """One line for each record of `source`, with that record's key and its `header`."""
         if len(bounds) != len(source) + 1:
             raise ValueError("every record needs one line")
-        table = np.empty((len(source), 7), np.int64)
+        table = np.zeros((len(source), _DELAY + 1), np.int64)
         table[:, _KEY:_VALUE] = source.table[:, records.KEY : records.VALUE]
         table[:, _VALUE] = bounds[:-1]
         table[:, _VALUE_SIZE] = bounds[1:] - bounds[:-1] - 1
@@ -79,12 +96,26 @@ class Outgoing(NamedTuple):
         table[:, _HEADER_COUNT] = table[:, _HEADERS_SIZE] > 0
         return cls(source.data, lines, table)
 
+    def with_header(self, name: bytes, values: Bytes) -> "Outgoing":
+        """Each record gains a header, whose value is its row of `values`."""
+        if len(values) != len(self.table):
+            raise ValueError("every record needs one value")
+        blank = Headers.of([(name, bytes(values.shape[1]))]).encoded
+        headers = np.tile(np.frombuffer(blank, np.uint8), (len(values), 1))
+        headers[:, -values.shape[1] :] = values
+        table, envelopes = self.table.copy(), self.envelopes.view()
+        envelopes.flags.writeable = False
+        return self._replace(envelopes=_add_header(envelopes, table, headers), table=table)
+
     def sizes(self) -> Ints:
         """An upper bound on each record's size in a batch of its own."""
         return _sizes(self.table)
 
     def without(self, rows: Sequence[int]) -> "Outgoing":
-        return self._replace(table=np.delete(self.table, rows, axis=0)) if rows else self
+        if not rows:
+            return self
+        timestamps = None if self.timestamps is None else np.delete(self.timestamps, rows)
+        return self._replace(table=np.delete(self.table, rows, axis=0), timestamps=timestamps)
 
 
 class BatchBuilder:
@@ -98,26 +129,33 @@ class BatchBuilder:
         self._room = limit - _BATCH_HEADER_SIZE
         self._parts: list[memoryview] = []
         self._size = self._records = 0
+        self._times: tuple[int, int] | None = None
 
     def add(self, records: Outgoing) -> list[Batch]:
         """Returns the batches that are now full."""
         # Numba would compile again for each mix of read-only and writable buffers.
         envelopes, contents = records.envelopes.view(), records.contents.view()
         envelopes.flags.writeable = contents.flags.writeable = False
+        times = self._times
+        if records.timestamps is not None and len(records.timestamps):
+            first, latest = times or (int(records.timestamps[0]), 0)
+            self._times = times = first, max(latest, int(records.timestamps.max()))
+            records.table[:, _DELAY] = records.timestamps - first
         body, ends = _encode(
             envelopes, contents, records.table, self._room, self._size, self._records
         )
         full, start = [], 0
         for index, (end, count) in enumerate(ends.tolist()):
             full += self.flush() if index else []
+            self._times = times
             self._parts.append(body.data[start:end])
             self._size, self._records, start = self._size + end - start, count, end
         return full
 
     def flush(self) -> list[Batch]:
         """The unfinished batch, if there is one."""
-        batch = Batch(self._parts, self._records)
-        self._parts, self._size, self._records = [], 0, 0
+        batch = Batch(self._parts, self._records, self._times)
+        self._parts, self._size, self._records, self._times = [], 0, 0, None
         return [batch] if batch.records else []
 
 
@@ -151,10 +189,12 @@ def _encode(
         if delta and at - batch_start + size + _MOST_RECORD_OVERHEAD > limit:
             batch, batch_start, delta = batch + 1, at, 0
         key_size, value_size = table[row, _KEY_SIZE], table[row, _VALUE_SIZE]
-        size += 2 + _varint_size(delta) + _varint_size(table[row, _HEADER_COUNT])
+        size += 1 + _varint_size(table[row, _DELAY]) + _varint_size(delta)
+        size += _varint_size(table[row, _HEADER_COUNT])
         at = _put_varint(body, at, size + _varint_size(key_size) + _varint_size(value_size))
-        body[at] = body[at + 1] = 0  # No attributes, and the batch's timestamp.
-        at = _put_varint(body, _put_varint(body, at + 2, delta), key_size)
+        body[at] = 0  # No attributes.
+        at = _put_varint(body, at + 1, table[row, _DELAY])
+        at = _put_varint(body, _put_varint(body, at, delta), key_size)
         at = _put_bytes(body, at, envelopes, table[row, _KEY], key_size)
         at = _put_varint(body, at, value_size)
         at = _put_bytes(body, at, contents, table[row, _VALUE], value_size)
@@ -163,6 +203,23 @@ def _encode(
         delta += 1
         ends[batch, 0], ends[batch, 1] = at, delta
     return body, ends[: batch + 1]
+
+
+@kernel
+def _add_header(envelopes: Bytes, table: Ints, headers: Bytes) -> Bytes:
+    """New envelopes, to which `table` then points."""
+    capacity, width, added = headers.size, headers.shape[1], headers.ravel()
+    for row in range(len(table)):
+        capacity += max(table[row, _KEY_SIZE], 0) + table[row, _HEADERS_SIZE]
+    copies, at = np.empty(capacity, np.uint8), 0
+    for row in range(len(table)):
+        for part in (_KEY, _HEADERS):
+            start, table[row, part] = table[row, part], at
+            at = _put_bytes(copies, at, envelopes, start, table[row, part + 1])
+        at = _put_bytes(copies, at, added, row * width, width)
+        table[row, _HEADERS_SIZE] += width
+        table[row, _HEADER_COUNT] += 1
+    return copies
 
 
 @kernel

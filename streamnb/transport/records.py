@@ -57,6 +57,10 @@ class Records:
     next_offset: int
     unreadable: Mapping[int, Refused] = field(default_factory=dict)  # By offset.
 
+    @classmethod
+    def none(cls, partition: Partition, next_offset: int) -> "Records":
+        return split(partition, b"", [], next_offset, next_offset)
+
     def __len__(self) -> int:
         return len(self.table)
 
@@ -76,6 +80,12 @@ class Records:
 
     def value_spans(self) -> Ints:
         return np.ascontiguousarray(self.table[:, VALUE:HEADERS])
+
+    def spans(self, starts: Ints, size: int) -> Bytes:
+        """A row of `size` bytes for each start."""
+        if not len(starts):
+            return np.empty((0, size), np.uint8)
+        return np.lib.stride_tricks.sliding_window_view(self.data, size)[starts]
 
     def headers(self, row: int) -> list[Header]:
         start, size, count = self.table[row, HEADERS:].tolist()

@@ -160,7 +160,8 @@ class Driver:
 
     # The joiner's timers have no setting, and a fast machine uses up all rounds before one is due.
     @patch("streamnb.service.join.joiner._COMMIT_SECONDS", 0)
-    @patch("streamnb.service.join.merge._ENDS_SECONDS", 0)
+    @patch("streamnb.service.input.merge._ENDS_SECONDS", 0)
+    @patch("streamnb.service.enrich.view._LOOK_SECONDS", 0)
     def step(self):
         """One step of each loop. Returns whether all went well."""
         try:

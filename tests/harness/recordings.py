@@ -13,9 +13,11 @@ from streamnb.transport.ports import Topic
 from streamnb.transport.records import Extent, Partition
 from tests.harness.driver import Driver
 from tests.harness.events import events, labelled_events
+from tests.history.samples import EVERY_KIND, payments
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 JOINER = {"joins": True, "window": "1s", "grace": "0s"}
+HISTORY = {"time": "time", "features": EVERY_KIND}
 
 # By topic: its id and settings, and for each partition the end and the batches in Kafka's format.
 _Recording = dict[str, tuple[str, dict[str, str], list[tuple[int, list[tuple[Extent, bytes]]]]]]
@@ -71,6 +73,14 @@ def _joiner(file):
         for id_ in ("joined", "label"):
             driver.send("labels", [{"id": id_, "label": "a", "weight": 2}], at=5001)
         driver.settle()
+    _record(driver, file)
+
+
+def _enricher(file):
+    """Two hundred events, with every kind of statistic."""
+    with Driver(role="enricher", history=HISTORY) as driver:
+        driver.send("events", [{"features": event} for event in payments(200)])
+        driver.settle(["enricher"])
     _record(driver, file)
 
 

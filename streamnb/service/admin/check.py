@@ -7,8 +7,9 @@ from contextlib import closing
 from msgspec import Struct, field
 
 from streamnb.errors import Refused
-from streamnb.events.labels import LabelMapper
+from streamnb.events.labels import NATIVE_LABELS, LabelMapper
 from streamnb.events.mapping import Event
+from streamnb.history.tracker import Tracker
 from streamnb.model.engine import Engine
 from streamnb.model.health import Finding, Monitor
 from streamnb.model.input import values
@@ -53,6 +54,7 @@ class Checker:
     def __init__(self, cluster: Cluster, settings: Settings, reader: EventReader) -> None:
         self._cluster, self._reader, self._names = cluster, reader, settings.topics
         self._labels = LabelMapper(settings.mapping)
+        self._history = Tracker(settings.history) if settings.history is not None else None
         stored = None
         if cluster.existing(self._names.model):
             with closing(ModelTopic(cluster, self._names.model)) as topic:
@@ -95,6 +97,8 @@ class Checker:
 
     def _score(self, records: Records, findings: Findings) -> None:
         events = self._read(records, findings)
+        if self._history is not None:
+            self._extend(self._history, records, events, findings)
         features = [event.features for event in events.values()]
         if self._engine.events:
             predictor = self._engine.predictor(exact=True)
@@ -105,17 +109,29 @@ class Checker:
         accepted = self._settle(records, events, refused, findings)
         findings.without_id += sum(event.id is None for event in accepted)
 
+    def _extend(
+        self, history: Tracker, records: Records, events: dict[int, Event], findings: Findings
+    ) -> None:
+        """As the enricher would, though with no past but the sample."""
+        for row, event in list(events.items()):
+            try:
+                event.features = history.extend_one(event.features, int(records.timestamps[row]))
+            except Refused as refusal:
+                findings.refuse(records, {row: refusal})
+                del events[row]
+
     def _any_labels(self, count: int) -> Sequence[str]:
         return [next(iter(self._engine.options.declared_classes), "any")] * count
 
     def _label(self, records: Records, findings: Findings) -> None:
+        native = set(self._reader.native_rows(records))
         for row, (key, value) in enumerate(zip(records.keys(), records.values(), strict=True)):
             if value is None:
                 findings.null += 1
                 continue
             try:
-                parse = self._reader.parse
-                findings.labels[self._labels.label(parse(value), key, parse)[1]] += 1
+                parse, mapper = self._reader.parse, NATIVE_LABELS if row in native else self._labels
+                findings.labels[mapper.label(parse(value), key, parse)[1]] += 1
                 findings.accepted += 1
             except Refused as refusal:
                 findings.refuse(records, {row: refusal})

@@ -1,17 +1,20 @@
 """Writing events in the native shape, for `send` and `demo`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle
+from typing import Literal, cast
 
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.files.chunk import Chunk
 from streamnb.service.input.native import NativeEvent, encode_event
 from streamnb.service.input.reading import NATIVE_HEADERS
-from streamnb.service.runtime.topics import prepare_topics
+from streamnb.service.runtime.topics import Use, prepare_topics
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster
 
+Purpose = Literal["events", "labelled", "labels"]
 _EVENTS_PER_PARTITION = 500
 
 
@@ -32,15 +35,30 @@ def encode_chunk(chunk: Chunk) -> list[bytes]:
     return values
 
 
-class Sender:
-    """Labelled events go to one partition, so that they are learned in order; others to all."""
+def encode_apart(chunk: Chunk, sent: int, run: str) -> tuple[list[bytes], list[bytes]]:
+    """Events and their labels, for the joiner. `sent` events of the file came before these.
 
-    def __init__(self, cluster: Cluster, settings: Settings, *, labelled: bool) -> None:
-        prepare_topics(cluster, settings, "send_labelled" if labelled else "send_events")
-        self.topic = settings.topics.labelled if labelled else settings.topics.events
+    An event that is known only by its number gets `run` too, or it would pass for another file's.
+    """
+    ids = [f"{run}-{n}" if id_ == n else id_ for n, id_ in enumerate(chunk.ids, sent + 1)]
+    labels = [encode_label(*each) for each in zip(ids, chunk.labels, strict=True)]
+    return encode_chunk(replace(chunk, ids=ids, labels=())), labels
+
+
+def encode_label(id_: object, label: object) -> bytes:
+    return encode_event({"id": id_, "label": label})
+
+
+class Sender:
+    """All goes to one partition, to keep its order, but for events that have no history."""
+
+    def __init__(self, cluster: Cluster, settings: Settings, purpose: Purpose) -> None:
+        prepare_topics(cluster, settings, cast(Use, f"send_{purpose}"))
+        self.topic: str = getattr(settings.topics, purpose)
         self.sent = 0
         partitions = cluster.topics(self.topic)[self.topic].partitions
-        self._partitions = cycle(partitions[:1] if labelled else partitions)
+        is_spread = purpose == "events" and settings.history is None
+        self._partitions = cycle(partitions if is_spread else partitions[:1])
         self._writer = cluster.writer(None)
 
     def send(self, values: Sequence[bytes]) -> None:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from streamnb.errors import ServiceError
 from streamnb.model.health import Finding
 from streamnb.service.admin.letters import count_left
+from streamnb.service.enrich import checkpoints as enrich_checkpoints
 from streamnb.service.input.slices import lag_behind
 from streamnb.service.join import checkpoints
 from streamnb.service.versions.model_topic import ModelTopic
@@ -34,12 +35,17 @@ class JoinStatus(Struct):
     held: int  # Joined, and waiting for their windows to close.
 
 
+class HistoryStatus(Struct):
+    keys: int
+
+
 class Status(Struct):
     name: str
     model: ModelStatus | None
     lag: dict[str, int]  # By role, in offsets.
     dead_letters: int | None  # Not yet replayed. New ones count in offsets, markers included.
     join: JoinStatus | None
+    history: HistoryStatus | None = None
 
 
 def read_status(cluster: Cluster, settings: Settings) -> Status:
@@ -47,7 +53,9 @@ def read_status(cluster: Cluster, settings: Settings) -> Status:
     topics = cluster.existing(
         names.model, names.labelled, names.events, names.labels, names.join, names.dead
     )
-    if names.model not in topics and names.join not in topics:
+    has_history = len(found := cluster.existing(names.history, names.enriched)) == 2
+    topics |= found if has_history else {}
+    if topics.keys().isdisjoint([names.model, names.join, names.history]):
         raise ServiceError(
             f"topic {names.model!r} cannot be found; "
             "check --name and the permissions, or start `streamnb run`"
@@ -75,6 +83,11 @@ def read_status(cluster: Cluster, settings: Settings) -> Status:
         status.join = JoinStatus(last.waiting_events, last.waiting_labels, last.outcomes, last.held)
         inputs = ((events, last.events), (topics.get(names.labels), last.labels))
         status.lag["joiner"] = sum(lag(topic, at.within(topic)) for topic, at in inputs if topic)
+    if has_history and events:
+        with closing(cluster.reader()) as reader:
+            history = enrich_checkpoints.newest(cluster, reader, names.history)
+        status.history = HistoryStatus(history.keys)
+        status.lag["enricher"] = lag(events, history.events.within(events))
     return status
 
 

@@ -4,10 +4,10 @@ from itertools import repeat
 
 from streamnb.errors import Refused
 from streamnb.events.ids import id_text, plain_id_texts
-from streamnb.events.labels import LabelMapper
+from streamnb.events.labels import NATIVE_LABELS, LabelMapper
 from streamnb.service.input.dead_letters import Original, originals
 from streamnb.service.input.decoding import Decoder
-from streamnb.service.input.native import JOINED
+from streamnb.service.input.native import JOINED, NATIVE
 from streamnb.service.input.reading import EventReader
 from streamnb.service.join.rows import (
     EVENT,
@@ -78,7 +78,8 @@ class Arrivals:
         return rows
 
     def _label(self, original: Original, value: bytes, time: int) -> Row:
-        id_, name, weight = self._labels.label(
+        labels = NATIVE_LABELS if NATIVE in original.headers else self._labels
+        id_, name, weight = labels.label(
             self._reader.parse(value), original.key, self._reader.parse
         )
         body = encode_label(Label(name, weight, original))

@@ -33,6 +33,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     waiting_labels: int = 0
     held: int = 0
     outcomes: dict[str, int] = field(default_factory=dict)  # Since the very first start.
+    is_enriched: bool = False  # Whether the events were read from the enriched topic.
 
 
 def encode(changes: Mapping[str, Row | None], checkpoint: Checkpoint) -> Outgoing:

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from streamnb.errors import ServiceError
 from streamnb.events.labels import LabelMapper
+from streamnb.service.input.merge import Merge
 from streamnb.service.join import checkpoints
 from streamnb.service.join.arrivals import Arrivals
 from streamnb.service.join.checkpoints import Checkpoint
 from streamnb.service.join.matching import Matcher
-from streamnb.service.join.merge import Merge
 from streamnb.service.join.pending import Pending
 from streamnb.service.join.rebuild import Rebuilder
 from streamnb.service.join.rows import HELD, LABEL, Row
@@ -104,9 +104,13 @@ class _Joining(Term):
                 metrics.set_lag("joiner", unread)
                 yield
             self._matcher = Matcher(rules, pending, start.horizon, reader, self.committer.open)
-            if (lost := start.waiting_events - self._matcher.waiting_events) > 0:
+            lost = start.waiting_events - self._matcher.waiting_events
+            if lost > 0 and settings.history and not start.is_enriched:
+                log.warning("joiner: the enricher has no copy of %d pending events", lost)
+                self._has_skipped = True
+            elif lost > 0:
                 self._lost(f"{lost} pending events are no longer on topic {names.events!r}")
-            self._merge = Merge(cluster, source, points, start.clock, rules.grace)
+            self._merge = Merge(cluster, source, points, start.clock, rules.grace, lambda it: it)
             self._is_joining = True
             self._report()
             log.info("joiner: active, with %d pending events", self._matcher.waiting_events)
@@ -166,6 +170,7 @@ class _Joining(Term):
             waiting_labels=matcher.kinds[LABEL],
             held=matcher.kinds[HELD],
             outcomes=dict(outcomes),
+            is_enriched=self.settings.history is not None,
         )
         (state,) = self.topics[self.settings.topics.join].partitions
         transaction.outputs.append((state, checkpoints.encode(matcher.changes, self._checkpoint)))

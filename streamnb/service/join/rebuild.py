@@ -34,6 +34,7 @@ class Rebuilder:
         self._cluster, self._pending = cluster, pending
         self._events, self._state = topics[settings.topics.events], topics[settings.topics.join]
         id_source = "the key" if settings.mapping.id_from_key else settings.mapping.id
+        id_source = "the enricher" if settings.history else id_source
         self._source = self._events.id, self._state.id, id_source
 
     def catch_up(self, reader: Reader, arrivals: Arrivals, goal: Checkpoint) -> Iterator[Offsets]:

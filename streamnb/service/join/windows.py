@@ -4,11 +4,12 @@ import logging
 import math
 from typing import NamedTuple
 
+from streamnb.durations import seconds
 from streamnb.errors import Refused, SettingsError
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.model.input import values
 from streamnb.service.join.rows import ROOM_FOR_THE_REST
-from streamnb.settings import Settings, seconds
+from streamnb.settings import Settings
 from streamnb.transport.outgoing import OVERHEAD
 from streamnb.transport.ports import Cluster
 
@@ -42,7 +43,8 @@ def windows_for(cluster: Cluster, settings: Settings) -> Windows:
 
 
 def _check_topics(cluster: Cluster, settings: Settings, needed: int) -> None:
-    events, labels = settings.topics.events, settings.topics.labels
+    events = settings.topics.enriched if settings.history else settings.topics.events
+    labels = settings.topics.labels
     if (retention := _retention(cluster, events)) < needed:
         raise SettingsError(
             f"window {settings.window} and grace {settings.grace} need retention.ms of at least "

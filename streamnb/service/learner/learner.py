@@ -17,6 +17,7 @@ from streamnb.service.learner import commands
 from streamnb.service.learner.commands import Change, Command
 from streamnb.service.learner.reporting import report_test, report_version
 from streamnb.service.learner.warm_up import warm_up_learning
+from streamnb.service.learner.without_history import HistoryCheck
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.election import Elected, Term
 from streamnb.service.runtime.topics import Position, require_state_topic
@@ -60,6 +61,7 @@ class _Learning(Term):
         cluster, settings, names = context.cluster, context.settings, context.settings.topics
         require_state_topic(cluster, names.model)
         super().__init__("learner", context, resources)
+        self._history_check = HistoryCheck(self.settings, self.reader)
         self._context = context
         self._labelled, self._control = self.topics[names.labelled], self.topics[names.control]
         self._model_topic = resources.enter_context(closing(ModelTopic(cluster, names.model)))
@@ -124,6 +126,7 @@ class _Learning(Term):
         self._input = SlicedReader(self._events, points, _SLICE_SECONDS)
 
     def _learn(self, records: Records) -> None:
+        self._history_check.look_at(records)
         events, refusals, nulls = self.reader.read(records)
         features = [event.features for event in events.values()]
         labels = [event.label for event in events.values()]

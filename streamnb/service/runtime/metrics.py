@@ -57,6 +57,10 @@ class Metrics:
         self.worse_than_prior = self._counter("worse_than_prior", "Tests with the prior ahead.")
         self.surprises = self._counter("surprises", "Tests within a spell of confident misses.")
         self.join_pending = self._gauge("join_pending", "What waits for its other half.", "kind")
+        self.history_keys = self._gauge("history_keys", "Keys in the history.", "role")
+        self.history_dropped = self._counter(
+            "history_dropped_keys", "Keys that expired, or were evicted at the limit.", "reason"
+        )
         self._latency = _Latency()
         self.registry.register(self._latency)
         self._lagging: dict[str, Offsets] = {}
@@ -94,10 +98,11 @@ class Metrics:
         if is_active:
             return
         self.set_lag(role, {})
-        for gauge in (self._version, self._age, self.model_bytes, self.paused):
+        for gauge in (self._version, self._age, self.model_bytes, self.paused, self.history_keys):
             with suppress(KeyError):
                 gauge.remove(role)
-        for gauge in self.quality.values() if role == "learner" else (self.join_pending,):
+        own = {"learner": [*self.quality.values()], "joiner": [self.join_pending]}
+        for gauge in own.get(role, ()):
             gauge.clear()
 
     def progressed(self, loop: str) -> None:

@@ -18,7 +18,7 @@ _COMPACTED = {
     "min.cleanable.dirty.ratio": "0.2",
 }
 
-Use = Role | Literal["send_labelled", "send_events"]
+Use = Role | Literal["send_labels", "send_labelled", "send_events"]
 _READ: tuple[Operation, ...] = ("READ",)
 _WRITE: tuple[Operation, ...] = ("WRITE",)
 _OWN: tuple[Operation, ...] = ("READ", "WRITE", "DESCRIBE_CONFIGS")
@@ -32,24 +32,44 @@ _OPERATIONS: dict[Use, dict[str, tuple[Operation, ...]]] = {
         "labelled": _WRITE,
         "dead": _WRITE,
     },
+    "enricher": {
+        "events": ("READ", "DESCRIBE_CONFIGS"),
+        "enriched": _WRITE,
+        "history": _OWN,
+        "dead": _WRITE,
+    },
+    "send_labels": {"labels": _WRITE},
     "send_labelled": {"labelled": _WRITE},
     "send_events": {"events": _WRITE},
+}
+_WITH_HISTORY: dict[Use, dict[str, tuple[Operation, ...]]] = {
+    "scorer": {"enriched": _READ, "history": _READ},
+    "joiner": {"enriched": ("READ", "DESCRIBE_CONFIGS"), "history": _READ},
 }
 
 
 def needs_of(settings: Settings, use: Use) -> dict[str, TopicNeed]:
+    uses = _OPERATIONS[use] | (_WITH_HISTORY.get(use, {}) if settings.history else {})
     return {
         getattr(settings.topics, purpose): TopicNeed(
             operations,
             settings.partitions if purpose in ("events", "posteriors") else 1,
-            _COMPACTED if purpose in ("model", "join") else {},
+            _COMPACTED if purpose in ("model", "join", "history") else {},
         )
-        for purpose, operations in _OPERATIONS[use].items()
+        for purpose, operations in uses.items()
     }
 
 
 def prepare_topics(cluster: Cluster, settings: Settings, use: Use) -> None:
-    cluster.prepare(needs_of(settings, use))
+    needs, names = needs_of(settings, use), settings.topics
+    enriched = needs.pop(names.enriched, None) if settings.history else None
+    cluster.prepare(needs)
+    if enriched:  # A copy lies in its event's partition, and is kept as long.
+        partitions = len(cluster.topics(names.events)[names.events].partitions)
+        kept = {
+            name: it for name, it in cluster.config(names.events).items() if name == "retention.ms"
+        }
+        cluster.prepare({names.enriched: TopicNeed(enriched.operations, partitions, kept)})
 
 
 def prepare_state_topic(cluster: Cluster, name: str) -> None:

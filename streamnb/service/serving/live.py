@@ -47,6 +47,8 @@ class LiveModel:
             with suppress(Interrupted):  # Such as a topic that no learner has made yet.
                 for loop in loops:
                     loop.step()
+                while (history := self._responder.history) and not history.is_ready:
+                    history.step()
             unless_started.pop_all()
         self._running, self._failure = ExitStack(), "it is closed"
         self._stopping = self._running.enter_context(Service(loops, metrics)).stopping

@@ -13,10 +13,12 @@ import numpy as np
 
 from streamnb._jit import Floats, Ints
 from streamnb.errors import NotReady, Refused
+from streamnb.events.mapping import Event
 from streamnb.events.posteriors import PosteriorWriter
 from streamnb.model.engine import Engine
 from streamnb.model.scoring.exact import Predictor
 from streamnb.service.assembly import event_reader
+from streamnb.service.enrich.state import HistoryWatcher
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.metrics import Metrics
 from streamnb.service.runtime.supervisor import Loop
@@ -62,13 +64,18 @@ class Responder:
         self.served: Served | None = None  # Replaced whole, and never changed.
         self._settings, self._metrics = settings, metrics
         self._watcher: ModelWatcher | None = None
+        self.history: HistoryWatcher | None = None
         metrics.expect_ready(ROLE)
 
     def loops(self, connect: Callable[[], Cluster]) -> list[Loop]:
         """What keeps it up to date. They join no group and write nothing."""
         context = Context(connect(), self._settings, self.reader, self._metrics)
         self._watcher = ModelWatcher(context, self._serve, ROLE)
-        return [self._watcher]
+        if self._settings.history is None:
+            return [self._watcher]
+        topic, spec = self._settings.topics.history, self._settings.history
+        self.history = HistoryWatcher(connect(), topic, spec, self._metrics)
+        return [self._watcher, self.history]
 
     def current(self) -> Served:
         if self.served is None:
@@ -77,7 +84,7 @@ class Responder:
         return self.served
 
     def one(self, document: object, key: bytes | None = None) -> Answer:
-        served, event = self.current(), self.reader.mapper.event(document, key, self.reader.parse)
+        served, event = self.current(), self._event(document, key)
         row = served.predictor.encode_one(event.features)
         message, predictions = served.writer.message(event.id, row, event.fields)
         return Answer(message, served, row, predictions)
@@ -87,7 +94,7 @@ class Responder:
         served, events = self.current(), []
         for index, document in enumerate(documents):
             try:
-                events.append(self.reader.mapper.event(document))
+                events.append(self._event(document))
             except Refused as refusal:
                 raise RefusedAt(index, refusal) from None
         rows, refusals = served.predictor.encode([event.features for event in events])
@@ -97,6 +104,12 @@ class Responder:
         text, _, predictions = served.writer.write([event.id for event in events], rows, fields)
         listed = b"[%s]" % text[:-1].tobytes().replace(b"\n", b",")
         return Answer(msgspec.Raw(listed), served, rows, predictions)
+
+    def _event(self, document: object, key: bytes | None = None) -> Event:
+        event = self.reader.mapper.event(document, key, self.reader.parse)
+        if self.history is not None:
+            event.features = self.history.extend(event.features)
+        return event
 
     def _serve(self, engine: Engine, version: int) -> None:
         assert self._watcher is not None

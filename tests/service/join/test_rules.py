@@ -17,7 +17,7 @@ PENDING, LAG = {"kind": "event"}, {"role": "joiner", "topic": "streamnb.events",
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
-    monkeypatch.setattr("streamnb.service.join.merge._LOOKAHEAD", 5)
+    monkeypatch.setattr("streamnb.service.input.merge._LOOKAHEAD", 5)
     monkeypatch.setattr("streamnb.service.join.matching._SWEPT_AT_ONCE", 2)
 
 

@@ -11,7 +11,8 @@ clock. It does not count for the turn, or it would hold up its partition while t
 
 import time
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -25,35 +26,52 @@ _LOOKAHEAD = 64  # Records to have seen behind one before its timestamp is belie
 _ENDS_SECONDS = 1.0
 
 
-class Taken(NamedTuple):
-    """`order` sorts the pieces' records, counted through from the first piece to the last."""
+class Piece(Protocol):
+    """`Records`, or what a role has made of them, perhaps with times of its own."""
 
-    pieces: list[Records]
-    order: Ints
+    @property
+    def timestamps(self) -> Ints: ...
+
+    @property
+    def next_offset(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def cut(self, rows: int) -> tuple[Self, Self | None]: ...
 
 
-class Merge:
-    """`clock` is the latest turn handed over, in milliseconds."""
+_Piece = TypeVar("_Piece", bound=Piece)
+
+
+class Merge(Generic[_Piece]):
+    """`clock` is the latest turn handed over, in milliseconds. `prepare` sees each fetch first."""
 
     def __init__(
-        self, cluster: Cluster, reader: Reader, positions: Offsets, clock: int, most_ahead: int
+        self,
+        cluster: Cluster,
+        reader: Reader,
+        positions: Offsets,
+        clock: int,
+        most_ahead: int,
+        prepare: Callable[[Records], _Piece],
     ) -> None:
         reader.seek(positions)
         reader.hold(())
         self.positions = dict(positions)  # The next offsets to hand over.
         self.clock = clock
-        self._cluster, self._reader = cluster, reader
+        self._cluster, self._reader, self._prepare = cluster, reader, prepare
         self._ends: Offsets = {}
         self._ends_expire = 0.0
         self._most_ahead = most_ahead
-        self._queues: dict[Partition, deque[Records]] = {each: deque() for each in positions}
+        self._queues: dict[Partition, deque[_Piece]] = {each: deque() for each in positions}
         self._turns = dict.fromkeys(positions, 0)
 
-    def take(self, timeout: float) -> Taken:
+    def take(self, timeout: float) -> tuple[list[_Piece], Ints]:
+        """Pieces, and the order of their records, counted through from the first to the last."""
         self._fetch(0 if self._ready() else timeout)
         heads = self._ready()
         if not heads:
-            return Taken([], np.empty(0, np.int64))
+            return [], np.empty(0, np.int64)
         most = max(_RECORDS_AT_ONCE // len(heads), 256)
         turns = [self._turns_of(each, min(count, most)) for each, count in heads.items()]
         # Equal turns go in the order of the partitions, so that no result hangs on a fetch's size.
@@ -65,7 +83,7 @@ class Merge:
         turns = [each[:count] for each, count in zip(turns, counts, strict=True)]
         pieces = [self._pop(p, each) for p, each in zip(heads, turns, strict=True) if len(each)]
         self.clock = max(self.clock, min(last, _now()))
-        return Taken(pieces, np.argsort(np.concatenate(turns), kind="stable"))
+        return pieces, np.argsort(np.concatenate(turns), kind="stable")
 
     def lag(self) -> Offsets:
         return lag_behind(self._reader.ends(), self.positions)
@@ -89,7 +107,7 @@ class Merge:
         stocked = [each for each, queue in self._queues.items() if _length(queue) > _LOOKAHEAD]
         self._reader.hold(stocked)
         for records in self._reader.poll(timeout) if len(stocked) < len(self._queues) else ():
-            self._queues[records.partition].append(records)
+            self._queues[records.partition].append(self._prepare(records))
             self._pass_markers(records.partition)
 
     def _turns_of(self, partition: Partition, most: int) -> Ints:
@@ -103,7 +121,7 @@ class Merge:
         times = np.where(times - self._most_ahead > _now(), 0, times)
         return np.maximum.accumulate(np.maximum(times, self._turns[partition]))
 
-    def _pop(self, partition: Partition, turns: Ints) -> Records:
+    def _pop(self, partition: Partition, turns: Ints) -> _Piece:
         records, rest = self._queues[partition].popleft().cut(len(turns))
         if rest is not None:
             self._queues[partition].appendleft(rest)
@@ -117,7 +135,7 @@ class Merge:
             self.positions[partition] = queue.popleft().next_offset
 
 
-def _length(queue: deque[Records]) -> int:
+def _length(queue: deque[_Piece]) -> int:
     return sum(map(len, queue))
 
 
