@@ -54,6 +54,37 @@ tests:
           - {labels: '{alertname="StreamNBModelSurprised"}', value: 1}
       - {expr: *firing, eval_time: 26m, exp_samples: []}
 
+  - name: a rare class's labels slowly go missing
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_shortfalls_total{job="streamnb"}
+        values: 0x9 3x30
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="StreamNBRareClassFading"}', value: 1}
+      - {expr: *firing, eval_time: 26m, exp_samples: []}
+
+  - name: a few misses of a rare class put the model behind the prior, and then many
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_log_loss{job="streamnb", predictor="model"}
+        values: 0.024x9 0.05x10
+      - series: streamnb_log_loss{job="streamnb", predictor="prior"}
+        values: 0.02x20
+      - series: streamnb_excess_log_loss{job="streamnb", role="learner"}
+        values: -200x9 600x10
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+      - expr: *firing
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="StreamNBModelWorseThanPrior"}', value: 1}
+
   - name: a weak model falls behind the prior for a moment
     interval: 1m
     input_series:

@@ -18,10 +18,12 @@ groups:
           (sum by (namespace, job) (rate(streamnb_records_total{outcome="scored"}[5m])) > 0)
 
       # The learner comes to agree with flipped labels within a few thousand of them, which may take
-      # only seconds. So for a model that is usually good, even a moment counts.
+      # only seconds. So for a model that is usually good, even a moment counts. A few unlucky events
+      # do not: the model must be behind by 30 nats, as for the counter.
       - alert: StreamNBModelWorseThanPrior
         expr: |
           job:streamnb_log_loss:ratio_to_prior > 1
+            unless max by (namespace, job) (streamnb_excess_log_loss) <= 30
           or sum by (namespace, job) (increase(streamnb_worse_than_prior_total[5m])) > 0
             and avg_over_time(job:streamnb_log_loss:ratio_to_prior[1d]) < 0.8
         for: 1m
@@ -37,6 +39,14 @@ groups:
         annotations:
           summary: The model was confident and wrong on a run of labels.
           runbook: docs/alerts.md#streamnbmodelsurprised
+
+      # A rare class's labels can slip away so slowly that the log loss never moves.
+      - alert: StreamNBRareClassFading
+        expr: sum by (namespace, job) (increase(streamnb_shortfalls_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Events that an older version gives to a rare class are now labelled otherwise.
+          runbook: docs/alerts.md#streamnbrareclassfading
 
       - alert: StreamNBModelQualityDropped
         expr: |

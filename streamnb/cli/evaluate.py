@@ -108,10 +108,10 @@ def evaluate(
         ranked = figures.positive(evaluation)
         for line in filter(None, (figures.method(evaluation), ranked)):
             screen.say(line)
-        tables = figures.models, *[figures.thresholds] * bool(ranked), figures.classes
-        for table in tables:
+        thresholds = [figures.thresholds(evaluation.thresholds())] if ranked else []
+        for table in figures.models(evaluation), *thresholds, figures.classes(evaluation):
             click.echo()
-            screen.say_table(table(evaluation), right=range(1, 6))
+            screen.say_table(table, right=range(1, 6))
         for line in filter(None, (figures.budget(evaluation), figures.caveat(evaluation))):
             click.echo()
             screen.say(line)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 @screen.as_json
 def status(settings: Settings, as_json: bool) -> None:
     """Show the model's version, age and recent quality, and each role's lag."""
+    from streamnb.evaluation.figures import thresholds
     from streamnb.service.admin.status import read_status
 
     with closing(connect(settings)) as cluster:
@@ -29,20 +30,29 @@ def status(settings: Settings, as_json: bool) -> None:
         screen.say_json(found)
     else:
         screen.say_table(_rows(found))
+        if found.model and found.model.thresholds:
+            click.echo()
+            screen.say_table(thresholds(found.model.thresholds), right=(1, 2, 3))
 
 
 def _rows(status: "Status") -> Iterator[tuple[str, str]]:
+    from streamnb.evaluation.figures import in_a_line
+
     yield "name", status.name
     if model := status.model:
         age = timedelta(seconds=round(model.age_seconds))
         yield "model", f"version {model.version}, {age} old, from {model.events:,} labelled events"
         yield "learning", "PAUSED" if model.paused else "on"
         yield "classes", screen.ranked(model.classes)
+        if model.positive:
+            yield "rare class", model.positive
         for title, figures in (
             ("recent quality", model.quality),
             ("the prior's", model.prior_quality),
         ):
-            yield title, _quality(figures) if figures else "not measured yet"
+            yield title, in_a_line(figures) if figures else "not measured yet"
+        for name in model.fading:
+            yield "warning", f"class {name!r} gets far fewer labels than an older version expects"
         for finding in model.health:
             yield "warning", finding.message
     else:
@@ -58,7 +68,3 @@ def _rows(status: "Status") -> Iterator[tuple[str, str]]:
         if join.held:
             yield "join held", f"{join.held:,} labelled events, until their windows close"
         yield "join outcomes", screen.ranked(join.outcomes) or "none yet"
-
-
-def _quality(figures: dict[str, float]) -> str:
-    return "accuracy {accuracy:.1%}, log loss {log_loss:.3f}, ECE {ece:.3f}".format_map(figures)

@@ -1,19 +1,20 @@
 """An evaluation's figures as rows of text, for the terminal and the report alike."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from streamnb.evaluation.prequential import Evaluation
+from streamnb.evaluation.ranking import Threshold
 
 Table = list[list[str]]  # The first row is the heading.
 
-# Each figure's heading and format, in the order in which they are shown.
+# Each figure's heading, format, and format beside a rare class, in the order of showing.
 _FIGURES = {
-    "average_precision": ("average precision", ".3f"),
-    "roc_auc": ("ROC AUC", ".3f"),
-    "accuracy": ("accuracy", ".1%"),
-    "log_loss": ("log loss", ".3f"),
-    "ece": ("ECE", ".3f"),
+    "average_precision": ("average precision", ".3f", ".3f"),
+    "roc_auc": ("ROC AUC", ".3f", ".3f"),
+    "accuracy": ("accuracy", ".1%", ".2%"),
+    "log_loss": ("log loss", ".3f", ".4f"),
+    "ece": ("ECE", ".3f", ".4f"),
 }
 
 
@@ -38,12 +39,19 @@ def positive(evaluation: Evaluation) -> str | None:
     )
 
 
+def in_a_line(figures: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {figures[key]:{how}}" for key, (name, how) in _shown(figures).items())
+
+
+def _shown(figures: Mapping[str, float]) -> dict[str, tuple[str, str]]:
+    """With a rare class, the usual figures differ only in later digits."""
+    place = 2 if "roc_auc" in figures else 1
+    return {key: (each[0], each[place]) for key, each in _FIGURES.items() if key in figures}
+
+
 def side_by_side(figures: Mapping[str, Mapping[str, float]]) -> Table:
     """A row for each predictor, and a column for each figure that the first one has."""
-    shown = {key: how for key, how in _FIGURES.items() if key in next(iter(figures.values()))}
-    if "roc_auc" in shown:  # With a rare class, these differ only in later digits.
-        shown |= {"accuracy": ("accuracy", ".2%"), "log_loss": ("log loss", ".4f")}
-        shown["ece"] = "ECE", ".4f"
+    shown = _shown(next(iter(figures.values())))
     return [
         ["", *(heading for heading, _ in shown.values())],
         *(
@@ -69,7 +77,7 @@ def models(evaluation: Evaluation) -> Table:
     )
 
 
-def thresholds(evaluation: Evaluation) -> Table:
+def thresholds(rows: Iterable[Threshold]) -> Table:
     return [
         ["threshold", "alert rate", "precision", "recall"],
         *(
@@ -78,7 +86,7 @@ def thresholds(evaluation: Evaluation) -> Table:
                 f"{row.alert_rate:.2%}",
                 *map(percent, (row.precision, row.recall)),
             ]
-            for row in evaluation.thresholds()
+            for row in rows
         ),
     ]
 

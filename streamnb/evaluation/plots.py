@@ -82,7 +82,8 @@ def log_reliability(histogram: Histogram) -> str:
     sums = histogram.events, histogram.positives, histogram.events * posteriors
     events, came, expected = (np.bincount(bins, each) for each in sums)
     middle, reach = came + 1.92, 1.96 * np.sqrt(came * (1 - came / events) + 0.96)
-    said, low, high = expected / events, *((middle + [[-1], [1]] * reach) / (events + 3.84))
+    said = expected / events
+    low, high = (middle - reach) / (events + 3.84), (middle + reach) / (events + 3.84)
     least = min(said.min(), (came / events)[came > 0].min()) / 3
     axes.plot([least, 1], [least, 1], color=LIGHT_GREY, linestyle="--", linewidth=1)
     axes.vlines(said, np.maximum(low, least), high, color=COLOURS[0], linewidth=1, alpha=0.6)

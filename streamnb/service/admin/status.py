@@ -6,6 +6,7 @@ from contextlib import closing
 from msgspec import Struct
 
 from streamnb.errors import ServiceError
+from streamnb.evaluation.ranking import ALERT_RATES, Threshold
 from streamnb.model.health import Finding
 from streamnb.service.admin.letters import count_left
 from streamnb.service.enrich import checkpoints as enrich_checkpoints
@@ -25,6 +26,9 @@ class ModelStatus(Struct):
     paused: bool
     quality: dict[str, float] | None
     prior_quality: dict[str, float] | None
+    positive: str | None  # The rare class that the quality's ranking and the thresholds are for.
+    thresholds: list[Threshold]
+    fading: list[str]  # Rare classes that get fewer labels than an older version expects.
     health: tuple[Finding, ...]
 
 
@@ -92,13 +96,17 @@ def read_status(cluster: Cluster, settings: Settings) -> Status:
 
 
 def _model_status(manifest: Manifest) -> ModelStatus:
+    quality = manifest.progress.quality
     return ModelStatus(
         version=manifest.version,
         age_seconds=max(time.time() - manifest.created, 0.0),
         events=manifest.events,
         classes=manifest.class_counts,
         paused=manifest.progress.paused,
-        quality=manifest.progress.quality.model.figures(),
-        prior_quality=manifest.progress.quality.prior.figures(),
+        quality=quality.figures().get("model"),
+        prior_quality=quality.figures().get("prior"),
+        positive=quality.ranking.positive if quality.ranking else None,
+        thresholds=quality.thresholds(*ALERT_RATES),
+        fading=quality.short_classes(),
         health=manifest.health,
     )

@@ -12,9 +12,11 @@ from msgspec.structs import replace
 
 from streamnb.errors import ModelFileError, SettingsError
 from streamnb.model.engine import Engine
+from streamnb.service.input.decoding import Decoder
 from streamnb.service.input.slices import SlicedReader, lag_behind, resume_points
 from streamnb.service.learner import commands
 from streamnb.service.learner.commands import Change, Command
+from streamnb.service.learner.quality_check import QualityCheck
 from streamnb.service.learner.reporting import report_test, report_version
 from streamnb.service.learner.warm_up import warm_up_learning
 from streamnb.service.learner.without_history import HistoryCheck
@@ -74,6 +76,7 @@ class _Learning(Term):
             if value != getattr(self._engine.options, name):
                 log.warning("learner: ignoring setting %s, which a command has changed", name)
         self._purge = False
+        self._decoder, self._check = Decoder(self.reader), QualityCheck()
         # A note is a reason to publish at once.
         self._notes = (
             [] if stored or not self._engine.events else ["restored" if newest else "seed"]
@@ -127,19 +130,18 @@ class _Learning(Term):
 
     def _learn(self, records: Records) -> None:
         self._history_check.look_at(records)
-        events, refusals, nulls = self.reader.read(records)
-        features = [event.features for event in events.values()]
-        labels = [event.label for event in events.values()]
-        quality = self._progress.quality.after_testing(self._engine, features, labels)
+        decoded = self._decoder.decode(records)
+        features, labels = decoded.features(), decoded.labels()
+        version = self.publisher.next_version() - 1
+        quality = self._check.test(self._progress.quality, self._engine, version, features, labels)
         self._progress = replace(self._progress, quality=quality)
         report_test(self.metrics, quality)
-        refused = self._engine.learn(features, labels, [event.weight for event in events.values()])
-        rows = list(events)
-        refusals.update({rows[index]: refusal for index, refusal in refused.items()})
+        refused = self._engine.learn(features, labels, decoded.weights())
+        refusals = {int(decoded.rows[index]): refusal for index, refusal in refused.items()}
         transaction = self.committer.open
-        transaction.refuse_rows(records, refusals)
-        transaction.counts.count("learned", len(events) - len(refused))
-        transaction.counts.count("skipped", len(nulls))
+        transaction.refuse_rows(records, decoded.refusals | refusals)
+        transaction.counts.count("learned", len(decoded.rows) - len(refused))
+        transaction.counts.count("skipped", len(decoded.nulls))
 
     def _publish(self, assignment: Assignment) -> None:
         # The group's offsets are only for tools that show lag.

@@ -3,7 +3,9 @@
 from streamnb.events.mapping import NATIVE
 from streamnb.model.engine import Engine
 from streamnb.model.options import Options
+from streamnb.service.input.decoding import Decoder
 from streamnb.service.input.reading import EventReader
+from streamnb.service.learner.quality_check import QualityCheck
 from streamnb.service.versions.quality import Quality
 from streamnb.transport.memory import as_records
 from streamnb.transport.outgoing import Outgoing
@@ -12,10 +14,12 @@ _EVENTS = 200
 
 
 def warm_up_learning(options: Options) -> None:
-    EventReader(NATIVE).read(as_records(Outgoing.of([b"{}"])))
+    sample = b'{"features": {"number": 1, "text": "a"}, "label": "a"}'
+    decoded = Decoder(EventReader(NATIVE)).decode(as_records(Outgoing.of([sample])))
+    Engine(options).learn(decoded.features(), decoded.labels(), decoded.weights())
     classes = options.declared_classes or ("a", "b")
     labels = [classes[n % len(classes)] for n in range(_EVENTS)]
     features = [{"number": n / 7, "text": label + "."} for n, label in enumerate(labels)]
     engine = Engine(options)
     engine.learn(features, labels)
-    Quality().after_testing(engine, features, labels)
+    QualityCheck().test(Quality(), engine, 0, features, labels)

@@ -52,8 +52,16 @@ class Metrics:
                 ("accuracy", "accuracy"),
                 ("log_loss", "log_loss"),
                 ("ece", "calibration_error"),
+                ("average_precision", "average_precision"),
+                ("roc_auc", "roc_auc"),
             )
         }
+        self.at_budget = {
+            name: self._gauge(name, f"The rare class's recent {name} at an alert rate.", "budget")
+            for name in ("threshold", "precision", "recall")
+        }
+        self.excess_loss = self._gauge("excess_log_loss", "Recent nats behind the prior.", "role")
+        self.shortfalls = self._counter("shortfalls", "Tests with a rare class's labels missing.")
         self.worse_than_prior = self._counter("worse_than_prior", "Tests with the prior ahead.")
         self.surprises = self._counter("surprises", "Tests within a spell of confident misses.")
         self.join_pending = self._gauge("join_pending", "What waits for its other half.", "kind")
@@ -98,10 +106,14 @@ class Metrics:
         if is_active:
             return
         self.set_lag(role, {})
-        for gauge in (self._version, self._age, self.model_bytes, self.paused, self.history_keys):
+        learners = self.model_bytes, self.excess_loss, self.paused
+        for gauge in (self._version, self._age, self.history_keys, *learners):
             with suppress(KeyError):
                 gauge.remove(role)
-        own = {"learner": [*self.quality.values()], "joiner": [self.join_pending]}
+        own = {
+            "learner": [*self.quality.values(), *self.at_budget.values()],
+            "joiner": [self.join_pending],
+        }
         for gauge in own.get(role, ()):
             gauge.clear()
 

@@ -1,33 +1,28 @@
-"""How well the model predicts recent labelled events before it learns them, beside the prior.
+"""How well the model predicted recent labels, beside the prior. Each version stores these sums.
 
-Sums decay with the number of labelled events, so the figures describe the last thousand or so
-whatever the rate. Testing costs more than learning, so a large batch is tested on a sample.
-
-Bad labels that come a few at a time hardly move those figures, since the model adapts within dozens
-of events. Page's cumulative sum of the model's loss less the prior's sees even that short spell.
+They fade with the number of labelled events, so the figures describe the last thousand or so
+whatever the rate. With a rare class they reach further back, to hold enough of its events.
 """
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import math
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 
-from streamnb._jit import Floats, Ints
-from streamnb.errors import Refused
+from streamnb._jit import Flags, Floats, Ints
 from streamnb.evaluation import scores
-from streamnb.model.engine import Engine
-from streamnb.model.input import values
+from streamnb.evaluation.ranking import Histogram, Threshold, logits
 
-_HALF_LIFE = 500
-_SAMPLE = 128
-_FEWEST_EVENTS = 20  # A model of fewer can be sure and wrong, which would set off alerts.
+HALF_LIFE = 500
 # In nats. If the model is right about its odds, a spell has a chance of exp(-30) to cost this much.
-_SURPRISING = 30.0
+SURPRISING = 30.0
+# The log-likelihood ratio, in nats, at which a class's labels are taken to have gone missing.
+SHORT = 10.0
+_LOGITS = np.linspace(-16.0, 16.0, 161)  # Between the bins of a ranking.
 
 
 class RecentScores(Struct, frozen=True):
-    """Decayed sums. `gaps` is confidence minus correctness, in ten bins of confidence."""
+    """Faded sums. `gaps` is confidence minus correctness, in ten bins of confidence."""
 
     weight: float = 0.0
     correct: float = 0.0
@@ -43,55 +38,84 @@ class RecentScores(Struct, frozen=True):
             "ece": scores.calibration_error(self.gaps, self.weight),
         }
 
-    def after(self, posteriors: Floats, truth: Ints, events: int) -> "RecentScores":
+    def after(
+        self, posteriors: Floats, truth: Ints, events: int, half_life: float = HALF_LIFE
+    ) -> "RecentScores":
         """With a sample that stands for `events` more. A truth of -1 is a class not yet known."""
-        kept = 0.5 ** (events / _HALF_LIFE)
+        kept, each = _fading(events, len(truth), half_life)
         sums = scores.add_by_confidence(np.zeros((scores.BINS, 4)), posteriors, truth)
-        _, confidence, hits, loss = sums.T * (1 - kept) / len(truth)
+        weight, confidence, hits, loss = each * sums.T
         return RecentScores(
-            weight=kept * self.weight + 1 - kept,
+            weight=kept * self.weight + float(weight.sum()),
             correct=kept * self.correct + float(hits.sum()),
             loss=kept * self.loss + float(loss.sum()),
             gaps=tuple((kept * np.array(self.gaps) + confidence - hits).tolist()),
         )
 
 
+class RecentRanking(Struct, frozen=True):
+    """Faded counts of events by their posterior for the class `positive`, from the lowest up."""
+
+    positive: str
+    positives: tuple[float, ...] = (0.0,) * (len(_LOGITS) + 1)
+    events: tuple[float, ...] = (0.0,) * (len(_LOGITS) + 1)
+
+    def histogram(self) -> Histogram:
+        lowest = np.concatenate([[0.0], 1 / (1 + np.exp(-_LOGITS))])
+        bins = np.array([lowest, self.positives, self.events])[:, ::-1]
+        return Histogram(*bins[:, bins[2] > 0])
+
+    def after(self, posteriors: Floats, is_positive: Flags, half_life: float) -> "RecentRanking":
+        kept, each = _fading(len(posteriors), len(posteriors), half_life)
+        bins, size = np.searchsorted(_LOGITS, logits(posteriors), "right"), len(self.events)
+        positives = kept * np.array(self.positives) + each * np.bincount(bins, is_positive, size)
+        events = kept * np.array(self.events) + each * np.bincount(bins, minlength=size)
+        return RecentRanking(self.positive, tuple(positives.tolist()), tuple(events.tolist()))
+
+
 class Quality(Struct, frozen=True):
     model: RecentScores = RecentScores()
     prior: RecentScores = RecentScores()
     deficit: float = 0.0  # How much more than the prior the model has lost in its latest bad spell.
+    tolerance: float = 1.0  # The multiple of the prior's loss from which the model is behind.
+    ranking: RecentRanking | None = None
+    # By rare class, the evidence that fewer of its labels come than an older version expects.
+    shortfalls: dict[str, float] = field(default_factory=dict)
+
+    def figures(self) -> dict[str, dict[str, float]]:
+        """Of the "model" and the "prior", once they have been measured."""
+        model, prior = self.model.figures(), self.prior.figures()
+        if not (model and prior):
+            return {}
+        if self.ranking and (ranked := self.ranking.histogram().figures()):
+            share = sum(self.ranking.positives) / sum(self.ranking.events)
+            model, prior = ranked | model, {"average_precision": share, "roc_auc": 0.5} | prior
+        return {"model": model, "prior": prior}
+
+    def thresholds(self, *alert_rates: float) -> list[Threshold]:
+        if self.ranking and any(self.ranking.positives):
+            return self.ranking.histogram().within(*alert_rates)
+        return []
+
+    def excess_loss(self) -> float:
+        """In nats, what recent labels cost the model in all, beyond what is tolerated."""
+        return (self.model.loss - self.tolerance * self.prior.loss) * HALF_LIFE / math.log(2)
+
+    def is_worse_than_prior(self) -> bool:
+        """By more than a few unlucky events would explain."""
+        return self.excess_loss() > SURPRISING
 
     def is_surprised(self) -> bool:
-        return self.deficit > _SURPRISING
+        return self.deficit > SURPRISING
 
-    def after_testing(
-        self, engine: Engine, features: Sequence[Mapping[str, object]], labels: Sequence[object]
-    ) -> "Quality":
-        if len(engine.classes) < 2 or engine.events < _FEWEST_EVENTS or not features:
-            return self
-        predictor = engine.predictor(exact=True)
-        # Not a fixed stride, which could fall in step with a pattern in the labels.
-        shuffled = np.random.default_rng(engine.events).permutation(len(features))
-        sample = sorted(shuffled[:_SAMPLE].tolist())
-        rows, refusals = predictor.encode([features[row] for row in sample])
-        known = {}
-        for index, row in enumerate(sample):
-            with suppress(Refused):
-                if index not in refusals:
-                    known[index] = values.label(labels[row])
-        if not known:
-            return self
-        truth = scores.columns_of(known.values(), predictor.classes)
-        posteriors = predictor.posteriors(rows[[*known]])
-        events = len(features) * len(known) // len(sample)
-        prior = np.broadcast_to(predictor.prior, posteriors.shape)
-        deficit = self.deficit
-        for excess in (
-            scores.log_losses(posteriors, truth) - scores.log_losses(prior, truth)
-        ).tolist():
-            deficit = min(max(deficit + excess, 0.0), 2 * _SURPRISING)  # Capped, to clear soon.
-        return Quality(
-            self.model.after(posteriors, truth, events),
-            self.prior.after(prior, truth, events),
-            deficit,
-        )
+    def short_classes(self) -> list[str]:
+        return [name for name, evidence in self.shortfalls.items() if evidence > SHORT]
+
+
+def _fading(events: int, tested: int, half_life: float) -> tuple[float, float]:
+    """What is kept of the sums, and what each tested event adds.
+
+    A fresh event adds the same under any half-life, so the half-life may change as the stream does.
+    """
+    kept = 0.5 ** (events / half_life)
+    return kept, (1 - kept) * half_life / HALF_LIFE / tested

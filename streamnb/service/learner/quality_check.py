@@ -1,0 +1,169 @@
+"""Tests labelled events before they are learned, on versions that are already fitted.
+
+The newest version gives the recent figures. Bad labels that come a few at a time hardly move them,
+since the model soon agrees, so two of Page's (1954) cumulative sums watch as well. One adds up the
+newest version's loss less the prior's, and sees a short spell of confident misses. The other holds
+each rare class's labels against what a much older version expects, and sees them slowly go missing.
+"""
+
+import numpy as np
+
+from streamnb._jit import Flags, Floats, Ints
+from streamnb.evaluation.ranking import rare_classes
+from streamnb.evaluation.scores import columns_of, log_losses
+from streamnb.model.engine import Engine
+from streamnb.model.input import values
+from streamnb.model.input.columns import Column, Events, take
+from streamnb.model.input.encoding import apply_rule
+from streamnb.model.scoring.compiled import CompiledPredictor
+from streamnb.service.versions.quality import HALF_LIFE, SHORT, SURPRISING, Quality, RecentRanking
+
+# A model of fewer events, or of fewer of a rare class, can be sure and wrong.
+_FEWEST_EVENTS = 20
+# Testing an event exactly costs several times as much as learning it. So each version may test this
+# many pairs of a feature and a class, and after that only a share of the events.
+_PAIRS_A_VERSION, _SHARE, _LARGEST_SAMPLE = 2**16, 1 / 32, 128
+# A sample would miss a rare class, so then every event is tested: by tables, from this many on.
+_WORTH_TABLES = 512
+# In events of the rare class: the figures' half-life, and how long until an older version is used.
+_RARE_HALF_LIFE, _RARE_AGE = 100, 200
+# Where one class has nearly all events, a few misses swing the loss, and a young model may well be
+# a little behind the prior. So the model counts as behind only beyond this multiple of its loss.
+_LOPSIDED, _RARE_TOLERANCE = 0.9, 1.5
+# The share of lost labels that is tested for, and the most that any posterior is believed.
+_LOST, _SUREST = 0.4, 0.98
+
+
+class _Version:
+    def __init__(self, engine: Engine, number: int) -> None:
+        self.number, self.events, self.counts = number, engine.events, engine.class_events
+        self.predictor = predictor = engine.predictor(exact=True)
+        self.rare = rare_classes(self.counts)
+        self.spacing = self.events / self.counts[self.rare[0]] if self.rare else 0.0
+        is_lopsided = max(self.counts.values()) >= _LOPSIDED * self.events
+        self.tolerance = _RARE_TOLERANCE if is_lopsided else 1.0
+        # From posteriors to what labels to expect, which neither `priors` nor weights change.
+        weights = [total / (self.counts[name] or 1) for name, total in engine.class_counts.items()]
+        tilt = np.maximum(predictor.prior * weights, 1e-300)
+        self.to_labels: Floats = np.exp(predictor.densities.log_prior) / tilt
+        self._tested = 0
+
+    def score(self, events: Events, labels: list[str], places: Ints) -> tuple[Floats, Ints]:
+        """The posteriors and true columns of those that it can read."""
+        before, self._tested = self._tested, self._tested + len(places)
+        if self.rare and before < _WORTH_TABLES <= self._tested:
+            self.predictor = CompiledPredictor(self.predictor)
+        rows, refusals = self.predictor.encode(events)
+        truth = columns_of(labels, self.predictor.classes)[places]
+        usable = np.array([*map(bool, labels)])[places]
+        usable[list(refusals)] = False
+        return self.predictor.posteriors(rows[usable]), truth[usable]
+
+
+class QualityCheck:
+    """It keeps fitted versions in memory only, and starts again with each new engine."""
+
+    def __init__(self) -> None:
+        self._engine: Engine | None = None
+        self._versions: list[_Version] = []  # An older one, its successor, and the newest.
+        self._allowance = 0.0
+
+    def test(
+        self, quality: Quality, engine: Engine, version: int, events: Events, labels: Column
+    ) -> Quality:
+        """`version` is the number last published. Call this before `engine` learns the events."""
+        if len(engine.classes) < 2 or engine.events < _FEWEST_EVENTS or not len(labels):
+            return quality
+        older, _, newest = self._renewed(engine, version)
+        names, places, _ = apply_rule(values.label, labels, "")
+        if not newest.rare:
+            sample = self._sample(len(places), seed=engine.events)
+            events, places = take(events, sample), places[sample]
+        if not len(places):
+            return quality
+        posteriors, truth = newest.score(events, names, places)
+        if not len(truth):
+            return quality
+
+        count = len(labels) * len(truth) // len(places)
+        half_life = max(HALF_LIFE, _RARE_HALF_LIFE * newest.spacing)
+        prior = np.broadcast_to(newest.predictor.prior, posteriors.shape)
+        excess = log_losses(posteriors, truth) - newest.tolerance * log_losses(prior, truth)
+        ranking = None
+        for name in newest.rare[:1]:
+            is_same = quality.ranking and quality.ranking.positive == name
+            ranking = (is_same and quality.ranking) or RecentRanking(name)
+            column = newest.predictor.classes.index(name)
+            ranking = ranking.after(posteriors[:, column], truth == column, half_life)
+        return Quality(
+            quality.model.after(posteriors, truth, count, half_life),
+            quality.prior.after(prior, truth, count, half_life),
+            _cumulative_sum(quality.deficit, excess, SURPRISING),
+            newest.tolerance,
+            ranking,
+            _shortfalls(quality, older, events, names, places) if newest.rare else {},
+        )
+
+    def _renewed(self, engine: Engine, number: int) -> list[_Version]:
+        """A model is also fitted as it doubles, since one version may take in a whole backlog."""
+        if engine is self._engine:
+            older, successor, newest = self._versions
+            if newest.number == number and engine.events < 2 * newest.events:
+                return self._versions
+        newest = _Version(engine, number)
+        if engine is not self._engine:
+            older = successor = newest
+        elif newest.events - successor.events >= min(successor.events, _RARE_AGE * newest.spacing):
+            older, successor = (successor if newest.rare else newest), newest
+        self._engine, self._versions = engine, [older, successor, newest]
+        pairs = len(newest.predictor.features) * len(newest.predictor.classes)
+        self._allowance = max(_PAIRS_A_VERSION / pairs, 1.0)
+        return self._versions
+
+    def _sample(self, count: int, seed: int) -> Ints:
+        self._allowance += _SHARE * count
+        size = min(count, _LARGEST_SAMPLE, int(self._allowance))
+        self._allowance -= size
+        # Not a fixed stride, which could fall in step with a pattern in the labels.
+        return np.sort(np.random.default_rng(seed).choice(count, size, replace=False))
+
+
+def _shortfalls(
+    quality: Quality, older: _Version, events: Events, labels: list[str], places: Ints
+) -> dict[str, float]:
+    watched = [name for name in older.rare if older.counts[name] >= _FEWEST_EVENTS]
+    if not watched:
+        return {}
+    posteriors, truth = older.score(events, labels, places)
+    expected = posteriors * older.to_labels
+    expected /= expected.sum(axis=1, keepdims=True)
+    columns = columns_of(watched, older.predictor.classes).tolist()
+    return {
+        name: _cumulative_sum(
+            quality.shortfalls.get(name, 0.0),
+            _evidence(expected[:, column], truth == column),
+            SHORT,
+        )
+        for name, column in zip(watched, columns, strict=True)
+    }
+
+
+def _evidence(expected: Floats, came: Flags) -> Floats:
+    """Each label's log-likelihood ratio for the class losing labels, against its losing none.
+
+    Only events that the older version would give to the class count, as small posteriors are the
+    least reliable. It gets the benefit of the doubt too: its posterior is squared, and capped.
+    """
+    chance = _SUREST * expected**2
+    ratios = np.where(came, 1 - _LOST, (1 - (1 - _LOST) * chance) / (1 - chance))
+    return np.log(ratios[expected >= 0.5])
+
+
+def _cumulative_sum(start: float, steps: Floats, limit: float) -> float:
+    """A sum that never falls below 0, and is capped so that it clears soon.
+
+    If it passes `limit` within these steps it ends at its peak, so that a batch hides no spell.
+    """
+    sums = np.cumsum(np.append(start, steps))
+    sums -= np.minimum(np.minimum.accumulate(sums), 0.0)
+    return float(min(sums.max() if start <= limit < sums.max() else sums[-1], 2 * limit))
