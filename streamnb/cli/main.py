@@ -6,6 +6,7 @@ import click
 
 from streamnb.cli.broker import broker
 from streamnb.cli.check import check
+from streamnb.cli.compare import compare
 from streamnb.cli.control import learning, model
 from streamnb.cli.dead import dead
 from streamnb.cli.demo import demo
@@ -31,6 +32,7 @@ def streamnb() -> None:
 
 streamnb.add_command(broker)
 streamnb.add_command(check)
+streamnb.add_command(compare)
 streamnb.add_command(dead)
 streamnb.add_command(demo)
 streamnb.add_command(join)

@@ -1,0 +1,59 @@
+"""`streamnb compare`."""
+
+from contextlib import closing
+
+import click
+
+from streamnb.cli import screen
+from streamnb.cli.configuration import KAFKA, with_settings
+from streamnb.cli.connection import connect
+from streamnb.settings import Settings
+
+
+@click.command()
+@click.argument("other_name")
+@with_settings(*KAFKA)
+@click.option(
+    "--limit",
+    type=click.IntRange(100, 10**7),
+    default=20_000,
+    show_default=True,
+    metavar="N",
+    help="The most labels to compare on.",
+)
+@screen.positive
+@screen.as_json
+def compare(
+    other_name: str, settings: Settings, limit: int, positive: str | None, as_json: bool
+) -> None:
+    """Score this model and OTHER_NAME on the latest labels that neither had learned."""
+    from streamnb.evaluation.figures import side_by_side
+    from streamnb.service.admin.compare import compare as compare_names
+    from streamnb.service.assembly import event_reader
+
+    with closing(connect(settings)) as cluster:
+        found = compare_names(
+            cluster, settings, event_reader(settings), other_name, limit, positive
+        )
+    if as_json:
+        screen.say_json(found)
+        return
+    screen.say(f"On the latest {found.labels:,} labels, which neither version had learned:")
+    named = {
+        f"{name}: version {own['version']}, from {own['events']:,} events": own
+        for name, own in found.models.items()
+    }
+    click.echo()
+    screen.say_table(side_by_side(named), right=range(1, 6))
+    click.echo()
+    if found.positive:
+        screen.say(f"Average precision and ROC AUC are for the class {found.positive}.")
+    for name, features in found.absent_features.items():
+        if features:
+            absent = ", ".join(features[:10]) + ", ..." * (len(features) > 10)
+            screen.say(f"No label had these features of {name}, so check [mapping]: {absent}")
+    gap = f"{abs(found.log_loss_difference):.2g} ± {found.margin:.2g}"
+    if found.better:
+        screen.say(f"{found.better} is better: its log loss is lower by {gap}, more than noise.")
+    else:
+        screen.say(f"The difference in log loss, {gap}, could be noise.")

@@ -1,0 +1,104 @@
+import json
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from sklearn.metrics import log_loss
+
+from streamnb import NaiveBayes
+from streamnb.service.admin.compare import margin_of_mean
+from tests.harness.driver import Driver
+from tests.harness.events import labelled_events
+
+LABELS = labelled_events(2000)
+LIVE = {"name": "live", "role": "learner", "labelled_topic": "labels", "partitions": 1}
+
+
+@pytest.fixture
+def pair():
+    """Two learners on one topic. The challenger takes further settings."""
+    with ExitStack() as stack:
+
+        def start(**settings):
+            live = stack.enter_context(Driver(**LIVE))
+            challenger = Driver(cluster=live.cluster, **LIVE | {"name": "new"} | settings)
+            return live, stack.enter_context(challenger)
+
+        yield start
+
+
+def teach(drivers, labels, step=250):
+    for first in range(0, len(labels), step):
+        drivers[0].send("labelled", labels[first : first + step])
+        for driver in drivers:
+            driver.settle(["learner"])
+
+
+def compared(driver, *flags):
+    return driver.command("compare", "new", "--labelled-topic", "labels", *flags)
+
+
+def test_both_are_scored_on_labels_that_neither_had_learned(pair):
+    drivers = pair(mapping={"features": {"x0": "features.x0"}})
+    teach(drivers, LABELS)
+    found = json.loads(compared(drivers[0], "--limit", 500, "--json").out)
+    assert (found["labels"], found["better"]) == (500, "live")
+    live, new = found["models"]["live"], found["models"]["new"]
+    assert live["events"] == new["events"] == 1500
+    assert found["log_loss_difference"] == pytest.approx(new["log_loss"] - live["log_loss"])
+
+    model, (rows, labels) = (
+        NaiveBayes(),
+        ([e[key] for e in LABELS] for key in ("features", "label")),
+    )
+    model.learn_many(rows[:1500], labels[:1500])
+    expected = log_loss(labels[1500:], model.predict_proba_many(rows[1500:]))
+    assert live["log_loss"] == pytest.approx(expected, abs=1e-3)
+    assert "live is better" in compared(drivers[0]).out
+
+
+def test_equal_models_differ_by_no_more_than_noise_and_are_not_judged_in_their_youth(pair):
+    drivers = pair()
+    teach(drivers, LABELS)
+    found = json.loads(compared(drivers[0], "--json").out)
+    assert (found["labels"], found["better"], found["log_loss_difference"]) == (1000, None, 0)
+    assert "could be noise" in compared(drivers[0]).out
+
+
+def test_a_challenger_that_has_learned_every_label_at_once_must_wait_for_more(pair):
+    live, new = pair(publish_interval=3600)
+    teach([live], LABELS[:1500])
+    new.settle(["learner"])
+    outcome = compared(live)
+    assert (outcome.code, "try again when more have come" in outcome.err) == (1, True)
+    teach([live], LABELS[1500:])
+    assert json.loads(compared(live, "--json").out)["labels"] == 500
+
+
+def test_no_version_from_before_a_change_stands_in_for_a_model(pair):
+    live, new = drivers = pair()
+    teach(drivers, LABELS[:1750])
+    assert new.command("model", "set", "--priors", "low=0.98,mid=0.01,high=0.01").code == 0
+    teach(drivers, LABELS[1750:])
+    found = json.loads(compared(live, "--json").out)
+    assert (found["labels"], found["better"]) == (250, "live")
+
+
+def test_a_feature_that_this_mapping_does_not_give_is_named(pair):
+    drivers = pair(mapping={"features": {"renamed": "features.x0", "x1": "features.x1"}})
+    teach(drivers, LABELS[:500])
+    assert "features of new, so check [mapping]: renamed" in compared(drivers[0]).out
+
+
+def test_names_on_different_topics_cannot_be_compared(pair):
+    live, new = pair(labelled_topic="others")
+    for driver in (live, new):
+        teach([driver], LABELS[:500])
+    outcome = compared(live)
+    assert (outcome.code, "'new' does not learn from 'labels'" in outcome.err) == (2, True)
+
+
+def test_the_margin_holds_for_labels_that_come_in_runs():
+    series = np.random.default_rng(0).normal(size=(1000, 200)).repeat(10, axis=1)
+    beyond = [abs(each.mean()) > margin_of_mean(each) for each in series]
+    assert 0.03 < np.mean(beyond) < 0.07
