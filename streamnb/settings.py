@@ -79,6 +79,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     on_lost_offsets: Annotated[
         Literal["stop", "skip"], _help("What to do when retention has deleted unread records.")
     ] = "stop"
+    on_new_topic_id: Annotated[
+        Literal["stop", "moved", "recreated"],
+        _help("What an input topic with a new id is, where its records do not show it."),
+    ] = "stop"
     commit_interval: Annotated[
         float, _help("Seconds for which a scorer gathers posteriors into one commit.", ge=0, le=1)
     ] = 0.05
@@ -95,7 +99,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         _help("Pass a real label on as it arrives, or in its event's turn among the defaults."),
     ] = "arrival"
     state_dir: Annotated[
-        str | None, _help("Where pending events wait; by default a temporary folder.")
+        str | None, _help("Where pending events wait; by default a temporary file.")
     ] = None
 
     http: Annotated[str | None, _help("HOST:PORT for HTTP, with /metrics and the probes.")] = None

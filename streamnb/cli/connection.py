@@ -7,8 +7,11 @@ from streamnb.settings import Settings
 if TYPE_CHECKING:
     from streamnb.transport.ports import Cluster
 
+_RESTART_SECONDS = 60
 
-def connect(settings: Settings) -> "Cluster":
+
+def connect(settings: Settings, *, wait: bool = False) -> "Cluster":
+    """A service will `wait` for a broker that is restarting, but not for a wrong address."""
     from streamnb.transport.cluster import KafkaCluster
 
-    return KafkaCluster(settings.bootstrap, settings.kafka)
+    return KafkaCluster(settings.bootstrap, settings.kafka, _RESTART_SECONDS * wait)

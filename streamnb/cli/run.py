@@ -9,7 +9,7 @@ from streamnb.cli.connection import connect
 from streamnb.cli.process import interrupt_on_signals, start_logging, tune_memory, wait_for
 from streamnb.settings import Role, Settings
 
-_SERVICE = ("partitions", "on_lost_offsets", "http", "log_format")
+_SERVICE = ("partitions", "on_lost_offsets", "on_new_topic_id", "http", "log_format")
 _RUN = ("role", "model", "guarantee", "min_labels", "explain", "exact", "start_from")
 _CADENCE = ("commit_interval", "publish_interval", "publish_budget")
 
@@ -39,7 +39,7 @@ def _serve(settings: Settings, role: Role | None = None) -> None:
 
         metrics = Metrics()
         with serving(settings.http, metrics):
-            loops = loops_for(settings, lambda: connect(settings), metrics, role)
+            loops = loops_for(settings, lambda: connect(settings, wait=True), metrics, role)
             service = Service(loops, metrics)
             tune_memory()
             with service:

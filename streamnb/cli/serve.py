@@ -43,7 +43,7 @@ def _serve(settings: Settings, address: str) -> None:
         with listening(address, Endpoints(responder, metrics, settings.http_token).application()):
             callers = "holders of the token" if settings.http_token else "anyone"
             log.info("server: listening on %s, and scoring for %s", address, callers)
-            service = Service(responder.loops(lambda: connect(settings)), metrics)
+            service = Service(responder.loops(lambda: connect(settings, wait=True)), metrics)
             tune_memory()
             with service:
                 wait_for(service.stopping)

@@ -61,6 +61,8 @@ def _rows(status: "Status") -> Iterator[tuple[str, str]]:
         yield f"{role} lag", f"{lag:,} offsets"
     if status.dead_letters is not None:
         yield "dead letters", f"{status.dead_letters:,} offsets"
+    else:
+        yield "dead letters", "their topic is missing; a role will stall at its next letter"
     if status.history:
         yield "history", f"{status.history.keys:,} keys"
     if join := status.join:

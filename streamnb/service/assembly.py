@@ -1,6 +1,9 @@
 """From settings to the loops that `run` and `join` start."""
 
+import logging
+import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from streamnb.events.avro import AvroParser, parse_without_registry
 from streamnb.events.documents import Parse
@@ -17,7 +20,11 @@ from streamnb.service.runtime.supervisor import Loop
 from streamnb.service.scorer.scorer import Scorer
 from streamnb.service.versions.model_watcher import ModelWatcher
 from streamnb.settings import Registry, Role, Settings
-from streamnb.transport.ports import Cluster
+from streamnb.transport.ports import Cluster, Unavailable
+
+_Role = TypeVar("_Role")
+_PAUSE_SECONDS = 1.0
+log = logging.getLogger(__name__)
 
 
 def event_reader(settings: Settings, mapping: FieldMap | None = None) -> EventReader:
@@ -40,12 +47,22 @@ def loops_for(
         return Context(cluster, own, event_reader(own), metrics)
 
     chosen = role or settings.role
-    loops: list[Loop] = [Joiner(after_enricher())] if chosen == "joiner" else []
+    loops: list[Loop] = [_started(Joiner, after_enricher())] if chosen == "joiner" else []
     if chosen == "enricher" or (chosen == "both" and settings.history):
-        loops.append(Enricher(context()))
+        loops.append(_started(Enricher, context()))
     if chosen in ("learner", "both"):
-        loops.append(Learner(context()))
+        loops.append(_started(Learner, context()))
     if chosen in ("scorer", "both"):
-        scorer = Scorer(after_enricher())
+        scorer = _started(Scorer, after_enricher())
         loops += [ModelWatcher(context(), scorer.serve), scorer]
     return loops
+
+
+def _started(role: Callable[[Context], _Role], context: Context) -> _Role:
+    """The cluster has answered once, so its address is right, and a failover is waited out."""
+    while True:
+        try:
+            return role(context)
+        except Unavailable as error:
+            log.warning("%s; trying again", error)
+            time.sleep(_PAUSE_SECONDS)

@@ -13,7 +13,7 @@ from streamnb.errors import ServiceError, SettingsError
 from streamnb.transport import kafka_internals
 from streamnb.transport.client import PATIENCE, TOO_OLD, ClientSettings, translated
 from streamnb.transport.consumer import KafkaMember, KafkaReader
-from streamnb.transport.ports import Offsets, Topic, TopicNeed, Unavailable, Writer
+from streamnb.transport.ports import NO_ID, Missing, Offsets, Topic, TopicNeed, Unavailable, Writer
 from streamnb.transport.producer import PlainWriter, TransactionalWriter
 from streamnb.transport.records import Partition
 
@@ -56,7 +56,7 @@ class KafkaCluster:
         for name, topic in self._describe(names).items():
             if topic["error_code"]:
                 cause = errors.for_code(topic["error_code"]).__name__
-                raise Unavailable(f"topic {name!r} is not there ({cause})")
+                raise Missing(f"topic {name!r} is not there ({cause})")
             topics[name] = _topic(topic)
         return topics
 
@@ -165,7 +165,7 @@ def _ask(question: Callable[[], Any]) -> Any:
 def _topic(described: Any) -> Topic:
     numbers = range(len(described["partitions"]))
     return Topic(
-        str(described.get("topic_id") or ""),
+        str(described.get("topic_id") or NO_ID + described["name"]),
         tuple(Partition(described["name"], n) for n in numbers),
     )
 

@@ -15,7 +15,15 @@ from dataclasses import dataclass, field
 
 from streamnb.transport import records
 from streamnb.transport.outgoing import Batch, BatchBuilder, Outgoing
-from streamnb.transport.ports import Assignment, Interrupted, Offsets, Topic, TopicNeed, Unavailable
+from streamnb.transport.ports import (
+    Assignment,
+    Interrupted,
+    Missing,
+    Offsets,
+    Topic,
+    TopicNeed,
+    Unavailable,
+)
 from streamnb.transport.records import Extent, Partition, Records
 
 _SIZE_LIMIT = 1_000_000
@@ -73,7 +81,7 @@ class MemoryCluster:
 
     def topics(self, *names: str) -> dict[str, Topic]:
         for name in set(names) - self._topics.keys():
-            raise Unavailable(f"topic {name!r} is not there")
+            raise Missing(f"topic {name!r} is not there")
         return {name: self._topics[name][0] for name in names}
 
     def config(self, topic: str) -> Mapping[str, str]:

@@ -11,6 +11,7 @@ from streamnb.errors import ServiceError
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.records import Partition, Records
 
+NO_ID = "name:"
 Offsets = dict[Partition, int]
 Operation = Literal["READ", "WRITE", "DESCRIBE_CONFIGS"]
 
@@ -23,6 +24,10 @@ class Unavailable(Interrupted):
     """Something is down or moving, which is no fault of the work. It is waited out."""
 
 
+class Missing(Unavailable):
+    """A topic is not there."""
+
+
 class TopicNeed(NamedTuple):
     """What a role does with a topic, and how to make the topic if it is missing."""
 
@@ -32,7 +37,7 @@ class TopicNeed(NamedTuple):
 
 
 class Topic(NamedTuple):
-    """`id` changes when a topic is deleted and made again. It is empty if the broker has none."""
+    """`id` changes when a topic is made again. If the broker has none, it is NO_ID and the name."""
 
     id: str
     partitions: tuple[Partition, ...]

@@ -18,6 +18,7 @@ from streamnb.service.enrich.state import Replica
 from streamnb.service.input.merge import Merge
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.election import Elected, Term
+from streamnb.service.runtime.moving import carried_over
 from streamnb.service.runtime.topics import Position
 from streamnb.transport.memory import as_records
 from streamnb.transport.outgoing import Outgoing
@@ -69,12 +70,16 @@ class _Enriching(Term):
             )
         replica = Replica(self.cluster, source, names.history, spec)
         self._tracker, self._orphans = replica.tracker, replica.orphans
-        self._stored = replica.checkpoint
+        others = {"first": self._events, "copied": self._events, "enriched": self._enriched}
+        self._stored = carried_over(
+            context, replica.checkpoint, names.history, {"events": self._events}, others
+        )
         # Scorers that had no [history] table have dead-lettered what is bad up to here.
         self._scored = self.cluster.group_offsets(self.settings.group("scorer"))
         points = context.resume_points(self._events.partitions, self._resume_from())
         self.committer.committed.update(points)
         self._start = self._starting_checkpoint(points)
+        self._stored = replica.checkpoint  # So that new ids are work to commit.
         self._copied = self._start.first.within(self._events)
         self._copied |= self._start.copied.within(self._events)
         self._copier = Copier(self._tracker, self.reader, self.cluster.size_limit(names.enriched))

@@ -37,24 +37,26 @@ def originals(records: Records, rows: Iterable[int]) -> list[Original]:
 class DeadLetters:
     """Holds letters until the commit, since the first write starts a transaction's clock."""
 
-    def __init__(self, topic: Topic, size_limit: int) -> None:
-        self._topic = topic
+    def __init__(self, size_limit: int) -> None:
         self._room = size_limit - OVERHEAD
         self._held: dict[Partition, list[_Letter]] = {}
         self._size = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._held)
 
     def is_full(self) -> bool:
         return self._size > _MOST_HELD_BYTES
 
     def add(self, original: Original, refusal: Refused) -> None:
         value, key, headers = letter = self._letter(original, refusal)
-        self._held.setdefault(self._topic.beside(original.partition), []).append(letter)
+        self._held.setdefault(original.partition, []).append(letter)
         self._size += len(value or b"") + len(key or b"") + len(headers.encoded)
 
-    def outputs(self) -> Iterator[tuple[Partition, Outgoing]]:
-        for target, letters in self._held.items():
+    def outputs(self, topic: Topic) -> Iterator[tuple[Partition, Outgoing]]:
+        for source, letters in self._held.items():
             values, keys, headers = zip(*letters, strict=True)
-            yield target, Outgoing.of(values, keys, headers)
+            yield topic.beside(source), Outgoing.of(values, keys, headers)
 
     def _letter(self, original: Original, refusal: Refused) -> _Letter:
         partition, offset, key, value, own_headers = original

@@ -106,18 +106,33 @@ def scan(reader: Reader, starts: Offsets, ends: Offsets) -> Iterator[Records]:
 
 
 def tails(
-    cluster: Cluster, reader: Reader, partition: Partition, after: int = 0
+    cluster: Cluster,
+    reader: Reader,
+    partition: Partition,
+    after: int = 0,
+    before: int = sys.maxsize,
 ) -> Iterator[Iterator[Records]]:
     """Ever longer scans of a partition's end, the last of which starts at offset `after`."""
     floor, length = max(after, cluster.starts([partition])[partition]), _FIRST_TAIL
     while True:
         ends = cluster.ends([partition])
-        start = max(floor, ends[partition] - length)
-        yield scan(reader, {partition: start}, ends)
+        end = min(ends[partition], before)
+        start = max(floor, end - length)
+        yield scan(reader, {partition: start}, {partition: end})
         # While the topic grows, compaction may have removed what we were about to read.
-        if start == floor and cluster.ends([partition]) == ends:
+        if start == floor and (end == before or cluster.ends([partition]) == ends):
             return
         length *= 4
+
+
+def last_record(
+    cluster: Cluster, reader: Reader, partition: Partition, before: int = sys.maxsize
+) -> Records | None:
+    """The last committed record before an offset, on its own."""
+    for tail in tails(cluster, reader, partition, before=before):
+        for records in deque(filter(len, tail), maxlen=1):
+            return records.without([*range(len(records) - 1)])
+    return None
 
 
 def last_value(cluster: Cluster, reader: Reader, topic: str, key: bytes) -> bytes | None:

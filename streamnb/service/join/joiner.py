@@ -2,7 +2,6 @@
 
 import logging
 import sqlite3
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -22,6 +21,7 @@ from streamnb.service.join.rows import HELD, LABEL, Row
 from streamnb.service.join.windows import Windows, windows_for
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.election import Elected, Term
+from streamnb.service.runtime.moving import carried_over
 from streamnb.service.runtime.topics import Position
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Assignment
@@ -38,11 +38,10 @@ class Joiner(Elected):
         self._rules = windows_for(context.cluster, settings)
         self._labels = LabelMapper(settings.mapping)
         self._disk = ExitStack()
-        folder = settings.state_dir or self._disk.enter_context(
-            tempfile.TemporaryDirectory(prefix="streamnb-")
-        )
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        self._path = Path(folder, f"{settings.name}.pending-1.sqlite")
+        folder = settings.state_dir
+        if folder:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        self._path = Path(folder, f"{settings.name}.pending-1.sqlite") if folder else None
         with self._disk_errors():
             self._pending = self._disk.enter_context(closing(Pending(self._path)))
 
@@ -50,7 +49,7 @@ class Joiner(Elected):
         self._pending.roll_back()
         return _Joining(self.context, resources, self._labels, self._rules, self._pending)
 
-    def step(self) -> float:
+    def step(self) -> float | None:
         with self._disk_errors():
             return super().step()
 
@@ -64,8 +63,9 @@ class Joiner(Elected):
             yield
         except sqlite3.DatabaseError as error:
             raise ServiceError(
-                f"cannot use {self._path}: {error}; each joiner needs a --state-dir of its own, "
-                "and the file may be deleted, since it is rebuilt from Kafka"
+                f"cannot use {self._path or 'a temporary file'}: {error}; each joiner needs a "
+                "--state-dir of its own, and the file may be deleted, since it is rebuilt "
+                "from Kafka"
             ) from None
 
 
@@ -84,10 +84,12 @@ class _Joining(Term):
         cluster, settings, reader, metrics = context
         names, source = settings.topics, self.open_reader()
         self._events, self._labels = self.topics[names.events], self.topics[names.labels]
-        self._checkpoint = start = checkpoints.newest(cluster, source, names.join)
+        last = checkpoints.newest(cluster, source, names.join)
+        topics = {"events": self._events, "labels": self._labels}
+        self._checkpoint = start = carried_over(context, last, names.join, topics, {})
         stored = start.events.within(self._events) | start.labels.within(self._labels)
         # What is skipped must be committed, or the next start would stop at it again.
-        self._has_skipped = False
+        self._has_skipped = start != last
         if start == Checkpoint() and (stored := cluster.group_offsets(settings.group("joiner"))):
             self._lost(f"the join state is gone from topic {names.join!r}")
         inputs = self._events.partitions + self._labels.partitions

@@ -29,8 +29,9 @@ _PUT = """
 class Pending:
     """Changes last only once `commit` has stored them with a bookmark."""
 
-    def __init__(self, path: Path) -> None:
-        self._database = sqlite3.connect(path, timeout=0, check_same_thread=False)
+    def __init__(self, path: Path | None) -> None:
+        # Without a path, SQLite unlinks a temporary file as it opens it, so a kill leaves nothing.
+        self._database = sqlite3.connect(path or "", timeout=0, check_same_thread=False)
         self._database.executescript(_SCHEMA)
 
     def get(self, ids: list[str]) -> dict[str, Row]:

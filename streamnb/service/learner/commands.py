@@ -63,6 +63,9 @@ def plan_rollback(
     partitions = labelled.partitions
     starts, ends = cluster.starts(partitions), cluster.ends(partitions)
     learned = starts | old.progress.labelled.within(labelled)
+    if resume_from is not None and not old.progress.labelled.is_of(labelled):
+        # The topic may be a copy, whose offsets that version never knew.
+        resume_from = max(resume_from, int(1000 * old.created) + 1)
     chosen = (
         starts | current if resume_from is None else cluster.offsets_at(partitions, resume_from)
     )

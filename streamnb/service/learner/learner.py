@@ -22,13 +22,14 @@ from streamnb.service.learner.warm_up import warm_up_learning
 from streamnb.service.learner.without_history import HistoryCheck
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.election import Elected, Term
-from streamnb.service.runtime.topics import Position, require_state_topic
+from streamnb.service.runtime.moving import carried_over
+from streamnb.service.runtime.topics import Position
 from streamnb.service.versions.model_topic import ModelTopic, find_version, starting_model
 from streamnb.service.versions.publisher import Publisher
 from streamnb.service.versions.quality import Quality
 from streamnb.service.versions.snapshots import Progress, Reply, Snapshot, unfit_because
 from streamnb.transport.ports import Assignment, Offsets
-from streamnb.transport.records import Records
+from streamnb.transport.records import Partition, Records
 
 _SLICE_SECONDS = 0.1
 _REPLIES = 8
@@ -37,12 +38,8 @@ log = logging.getLogger(__name__)
 
 class Learner(Elected):
     def __init__(self, context: Context) -> None:
-        name = context.settings.topics.model
-        super().__init__("learner", context, name)
-        with closing(ModelTopic(context.cluster, name)) as topic:
-            self._last = topic.newest()
-        # A standby should find out now that it could never take over.
-        self._options = starting_model(self._last, context.settings).options
+        super().__init__("learner", context, context.settings.topics.model)
+        self._look_at_model()
 
     def begin(self, resources: ExitStack) -> Term:
         term = _Learning(self.context, resources, self._last)
@@ -51,6 +48,18 @@ class Learner(Elected):
 
     def warm_up(self) -> None:
         warm_up_learning(self._options)
+
+    def stand_by(self) -> None:
+        first = Partition(self.context.settings.topics.model, 0)
+        if self._last is None and self.context.cluster.ends([first])[first]:
+            self._look_at_model()
+
+    def _look_at_model(self) -> None:
+        """A standby should find out now, not at a failover, that it could never take over."""
+        cluster, settings, _, _ = self.context
+        with closing(ModelTopic(cluster, settings.topics.model)) as topic:
+            self._last = topic.newest()
+        self._options = starting_model(self._last, settings).options
 
 
 class _Learning(Term):
@@ -61,7 +70,6 @@ class _Learning(Term):
 
     def __init__(self, context: Context, resources: ExitStack, remembered: Snapshot | None) -> None:
         cluster, settings, names = context.cluster, context.settings, context.settings.topics
-        require_state_topic(cluster, names.model)
         super().__init__("learner", context, resources)
         self._history_check = HistoryCheck(self.settings, self.reader)
         self._context = context
@@ -82,8 +90,10 @@ class _Learning(Term):
             [] if stored or not self._engine.events else ["restored" if newest else "seed"]
         )
 
-        if self._progress.labelled.topic_id not in ("", self._labelled.id):
-            log.warning("learner: %r is a new topic, so it is read from its start", names.labelled)
+        topics = {"labelled": self._labelled}, {"control": self._control}
+        progress = carried_over(context, self._progress, names.model, *topics)
+        self._notes += ["moved"] if progress != self._progress else []
+        self._progress = progress
         learned = self._progress.labelled.within(self._labelled)
         self._events = self.open_reader()
         self._seek(learned)

@@ -6,15 +6,18 @@ the group again before it starts another term, so two never duel.
 """
 
 import logging
+import time
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, closing
 
+from streamnb.errors import SettingsError
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.topics import Watched, needs_of, prepare_topics, require_state_topic
 from streamnb.service.runtime.transaction import Committer
 from streamnb.settings import Role
-from streamnb.transport.ports import Assignment, Member, Offsets, Reader
+from streamnb.transport.ports import Assignment, Member, Missing, Offsets, Reader
 
+_LOOK_SECONDS, _REMINDER_SECONDS = 1.0, 60.0
 log = logging.getLogger(__name__)
 
 
@@ -26,7 +29,8 @@ class Term(ABC):
     def __init__(self, role: Role, context: Context, resources: ExitStack) -> None:
         self.cluster, self.settings, self.reader, self.metrics = context
         self.resources = resources  # Closed when the term ends.
-        self.topics = Watched(self.cluster, *needs_of(self.settings, role))
+        names = needs_of(self.settings, role).keys() - {self.settings.topics.dead}
+        self.topics = Watched(self.cluster, *names)
         writer = self.cluster.writer(self.settings.group(role), self.timeout_seconds)
         resources.callback(writer.close)
         self.committer = Committer(role, context, self.topics, writer)
@@ -57,6 +61,7 @@ class Elected(ABC):
         self._term: Term | None = None
         self._resources = ExitStack()
         self._has_stood_by = False
+        self._look_at, self._fault, self._fault_said_at = 0.0, "", 0.0
         context.metrics.set_active(role, False)
 
     @abstractmethod
@@ -65,20 +70,21 @@ class Elected(ABC):
     def warm_up(self) -> None:  # noqa: B027
         """What a standby can do now to take over sooner."""
 
-    def step(self) -> float:
+    def stand_by(self) -> None:  # noqa: B027
+        """Called about once a second on a standby."""
+
+    def step(self) -> float | None:
         self._member = self._member or self.context.cluster.member(self._group, self._state_topic)
         assignment = self._member.assignment()
         if assignment is None:
-            return 0.0
+            return None
         self.context.metrics.ready(self.name)
         if not assignment.partitions:
-            if not self._has_stood_by:
-                self.reset()
-                self.warm_up()
-                log.info("%s: standing by while another is active", self.name)
-            self._has_stood_by = True
+            self._wait_for_turn()
             return 0.1
         if self._term is None:  # This may take long, so look at the group again before a step.
+            if not self._has_state_topic():
+                return _LOOK_SECONDS
             self._term = self.begin(self._resources)
             self.committed, self._has_stood_by = self._term.committer.committed, False
             self.context.metrics.set_active(self.name, True)
@@ -102,3 +108,30 @@ class Elected(ABC):
         if self._member is not None:
             self._member.close()
         self.context.cluster.close()
+
+    def _wait_for_turn(self) -> None:
+        if not self._has_stood_by:
+            self.reset()
+        if time.monotonic() < self._look_at:
+            return
+        self._look_at = time.monotonic() + _LOOK_SECONDS
+        if self._has_state_topic():
+            if not self._has_stood_by:
+                self.warm_up()
+                log.info("%s: standing by while another is active", self.name)
+            self._has_stood_by = True
+            self.stand_by()
+
+    def _has_state_topic(self) -> bool:
+        """Without it the process stays up and healthy, since it may hold the state's only copy."""
+        try:
+            require_state_topic(self.context.cluster, self._state_topic)
+        except (Missing, SettingsError) as error:
+            if (
+                str(error) != self._fault
+                or time.monotonic() > self._fault_said_at + _REMINDER_SECONDS
+            ):
+                self._fault, self._fault_said_at = str(error), time.monotonic()
+                log.error("%s: %s; mend that before you stop this process", self.name, error)
+            return False
+        return True

@@ -26,8 +26,11 @@ class Loop(Protocol):
     name: str
     committed: Offsets
 
-    def step(self) -> float:
-        """Do a bounded amount of work. Returns the seconds to rest before the next step."""
+    def step(self) -> float | None:
+        """Do a bounded amount of work. Returns the seconds to rest before the next step.
+
+        None means that it is held up, as by a rebalance, so the step is no sign of health.
+        """
 
     def reset(self) -> None:
         """Drop whatever is not committed."""
@@ -79,8 +82,10 @@ class Service:
         self._metrics.progressed(loop.name)
         while not self.stopping.wait(rest):
             try:
-                rest, pause = loop.step(), _FIRST_PAUSE
-                self._metrics.progressed(loop.name)
+                wanted = loop.step()
+                rest, pause = wanted or 0.0, _FIRST_PAUSE
+                if wanted is not None:
+                    self._metrics.progressed(loop.name)
             except Interrupted as error:
                 self._metrics.interruptions.labels(loop.name).inc()
                 failures.note(error)

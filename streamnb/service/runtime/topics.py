@@ -7,7 +7,15 @@ from msgspec import Struct
 
 from streamnb.errors import SettingsError
 from streamnb.settings import Role, Settings
-from streamnb.transport.ports import Cluster, Offsets, Operation, Topic, TopicNeed, Unavailable
+from streamnb.transport.ports import (
+    NO_ID,
+    Cluster,
+    Offsets,
+    Operation,
+    Topic,
+    TopicNeed,
+    Unavailable,
+)
 
 _CHECK_SECONDS = 2.0
 # Compaction skips the active segment, so only small segments keep these topics bounded.
@@ -99,10 +107,14 @@ class Position(Struct, frozen=True):
     def of(cls, topic: Topic, offsets: Offsets) -> "Position":
         return cls(topic.id, tuple(offsets[partition] for partition in topic.partitions))
 
+    def is_of(self, topic: Topic) -> bool:
+        """An upgrade gives ids to topics that had none. For those, 0.1.0 stored the text None."""
+        is_upgraded = self.topic_id.startswith(NO_ID) and not topic.id.startswith(NO_ID)
+        return self.topic_id in (topic.id, "", "None") or is_upgraded
+
     def within(self, topic: Topic) -> Offsets:
         """Empty if the topic has since been deleted and made again."""
-        same = topic.id == self.topic_id
-        return dict(zip(topic.partitions, self.offsets, strict=False)) if same else {}
+        return dict(zip(topic.partitions, self.offsets, strict=False)) if self.is_of(topic) else {}
 
 
 class Watched:

@@ -56,8 +56,8 @@ class Committer:
     def __init__(self, role: str, context: Context, topics: Watched, writer: Writer) -> None:
         self._role, self._metrics = role, context.metrics
         self._topics, self._writer = topics, writer
-        dead = context.settings.topics.dead
-        self._dead_topic, self._dead_limit = topics[dead], context.cluster.size_limit(dead)
+        self._cluster, self._dead = context.cluster, context.settings.topics.dead
+        self._dead_limit = context.cluster.size_limit(self._dead)
         self._size = _FIRST_SIZE
         self.committed: Offsets = {}
         self.open = self._begin()
@@ -74,7 +74,7 @@ class Committer:
         return written
 
     def _begin(self) -> Transaction:
-        return Transaction(self._size, DeadLetters(self._dead_topic, self._dead_limit))
+        return Transaction(self._size, DeadLetters(self._dead_limit))
 
     def _send(self, transaction: Transaction) -> None:
         for partition, records in transaction.outputs:
@@ -83,7 +83,9 @@ class Committer:
 
     def _write(self, transaction: Transaction, assignment: Assignment) -> Offsets:
         started = time.monotonic()
-        transaction.outputs += transaction.dead.outputs()
+        if transaction.dead:  # Until a letter is due, work goes on even without their topic.
+            (topic,) = self._cluster.topics(self._dead).values()
+            transaction.outputs += transaction.dead.outputs(topic)
         self._send(transaction)
         written = self._writer.commit(transaction.offsets, assignment)
         elapsed = time.monotonic() - started

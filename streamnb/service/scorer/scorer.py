@@ -17,6 +17,7 @@ from streamnb.service.input.slices import SlicedReader
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.topics import Position, Watched, prepare_topics
 from streamnb.service.runtime.transaction import BackgroundCommitter
+from streamnb.service.scorer.expired import recovered_offsets
 from streamnb.service.scorer.scoring import Scoring
 from streamnb.transport.ports import Assignment, Member, Offsets, Unavailable, Writer
 from streamnb.transport.records import Records
@@ -63,7 +64,7 @@ class Scorer:
             scoring.monitor = self._scoring.monitor  # Or each version would repeat its warnings.
         self._scoring = scoring
 
-    def step(self) -> float:
+    def step(self) -> float | None:
         if self._scoring is None:
             return _IDLE_SECONDS
         cluster, settings, _, _ = self._context
@@ -78,7 +79,7 @@ class Scorer:
                 self.reset()
             self._end_generation()
         if assignment is None:
-            return 0.0
+            return None
         if self._generation is None:
             # A new writer settles the last one's transaction, so it must come before the offsets.
             self._writer = self._writer or cluster.writer(self._id)
@@ -127,11 +128,14 @@ class _Generation:
         cluster, settings, _, self._metrics = context
         self.assignment, self._member, self._settings = share, member, settings
         names = settings.topics
-        self._topics = Watched(cluster, names.events, names.posteriors, names.dead)
+        self._topics = Watched(cluster, names.events, names.posteriors)
         self._size_limit = cluster.size_limit(names.posteriors)
         self.committer = BackgroundCommitter("scorer", context, self._topics, writer)
         self.committer.committed.update(member.committed(share.partitions))
         stored = start.within(self._topics[names.events]) | self.committer.committed
+        if settings.start_from == "earliest":
+            topics = self._topics[names.events], self._topics[names.posteriors]
+            stored |= recovered_offsets(context, share.partitions - stored.keys(), *topics)
         points = context.resume_points(share.partitions, stored)
         self._input = SlicedReader(member, points, _SLICE_SECONDS)
         self._last_commit = 0.0

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from streamnb.errors import SettingsError
 from streamnb.model.engine import Engine
@@ -10,7 +11,7 @@ from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.topics import Watched
 from streamnb.service.versions.model_topic import ModelTopic, restored, seed
 from streamnb.service.versions.snapshots import Snapshot, unfit_because
-from streamnb.transport.ports import Offsets
+from streamnb.transport.ports import Missing, Offsets
 from streamnb.transport.records import Partition
 
 _SHORTEST_REST, _LONGEST_REST = 0.2, 2.0
@@ -38,19 +39,12 @@ class ModelWatcher:
 
     def step(self) -> float:
         started, name = time.monotonic(), self._settings.topics.model
+        # A restart for failing its probe would leave a scorer with no model, so it stays healthy.
         if self._source is None:
-            self._source = Watched(self._cluster, name), ModelTopic(self._cluster, name)
-        watched, topic = self._source
-        watched.check_now_and_then()
-        end = topic.end()
-        if end < self._read_to:  # It was made again, on a broker that has no topic ids to say so.
-            self._read_to = 0
-        if end != self._read_to and (snapshot := topic.newest(after=self._read_to)):
-            self._consider(snapshot)
-            end = max(end, snapshot.offset + 1)
-        elif not self._is_serving and not self.committed and self._settings.role == "scorer":
-            self._consider_file()
-        self._read_to = end
+            with suppress(Missing):
+                self._source = Watched(self._cluster, name), ModelTopic(self._cluster, name)
+        if self._source is not None:
+            self._look(*self._source)
         if not self._is_serving and time.monotonic() > self._reminder_at:
             self._reminder_at = time.monotonic() + _REMINDER_SECONDS
             log.info("%s: waiting for %s", self._role, self.waiting_for)
@@ -68,6 +62,18 @@ class ModelWatcher:
     def close(self) -> None:
         self.reset()
         self._cluster.close()
+
+    def _look(self, watched: Watched, topic: ModelTopic) -> None:
+        watched.check_now_and_then()
+        end = topic.end()
+        if end < self._read_to:  # It was made again, on a broker that has no topic ids to say so.
+            self._read_to = 0
+        if end != self._read_to and (snapshot := topic.newest(after=self._read_to)):
+            self._consider(snapshot)
+            end = max(end, snapshot.offset + 1)
+        elif not self._is_serving and not self.committed and self._settings.role == "scorer":
+            self._consider_file()
+        self._read_to = end
 
     def _consider(self, snapshot: Snapshot) -> None:
         manifest = snapshot.manifest

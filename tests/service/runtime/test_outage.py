@@ -1,6 +1,6 @@
 """With Kafka away no role passes for healthy, and all go on when it is back.
 
-Scoring on request goes on throughout.
+Scoring on request goes on throughout, and a process that starts meanwhile waits.
 """
 
 from contextlib import ExitStack
@@ -13,7 +13,7 @@ from streamnb.service.runtime.supervisor import Service
 from streamnb.service.serving.responder import Responder
 from tests.harness.brokers import BRISK, local_broker
 from tests.harness.events import events, labelled_events
-from tests.harness.processes import eventually, http_get, metric
+from tests.harness.processes import Process, eventually, http_get, metric
 from tests.harness.serving import http_server, post
 from tests.harness.threads import Running
 from tests.harness.witness import Witness
@@ -41,6 +41,7 @@ def test_an_outage_shows_and_is_waited_out(monkeypatch):
         eventually(lambda: post(http, event).body == before)
 
         broker.kill()
+        late = stack.enter_context(Process("join", "-b", broker.address))
         for each, role in ((service, "learner"), (service, "scorer"), (standby, "learner")):
             each.until(
                 lambda it=each, role=role: it.metric("step_age_seconds", role=role) > 6, role
@@ -51,9 +52,11 @@ def test_an_outage_shows_and_is_waited_out(monkeypatch):
         ages = live.age, int(reply.headers["Streamnb-Model-Age"]), metric(http, "model_age_seconds")
         assert min(ages) >= 5
         assert [http_get(http, path)[0] for path in ("/healthz", "/readyz")] == [200, 200]
+        late.wait_for("ECONNREFUSED; trying again")
         monkeypatch.undo()  # The test's own client needs its retries to connect again.
         broker.launch()
         broker.wait_until_ready()
+        late.wait_for("joiner: active")
         kafka.send("streamnb.labelled", labelled_events(10))
         kafka.send("streamnb.events", events(10))
         assert service.until_learned(210).manifest.events == 210

@@ -1,0 +1,130 @@
+"""Topics that hold the same records under new ids, as after mirroring."""
+
+import pytest
+
+from streamnb import ServiceError
+from streamnb.service.runtime.topics import Position
+from streamnb.transport.ports import NO_ID, Topic
+from streamnb.transport.records import Partition
+from tests.harness.events import labelled_events
+from tests.harness.threads import trained
+
+
+@pytest.fixture
+def move(kafka, name):
+    """Makes a topic again with its records. Without transactions, they keep their offsets."""
+
+    def move(purpose, *, keep_times=True, **config):
+        topic = f"{name}.{purpose}"
+        messages, partitions = kafka.read(topic), kafka.partitions(topic)
+        kafka.delete(topic)
+        kafka.create(topic, partitions, **config)
+        producer = kafka.producer()
+        for each in messages:
+            stamp = each.timestamp()[1] if keep_times else 0
+            place = {"partition": each.partition(), "timestamp": stamp, "headers": each.headers()}
+            producer.produce(topic, each.value(), each.key(), **place)
+        assert producer.flush(60) == 0
+
+    return move
+
+
+def assert_names_both_flags(failure):
+    assert isinstance(failure, ServiceError)
+    assert "--on-new-topic-id moved" in str(failure)
+    assert "--on-new-topic-id recreated" in str(failure)
+
+
+@pytest.mark.parametrize("what", ["one topic", "every topic, with new timestamps"])
+def test_the_learner_learns_nothing_twice_from_a_copy(kafka, name, serve, move, what):
+    lessons = labelled_events(300)
+    with serve(role="learner") as learner:
+        kafka.send(f"{name}.labelled", lessons[:200])
+        learner.until_learned(200)
+    if what == "one topic":
+        move("labelled")
+    else:
+        move("model", keep_times=False, cleanup_policy="compact")
+        move("control", keep_times=False)
+        move("labelled", keep_times=False)
+    assert_names_both_flags(serve(role="learner").failure())
+
+    with serve(role="learner", on_new_topic_id="moved") as learner:
+        learner.until(
+            lambda: "moved" in learner.snapshot().manifest.note, "the new id to be stored"
+        )
+    kafka.send(f"{name}.labelled", lessons[200:])
+    assert serve(role="learner").until_learned(300).model == trained(lessons).to_bytes()
+
+
+def test_a_rollback_to_before_a_move_learns_nothing_twice(kafka, name, serve, move, command):
+    """The manual's way for a copy with other offsets."""
+    lessons = labelled_events(300)
+    with serve(role="learner") as learner:
+        kafka.send(f"{name}.labelled", lessons[:200])
+        learner.until_learned(200)
+        command("learning", "pause")
+        version = learner.snapshot().manifest.version
+    kafka.send(f"{name}.labelled", lessons[200:])
+    kafka.truncate(f"{name}.labelled", 0, 50)
+    move("labelled")
+    learner = serve(role="learner", on_new_topic_id="recreated")
+    command("model", "rollback", version, "--resume-from", "1d")
+    command("learning", "resume")
+    assert learner.until_learned(300).model == trained(lessons).to_bytes()
+
+
+def test_a_topic_of_younger_records_is_read_from_its_start_unasked(kafka, name, serve):
+    with serve(role="learner") as learner:
+        kafka.send(f"{name}.labelled", labelled_events(200))
+        learner.until_learned(200)
+    kafka.delete(f"{name}.labelled")
+    kafka.create(f"{name}.labelled")
+    kafka.send(f"{name}.labelled", labelled_events(300, seed=1), kafka.producer())
+    assert serve(role="learner").until_learned(500).manifest.events == 500
+
+
+@pytest.mark.parametrize(
+    ("stored", "now", "is_kept"),
+    [
+        (NO_ID + "a", NO_ID + "a", True),
+        (NO_ID + "a", NO_ID + "b", False),
+        (NO_ID + "a", "1", True),
+        ("None", NO_ID + "a", True),
+        ("1", NO_ID + "a", False),
+        ("1", "2", False),
+    ],
+)
+def test_offsets_outlast_an_upgrade_that_brings_ids_but_no_other_change(stored, now, is_kept):
+    assert bool(Position(stored, (5,)).within(Topic(now, (Partition("a", 0),)))) == is_kept
+
+
+def test_the_joiner_joins_nothing_twice_from_a_copy(kafka, name, serve, move):
+    lessons = labelled_events(20)
+    with serve("join") as joiner:
+        kafka.send(f"{name}.events", lessons)
+        kafka.send(f"{name}.labels", lessons[:10])
+        kafka.read(f"{name}.labelled", 10)
+        joiner.until(lambda: joiner.metric("join_pending") == 10, "the events")
+    move("events")
+    move("labels")
+    assert_names_both_flags(serve("join").failure())
+    serve("join", on_new_topic_id="moved")
+    kafka.send(f"{name}.labels", lessons[10:], kafka.producer())
+    joined = kafka.read_json(f"{name}.labelled", 20)
+    assert [each["id"] for each in joined] == [each["id"] for each in lessons]
+
+
+def test_the_enricher_counts_nothing_twice_from_a_copy(kafka, name, serve, move):
+    history = {"features": {"seen": {"statistic": "count", "by": "card"}}}
+    settings = {"role": "enricher", "partitions": 1, "history": history}
+    batch = [{"features": {"card": "a"}}] * 5
+    with serve(**settings) as enricher:
+        kafka.send(f"{name}.events", batch)
+        enricher.until_counted(5)
+    move("events")
+    assert_names_both_flags(serve(**settings).failure())
+    serve(on_new_topic_id="moved", **settings)
+    kafka.send(f"{name}.events", batch, kafka.producer())
+    copies = kafka.read_json(f"{name}.enriched", 10)
+    assert [each["features"]["seen"] for each in copies] == list(range(10))
