@@ -3,7 +3,7 @@ FROM python:3.11-slim AS build
 COPY pyproject.toml README.md /src/
 COPY streamnb /src/streamnb
 RUN python -m venv /opt/streamnb
-RUN /opt/streamnb/bin/pip install --no-cache-dir "/src[avro,msk,serve]"
+RUN /opt/streamnb/bin/pip install --no-cache-dir "/src[avro,msk,protobuf,serve]"
 
 FROM python:3.11-slim
 COPY --from=build /opt/streamnb /opt/streamnb

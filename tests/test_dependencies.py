@@ -16,6 +16,7 @@ import pyarrow as pa
 import pytest
 
 import streamnb
+from streamnb.events.framed import FramedParser, Schema
 from streamnb.river import StreamNBClassifier as ForRiver
 from streamnb.service.runtime.supervisor import Service
 from streamnb.service.serving.responder import Responder
@@ -96,3 +97,10 @@ def test_the_service_scores_compressed_json_and_avro(kafka, name, serve, command
         assert eventually(lambda: responder.served and post(http, event).body) == from_json
         assert metric(http, "records_total", outcome="scored") == 3
     assert "200" in command("status")
+
+
+def test_a_protobuf_schema_is_compiled_and_read():
+    text = """syntax = "proto3"; import "google/type/date.proto";
+        message Event { repeated double x = 1; google.type.Date day = 2; }"""
+    parser = FramedParser(lambda _: Schema("PROTOBUF", [text]))
+    assert parser.parse(b"\0\0\0\0\1\0\x09" + bytes(8)) == {"x": [0.0]}

@@ -1,79 +1,243 @@
-"""Values in Confluent's wire format: a zero byte, a 4-byte schema id, then Avro.
+"""Avro bytes to a document that holds only what JSON can, in work bounded by their length.
 
-No JSON text starts with a zero byte, so the two formats can share a topic. Each record is read with
-the schema that wrote it, into the same kind of document as JSON, and the mapping does the rest.
+fastavro believes the bytes. Under a recursive schema it follows them until the C stack overflows,
+and for an array of items that take no space it loops as often as a damaged count says. So it is
+given a rewritten schema, which reads the same bytes but cannot do either:
+
+- A record is defined anew for each depth at which it can occur, which ends recursion. Beyond the
+  depth limit stands a trap: a logical type whose reader refuses the event.
+- Fields that take no space are left out, and array items that take none are a trap.
+- Logical types give way to our own, so that no datetime, Decimal or bytes is ever made.
 """
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+import base64
+import io
+import json
+import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
 
-from streamnb.errors import Refused, SettingsError
-from streamnb.events.documents import Parse, check_size, parse_json
+import fastavro
+from fastavro.read import LOGICAL_READERS
+from fastavro.schema import SchemaParseException
 
-_MAGIC, _HEADER_BYTES = b"\0", 5
-_CACHED_SCHEMAS = 1024
+from streamnb.errors import Refused
+from streamnb.events.connect import decimal
+from streamnb.events.documents import MAX_DEPTH
+from streamnb.events.framed import Schema
+from streamnb.events.programs import Program
+from streamnb.events.transcoder import Op
 
+_Type = Any  # A name, a list for a union, or a dictionary.
 
-class Schema(NamedTuple):
-    """As a registry holds it. `texts` ends with the schema, after all those that it refers to."""
-
-    format: str
-    texts: Sequence[str]
-
-
-def parse_without_registry(value: bytes) -> object:
-    if value[:1] == _MAGIC and len(value) >= _HEADER_BYTES:
-        raise Refused(
-            "no_registry",
-            f"the value looks like Avro with schema id {_schema_id(value[1:_HEADER_BYTES])}; "
-            "to read it, set url under [registry], or STREAMNB_REGISTRY_URL",
-        )
-    return parse_json(value)
+_MOST_FAST_SCALE = 100
+_DECIMAL = "unchecked-decimal"
+_VARIABLE_DECIMAL = "io.debezium.data.VariableScaleDecimal"
+_MALFORMED_SCHEMA = (
+    *(SchemaParseException, RecursionError),
+    *(AttributeError, LookupError, TypeError, ValueError),  # fastavro assumes a schema's shape.
+)
 
 
-class AvroParser:
-    """`find` gives the schema with an id. What it raises passes through, and is not remembered."""
+class Decoder:
+    """For one writer's schema: the last of its texts, which may use the names of the others."""
 
-    def __init__(self, find: Callable[[int], Schema]) -> None:
+    def __init__(self, schema_id: int, schema: Schema) -> None:
+        self._id = schema_id
+        named: dict[str, _Type] = {}
         try:
-            from streamnb.events.avro_decoder import AvroDecoder
-        except ModuleNotFoundError as error:
-            raise SettingsError(
-                f"a schema registry is set, but {error.name} is not installed; "
-                "install streamnb with the extra [avro]"
-            ) from None
+            parsed = [
+                fastavro.parse_schema(json.loads(text, object_hook=_leniently), named)
+                for text in schema.texts
+            ]
+            rewritten = _Rewriter(named).rewrite(parsed[-1], 0) or "null"
+            self._named: dict[str, _Type] = {}
+            self._schema = fastavro.parse_schema(rewritten, self._named)
+        except _MALFORMED_SCHEMA as error:
+            raise Refused("bad_schema", f"schema {schema_id} is not valid: {error!r}") from None
 
-        @lru_cache(_CACHED_SCHEMAS)
-        def decoder(encoded_id: bytes) -> Parse:
-            schema_id = _schema_id(encoded_id)
-            if len(encoded_id) < _HEADER_BYTES - 1 or schema_id < 0:
-                raise Refused(
-                    "bad_avro", "the value starts with a zero byte, but no schema id follows"
-                )
-            schema = find(schema_id)
-            if schema.format != "AVRO":
-                return _refusing(f"schema {schema_id} must be Avro, got {schema.format!r}")
-            try:
-                return AvroDecoder(schema_id, schema.texts).decode
-            except Refused as refusal:
-                return _refusing(refusal.message)
+    def decode(self, payload: bytes) -> object:
+        stream = io.BytesIO(payload)
+        try:
+            document = fastavro.schemaless_reader(stream, self._schema, None)
+        except Refused:
+            raise
+        except EOFError:
+            raise self._mismatch("it ends too soon") from None
+        except IndexError:
+            raise self._mismatch("it is cut short, or picks no branch or symbol") from None
+        except (KeyError, OverflowError, TypeError, ValueError) as error:
+            raise self._mismatch(str(error)) from None
+        if left_over := len(payload) - stream.tell():
+            raise self._mismatch(f"{left_over} bytes are left over")
+        return document
 
-        self._decoder = decoder
+    def compile(self, payload: bytes, program: Program) -> int:
+        self._add(program, self._schema)
+        return 0
 
-    def parse(self, value: bytes) -> object:
-        if value[:1] != _MAGIC:
-            return parse_json(value)
-        check_size(len(value))
-        return self._decoder(value[1:_HEADER_BYTES])(value[_HEADER_BYTES:])
+    def _add(self, program: Program, kind: _Type) -> None:
+        if isinstance(kind, str):
+            kind = self._named.get(kind, {"type": kind})
+        if isinstance(kind, list):
+            program.add(Op.VARINT, 1)
+            program.switch([partial(self._add, program, branch) for branch in kind])
+        elif kind["type"] in ("record", "array", "map") and "logicalType" not in kind:
+            name = kind.get("name", "").rpartition("_")[0]
+            program.nest(name, partial(self._add_contents, program, kind))
+        else:
+            _add_scalar(program, kind)
+
+    def _add_contents(self, program: Program, kind: _Type) -> None:
+        program.write(b"[" if kind["type"] == "array" else b"{")
+        if kind["type"] == "record":
+            for field in kind["fields"]:
+                program.write_json(field["name"], b":")
+                self._add(program, field["type"])
+                program.write(b",")
+        else:
+            program.add(Op.ENTER)
+            with program.until(Op.ITEM):
+                if kind["type"] == "map":
+                    _add_scalar(program, {"type": "string"})
+                    program.write(b":")
+                self._add(program, kind["items" if kind["type"] == "array" else "values"])
+                program.write(b",")
+            program.add(Op.LEAVE)
+        program.add(Op.CLOSE, ord("]" if kind["type"] == "array" else "}"))
+
+    def _mismatch(self, problem: str) -> Refused:
+        return Refused("bad_avro", f"the value does not fit its schema, {self._id}: {problem}")
 
 
-def _schema_id(encoded: bytes) -> int:
-    return int.from_bytes(encoded, "big", signed=True)
+def _add_scalar(program: Program, kind: _Type) -> None:
+    base, reader = kind["type"], kind.get("logicalType", "").removeprefix("streamnb")
+    if base in ("int", "long", "enum", "string", "bytes"):
+        program.add(Op.VARINT, 1)
+    elif base == "fixed":
+        program.add(Op.CONSTANT, min(kind["size"], 2**62))
+    match base, reader:
+        case "null", "":
+            program.write(b"null")
+        case "boolean", _:
+            program.add(Op.FIXED, 1)
+            program.switch([partial(program.write_json, flag) for flag in (False, True)])
+        case "enum", _:
+            program.switch([partial(program.write_json, symbol) for symbol in kind["symbols"]])
+        case "int" | "long", _:
+            program.add(Op.INTEGER, -63)
+        case "float" | "double", _:
+            program.add(Op.FIXED, 4 if base == "float" else 8)
+            program.add(Op.FLOAT, 4 if base == "float" else 8)
+        case ("string", _) | (_, "_base64"):
+            program.write(b'"')
+            program.add(Op.BASE64 if reader else Op.STRING)
+            program.write(b'"')
+        case _, "_decimal" if 0 <= kind["scale"] <= _MOST_FAST_SCALE:
+            program.add(Op.BIG_ENDIAN)
+            # Below this, no whole number is too long for a float.
+            program.add(Op.INTEGER, -56 if kind["scale"] else -63)
+            program.write(b"e-%d" % kind["scale"] if kind["scale"] else b"")
+        case _:
+            program.add(Op.FAIL)
 
 
-def _refusing(message: str) -> Parse:
-    def refuse(_: bytes) -> object:
-        raise Refused("bad_schema", message)
+def _leniently(node: dict[str, object]) -> dict[str, object]:
+    """Registries accept defaults and scales that fastavro would not.
 
-    return refuse
+    A writer's defaults are never used. The JDBC connector gives Oracle's NUMBER a scale of 127,
+    which is more than its precision, and a scale may be negative.
+    """
+    node.pop("default", None)
+    if node.get("logicalType") == "decimal":
+        node["logicalType"] = _DECIMAL
+    return node
+
+
+class _Rewriter:
+    def __init__(self, named: dict[str, _Type]) -> None:
+        self._named = named
+        self._defined: dict[str, str | None] = {}
+
+    def rewrite(self, kind: _Type, depth: int) -> _Type | None:
+        """The type to read in place of `kind`, or None if its values take no space."""
+        if isinstance(kind, list):
+            return [self.rewrite(branch, depth) or "null" for branch in kind]
+        if isinstance(kind, str):
+            kind = self._named.get(kind, {"type": kind})
+        match kind["type"]:
+            case "null":
+                return None
+            case "record" | "error" | "array" | "map" if depth >= MAX_DEPTH:
+                return _TOO_DEEP
+            case "array":
+                return {"type": "array", "items": self.rewrite(kind["items"], depth + 1) or _VOID}
+            case "map":
+                return {"type": "map", "values": self.rewrite(kind["values"], depth + 1) or "null"}
+            case "record" | "error" | "enum" | "fixed":
+                name = f"{kind['name']}_{depth}"
+                if name in self._defined:
+                    return self._defined[name]
+                definition = self._definition(kind, depth)
+                self._defined[name] = name if definition else None
+                return definition and definition | {"name": name, "namespace": ""}
+            case "bytes":
+                return _binary(kind)
+            case primitive:
+                return primitive
+
+    def _definition(self, kind: _Type, depth: int) -> dict[str, object] | None:
+        if kind["type"] == "enum":
+            return {"type": "enum", "symbols": kind["symbols"]}
+        if kind["type"] == "fixed":
+            return _binary(kind) | {"size": int(kind["size"])} if kind["size"] > 0 else None
+        fields = [
+            {"name": field["name"], "type": rewritten}
+            for field in kind["fields"]
+            if (rewritten := self.rewrite(field["type"], depth + 1))
+        ]
+        is_decimal = kind["name"] == _VARIABLE_DECIMAL
+        record = _read_by(_variable_decimal, "record") if is_decimal else {"type": "record"}
+        return record | {"fields": fields} if fields else None
+
+
+def _binary(kind: _Type) -> dict[str, object]:
+    if kind.get("logicalType") == _DECIMAL:
+        return _read_by(_decimal, kind["type"]) | {"scale": int(kind.get("scale") or 0)}
+    is_uuid = kind.get("logicalType") == "uuid" and kind.get("size") == 16
+    return _read_by(_uuid if is_uuid else _base64, kind["type"])
+
+
+def _read_by(reader: Callable[..., object], base: str) -> dict[str, object]:
+    """A logical type of our own. fastavro's table of them is global, hence the prefix."""
+    name = f"streamnb{reader.__name__}"
+    LOGICAL_READERS[f"{base}-{name}"] = reader
+    return {"type": base, "logicalType": name}
+
+
+def _decimal(data: bytes, schema: _Type, *_: object) -> float:
+    return decimal(data, schema["scale"])
+
+
+def _variable_decimal(record: dict[str, Any], *_: object) -> float:
+    return decimal(base64.b64decode(record["value"]), record["scale"])
+
+
+def _uuid(data: bytes, *_: object) -> str:
+    return str(uuid.UUID(bytes=data))
+
+
+def _base64(data: bytes, *_: object) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _too_deep(*_: object) -> NoReturn:
+    raise Refused("too_deep", f"a value may nest at most {MAX_DEPTH} levels deep")
+
+
+def _void(*_: object) -> NoReturn:
+    raise ValueError("an array whose items can hold nothing must be empty")
+
+
+_TOO_DEEP, _VOID = _read_by(_too_deep, "null"), _read_by(_void, "null")

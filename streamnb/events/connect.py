@@ -15,6 +15,7 @@ from typing import Any
 Convert = Callable[[Any], object]
 
 _MOST_DECIMAL_BYTES, _MOST_SCALE = 127, 1000  # Any number of this many bytes fits a float.
+_LISTS = ("array", "map")
 _EPOCH = datetime(1970, 1, 1)
 _MISFITS = (ArithmeticError, LookupError, TypeError, ValueError)
 
@@ -102,15 +103,18 @@ def _converter(schema: dict[str, Any]) -> Convert | None:
         fields = {
             field["field"]: convert
             for field in schema["fields"]
-            if ("name" in field or field["type"] in ("struct", "array", "map"))
+            if ("name" in field or field["type"] in ("struct", *_LISTS))
             and (convert := converter(field))
         }
         return partial(_members, fields) if fields else None
-    if kind == "array" and (item := converter(schema["items"])):
-        return lambda items: [*map(item, items)] if isinstance(items, list) else items
-    if kind == "map" and (item := converter(schema["values"])):
-        return lambda members: {name: item(value) for name, value in members.items()}
-    return None
+    item = converter(schema["items" if kind == "array" else "values"]) if kind in _LISTS else None
+    return partial(_items, item) if item else None
+
+
+def _items(convert: Convert, items: Any) -> object:
+    if isinstance(items, list):
+        return [*map(convert, items)]
+    return {name: convert(value) for name, value in items.items()}
 
 
 def _members(converters: dict[str, Convert], members: dict[str, Any]) -> object:

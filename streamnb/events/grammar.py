@@ -236,7 +236,7 @@ def _scalar(text: Bytes, at: int, has_doubles: bool) -> tuple[int, float, bool]:
         return end, number, abs(number) < 2.0**53
     word = np.int64(_word(text, at))
     if word & 0xFF == DOUBLE and has_doubles:
-        number = np.uint64(_word(text, at + 1)).view(np.float64)
+        number = float(np.uint64(_word(text, at + 1)).view(np.float64))
         return at + 9, number, abs(number) < 2.0**53
     if word & 0xFFFFFF == _NAN:
         text[at] = MISSING

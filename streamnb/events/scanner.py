@@ -108,7 +108,9 @@ class Scanner:
 
     def __init__(self, paths: Iterable[Path], members_of: Path | None = None) -> None:
         self._wanted = [*paths, members_of or ()]
-        self._in_payload = {tuple(map(str, it)) for it in self._wanted if it[:1] == ("payload",)}
+        self._in_payload: set[Path] = {
+            tuple(map(str, path)) for path in self._wanted if path[:1] == ("payload",)
+        }
         self._wanted[:0] = [_SCHEMA] if self._in_payload else []
         self._members_of = members_of
         self._forget()
@@ -182,7 +184,7 @@ class Scanner:
     def _opened(self, scan: Scan) -> Scan:
         """With the logical types of Kafka Connect's envelopes decoded."""
         schemas, parts, end = scan.column(_SCHEMA), [scan.text], len(scan.text)
-        paths = self._in_payload and self._in_payload.union(
+        paths = self._in_payload.union(
             path for path in scan.columns if path and self._nodes[path[:-1]] == self._open
         )
         for (kind, schema), path in product(enumerate(schemas.values), paths):

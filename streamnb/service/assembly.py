@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from streamnb.events.avro import AvroParser, parse_without_registry
-from streamnb.events.documents import Parse
+from streamnb.events.framed import FramedParser, parse_without_registry
 from streamnb.events.mapping import FieldMap, Mapper
 from streamnb.service.enrich.enricher import Enricher
 from streamnb.service.enrich.view import downstream
@@ -28,10 +27,11 @@ log = logging.getLogger(__name__)
 
 
 def event_reader(settings: Settings, mapping: FieldMap | None = None) -> EventReader:
-    parse: Parse = parse_without_registry
-    if settings.registry != Registry():
-        parse = AvroParser(SchemaRegistry(settings.registry).find).parse
-    return EventReader(Mapper(mapping or settings.mapping), parse)
+    mapper = Mapper(mapping or settings.mapping)
+    if settings.registry == Registry():
+        return EventReader(mapper, parse_without_registry)
+    parser = FramedParser(SchemaRegistry(settings.registry).find)
+    return EventReader(mapper, parser.parse, parser.as_json)
 
 
 def loops_for(

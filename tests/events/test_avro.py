@@ -1,21 +1,23 @@
 import json
 import math
+import random
 import sys
 import uuid
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import msgspec
+import numpy as np
 import pytest
-from confluent_kafka.schema_registry import SchemaRegistryClient
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamnb.errors import Refused, SettingsError
-from streamnb.events.avro import AvroParser, Schema, parse_without_registry
 from streamnb.events.documents import MAX_DEPTH, MAX_RECORD_BYTES, parse_json
-from streamnb.events.mapping import FieldMap, Mapper
-from tests.harness.registries import record, serializer
+from streamnb.events.framed import FramedParser, Schema, parse_without_registry
+from streamnb.events.mapping import FieldMap, Mapper, key_id
+from tests.harness.formats import assert_both_ways_agree, damaged, read_quickly
+from tests.harness.registries import mock_registry, record, serializer
 
 HEADER = b"\0\0\0\0\x01"
 ID = uuid.UUID("0f8fad5b-d9cb-469f-a165-70867728950e")
@@ -46,11 +48,11 @@ CHAIN = record("Link", next=["null", "Link"])
 
 def written(schema, event):
     """As Confluent's serializer writes it."""
-    return serializer(SchemaRegistryClient.new_client({"url": "mock://"}), schema)(event)
+    return serializer(mock_registry(), schema)(event)
 
 
 def parser(schema, format="AVRO"):
-    return AvroParser(lambda _: Schema(format, [json.dumps(schema)])).parse
+    return FramedParser(lambda _: Schema(format, [json.dumps(schema)])).parse
 
 
 def refusal(parse, value):
@@ -124,14 +126,14 @@ def test_without_a_registry_the_refusal_says_to_set_one():
 
 def test_without_fastavro_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "fastavro", None)
-    monkeypatch.delitem(sys.modules, "streamnb.events.avro_decoder", raising=False)
+    monkeypatch.delitem(sys.modules, "streamnb.events.avro", raising=False)
     with pytest.raises(SettingsError, match=r"fastavro is not installed.*\[avro\]"):
-        parser(PAYMENT)
+        parser(PAYMENT)(HEADER)
 
 
 def test_a_schema_is_fetched_once_until_a_thousand_others_displace_it():
     asked = []
-    parse = AvroParser(lambda id_: asked.append(id_) or Schema("AVRO", ['"long"'])).parse
+    parse = FramedParser(lambda id_: asked.append(id_) or Schema("AVRO", ['"long"'])).parse
     for schema_id in (1, 1, *range(2, 1100), 1099, 1):
         parse(schema_id.to_bytes(5) + b"\x02")
     assert asked == [*range(1, 1100), 1]
@@ -140,19 +142,19 @@ def test_a_schema_is_fetched_once_until_a_thousand_others_displace_it():
 @pytest.mark.parametrize(
     ("schema", "format"),
     [
-        ({"type": "object"}, "JSON"),
+        ({"type": "object"}, "XML"),
         (record("Event", x="Undefined"), "AVRO"),
         ({"type": "record", "name": "Event", "fields": [7]}, "AVRO"),
         ({"type": "fixed", "name": "Event", "size": "two"}, "AVRO"),
     ],
 )
-def test_a_schema_that_is_not_avro_refuses_its_events(schema, format):
+def test_a_schema_that_cannot_be_used_refuses_its_events(schema, format):
     assert refusal(parser(schema, format), HEADER).reason == "bad_schema"
 
 
 @pytest.mark.parametrize("value", [b"\0", b"\0\0\0\x01", b"\0\xff\xff\xff\xff\x02"])
 def test_what_cannot_be_an_id_never_reaches_the_registry(value):
-    assert refusal(AvroParser(pytest.fail).parse, value).reason == "bad_avro"
+    assert refusal(FramedParser(pytest.fail).parse, value).reason == "bad_avro"
 
 
 def test_a_value_cut_anywhere_or_with_bytes_to_spare_is_refused():
@@ -217,3 +219,97 @@ def test_damage_gives_a_refusal_or_a_document_that_json_can_hold(at, dropped, no
         return
     assert json.dumps(document)
     assert msgspec.json.encode(document)
+
+
+def framed(schema):
+    return FramedParser(lambda _: Schema("AVRO", [json.dumps(schema)]))
+
+
+EVERY_TYPE = record(
+    "Everything",
+    payment=PAYMENT,
+    whole=logical("bytes", "decimal", precision=19),
+    fixed=logical("fixed", "decimal", name="D", size=12, precision=20, scale=4),
+    blob=["bytes", {"type": "fixed", "name": "Pair", "size": 2}],
+    text="string",
+    counts={"type": "array", "items": {"type": "array", "items": "long"}},
+    nothing="null",
+    chain=["null", CHAIN],
+)
+
+
+def test_the_fast_way_reads_every_type_as_fastavro_does():
+    draw, write = random.Random(0), serializer(mock_registry(), EVERY_TYPE)
+    values = [
+        write(
+            {
+                "payment": A_PAYMENT
+                | {
+                    "amount": Decimal(draw.randrange(-(10**8), 10**8)).scaleb(-2),
+                    "billing": {"country": "", "distance": draw.choice([draw.gauss(), math.nan])},
+                    "items": [{"price": draw.random(), "via": "WEB"}] * draw.randrange(3),
+                    "fraud": draw.random() < 0.5,
+                },
+                "whole": Decimal(draw.getrandbits(63) - 2**62),
+                "fixed": Decimal(draw.getrandbits(50) - 2**49).scaleb(-4),
+                "blob": draw.randbytes(draw.randrange(6)),
+                "text": "".join(draw.choices('a"\\\n\0\x01é😀,', k=draw.randrange(12))),
+                "counts": [[], [-(2**63), 2**63 - 1, draw.getrandbits(draw.randrange(60))]],
+                "nothing": None,
+                "chain": draw.choice([None, {"next": None}]),
+            }
+        )
+        for _ in range(300)
+    ]
+    assert assert_both_ways_agree(framed(EVERY_TYPE), values).all()
+    fits = assert_both_ways_agree(framed(EVERY_TYPE), damaged(values, 5000))
+    assert 200 < fits.sum() < 4000
+
+
+def test_the_fast_way_takes_json_and_blocks_with_sizes_and_leaves_the_rest():
+    schema = record("Event", x={"type": "array", "items": "long"}, chain=CHAIN)
+    sized, recursive = HEADER + b"\x03\x04\x02\x04\0\0", HEADER + b"\0\x02\0"
+    values = [sized, b'{"x": 1}', recursive, None, b"\0", b'{"x": \x0112345678}', sized]
+    fits = assert_both_ways_agree(framed(schema), values)
+    assert np.flatnonzero(fits).tolist() == [0, 1, 6]
+    assert read_quickly(framed(schema), values)[1][0]["x"] == [1, 2]
+
+
+def test_many_schemas_and_much_text_in_one_batch():
+    def find(schema_id):
+        return Schema("AVRO", [json.dumps(record("Event", **{f"x{schema_id}" * 200: "long"}))])
+
+    values = [(n % 100).to_bytes(5) + b"\x02" for n in range(100)]
+    assert assert_both_ways_agree(FramedParser(find), values + values[-1:] * 3000).all()
+
+
+@pytest.mark.parametrize(
+    ("scale", "unscaled", "expected"),
+    [(127, 1234 * 10**125, 12.34), (127, (2**60 + 1) * 10**127, 2**60 + 1), (-2, 7, 700)],
+)
+def test_the_scales_of_oracles_numbers(scale, unscaled, expected):
+    kind = logical("bytes", "decimal", precision=64, scale=scale)
+    value = written(record("Event", x="bytes"), {"x": unscaled.to_bytes(62, signed=True)})
+    assert parser(record("Event", x=kind))(value) == {"x": expected}
+
+
+def test_debeziums_decimal_of_any_scale():
+    decimal = record("io.debezium.data.VariableScaleDecimal", scale="int", value="bytes")
+    schema = record("Event", x=["null", decimal])
+    value = written(schema, {"x": {"scale": 2, "value": b"\x04\xd2"}})
+    assert parser(schema)(value) == {"x": 12.34}
+    assert_both_ways_agree(framed(schema), [value])
+
+
+@pytest.mark.parametrize(
+    ("schema", "key", "expected"),
+    [
+        ({"type": "string"}, "a", "a"),
+        (record("Key", id="long"), {"id": 1001}, "1001"),
+        (record("Key", shop="string", n="int"), {"shop": "a", "n": 7}, '{"shop":"a","n":7}'),
+    ],
+)
+def test_a_key_gives_the_id_inside_or_a_refusal_with_the_cause(schema, key, expected):
+    assert key_id(written(schema, key), parser(schema)) == expected
+    refused = refusal(lambda it: key_id(it, parse_without_registry), written(schema, key))
+    assert (refused.reason, "STREAMNB_REGISTRY_URL" in refused.message) == ("bad_id", True)

@@ -7,7 +7,7 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from confluent_kafka.schema_registry import Schema
+from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
@@ -20,6 +20,10 @@ API = "/apis/ccompat/v6"  # Where Apicurio offers Confluent's API.
 def record(name, /, **fields):
     fields = [{"name": field, "type": kind} for field, kind in fields.items()]
     return {"type": "record", "name": name, "fields": fields}
+
+
+def mock_registry():
+    return SchemaRegistryClient.new_client({"url": "mock://"})
 
 
 def serializer(client, schema, topic="topic", references=()):

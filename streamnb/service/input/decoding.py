@@ -44,7 +44,7 @@ class Decoded:
         reader = self._reader = decoder.reader
         native = [] if reader.mapper.is_native else reader.native_rows(records)
         mapper = self._mapper = NATIVE if 2 * len(native) > len(records) else reader.mapper
-        scan = decoder.scanners[mapper].scan(records.data, records.value_spans())
+        scan = reader.scan(decoder.scanners[mapper], records)
         fits = scan.fits & ~scan.starts_with(mapper.id, b"{[tf")
         if native:
             fits &= np.isin(np.arange(len(records)), native, invert=mapper is not NATIVE)

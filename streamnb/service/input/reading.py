@@ -1,17 +1,22 @@
 """The general way from records to events: any shape or format, and a reason for each refusal."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from streamnb._jit import Bytes, Ints
 from streamnb.errors import Refused
 from streamnb.events.documents import Parse, parse_json
 from streamnb.events.mapping import NATIVE, Event, Mapper
+from streamnb.events.scanner import Scan, Scanner
 from streamnb.transport.outgoing import Headers
 from streamnb.transport.records import Records
 
 # Marks the events that streamnb writes itself, to which the user's mapping does not apply.
 _NATIVE_HEADER = b"streamnb.native"
 NATIVE_HEADERS = Headers.of([(_NATIVE_HEADER, b"1")])
+
+AsJson = Callable[[Bytes, Ints], tuple[Bytes, Ints] | None]
 
 
 class Read(NamedTuple):
@@ -23,9 +28,23 @@ class Read(NamedTuple):
 
 
 class EventReader:
-    def __init__(self, mapper: Mapper, parse: Parse = parse_json) -> None:
+    def __init__(
+        self, mapper: Mapper, parse: Parse = parse_json, as_json: AsJson | None = None
+    ) -> None:
         self.mapper = mapper
         self.parse = parse
+        self._as_json = as_json
+
+    def scan(self, scanner: Scanner, records: Records) -> Scan:
+        """The fast way, for values of any format."""
+        values = records.value_spans()
+        if (
+            self._as_json
+            and not records.unreadable
+            and (text := self._as_json(records.data, values))
+        ):
+            return scanner.scan(*text, has_doubles=True)
+        return scanner.scan(records.data, values)
 
     def event(self, value: bytes, key: bytes | None, *, is_native: bool) -> Event:
         return (NATIVE if is_native else self.mapper).event(self.parse(value), key, self.parse)

@@ -18,13 +18,15 @@ import urllib3
 from msgspec import Struct, field
 
 from streamnb.errors import Refused, ServiceError, SettingsError
-from streamnb.events.avro import Schema
+from streamnb.events.framed import Schema
 from streamnb.settings import Registry
 from streamnb.transport.ports import Unavailable
 
 _PATIENCE = 5.0  # Less than a transaction may last.
 _MOST_ANSWER_BYTES = 16 * 1024 * 1024
 _NO_SUCH = (40401, 40402, 40403)  # Subject, version, schema.
+_DENIED_BY_ROLE = 40301  # Confluent's code for a missing permission.
+_NOT_UNDERSTOOD = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 # Long enough to spare the registry a request per record, and no longer: the id may be the next one.
 _UNKNOWN_SECONDS = 1.0
 _LASTING_TLS_FAILURE = re.compile("CERTIFICATE|UNKNOWN_CA|HANDSHAKE_FAILURE|WRONG_VERSION")
@@ -33,6 +35,7 @@ _LASTING_TLS_FAILURE = re.compile("CERTIFICATE|UNKNOWN_CA|HANDSHAKE_FAILURE|WRON
 class _Reference(Struct, frozen=True):
     subject: str
     version: int
+    name: str = ""
 
 
 class _Stored(Struct):
@@ -65,31 +68,52 @@ class SchemaRegistry:
         tls = {"ssl_context": _tls_context(settings)} if url.scheme == "https" else {}
         # Without retries it follows no redirect, which could take the password elsewhere.
         self._pool = urllib3.connection_from_url(url.url, timeout=_PATIENCE, retries=False, **tls)
-        self._unknown: set[str] = set()
+        self._has_read = False
+        self._unknown: dict[str, str] = {}  # By path: what to add to the refusal.
         self._forget_at = 0.0
 
     def find(self, schema_id: int) -> Schema:
         stored = self._stored(f"/schemas/ids/{schema_id}", f"schema with id {schema_id}")
-        return Schema(stored.format or "AVRO", self._texts(stored, set()))
+        # JSON is read without its schema.
+        referred = [] if stored.format == "JSON" else self._referred(stored, set())
+        texts = [*(text for _, text in referred), stored.schema]
+        return Schema(stored.format or "AVRO", texts, [name for name, _ in referred])
 
-    def _texts(self, stored: _Stored, seen: set[_Reference]) -> list[str]:
-        texts = []
+    def _referred(self, stored: _Stored, seen: set[_Reference]) -> list[tuple[str, str]]:
+        """Names and texts, each after those that it refers to."""
+        referred = []
         for reference in stored.references or ():
             if reference not in seen:
                 seen.add(reference)
                 subject, version = reference.subject, reference.version
-                path = f"/subjects/{quote(subject, safe='')}/versions/{version}"
-                texts += self._texts(self._stored(path, f"version {version} of {subject!r}"), seen)
-        return [*texts, stored.schema]
+                # A version that was soft-deleted still serves the schemas that refer to it.
+                path = f"/subjects/{quote(subject, safe='')}/versions/{version}?deleted=true"
+                other = self._stored(path, f"version {version} of {subject!r}")
+                referred += [*self._referred(other, seen), (reference.name, other.schema)]
+        return referred
 
     def _stored(self, path: str, what: str) -> _Stored:
         if time.monotonic() > self._forget_at:
-            self._unknown, self._forget_at = set(), time.monotonic() + _UNKNOWN_SECONDS
+            self._unknown, self._forget_at = {}, time.monotonic() + _UNKNOWN_SECONDS
         if path not in self._unknown:
-            if stored := self._understood(*self._get(path), what):
+            status, body = self._get(path)
+            if status == HTTPStatus.FORBIDDEN and self._may_hide_unknown_id(path, body):
+                self._unknown[path] = ", or does not let this user read it (HTTP 403)"
+            elif stored := self._understood(status, body, what):
+                self._has_read = True
                 return stored
-            self._unknown.add(path)
-        raise Refused("unknown_schema", f"{self._name} has no {what}")
+        raise Refused(
+            "unknown_schema", f"{self._name} has no {what}{self._unknown.setdefault(path, '')}"
+        )
+
+    def _may_hide_unknown_id(self, path: str, body: bytes) -> bool:
+        """Redpanda's ACLs forbid an id that does not exist, even to a user who may read others."""
+        if not path.startswith("/schemas/ids/") or _error_code(body) == _DENIED_BY_ROLE:
+            return False
+        if not self._has_read:
+            status, subjects = self._get("/subjects")
+            self._has_read = status == HTTPStatus.OK and bool(re.match(rb'\s*\[\s*"', subjects))
+        return self._has_read
 
     def _understood(self, status: int, body: bytes, what: str) -> _Stored | None:
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
@@ -98,14 +122,11 @@ class SchemaRegistry:
                 f"{self._name} denied access to the {what} (HTTP {status}); "
                 f"{advice} username and password under [registry]"
             )
-        try:
-            if status == HTTPStatus.OK:
+        if status == HTTPStatus.NOT_FOUND and _error_code(body) in _NO_SUCH:
+            return None
+        if status == HTTPStatus.OK:
+            with suppress(*_NOT_UNDERSTOOD):
                 return msgspec.json.decode(body, type=_Stored)
-            problem = msgspec.json.decode(body, type=_Problem)
-            if status == HTTPStatus.NOT_FOUND and problem.error_code in _NO_SUCH:
-                return None
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            pass
         is_busy = status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == 429
         hint = "" if is_busy else "; if this lasts, check url under [registry]"
         raise Unavailable(f"{self._name} answered HTTP {status} without the {what}{hint}")
@@ -127,6 +148,12 @@ class SchemaRegistry:
             if not isinstance(cause, OSError):
                 raise Unavailable(f"{self._name} did not answer in HTTP") from None
             raise Unavailable(f"cannot reach {self._name}: {cause.strerror or cause}") from None
+
+
+def _error_code(body: bytes) -> int | None:
+    with suppress(*_NOT_UNDERSTOOD):
+        return msgspec.json.decode(body, type=_Problem).error_code
+    return None
 
 
 def _checked_url(text: str) -> urllib3.util.Url:

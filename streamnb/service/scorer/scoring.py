@@ -37,7 +37,7 @@ class Scoring:
     def warm_up(self) -> None:
         """Compile every kernel now, rather than while a group and a transaction wait."""
         self._writer.write([None], np.zeros((1, len(self._predictor.features))))
-        self.score(as_records(Outgoing.of([b'{"features": {}}', b"{"])), 0, Counts())
+        self.score(as_records(Outgoing.of([b'{"features": {}}', b"\0"])), 0, Counts())
 
     def score(self, records: Records, size_limit: int, counts: Counts) -> Scored:
         """Every record ends as a posterior, a refusal, or a null that is counted and skipped."""

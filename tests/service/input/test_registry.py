@@ -98,11 +98,41 @@ def test_references_come_first_and_once_even_in_a_cycle():
 
     answers = {
         "/schemas/ids/1": stored("top", "a/b?", "c"),
-        "/subjects/a%2Fb%3F/versions/1": stored("middle", "c"),
-        "/subjects/c/versions/1": stored("bottom", "a/b?"),
+        "/subjects/a%2Fb%3F/versions/1?deleted=true": stored("middle", "c"),
+        "/subjects/c/versions/1?deleted=true": stored("bottom", "a/b?"),
     }
     with Gateway(answers.get) as gateway:
-        assert find(url=gateway.url).texts == ["bottom", "middle", "top"]
+        assert find(url=gateway.url)[1:] == (["bottom", "middle", "top"], ["c", "a/b?"])
+
+
+FORBIDDEN = 403, json.dumps({"error_code": 403, "message": "Forbidden (missing required ACLs)"})
+
+
+def test_an_id_that_is_forbidden_to_a_user_who_may_read_others_is_unknown():
+    with (
+        Gateway(lambda path: (200, '["a"]') if path == "/subjects" else FORBIDDEN) as gateway,
+        pytest.raises(Refused, match="no schema with id 1, or does not let this user") as caught,
+    ):
+        find(url=gateway.url)
+    assert caught.value.reason == "unknown_schema"
+    with Gateway(lambda path: FOUND if path.endswith("/1") else FORBIDDEN) as gateway:
+        schemas = SchemaRegistry(Registry(url=gateway.url))
+        schemas.find(1)
+        with pytest.raises(Refused):
+            schemas.find(2)
+
+
+@pytest.mark.parametrize(
+    ("subjects", "answer"),
+    [
+        (FORBIDDEN, FORBIDDEN),
+        ((200, "[]"), FORBIDDEN),
+        ((200, '["a"]'), (403, '{"error_code": 40301}')),
+    ],
+)
+def test_a_user_who_lacks_permission_ends_the_process(subjects, answer):
+    with Gateway(lambda path: subjects if path == "/subjects" else answer) as gateway:
+        assert "denied access" in str(failure(url=gateway.url))
 
 
 @pytest.fixture

@@ -6,8 +6,11 @@ from collections import Counter
 
 import pytest
 from confluent_kafka.schema_registry import Schema, SchemaReference, SchemaRegistryClient
+from confluent_kafka.schema_registry.json_schema import JSONSerializer
+from confluent_kafka.serialization import SerializationContext
 
 from tests.harness.events import CLASSES, events, labelled_events
+from tests.harness.formats import message_classes, protobuf_serializer
 from tests.harness.processes import eventually, free_address, http_get, metric
 from tests.harness.registries import API, Gateway, apicurio, record, serializer
 from tests.harness.witness import headers
@@ -101,3 +104,57 @@ def test_a_wrong_password_ends_the_process_and_loses_nothing(kafka, name, launch
     assert "wr0ng" not in denied.log
     assert "Traceback" not in denied.log
     assert kafka.read(f"{name}.dead") == kafka.read(f"{name}.model") == []
+
+
+PROTOS = {
+    "features.proto": """syntax = "proto3"; package shop;
+        message Features { double x0 = 1; optional double x1 = 2; double x2 = 3; }""",
+    "events.proto": """syntax = "proto3"; package shop; import "features.proto";
+        message Labelled { Features features = 1; string label = 2; }
+        message Live { message Event { Features features = 1; } }""",
+}
+DRAFT = {"$schema": "http://json-schema.org/draft-07/schema#", "type": "object"}
+
+
+def test_protobuf_and_json_schema_score_like_their_json_twins(
+    kafka, name, launch, client, gateway, tmp_path
+):
+    topic, kinds = f"{name}.events", message_classes(PROTOS)
+    kafka.create(topic)
+    kafka.create(f"{name}.labelled")
+    labelled = protobuf_serializer(client, kinds("shop.Labelled"), f"{name}.labelled")
+    kafka.send(
+        f"{name}.labelled",
+        [labelled({"features": e["features"], "label": e["label"]}) for e in labelled_events(500)],
+    )
+
+    # Confluent's Java serializer stores a schema as text, and the Python one as a descriptor.
+    protobuf = protobuf_serializer(client, kinds("shop.Live.Event"), topic)
+    client.register_schema("as-text", Schema(PROTOS["features.proto"], "PROTOBUF"))
+    references = [SchemaReference("features.proto", "as-text", 1)]
+    as_text = client.register_schema(name, Schema(PROTOS["events.proto"], "PROTOBUF", references))
+    client.register_schema("inner", Schema(json.dumps(DRAFT | {"title": "Features"}), "JSON"))
+    outer = DRAFT | {"title": "Event", "properties": {"features": {"$ref": "inner.json"}}}
+    outer = Schema(json.dumps(outer), "JSON", [SchemaReference("inner.json", "inner", 1)])
+    json_schema = JSONSerializer(outer, client)
+    writers = {
+        "json": lambda event: event,
+        "descriptor": protobuf,
+        "text": lambda event: as_text.to_bytes(5) + protobuf(event)[5:],
+        "schema": lambda event: json_schema(event, SerializationContext(f"{name}-json", "value")),
+    }
+    key = serializer(client, record("Key", ref="string"), f"{name}-key")
+    for kind, write in writers.items():
+        for n, event in enumerate(events(20)):
+            value = write({"features": event["features"]})
+            kafka.send(topic, [value], key=key({"ref": f"{kind}{n}"}))
+
+    (tmp_path / "streamnb.toml").write_text("[mapping]\nid_from_key = true")
+    with gateway:
+        launch("run", "-c", str(tmp_path / "streamnb.toml"), env=environment(gateway))
+        scored = kafka.read_json(f"{name}.posteriors", 80)
+    posteriors = {each["id"]: each["posteriors"] for each in scored}
+    for n in range(20):
+        assert [posteriors[f"{kind}{n}"] for kind in writers] == [posteriors[f"json{n}"]] * 4
+    assert len({each["prediction"] for each in scored}) == len(CLASSES)
+    assert kafka.read(f"{name}.dead") == []

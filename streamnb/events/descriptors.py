@@ -1,0 +1,97 @@
+"""A registry's Protobuf schema, and the files that it imports, as descriptors.
+
+A registry gives a file as `.proto` text, or as the Base64 of its descriptor if a producer stored it
+so. Text goes through Google's own compiler, which grpcio-tools brings.
+"""
+
+import base64
+import binascii
+import importlib
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import grpc_tools  # noqa: F401  Its absence must name the extra, and not refuse the events.
+from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
+from google.protobuf.descriptor_pool import DescriptorPool
+
+from streamnb.errors import ServiceError
+
+_OWN_NAME = "streamnb-schema.proto"
+_IMPORT = re.compile(r"""\bimport\s+(?:public\s+|weak\s+)?["']([^"']+)["']""")
+# Serialisers do not register these, since every registry client is expected to have them.
+_GOOGLES = re.compile(r"google/(?:protobuf|type)/\w+(?=\.proto\Z)", re.ASCII)
+_DECIMAL = """syntax = "proto3"; package confluent.type;
+    message Decimal { bytes value = 1; uint32 precision = 2; int32 scale = 3; }"""
+_META = """syntax = "proto3"; package confluent; import "google/protobuf/descriptor.proto";
+    message Meta { string doc = 1; map<string, string> params = 2; repeated string tags = 3; }
+    extend google.protobuf.FileOptions { Meta file_meta = 1088; }
+    extend google.protobuf.MessageOptions { Meta message_meta = 1088; }
+    extend google.protobuf.FieldOptions { Meta field_meta = 1088; }
+    extend google.protobuf.EnumOptions { Meta enum_meta = 1088; }
+    extend google.protobuf.EnumValueOptions { Meta enum_value_meta = 1088; }"""
+_CONFLUENTS = {
+    "confluent/meta.proto": _META,
+    "confluent/type/decimal.proto": _DECIMAL,
+    "confluent/types/decimal.proto": _DECIMAL,  # As the Python client calls it.
+}
+
+
+def load(text: str, imports: Mapping[str, str]) -> tuple[FileDescriptorProto, DescriptorPool]:
+    """The file, and a pool that holds it. Raises what the library does for a bad schema."""
+    sources = {**_CONFLUENTS, **imports, _OWN_NAME: text}
+    pool, files, begun = DescriptorPool(), FileDescriptorSet(), set()
+
+    def add(name: str) -> None:
+        """One that is unknown is passed over, and the library then names it."""
+        if name in begun:
+            return
+        begun.add(name)
+        file = _googles(name) or _serialised(sources.get(name, ""))
+        if file is None and name not in sources:
+            return
+        for each in _IMPORT.findall(sources[name]) if file is None else file.dependency:
+            add(each)
+        file = file or _compiled(sources[name], files)
+        file.name = name
+        pool.Add(file)
+        files.file.append(file)
+
+    add(_OWN_NAME)
+    return files.file[-1], pool
+
+
+def _googles(name: str) -> FileDescriptorProto | None:
+    if not (stem := _GOOGLES.match(name)):
+        return None
+    try:
+        module = importlib.import_module(stem[0].replace("/", ".") + "_pb2")
+    except ModuleNotFoundError:
+        return None
+    return FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+
+
+def _serialised(text: str) -> FileDescriptorProto | None:
+    try:
+        data = base64.b64decode(text.encode(), validate=True)
+    except binascii.Error:
+        return None
+    return FileDescriptorProto.FromString(data) if data else None
+
+
+def _compiled(text: str, imports: FileDescriptorSet) -> FileDescriptorProto:
+    """In a process of its own, since the compiler prints its errors rather than return them."""
+    with tempfile.TemporaryDirectory(prefix="streamnb-") as folder:
+        Path(folder, "schema.proto").write_bytes(text.encode())
+        Path(folder, "imports").write_bytes(imports.SerializeToString())
+        options = ["-I.", "--descriptor_set_in=imports", "--descriptor_set_out=out", "schema.proto"]
+        command = [sys.executable, "-m", "grpc_tools.protoc", *options]
+        done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
+        if done.returncode and b"schema.proto" in done.stderr:
+            raise ValueError(" ".join(done.stderr.decode(errors="replace").split())[:500])
+        if done.returncode:
+            raise ServiceError(f"the Protobuf compiler does not run: {done.stderr[-500:]!r}")
+        return FileDescriptorSet.FromString(Path(folder, "out").read_bytes()).file[0]
