@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamnb._jit import Floats, Ints, loop
-from streamnb.model.densities.sparse_rows import SparseRows
+from streamnb.model.densities.sparse_rows import SparseRows, draws
 from streamnb.model.densities.statistics import Statistics
 from streamnb.model.file.arrays import VALUE, Arrays, Reader, grown, require
 from streamnb.model.limits import MAX_WEIGHT
 
-RECENT = 1000
+RECENT, SAMPLED = 1000, 2048
+# The slots of the sample that each class may keep for itself, while they add up to at most half.
+RESERVED = 256
 
 
 class Slots(NamedTuple):
@@ -122,23 +124,29 @@ class RecentEvents(EventBuffer):
 class ReplayBuffer(EventBuffer):
     """A reservoir sample (Vitter, 1985) that keeps room for each rare class."""
 
-    def offer(self, source: EventBuffer, slots: Ints, draws: Floats, quotas: "Quotas") -> None:
-        """Each event in `slots` may take a place. It needs two uniform `draws`."""
-        size = self.size
+    def __init__(self, statistics: Statistics, horizon: float) -> None:
+        """It reaches back about `horizon` events."""
+        super().__init__("memory", int(min(SAMPLED, horizon / 2)), statistics)
+        self._horizon = horizon
+
+    def offer(self, source: EventBuffer, slots: Ints, established: Ints) -> None:
+        """Offer the latest events, in `slots`. Room is kept for the `established` classes."""
+        statistics, size = self._statistics, self.size
+        events, seen = statistics.events, statistics.tallies["seen"][: statistics.classes]
+        reserved = np.zeros(len(seen), np.int64)
+        reserved[established] = min(RESERVED, self.capacity // max(2 * len(established), 1))
+        span = min(events, self._horizon)
+        chances = np.maximum(self.capacity / span, reserved / np.maximum(seen * span / events, 1.0))
         self._reserve(min(size + len(slots), self.capacity), source.slots.values.shape[1])
-        held = np.bincount(self.slots.classes[:size], minlength=len(quotas.chances))
-        _sample(source.slots, slots, draws, quotas, held, size, self.slots)
+        held = np.bincount(self.slots.classes[:size], minlength=len(seen))
+        random = draws(statistics.options.seed, events - len(slots), len(slots), 3)
+        _sample(source.slots, slots, random, chances, reserved, held, size, self.slots)
 
     def importances(self, prior: Floats) -> Floats:
         """By slot, weights that average 1 and give each class its share in `prior`."""
         classes, weights = self.slots.classes[: self.size], self.slots.weights[: self.size]
         totals = np.maximum(np.bincount(classes, weights, len(prior)), 1e-300)
         return np.asarray(weights / totals[classes] * (prior * self.size)[classes])
-
-
-class Quotas(NamedTuple):
-    chances: Floats  # By class: that an event is taken.
-    reserved: Ints  # By class: the slots that no other class may take.
 
 
 @loop
@@ -160,18 +168,26 @@ def _append(batch: SparseRows, head: int, ring: Slots) -> int:
 
 @loop
 def _sample(
-    source: Slots, slots: Ints, draws: Floats, quotas: Quotas, held: Ints, size: int, out: Slots
+    source: Slots,
+    slots: Ints,
+    random: Floats,
+    chances: Floats,
+    reserved: Ints,
+    held: Ints,
+    size: int,
+    out: Slots,
 ) -> None:
+    """By class: the `chances` that an event is taken, and the slots `reserved` and `held`."""
     capacity = len(out.classes)
     for row, slot in enumerate(slots):
         label, target = source.classes[slot], size
         if size < capacity:
             size += 1
-        elif draws[row, 0] < quotas.chances[label]:
-            target = int(draws[row, 1] * capacity)
+        elif random[row, 1] < chances[label]:
+            target = int(random[row, 2] * capacity)
             for _ in range(capacity):
                 owner = out.classes[target]
-                if held[owner] + (owner == label) > quotas.reserved[owner]:
+                if held[owner] + (owner == label) > reserved[owner]:
                     break
                 target = (target + 1) % capacity
             held[out.classes[target]] -= 1

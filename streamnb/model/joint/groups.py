@@ -1,6 +1,6 @@
 """Tables over small groups of features, which learn what the other terms get wrong.
 
-A group cuts two to five features into bins, and has a logit for each cell and class. Groups are
+A group cuts two to four features into bins, and has a logit for each cell and class. Groups are
 drawn at random, with the relevant features more often, and each has bins of its own width and
 offset. Their sum is therefore much finer than any one table (Albus, 1975). The logits learn by
 AdaGrad. A group says nothing about an event that lacks one of its features.
@@ -17,9 +17,9 @@ from streamnb.model.file.arrays import Arrays, Ranges, Reader, require
 from streamnb.model.joint.space import KNOTS, MISSING, OTHER, SPAN, Levels, Points, Space
 from streamnb.model.joint.term import Block, Term
 
-GROUPS = 48
+GROUPS = 64
 ALL_GROUPS = 2048  # Groups times classes.
-LARGEST_GROUP = 5
+LARGEST_GROUP = 4
 # A table has room for twice the cells that a group aims at. Any more share their logits.
 CELLS = 512
 RATE = 0.9
@@ -95,20 +95,25 @@ class Groups(Term):
 
 def _draw(space: Space, count: int, random: np.random.Generator) -> tuple[Floats, Floats]:
     """By group and feature, the number of bins (0 outside the group) and their offset."""
-    numeric, shape = len(space.coordinates), (count, len(space.features))
+    numeric, shape = len(space.coordinates), (4 * count, len(space.features))
     categories = np.isfinite(space.knots).sum(axis=1)
     categories[:numeric] = 1
-    # The first to finish an exponential race, at rates that follow relevance.
-    orders = np.argsort(-np.log1p(-random.random(shape)) / space.relevance**0.25, axis=1)
+    # The first to finish an exponential race. Some groups heed relevance, and some hardly.
+    rates = space.relevance ** (random.random((shape[0], 1)) / 2)
+    orders = np.argsort(-np.log1p(-random.random(shape)) / rates, axis=1)
     bins = np.zeros(shape)
-    for group, (order, draws) in enumerate(zip(orders, random.random((count, 2)), strict=True)):
+    for group, (order, draws) in enumerate(zip(orders, random.random((len(bins), 2)), strict=True)):
         members = order[: 2 + int(draws[0] * (LARGEST_GROUP - 1))]
         while len(members) > 2 and categories[members].prod() > CELLS / 2:
             members = members[:-1]
         cells = CELLS / 2 / 8 ** draws[1] / categories[members].prod()
         width = max(cells ** (1 / max((members < numeric).sum(), 1)), 2.0)
         bins[group, members] = np.where(members < numeric, min(width, KNOTS), categories[members])
-    return bins, random.random(shape) * (bins > 0)
+    # Groups of categories alone can come out the same, and a repeat adds nothing.
+    is_repeat = np.ones(len(bins), np.bool_)
+    is_repeat[np.unique(bins, axis=0, return_index=True)[1]] = False
+    bins = bins[np.argsort(is_repeat, kind="stable")[:count]]
+    return bins, random.random(bins.shape) * (bins > 0)
 
 
 @inlined

@@ -21,7 +21,7 @@ from streamnb.model.joint.relevance import relevance
 from streamnb.model.joint.space import KNOTS, Points, Space
 from streamnb.model.joint.term import Term
 from streamnb.model.limits import MAX_CLASSES
-from streamnb.model.samples import ReplayBuffer
+from streamnb.model.samples import RESERVED, ReplayBuffer
 
 TERMS: tuple[type[Term], ...] = (Covariance, Mixture, Groups)
 MOST_FEATURES = 32
@@ -53,9 +53,9 @@ class JointTerms:
         labels = self._sample.slots.classes[:size]
         counts = np.bincount(labels, minlength=self._statistics.classes)[classes]
         minority = counts.sum() - counts.max()
-        is_due = minority >= max(2 * choice["minority"], FEWEST) or (
-            len(classes) > 2 * choice["classes"] > 0
-        )
+        is_young = size < self._sample.capacity or choice["minority"] < RESERVED
+        is_due = is_young and minority >= max(2 * choice["minority"], FEWEST)
+        is_due |= len(classes) > 2 * choice["classes"] > 0
         interval = min(events / 4, horizon / 2, LONGEST_UNCHECKED)
         if not is_due and (minority < FEWEST or events < choice["checked"] + interval):
             return False

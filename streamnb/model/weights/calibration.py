@@ -12,20 +12,16 @@ import numpy as np
 
 from streamnb._jit import Floats, Ints
 from streamnb.model.densities.fitted import Densities
-from streamnb.model.densities.sparse_rows import draws
 from streamnb.model.densities.statistics import Statistics
 from streamnb.model.file.arrays import Arrays, Reader, require
 from streamnb.model.joint.term import Block
 from streamnb.model.joint.terms import TERMS, JointPredictor, JointTerms
-from streamnb.model.samples import EventBuffer, Quotas, RecentEvents, ReplayBuffer
-from streamnb.model.weights.descent import CHANNELS, LAG, Tests
+from streamnb.model.samples import EventBuffer, RecentEvents, ReplayBuffer
+from streamnb.model.weights.descent import CHANNELS, LAG, MEAN, Tests
 from streamnb.model.weights.feature_weights import FeatureWeights
 from streamnb.model.weights.frozen import LEAST_LOG_PRIOR
 from streamnb.model.weights.stack import Stack
 
-SAMPLE = 2048
-# The slots of the sample that each class may keep for itself, while they add up to at most half.
-RESERVED = 256
 # A block is LAG events long, and then grows to this, staying under a hundredth of all events.
 LONGEST_BLOCK = 128
 # The stack's first terms are the features' sum under the mean weights, and what the latest add.
@@ -57,7 +53,7 @@ class Calibration:
         self._statistics, self._recent = statistics, recent
         # The sample reaches back as far as the densities remember.
         self._horizon = max(1 / statistics.decay, 2.0) if statistics.decay else math.inf
-        self.sample = ReplayBuffer("memory", int(min(SAMPLE, self._horizon / 2)), statistics)
+        self.sample = ReplayBuffer(statistics, self._horizon)
         self.features = FeatureWeights(statistics)
         self.joint = JointTerms(statistics, self.sample)
         self.stack = Stack(np.eye(len(STACKED))[0])
@@ -136,12 +132,12 @@ class Calibration:
         return end - self._statistics.events
 
     def _upgrade(self) -> None:
-        """Format 1 scales the whole logit by one temperature, and has no recent events."""
+        """Format 1 scales the whole logit by one temperature, the log prior included."""
         statistics, scale = self._statistics, math.exp(self.features.progress["log_scale"][0])
         log_prior = statistics.log_prior(np.arange(statistics.classes))
-        self.stack.weights[:2] = scale
+        self.features.weights.bias[:, MEAN, 0] += (1 - 1 / scale) * log_prior.clip(LEAST_LOG_PRIOR)
+        self.stack.weights[0] = scale
         self.stack.reserve(statistics.classes)
-        self.stack.classes[:, 0] = (scale - 1.0) * np.maximum(log_prior, LEAST_LOG_PRIOR)
         self._open_block()
 
     def _open_block(self) -> None:
@@ -165,8 +161,7 @@ class Calibration:
         if statistics.decay:
             self.joint.fade(math.exp(-statistics.decay * count), self._horizon / 10)
         self._learn_block(recent, slots, Tests(importances[:count], sums[:, :count]), tests=True)
-        chances = draws(statistics.options.seed, statistics.events - count, count, 3)[:, 1:].copy()
-        self.sample.offer(recent, slots, chances, self._quotas())
+        self.sample.offer(recent, slots, self.features.frozen.classes)
 
         self.features.progress["block_start"] = statistics.events
         places = self.features.places
@@ -214,12 +209,3 @@ class Calibration:
             within = np.clip(events.slots.weights[slots] / typical, 1 / _HEAVIEST, _HEAVIEST)
             for term, weight, own in zip(terms, weights[2:], evidence[2:], strict=True):
                 term.update(Block(points, places, within, importances, logits - weight * own))
-
-    def _quotas(self) -> Quotas:
-        statistics, classes = self._statistics, self.features.frozen.classes
-        capacity, seen = self.sample.capacity, statistics.tallies["seen"][: statistics.classes]
-        reserved = np.zeros(len(seen), np.int64)
-        reserved[classes] = min(RESERVED, capacity // (2 * max(len(classes), 1)))
-        span = min(statistics.events, self._horizon)
-        remembered = seen * (span / statistics.events)
-        return Quotas(np.maximum(capacity / span, reserved / np.maximum(remembered, 1.0)), reserved)

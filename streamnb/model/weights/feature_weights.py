@@ -129,7 +129,7 @@ class FeatureWeights:
     def restore(self, reader: Reader) -> None:
         events, is_old = self._statistics.events, reader.version == 1
         stored = reader.take("progress", _PROGRESS_OF_FORMAT_1 if is_old else PROGRESS, 1)
-        self.progress["block_start"] = events
+        self.progress["block_start"], self.progress["loss"] = events, descent.LAG
         self.progress[list(stored.dtype.names or ())] = stored
         ranges = {
             "frozen_at": (max(events - LONGEST_INTERVAL, 0), events),

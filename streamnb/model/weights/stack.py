@@ -21,8 +21,10 @@ from streamnb.model.file.arrays import Arrays, Reader, grown, require
 RIDGE = 30.0
 # Information fades by e over this many nats of loss, or over all so far if that is less.
 MEMORY = 1500.0
-# A term is served only if leaving it out would add this many nats to the remembered loss.
-WORTH = 2.0
+# A weight is worth the remembered loss that it saves. Chance alone can save this many nats.
+CHANCE = 3.0
+# Labels of one class often come together, so chance moves its rate this many times as much.
+CLUSTERED = 4.0
 # One event's loss counts as no more than this.
 MOST_LOSS = 14.0
 
@@ -58,21 +60,23 @@ class Stack:
         return logits
 
     def served(self, classes: Ints) -> tuple[Floats, Floats]:
-        """The weights and biases once the terms that earn nothing have given way to the others."""
+        """The weights and biases, each shrunk by the share of its worth that chance could give.
+
+        The least worthy term is settled first, and the others make up for what it loses.
+        """
         shared, reduced = self._reduced(classes)
         weights, covariance = self.weights.copy(), np.linalg.inv(reduced)
-        optional = list(range(1, len(weights)))
-        while optional:
-            worth = {t: weights[t] * abs(weights[t]) / (2 * covariance[t, t]) for t in optional}
-            least = min(worth, key=worth.__getitem__)
-            if worth[least] >= WORTH:
-                break
-            optional.remove(least)
-            along = covariance[least] / covariance[least, least]
-            weights -= along * weights[least]
-            covariance -= np.outer(along, covariance[least])
-        weights[[t for t in range(1, len(weights)) if t not in optional]] = 0.0
-        return weights, self.classes[classes, 0] - shared @ (weights - self.weights)
+        unsettled = list(range(1, len(weights)))
+        while unsettled:
+            worths = weights[unsettled].clip(0.0) ** 2 / (2 * covariance[unsettled, unsettled])
+            term = unsettled.pop(worths.argmin())
+            along = covariance[term] / covariance[term, term]
+            along[[t for t in range(1, len(weights)) if t not in (term, *unsettled)]] = 0.0
+            weights -= along * weights[term] * _by_chance(worths.min())
+            covariance -= np.outer(along, covariance[term])
+        biases = self.classes[classes, 0] - shared @ (weights - self.weights)
+        worths = biases**2 * self.classes[classes, 1] / 2
+        return weights, biases * (1 - _by_chance(worths / CLUSTERED))
 
     def arrays(self, classes: int) -> Arrays:
         return {
@@ -98,6 +102,11 @@ class Stack:
         own = self.classes[classes]
         shared = own[:, 2:] / (own[:, 1:2] + RIDGE)
         return shared, self.information - own[:, 2:].T @ shared
+
+
+def _by_chance(worth: Floats) -> Floats:
+    """Breiman's garrote (1995), which has no step at which posteriors could jump."""
+    return np.asarray(CHANCE / np.maximum(worth, CHANCE))
 
 
 @kernel
