@@ -13,19 +13,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from lightgbm import LGBMClassifier
 from river.naive_bayes import GaussianNB as RiverGaussianNB
 from scipy.special import softmax
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KernelDensity
 from threadpoolctl import threadpool_limits
 
+from benchmarks.generated import Array, interacting, workload
 from streamnb import NaiveBayes
 
 EVENTS = 200_000
 BATCH = 10_000
 SUPPORT = 512
-
-Array = np.ndarray[Any, Any]
 
 
 class Timed(NamedTuple):
@@ -38,15 +38,6 @@ class Comparison(NamedTuple):
     beside: str
     ours: Timed
     peer: Timed
-
-
-def workload(events: int, features: int = 10, classes: int = 3) -> tuple[Array, Array]:
-    """Overlapping classes with two modes per feature. Easy data would skip most gradient steps."""
-    random = np.random.default_rng(0)
-    centres = random.normal(scale=1.6 / np.sqrt(features), size=(classes, features))
-    y = random.integers(classes, size=events)
-    modes = random.choice([-1.5, 1.5], size=(events, features))
-    return centres[y] + modes + random.normal(scale=0.7, size=(events, features)), y
 
 
 def as_events(X: Array) -> list[dict[str, float]]:
@@ -142,6 +133,32 @@ def comparisons() -> Iterator[Comparison]:
     )
 
 
+def with_joint_terms() -> Iterator[Comparison]:
+    X, y = interacting(EVENTS)
+    events, labels = as_events(X[:10_000]), y[:10_000].tolist()
+    compiled = learned(X, y).compile()
+    name = f"with {len(compiled._predictor().joint.terms)} joint terms"
+    trees = LGBMClassifier(reg_lambda=1, n_jobs=1, verbose=-1).fit(X[:20_000], y[:20_000])
+    yield Comparison(
+        f"Compiled `predict_proba_many`, {name}",
+        "LightGBM `predict_proba`",
+        in_batches(compiled.predict_proba_many, X),
+        in_batches(trees.predict_proba, X[:20_000]),
+    )
+    yield Comparison(
+        f"Compiled `predict_proba_one`, {name}",
+        "River GaussianNB",
+        one_by_one(compiled.predict_proba_one, events),
+        one_by_one(river_learned(events, labels).predict_proba_one, events),
+    )
+    yield Comparison(
+        f"`learn_many`, {name}",
+        "River GaussianNB, predict then learn",
+        Timed(partial(learned, X, y), EVENTS),
+        Timed(partial(river_learned, events, labels), len(events)),
+    )
+
+
 def best_seconds(turns: int, *sides: Timed) -> list[float]:
     """Processor time per event of each side. The first turn also warms them up."""
     seconds = np.empty((turns + 1, len(sides)))
@@ -165,7 +182,7 @@ def retained_bytes(X: Array, y: Array) -> int:
 def print_comparisons(turns: int) -> None:
     print("| Measure | Beside | streamnb, µs/event | Peer, µs/event | Ratio |")
     print("|---|---|--:|--:|--:|")
-    for measure, beside, *sides in comparisons():
+    for measure, beside, *sides in (*comparisons(), *with_joint_terms()):
         ours, peer = best_seconds(turns, *sides)
         print(
             f"| {measure} | {beside} | {ours * 1e6:.3g} | {peer * 1e6:.3g} | {peer / ours:,.1f}x |",

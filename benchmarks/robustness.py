@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.accuracy import load, print_row
-from benchmarks.library import learned, workload
+from benchmarks.generated import workload
+from benchmarks.library import learned
 from streamnb import NaiveBayes
 
 STABLE = 100_000

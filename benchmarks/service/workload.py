@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from benchmarks.generated import interacting
 from streamnb import NaiveBayes
 
 PARTITIONS = 4
@@ -25,14 +26,10 @@ class Workload(NamedTuple):
         return [f"x{column}" for column in range(self.features)]
 
     def examples(self, count: int, seed: int = 0) -> list[tuple[Event, str]]:
-        """Each class is a normal cloud about a centre of its own."""
-        centres = np.random.default_rng(0).normal(size=(self.classes, self.features))
-        random = np.random.default_rng(seed + 1)
-        labels = random.integers(self.classes, size=count)
-        rows = (centres[labels] + random.normal(size=(count, self.features))).round(7)
+        rows, labels = interacting(count, self.features, self.classes, seed)
         return [
             (dict(zip(self.names, row, strict=True)), f"c{label}")
-            for row, label in zip(rows.tolist(), labels.tolist(), strict=True)
+            for row, label in zip(rows.round(7).tolist(), labels.tolist(), strict=True)
         ]
 
     def model(self, **options: Any) -> NaiveBayes:
