@@ -25,6 +25,7 @@ _MOST_CATEGORIES, _LONGEST_CATEGORY = 4, 24
 @screen.as_json
 def inspect(model: str, as_json: bool) -> None:
     """Show the counts, spread and density of a model's features, the most telling first."""
+    from streamnb.evaluation import figures
     from streamnb.model.engine import Engine
 
     engine = Engine.load(model)
@@ -33,6 +34,9 @@ def inspect(model: str, as_json: bool) -> None:
         screen.say_json(summary, indent=2)
         return
     _echo_overview(summary)
+    if summary.interactions:
+        click.echo()
+        screen.say_table(figures.interactions(summary), right=(1,))
     for feature in sorted(summary.features, key=lambda each: -each.contribution):
         weight = f"weight {sum(feature.weights.values()):z.2f}"
         if len(feature.weights) > 1:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from streamnb.evaluation.prequential import Evaluation
 from streamnb.evaluation.ranking import Threshold
+from streamnb.model.summary import Summary
 
 Table = list[list[str]]  # The first row is the heading.
 
@@ -111,6 +112,11 @@ def classes(evaluation: Evaluation) -> Table:
             for name, scores in evaluation.classes().items()
         ),
     ]
+
+
+def interactions(summary: Summary) -> Table:
+    rows = ([" and ".join(pair.features), f"{pair.gain:.3f}"] for pair in summary.interactions)
+    return [["features that act together", "log loss saved"], *rows]
 
 
 def caveat(evaluation: Evaluation) -> str | None:

@@ -24,7 +24,8 @@ def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
     engine, scores = evaluation.model.engine, evaluation.model.scores
     by_size = sorted(engine.classes, key=engine.class_counts.__getitem__, reverse=True)
     drawn = sorted(by_size[: len(plots.COLOURS)])
-    features = sorted(engine.summary().features, key=lambda feature: -feature.contribution)
+    summary = engine.summary()
+    features = sorted(summary.features, key=lambda feature: -feature.contribution)
 
     rivals = {key: each for key, each in evaluation.rivals.items() if each is not evaluation.model}
     trials = zip(({"model": evaluation.model} | rivals).items(), plots.COLOURS, strict=False)
@@ -59,6 +60,7 @@ def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
         confused=scores.by_class(sorted(by_size[:_MOST_CONFUSED])),
         classes=by_size,
         class_colours=list(zip(drawn, plots.COLOURS, strict=False)),
+        summary=summary,
         features=features,
         features_drawn=features[:_MOST_FEATURES],
         densities=densities,

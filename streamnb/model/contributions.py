@@ -10,28 +10,55 @@ import numpy as np
 from streamnb._jit import Floats
 from streamnb.model.densities.fitted import Densities
 from streamnb.model.scoring.exact import CERTAIN, Predictor
+from streamnb.model.state import State
 
 _FEWEST_EVENTS, _MOST_EVENTS, _MOST_SHARES = 8, 2048, 2**21
 # In nats. Beyond this a class is ruled out, and one far value must not outweigh all the others.
 _DECISIVE = 20.0
 
 
-def contributions(predictor: Predictor) -> Floats:
+def contributions(predictor: Predictor, state: State) -> Floats:
     """In nats, by feature."""
     size = len(predictor.features) * len(predictor.classes)
     count = min(max(_MOST_SHARES // size, _FEWEST_EVENTS), _MOST_EVENTS)
-    rows = _drawn(predictor.densities, count)
+    rows, weights = _sample(predictor, state, count)
+    every = np.arange(len(rows))
     _drop_unique_categories(rows, predictor.densities)
+    present = ~np.isnan(rows) * weights[:, None] / weights.sum()
 
-    shares, at = np.zeros((*rows.shape, len(predictor.classes))), np.nonzero(~np.isnan(rows))
-    shares[at] = np.maximum(predictor.terms(at[1].copy(), rows[at]), -CERTAIN)
-    ranking = np.argsort(-(np.nan_to_num(predictor.bias) + shares.sum(axis=1)), axis=1)[:, None, :2]
-    shares = np.maximum(shares - shares.max(axis=2, keepdims=True), -_DECISIVE)
-    present = ~np.isnan(rows) / len(rows)
-    usual = np.einsum("rf,rfc->fc", present, shares) / np.maximum(present.sum(0), 1e-300)[:, None]
-    # Between each event's two most probable classes.
-    moves = np.ptp(np.take_along_axis(shares - usual, ranking, axis=2), axis=2)
-    return np.asarray((present * moves).sum(axis=0))
+    terms, at = np.zeros((*rows.shape, len(predictor.classes))), np.nonzero(~np.isnan(rows))
+    terms[at] = np.maximum(predictor.terms(at[1].copy(), rows[at]), -CERTAIN)
+    logits = np.nan_to_num(predictor.bias) + terms.sum(axis=1)
+    logits += predictor.joint.logits(rows) if predictor.joint else 0.0
+    terms = np.maximum(terms - terms.max(axis=2, keepdims=True), -_DECISIVE)
+    terms -= np.einsum("rf,rfc->fc", present, terms) / np.maximum(present.sum(0), 1e-300)[:, None]
+
+    # Between each event's two most probable classes, in the classes' own order.
+    likeliest = np.argsort(-logits, axis=1, kind="stable")[:, :2]
+    first, second = likeliest.min(axis=1), likeliest.max(axis=1)
+    shares = terms[every, :, first] - terms[every, :, second]
+    if predictor.joint is not None:
+        joint = np.zeros(rows.shape)
+        predictor.joint.divide(rows, first, second, joint)
+        pairs = first * len(predictor.classes) + second
+        for pair in np.unique(pairs).tolist():
+            own, counts = joint[pairs == pair], present[pairs == pair]
+            shares[pairs == pair] += own - (counts * own).sum(0) / np.maximum(counts.sum(0), 1e-300)
+    return np.asarray((present * np.abs(shares)).sum(axis=0))
+
+
+def _sample(predictor: Predictor, state: State, count: int) -> tuple[Floats, Floats]:
+    """Rows and their weights. Joint terms need real events, which only a calibrated model keeps."""
+    if predictor.joint is None or state.calibration is None:
+        return _drawn(predictor.densities, count), np.ones(count)
+    sample, prior = state.calibration.sample, np.zeros(len(predictor.classes))
+    prior[[state.vocabulary.classes[name] for name in predictor.classes]] = (
+        predictor.densities.prior
+    )
+    slots = np.arange(0, sample.size, sample.size // (count + 1) + 1)
+    return sample.matrix(slots, np.arange(len(predictor.features))), sample.importances(prior)[
+        slots
+    ]
 
 
 def _drawn(densities: Densities, count: int) -> Floats:

@@ -145,14 +145,17 @@ class Engine:
             summary.describe(self.predictor(exact=True), number, self._state, contribution)
             for number, contribution in enumerate(self.contributions().tolist())
         ]
-        return summary.Summary(self.options, self.events, self.class_counts, tuple(features))
+        counts, pairs = self.class_counts, self.interactions()
+        return summary.Summary(self.options, self.events, counts, tuple(features), pairs)
 
     def health(self) -> list[health.Finding]:
         return health.examine(self._state)
 
     def contributions(self) -> Floats:
         """How far each feature moves the log-odds of a typical prediction."""
-        return contributions(self.predictor(exact=True)) if self.events else np.zeros(0)
+        if not self.events:
+            return np.zeros(0)
+        return contributions(self.predictor(exact=True), self._state)
 
     def interactions(self) -> tuple[Interaction, ...]:
         """The pairs of features that act together, the strongest first."""

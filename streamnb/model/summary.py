@@ -10,6 +10,7 @@ from streamnb.model.densities.registry import FAMILIES
 from streamnb.model.input.values import for_display
 from streamnb.model.options import Family, Options
 from streamnb.model.scoring.exact import Predictor
+from streamnb.model.scoring.interactions import Interaction
 from streamnb.model.state import State
 
 
@@ -41,6 +42,7 @@ class Summary(Struct, frozen=True):
     events: int
     class_counts: dict[str, float]
     features: tuple[FeatureSummary, ...]
+    interactions: tuple[Interaction, ...]
 
 
 def describe(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from streamnb import NaiveBayes
-from tests.harness.commands import invoke
+from tests.harness.commands import invoke, write_csv
 
 LOW, HIGH = np.linspace(0, 2, 50), np.linspace(8, 10, 50)
 
@@ -37,6 +37,7 @@ def test_each_density_is_drawn_where_its_class_lies(model):
     assert len(low) < middle
 
 
+@pytest.mark.filterwarnings("ignore:text that hardly ever repeats")
 def test_the_features_that_move_predictions_come_first(tmp_path):
     learned, random = NaiveBayes(calibrate=False), np.random.default_rng(0)
     for number in range(200):
@@ -46,6 +47,19 @@ def test_the_features_that_move_predictions_come_first(tmp_path):
     blocks = invoke("inspect", tmp_path / "model.snb").out.split("\n\n")
     names = [block.split(":")[0] for block in blocks if ", contribution " in block]
     assert names == ["amount", "age", "a_card"]
+
+
+def test_features_that_act_together_are_shown_here_and_in_the_report(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(3000, 3)).tolist()
+    labelled = ([a, b, c, a * b > 0] for a, b, c in rows)
+    file = write_csv(tmp_path / "xor.csv", [["<a>", "b", "c", "label"], *labelled])
+    invoke("train", file, "-o", tmp_path / "model.snb")
+    [pair] = json.loads(invoke("inspect", tmp_path / "model.snb", "--json").out)["interactions"]
+    assert pair["features"] == ["<a>", "b"]
+    shown = " ".join(invoke("inspect", tmp_path / "model.snb").out.split())
+    assert f"<a> and b {pair['gain']:.3f}" in shown
+    invoke("evaluate", file, "--block", 1500, "--report", tmp_path / "report.html")
+    assert "&lt;a&gt; and b" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_names_stay_text(model):

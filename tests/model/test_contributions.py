@@ -65,3 +65,14 @@ def test_a_category_that_decides_the_class_has_a_finite_contribution(options):
 
 def test_with_one_class_nothing_contributes():
     assert contributions([{"x": 1.5}, {"x": 2.5}], ["a", "a"]) == {"x": 0}
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_features_that_tell_only_together_come_first(is_sorted):
+    rows = np.random.default_rng(0).normal(size=(6000, 4))
+    labels = (rows[:, 0] * rows[:, 1] > 0).astype(int)
+    rows[:, 2] += 0.5 * labels
+    order = np.argsort(labels, kind="stable") if is_sorted else np.arange(len(rows))
+    events = [dict(zip("abcd", row, strict=True)) for row in rows[order].tolist()]
+    found = contributions(events, labels[order].tolist())
+    assert min(found["a"], found["b"]) > 2 * max(found["c"], found["d"])
