@@ -1,5 +1,6 @@
 """`streamnb train`: a model file from a file of labelled events."""
 
+from collections import Counter
 from pathlib import Path
 
 import click
@@ -34,11 +35,13 @@ def train(file: str, output: Path, file_options: FileOptions, settings: Settings
     for chunk in read_file("Learning", file, file_options, settings):
         chunk.raise_first(engine.learn(chunk.features, chunk.labels, chunk.weights))
         rows += len(chunk)
-    categorical = engine.predictor(exact=True).categorical
+    schema = engine.predictor(exact=True).schema
+    kinds = Counter({"numeric": 0, "categorical": 0})
+    kinds.update("numeric" if feature.is_numeric else feature.family for feature in schema)
+    *first, last = (f"{count:,} {kind}" for kind, count in kinds.items())
     engine.save(output)
     screen.warn(engine.health())
     click.echo(
         f"Learned {rows:,} events of {len(engine.classes):,} classes, with "
-        f"{categorical.count(False):,} numeric and {categorical.count(True):,} categorical "
-        f"features, into {printable(output)}"
+        f"{', '.join(first)} and {last} features, into {printable(output)}"
     )

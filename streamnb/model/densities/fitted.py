@@ -96,15 +96,19 @@ class Densities:
     def landmarks(self, feature: int, points: int) -> Floats:
         """Sorted values, fences included, around which a feature's evidence changes."""
         cells = self.cells_of(feature)
-        normals = self.normals[cells]
+        normals = self.normals[cells if self.families.numeric[feature] else cells[:0]]
         marks = normals["mean"] + np.sqrt(normals["variance"]) * _NORMAL_MARKS[:, None]
         own = [density.landmarks(feature, cells, points) for density in self.of(feature)]
         return np.sort(self._fenced(feature, marks, *own))
 
+    def most_landmarks(self, feature: int) -> int:
+        return max(density.most_landmarks for density in self.of(feature))
+
     def knots(self, feature: int) -> Floats:
         """Distinct sorted values, fences included, as fine as the narrowest bump near them."""
         cells = self.cells_of(feature)
-        knots = around(self.normals["mean"][cells], np.sqrt(self.normals["variance"][cells]))
+        normals = self.normals[cells if self.families.numeric[feature] else cells[:0]]
+        knots = around(normals["mean"], np.sqrt(normals["variance"]))
         return np.unique(
             self._fenced(feature, knots, *(d.knots(feature, cells) for d in self.of(feature)))
         )

@@ -5,6 +5,7 @@ model first needs it.
 """
 
 from collections.abc import Mapping
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -25,9 +26,19 @@ FAMILIES = {
     "mixture": Family({"mixture": 1.0}),
     "kde": Family({"kde": 1.0}),
     "categorical": Family({"categorical": 1.0}, numeric=False),
+    "time": Family({"time": 1.0}, numeric=False),
 }
 
 
+@cache
 def density(name: str) -> "type[Density]":
     """The class that the file `name` exports as DENSITY."""
     return cast("type[Density]", import_module(f"{__package__}.{name}").DENSITY)
+
+
+@cache
+def readers() -> "dict[str, type[Density]]":
+    """By family, those that turn values into floats by a rule of their own."""
+    others = {name: family for name, family in FAMILIES.items() if not family.numeric}
+    kinds = {name: density(next(iter(family.shares))) for name, family in others.items()}
+    return {name: kind for name, kind in kinds.items() if not kind.discrete}

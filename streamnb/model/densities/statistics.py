@@ -32,6 +32,7 @@ class Families:
 
     def __init__(self, features: Sequence[Feature], options: Options) -> None:
         self.shares = np.zeros((len(features), CHANNELS))
+        self.numeric = np.array([feature.is_numeric for feature in features], np.bool_)
         self.discrete = np.zeros(len(features), np.bool_)
         self.sample_sizes = np.zeros(len(features), np.int64)
         self.wanted: dict[str, Flags] = {}  # By density in use, and feature.

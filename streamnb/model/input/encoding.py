@@ -15,6 +15,7 @@ import numpy as np
 
 from streamnb._jit import Floats, Ints
 from streamnb.errors import Refused
+from streamnb.model.densities.registry import readers
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Events
 from streamnb.model.input.feature import PLAIN_NUMBERS, Spellings
@@ -31,10 +32,8 @@ class Encoder:
 
     def __init__(self, features: Sequence[Feature]) -> None:
         self._features = features
-        # Within its limit a float stands for itself, which a category never does.
-        self._readers = [
-            (f.name, -1.0 if f.family == "categorical" else MAX_MAGNITUDE, f) for f in features
-        ]
+        # Within its limit a float stands for itself, but only in a numeric feature.
+        self._readers = [(f.name, MAX_MAGNITUDE if f.is_numeric else -1.0, f) for f in features]
 
     def encode(self, events: Events) -> tuple[Floats, Refusals]:
         """The rows, and the refusals by row. A refused row is all NaN."""
@@ -108,7 +107,7 @@ def encode(
         return _encode_rows(events, features, spellings)
     if (
         events.matrix is not None
-        and list(events.columns) == [f.name for f in features if f.family != "categorical"]
+        and list(events.columns) == [f.name for f in features if f.is_numeric]
         and len(events.columns) == len(features)
         and _in_range(events.matrix)
     ):
@@ -125,7 +124,9 @@ def encode(
 def encode_column(
     column: Column, feature: Feature, spellings: Spellings | None = None
 ) -> tuple[Floats, Refusals]:
-    if feature.family != "categorical":
+    if (reader := readers().get(feature.family)) and feature.evidence is None:
+        return reader.read(feature.name, column)
+    if feature.is_numeric:
         if not isinstance(column, DictionaryColumn):
             if (numbers := _plain_numbers(column)) is not None:
                 return numbers, {}
@@ -186,7 +187,7 @@ def _encode_rows(
     matrix = np.full((len(rows), len(features)), np.nan)
     refusals: Refusals = {}
 
-    numeric = all(feature.family != "categorical" for feature in features)
+    numeric = all(feature.is_numeric for feature in features)
     if numeric and (numbers := _plain_numbers(raw)) is not None:
         known = places < len(features)
         matrix.ravel()[(owners * len(features) + places)[known]] = numbers[known]

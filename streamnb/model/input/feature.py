@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamnb.errors import Refused
+from streamnb.model.densities.registry import FAMILIES, readers
 from streamnb.model.input import values
 from streamnb.model.limits import MAX_MAGNITUDE, MAX_NAME_LENGTH
 from streamnb.model.options import Family
@@ -42,6 +43,11 @@ class Feature(NamedTuple):
     # Categories that a format 1 model holds under a spelling of its own.
     aliases: dict[str, str] | None = None
 
+    @property
+    def is_numeric(self) -> bool:
+        """Whether a number stands for itself."""
+        return FAMILIES[self.family].numeric
+
     def code(self, value: Any, spellings: Spellings | None = None) -> float:
         """The float that stands for `value`. A category's text is noted in `spellings`."""
         if self.family == "categorical":
@@ -52,10 +58,11 @@ class Feature(NamedTuple):
             if text and spellings is not None:
                 spellings[code] = text
             return code
-        if type(value) in PLAIN_NUMBERS and -MAX_MAGNITUDE <= value <= MAX_MAGNITUDE:
+        reader = readers().get(self.family)
+        if type(value) in PLAIN_NUMBERS and -MAX_MAGNITUDE <= value <= MAX_MAGNITUDE and not reader:
             return float(value)
         try:
-            return values.numeric(self.name, value)
+            return (reader.read_one if reader else values.numeric)(self.name, value)
         except Refused:
             if self.binary and (bit := values.bit(value)) is not None:
                 return bit
@@ -110,6 +117,9 @@ def category_code(text: str) -> float:
 
 def _family_of(value: object, numeric: Family) -> Family:
     """The family that one value speaks for."""
+    for family, reader in readers().items():
+        if reader.recognises(value):
+            return family
     if isinstance(value, str):  # An id such as "12e456" is no number that a model could hold.
         amount = values.number(value)
         return numeric if amount is not None and abs(amount) <= MAX_MAGNITUDE else "categorical"

@@ -11,7 +11,6 @@ from streamnb.model.file.arrays import Reader, require
 from streamnb.model.limits import MAX_CLASSES, MAX_MAGNITUDE
 from streamnb.model.weights.descent import CHANNELS, Frozen
 
-KNOTS = 64
 CATEGORIES = 256
 # Knots times classes in all tables together; a larger model gets coarser ones.
 TABLE_BUDGET = 2**22
@@ -99,7 +98,9 @@ def _knots(densities: Densities, feature: int, most: int) -> Floats:
         codes, weights = densities.categories(feature)
         return np.sort(codes[np.argsort(-weights, kind="stable")[: min(CATEGORIES, most)]])
     marks = densities.landmarks(feature, 32)
-    count = min(KNOTS, most, 2 * int(densities.spreads["seen"][feature]))
+    count = min(
+        densities.most_landmarks(feature), most, 2 * int(densities.spreads["seen"][feature])
+    )
     return marks[np.rint(np.arange(count) * (len(marks) - 1) / (count - 1)).astype(np.int64)]
 
 

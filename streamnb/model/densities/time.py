@@ -1,0 +1,152 @@
+"""The time of day and the day of the week, on the clock in which a time is written.
+
+A time stands for its seconds since Monday 00:00. Each cell counts the quarter-hours and the days.
+A class's day is smoothed around the clock, more widely the fewer events it has, and compared with
+that of all classes smoothed just as widely. So a difference in width is never taken for evidence.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from streamnb._jit import Flags, Floats, Ints, Records, loop
+from streamnb.errors import Refused
+from streamnb.model.densities.density import SIMPLE, SMOOTH, Cells, Density
+from streamnb.model.densities.sparse_rows import SparseRows
+from streamnb.model.file.arrays import COUNT, require, require_within
+from streamnb.model.input import times
+from streamnb.model.input.columns import Column, DictionaryColumn
+from streamnb.model.limits import MIN_WEIGHT
+from streamnb.model.options import Options
+
+DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+HOUR, DAY, WEEK = 3600.0, 86_400.0, 604_800.0
+# A record holds the weight nearest to each of these marks around the clock, and then each day's.
+MARKS = 96
+STEP = DAY / MARKS
+# The kernel's deviation for one event, as a share of the day. It shrinks as a KDE's does.
+WIDTH = 1 / 6
+# Both in events, at smoothing 1: how far a class leans on all classes, and a floor under each.
+LEAN = 7.0
+FLOOR = 1.0
+_FIRST_MONDAY = 4 * DAY
+
+
+class Time(Density):
+    channels: ClassVar = {"time of day": SMOOTH, "day of week": SIMPLE}
+    stored_as = "clocks"
+    most_landmarks = 256
+
+    recognises = staticmethod(times.is_time)
+
+    @staticmethod
+    def read_one(feature: str, value: object) -> float:
+        return (sum(times.read_one(feature, value)) - _FIRST_MONDAY) % WEEK
+
+    @staticmethod
+    def read(feature: str, column: Column) -> tuple[Floats, dict[int, Refused]]:
+        if isinstance(column, DictionaryColumn) and column.numbers is not None:
+            column = column if np.isinf(column.numbers).any() else column.numbers
+        found, refusals = times.read(feature, column)
+        return (found.instants + found.offsets - _FIRST_MONDAY) % WEEK, refusals
+
+    @staticmethod
+    def record(options: Options) -> np.dtype[Any]:
+        return np.dtype(("<f8", MARKS + len(DAYS)))
+
+    @staticmethod
+    def update(
+        records: Records, batch: SparseRows, wanted: Flags, fades: Floats, adaptive: bool
+    ) -> None:
+        _update(records, batch, wanted, fades)
+
+    @staticmethod
+    def check(records: Records) -> None:
+        require_within("clocks", records, COUNT)
+        totals = np.add.reduceat(records, [0, MARKS], axis=1)
+        require((totals >= MIN_WEIGHT / 2).all(), "a clock is empty")
+
+    def __init__(self, cells: Cells, wanted: Flags, records: Records) -> None:
+        super().__init__(cells, wanted, records)
+        cells.spreads["low"][wanted], cells.spreads["high"][wanted] = 0.0, WEEK
+        # By row: each cell's counts, and its density over the pooled one.
+        index = cells.index[wanted]
+        numbers, (features, _) = index[index >= 0], np.nonzero(index >= 0)
+        self.rows = np.zeros(len(records), np.int64)
+        self.rows[numbers] = np.arange(len(numbers))
+        self.counts = own = records[numbers]
+        pooled = np.zeros((len(index), own.shape[1]))
+        np.add.at(pooled, features, own)
+
+        events = np.maximum(cells.normals["events"][numbers], 1.0)[:, None]
+        both = np.stack([own, pooled[features]])
+        totals = both[..., MARKS:].sum(axis=2, keepdims=True)
+        shares = both / totals
+        # A normal wrapped around the clock damps each harmonic by a normal of its frequency.
+        damping = np.exp(-2 * (np.pi * WIDTH * events**-0.2 * np.arange(MARKS // 2 + 1)) ** 2)
+        shares[..., :MARKS] = np.fft.irfft(np.fft.rfft(shares[..., :MARKS]) * damping)
+        smoothing = cells.options.smoothing
+        lean = smoothing * LEAN / (events + smoothing * LEAN)
+        floor = smoothing * FLOOR * totals[0] / (events * totals[1]) + 1e-9
+        mine, usual = np.maximum(shares, 0.0) + floor / np.repeat([MARKS, 7], [MARKS, 7])
+        self.ratios = np.ascontiguousarray(lean + (1.0 - lean) * mine / usual)
+
+    def log_density(self, features: Ints, values: Floats, out: Floats) -> None:
+        at = self.cells.index, self.wanted, features, values
+        _log_ratios(self.ratios, self.rows, *at, out[SMOOTH], out[SIMPLE])
+
+    def landmarks(self, feature: int, cells: Ints, points: int) -> Floats:
+        return np.concatenate([np.arange(0.0, WEEK, HOUR), np.arange(DAY - 1e-3, WEEK, DAY)])
+
+    def knots(self, feature: int, cells: Ints) -> Floats:
+        return np.arange(0.0, WEEK, STEP)
+
+    def frequent(self, cell: int, spellings: Mapping[float, str]) -> dict[str, float]:
+        counts = self.counts[self.rows[cell]]
+        clock, days = (part / part.sum() for part in np.split(counts, [MARKS]))
+        # The mark on the hour has times from both sides of it.
+        hours = ((clock + np.roll(clock, -1)) / 2).reshape(24, -1).sum(axis=1)
+        busiest = {f"{h:02}:00-{h + 1:02}:00": hours[h] for h in np.argsort(-hours)[:3]}
+        busiest |= {DAYS[day]: days[day] for day in np.argsort(-days)[:2]}
+        return {name: float(share) for name, share in busiest.items() if share > 0}
+
+
+DENSITY = Time
+
+
+@loop
+def _update(records: Floats, batch: SparseRows, wanted: Flags, fades: Floats) -> None:
+    for row in range(len(batch.classes)):
+        for entry in range(batch.starts[row], batch.starts[row + 1]):
+            if wanted[batch.features[entry]]:
+                counts, value = records[batch.cells[entry]], batch.values[entry]
+                if len(fades):
+                    for place in range(len(counts)):
+                        faded = counts[place] * fades[entry]
+                        counts[place] = faded if faded > 1e-100 else 0.0
+                counts[int(value / STEP + 0.5) % MARKS] += batch.weights[row]
+                counts[MARKS + int(value / DAY) % 7] += batch.weights[row]
+
+
+@loop
+def _log_ratios(
+    ratios: Floats,
+    rows: Ints,
+    index: Ints,
+    wanted: Flags,
+    features: Ints,
+    values: Floats,
+    by_clock: Floats,
+    by_day: Floats,
+) -> None:
+    for point in range(len(values)):
+        if wanted[features[point]]:
+            mark, day = int(values[point] / STEP), int(values[point] / DAY) % 7
+            along = values[point] / STEP - mark
+            for label, number in enumerate(index[features[point]]):
+                if number >= 0:
+                    own = ratios[rows[number]]
+                    before, after = own[mark % MARKS], own[(mark + 1) % MARKS]
+                    by_clock[point, label] = np.log(before + along * (after - before))
+                    by_day[point, label] = np.log(own[MARKS + day])
