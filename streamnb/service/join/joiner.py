@@ -9,11 +9,11 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from streamnb.errors import ServiceError
-from streamnb.events.labels import LabelMapper
 from streamnb.service.input.merge import Merge
 from streamnb.service.join import checkpoints
 from streamnb.service.join.arrivals import Arrivals
 from streamnb.service.join.checkpoints import Checkpoint
+from streamnb.service.join.late_labels import LateLabels
 from streamnb.service.join.matching import Matcher
 from streamnb.service.join.pending import Pending
 from streamnb.service.join.rebuild import Rebuilder
@@ -36,18 +36,18 @@ class Joiner(Elected):
         settings = context.settings
         super().__init__("joiner", context, settings.topics.join)
         self._rules = windows_for(context.cluster, settings)
-        self._labels = LabelMapper(settings.mapping)
         self._disk = ExitStack()
         folder = settings.state_dir
         if folder:
             Path(folder).mkdir(parents=True, exist_ok=True)
-        self._path = Path(folder, f"{settings.name}.pending-1.sqlite") if folder else None
+            Path(folder, f"{settings.name}.pending-1.sqlite").unlink(missing_ok=True)  # Of 0.1.0.
+        self._path = Path(folder, f"{settings.name}.pending-2.sqlite") if folder else None
         with self._disk_errors():
             self._pending = self._disk.enter_context(closing(Pending(self._path)))
 
     def begin(self, resources: ExitStack) -> Term:
         self._pending.roll_back()
-        return _Joining(self.context, resources, self._labels, self._rules, self._pending)
+        return _Joining(self.context, resources, self._rules, self._pending)
 
     def step(self) -> float | None:
         with self._disk_errors():
@@ -73,12 +73,7 @@ class _Joining(Term):
     """Brings the disk up to the last checkpoint, and goes on from there."""
 
     def __init__(
-        self,
-        context: Context,
-        resources: ExitStack,
-        labels: LabelMapper,
-        rules: Windows,
-        pending: Pending,
+        self, context: Context, resources: ExitStack, rules: Windows, pending: Pending
     ) -> None:
         super().__init__("joiner", context, resources)
         cluster, settings, reader, metrics = context
@@ -96,7 +91,8 @@ class _Joining(Term):
         points = context.resume_points(inputs, stored)
         self.committer.committed.update(points)
         self._has_skipped |= not stored.items() <= points.items()
-        self._arrivals = Arrivals(reader, labels, cluster.size_limit(names.join))
+        self._arrivals = Arrivals(reader)
+        self._late = LateLabels(reader, settings.mapping, cluster.size_limit(names.join))
         self._disk = Rebuilder(cluster, settings, self.topics, pending)
         self._commit_at = 0.0
         self._is_joining = False
@@ -146,7 +142,7 @@ class _Joining(Term):
                 if records.partition.topic == self.settings.topics.events:
                     rows += self._arrivals.events(records, transaction.counts)
                 else:
-                    rows += self._arrivals.labels(records, transaction)
+                    rows += self._late.rows(records, transaction)
             matcher.match([*filter(None, map(rows.__getitem__, order.tolist()))], self._merge.clock)
         if labelled := matcher.labelled:
             # To one partition, so that the learner gets them in time order.

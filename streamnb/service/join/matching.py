@@ -12,6 +12,8 @@ the row of its id.
 from collections import Counter
 from collections.abc import Iterable
 
+from msgspec import Raw
+
 from streamnb.errors import Refused
 from streamnb.model.input.values import shown
 from streamnb.service.input.native import (
@@ -24,16 +26,18 @@ from streamnb.service.input.native import (
 from streamnb.service.input.reading import EventReader
 from streamnb.service.join.pending import Pending
 from streamnb.service.join.rows import (
+    BAD_EVENT,
+    BAD_NATIVE_EVENT,
     EVENT,
     HELD,
     JOINED,
     LABEL,
-    NATIVE_EVENT,
     REFUSED,
     Horizon,
     Row,
     decode_held,
     decode_label,
+    decode_verdict,
     encode_held,
 )
 from streamnb.service.join.windows import Windows
@@ -63,7 +67,7 @@ class Matcher:
 
     @property
     def waiting_events(self) -> int:
-        return self.kinds[EVENT] + self.kinds[NATIVE_EVENT]
+        return self.kinds[EVENT] + self.kinds[BAD_EVENT] + self.kinds[BAD_NATIVE_EVENT]
 
     def match(self, arrivals: list[Row], clock: int) -> None:
         before = self._pending.get([row[0] for row in arrivals])
@@ -76,7 +80,7 @@ class Matcher:
                 after[id_] = new
             else:
                 self._expire(new)
-        self._pending.put(after.values())
+        self._pending.replace(after.values())
         self.kinds.subtract(_kinds(before.values()))
         self.kinds.update(_kinds(after.values()))
         self.changes |= {id_: None for id_, row in before.items() if row[2] >= LABEL}
@@ -126,12 +130,13 @@ class Matcher:
             self.transaction.refuse(label.original, Refused("conflicting_label", message))
 
     def _join(self, event: Row, label_row: Row) -> Row:
-        (id_, time, _, _), label = event, decode_label(label_row[3])
+        (id_, time, _, _), label = event, decode_verdict(label_row[3])
         try:
             line = self._labelled(event, label.name, label.weight)
         except Refused as refusal:
             message = f"the event of this label is refused: {refusal}"
-            self.transaction.refuse(label.original, Refused(refusal.reason, message))
+            original = decode_label(label_row[3]).original
+            self.transaction.refuse(original, Refused(refusal.reason, message))
             return id_, max(time, label_row[1]), JOINED, REFUSED
         self.transaction.counts.outcomes["joined", ""] += 1
         if self._rules.holds_labels and (time, id_) > self.horizon:
@@ -157,12 +162,16 @@ class Matcher:
                 self.transaction.counts.count("skipped", reason=refusal.reason)
 
     def _labelled(self, row: Row, label: str, weight: float | None) -> bytes:
-        id_, _, kind, value = row
-        event = self._reader.event(value, None, is_native=kind == NATIVE_EVENT)
-        counts_as = event.weight if weight is None else weight
-        line = encode_event(
-            NativeEvent(id=id_, features=event.features, label=label, weight=counts_as)
-        )
+        id_, _, kind, body = row
+        if kind == EVENT:
+            text, _, own = body.partition(b"\0")
+            features: object = Raw(text)
+            own_weight: object = Raw(own) if own else None
+        else:  # Reading it again words the refusal.
+            event = self._reader.event(body, None, is_native=kind == BAD_NATIVE_EVENT)
+            features, own_weight = event.features, event.weight
+        counts_as = own_weight if weight is None else weight
+        line = encode_event(NativeEvent(id=id_, features=features, label=label, weight=counts_as))
         if len(line) > self._rules.most_bytes:
             raise Refused("too_large", f"with its label it is over {self._rules.most_bytes} bytes")
         return line

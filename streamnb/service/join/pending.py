@@ -1,14 +1,19 @@
-"""One row per id, on disk in SQLite. It is only a cache: Kafka holds all that it is made from."""
+"""One row per id, on disk in SQLite. It is only a cache: Kafka holds all that it is made from.
+
+Rows are stored in the order in which they come, and found by a checksum of the id. An index of the
+ids themselves is several times as large, and with random ids every page of it is soon out of cache.
+"""
 
 import sqlite3
+import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
 from streamnb.service.join.rows import Horizon, Row
 
-_VALUES_AT_ONCE = 800  # Whole rows of four. Older builds of SQLite take 999 at most.
+_VALUES_AT_ONCE = 960  # Whole rows of six. Older builds of SQLite take 999 at most.
 _SCHEMA = """
     PRAGMA page_size = 16384;
     PRAGMA locking_mode = EXCLUSIVE;
@@ -16,13 +21,18 @@ _SCHEMA = """
     PRAGMA synchronous = NORMAL;
     PRAGMA cache_size = -32768;
     PRAGMA wal_autocheckpoint = 4096;
-    CREATE TABLE IF NOT EXISTS rows (id TEXT UNIQUE, time INTEGER, kind INTEGER, body BLOB);
-    CREATE INDEX IF NOT EXISTS by_time ON rows (time, id);
+    CREATE TABLE IF NOT EXISTS rows (
+        place INTEGER PRIMARY KEY, crc INTEGER, id TEXT, time INTEGER, kind INTEGER, body BLOB
+    );
+    CREATE INDEX IF NOT EXISTS by_crc ON rows (crc);
+    CREATE INDEX IF NOT EXISTS by_time ON rows (time);
     CREATE TABLE IF NOT EXISTS bookmark (content BLOB);
 """
+_ROW = "id, time, kind, body"
 _PUT = """
     INSERT INTO rows VALUES {}
-    ON CONFLICT (id) DO UPDATE SET time = excluded.time, kind = excluded.kind, body = excluded.body
+    ON CONFLICT (place) DO UPDATE
+    SET time = excluded.time, kind = excluded.kind, body = excluded.body
 """
 
 
@@ -33,25 +43,41 @@ class Pending:
         # Without a path, SQLite unlinks a temporary file as it opens it, so a kill leaves nothing.
         self._database = sqlite3.connect(path or "", timeout=0, check_same_thread=False)
         self._database.executescript(_SCHEMA)
+        self._places: dict[str, int] = {}  # Of the rows that were last got.
 
-    def get(self, ids: list[str]) -> dict[str, Row]:
-        found: dict[str, Row] = {}
-        for some in _in_lots(ids):
-            query = f"SELECT * FROM rows WHERE id IN ({','.join('?' * len(some))})"
-            found |= {row[0]: row for row in self._database.execute(query, some)}
-        return found
+    def get(self, ids: Collection[str]) -> dict[str, Row]:
+        found = []
+        for some in _in_lots(sorted(_crcs(ids))):
+            query = f"SELECT {_ROW}, place FROM rows WHERE crc IN ({','.join('?' * len(some))})"
+            found += self._database.execute(query, some).fetchall()
+        self._places, wanted = {row[0]: row[4] for row in found}, set(ids)
+        return {row[0]: row[:4] for row in found if row[0] in wanted}
 
-    def put(self, rows: Iterable[Row]) -> None:
-        self._insert(_PUT, rows)
+    def replace(self, rows: Collection[Row]) -> None:
+        """Store rows with distinct ids, all of which the last `get` asked for."""
+        if not rows:
+            return
+        ids, *rest = zip(*rows, strict=True)
+        stored = zip(map(self._places.get, ids), _crcs(ids), ids, *rest, strict=True)
+        # Many rows to a statement, which is much quicker than `executemany`.
+        for values in _in_lots([*chain.from_iterable(stored)]):
+            marks = ",".join(["(?,?,?,?,?,?)"] * (len(values) // 6))
+            self._database.execute(_PUT.format(marks), values)
 
-    def put_if_later(self, rows: Iterable[Row]) -> None:
-        self._insert(_PUT + "WHERE excluded.time > time", rows)
+    def apply(self, changes: Mapping[str, Row | None]) -> None:
+        gone = [self._places[id_] for id_ in self.get(changes) if changes[id_] is None]
+        self.replace([*filter(None, changes.values())])
+        self._database.executemany("DELETE FROM rows WHERE place = ?", zip(gone))
 
-    def remove(self, ids: Collection[str]) -> None:
-        self._database.executemany("DELETE FROM rows WHERE id = ?", zip(ids))
+    def put_if_later(self, rows: Collection[Row]) -> None:
+        latest, later = self.get([row[0] for row in rows]), {}
+        for row in rows:
+            if row[0] not in latest or row[1] > latest[row[0]][1]:
+                latest[row[0]] = later[row[0]] = row
+        self.replace(later.values())
 
     def oldest(self, before: int, limit: int) -> list[Row]:
-        query = "SELECT * FROM rows WHERE time < ? ORDER BY time, id LIMIT ?"
+        query = f"SELECT {_ROW} FROM rows WHERE time < ? ORDER BY time, id LIMIT ?"
         return self._database.execute(query, (before, limit)).fetchall()
 
     def remove_through(self, horizon: Horizon) -> None:
@@ -82,11 +108,9 @@ class Pending:
     def close(self) -> None:
         self._database.close()
 
-    def _insert(self, statement: str, rows: Iterable[Row]) -> None:
-        """Many rows to a statement, which is much quicker than `executemany`."""
-        for values in _in_lots([*chain.from_iterable(rows)]):
-            places = ",".join(["(?,?,?,?)"] * (len(values) // 4))
-            self._database.execute(statement.format(places), values)
+
+def _crcs(ids: Iterable[str]) -> Iterator[int]:
+    return map(zlib.crc32, map(str.encode, ids))
 
 
 def _in_lots(values: Sequence[object]) -> Iterator[Sequence[object]]:

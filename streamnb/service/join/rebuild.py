@@ -6,7 +6,9 @@ from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from streamnb.events.mapping import FieldMap
 from streamnb.service.input.slices import lag_behind, scan
 from streamnb.service.join.arrivals import Arrivals
 from streamnb.service.join.checkpoints import Checkpoint, changes_in
@@ -33,9 +35,10 @@ class Rebuilder:
     ) -> None:
         self._cluster, self._pending = cluster, pending
         self._events, self._state = topics[settings.topics.events], topics[settings.topics.join]
-        id_source = "the key" if settings.mapping.id_from_key else settings.mapping.id
-        id_source = "the enricher" if settings.history else id_source
-        self._source = self._events.id, self._state.id, id_source
+        # Pending events are stored as the mapping has read them.
+        mapping = replace(settings.mapping, labels=FieldMap().labels, aliases={}, passthrough={})
+        read_by = "the enricher" if settings.history else repr(mapping)
+        self._source = self._events.id, self._state.id, read_by
 
     def catch_up(self, reader: Reader, arrivals: Arrivals, goal: Checkpoint) -> Iterator[Offsets]:
         """It may take hours, so after each piece it stores its place, and yields what is unread."""
@@ -45,9 +48,7 @@ class Rebuilder:
         bookmark = self._bookmark()
         start = max(bookmark.state_offset, cluster.starts([partition])[partition])
         for records in scan(reader, {partition: start}, ends):
-            changes = changes_in(records)
-            pending.put(filter(None, changes.values()))
-            pending.remove([id_ for id_, row in changes.items() if row is None])
+            pending.apply(changes_in(records))
             self.commit(records.next_offset, bookmark.events)
             yield lag_behind(ends, {partition: records.next_offset})
         read = goal.events.within(self._events)
@@ -55,7 +56,7 @@ class Rebuilder:
         first = cluster.offsets_at(partitions, goal.horizon[0])
         done = {each: min(max(first[each], had.get(each, 0)), read[each]) for each in read}
         for records in scan(reader, dict(done), read):
-            pending.put_if_later(filter(None, arrivals.events(records, Counts())))
+            pending.put_if_later([*filter(None, arrivals.events(records, Counts()))])
             done[records.partition] = min(records.next_offset, read[records.partition])
             self.commit(ends[partition], Position(self._events.id, tuple(done.values())))
             yield lag_behind(read, done)

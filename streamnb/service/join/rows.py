@@ -5,8 +5,9 @@ import msgspec
 from streamnb.service.input.dead_letters import Original
 
 # A row's kind says what its body is.
-EVENT = 0  # An event without a label so far: its value as it came.
-NATIVE_EVENT = 1  # The same, to which the user's mapping does not apply.
+EVENT = -1  # An event without a label so far: its features as JSON, and perhaps NUL and its weight.
+BAD_EVENT = 0  # The same, but only its id can be read: its value as it came.
+BAD_NATIVE_EVENT = 1  # The same, to which the user's mapping does not apply.
 LABEL = 2  # A label without an event so far: a `Label`.
 JOINED = 3  # Both have come. The label's name stays, to tell a repeat from a conflict.
 HELD = 4  # Both have come, and wait for the event's window to close: the name and labelled event.
@@ -20,12 +21,18 @@ Row = tuple[str, int, int, bytes]
 Horizon = tuple[int, str]
 
 
-class Label(msgspec.Struct, array_like=True, gc=False):
+class Verdict(msgspec.Struct, array_like=True, gc=False):
+    """The start of a `Label`, which is all that a join needs."""
+
     name: str
     weight: float | None
+
+
+class Label(Verdict):
     original: Original  # For its dead letter.
 
 
 encode_label = encode_held = msgspec.msgpack.Encoder().encode
+decode_verdict = msgspec.msgpack.Decoder(Verdict).decode
 decode_label = msgspec.msgpack.Decoder(Label).decode
 decode_held = msgspec.msgpack.Decoder(tuple[str, bytes]).decode

@@ -1,14 +1,22 @@
 """The real joiner without a broker: its rules, and that no crash or fetch order changes them."""
 
 import json
+import zlib
 from collections import Counter
+from unittest.mock import Mock
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from streamnb import ServiceError
+from streamnb.events.mapping import FieldMap, Mapper
+from streamnb.service.input.reading import EventReader
+from streamnb.service.join.late_labels import LateLabels
+from streamnb.transport.memory import as_records
+from streamnb.transport.outgoing import Outgoing
 from tests.harness.driver import FAULTS, Driver
 
 WINDOW, GRACE, LONG_AFTER = 100, 20, 10_000
@@ -250,3 +258,48 @@ def test_faults_lose_and_double_no_label_that_waits_its_turn(records, faults):
     assert sent["events"] == counted["joined"] + counted["defaulted"] + counted["duplicate_event"]
     assert sent["labels"] == counted["joined"] + counted["repeated_label"] + len(dead)
     assert len(learned) == counted["joined"] + counted["defaulted"]
+
+
+def test_ids_with_the_same_checksum_stay_apart():
+    one, other = "plumless", "buckeroo"
+    assert zlib.crc32(one.encode()) == zlib.crc32(other.encode())
+    records = [event(0, one), event(1, other), label(2, other), label(3, one, "fine")]
+    assert joined(records, live=True)[0] == [(other, 1, "fraud"), (one, 0, "fine")]
+
+
+def test_an_events_own_weight_counts_unless_its_label_has_one():
+    with joiner() as driver:
+        weighted = [event(0, id_)[2] | {"weight": 3} for id_ in "ab"]
+        driver.send("events", [*weighted, event(0, "c")[2]], at=0)
+        labels = [label(1, "a"), label(1, "b", weight=0.5), label(1, "c")]
+        driver.send("labels", [each[2] for each in labels], at=1)
+        driver.settle()
+    assert [each.get("weight") for each in driver.read_json("labelled")] == [3, 0.5, None]
+
+
+def test_events_that_wait_on_disk_are_read_again_under_a_new_mapping(tmp_path):
+    with joiner(state_dir=str(tmp_path)) as driver:
+        driver.send("events", [{"id": "a", "features": {"x": 1}, "new": {"y": 2}}], at=0)
+        driver.settle()
+        driver.crash()
+        driver.settings = replace(driver.settings, mapping=FieldMap(features="new"))
+        driver.send("labels", [label(1, "a")[2]], at=1)
+        driver.settle()
+    assert [each["features"] for each in driver.read_json("labelled")] == [{"y": 2}]
+
+
+_PARTS = st.sampled_from([None, "", "a", " a", "CB", 7, 7.0, -1, True, "2", [], {}, "x" * 2000])
+
+
+@given(
+    documents=st.lists(st.dictionaries(st.sampled_from(["id", "label", "weight"]), _PARTS)),
+    labels=st.sampled_from([{}, {"constant": "CB"}, {"id_from_key": True}]),
+)
+def test_labels_read_by_the_batch_are_those_read_one_by_one(documents, labels):
+    mapping = msgspec.convert({"aliases": {"CB": "fraud"}, "labels": labels}, FieldMap)
+    values, keys = [json.dumps(each).encode() for each in documents], [b"k"] * len(documents)
+    records = as_records(Outgoing.of([*values, b"[]"], [*keys, None]))
+    late = LateLabels(EventReader(Mapper(mapping)), mapping, 10**6)
+    by_batch = late.rows(records, Mock())
+    late._plain_rows = lambda records: [None] * len(records)
+    assert by_batch == late.rows(records, Mock())
