@@ -10,6 +10,7 @@ Scoring goes on while a commit is under way.
 import logging
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 
 from streamnb.model.engine import Engine
@@ -87,7 +88,7 @@ class Scorer:
                 self._context, self._member, assignment, self._writer, self._start
             )
             self.committed = self._generation.committer.committed
-        self._generation.step(self._scoring)
+        self._generation.step(self._newest_scoring)
         return 0.0
 
     def reset(self) -> None:
@@ -107,6 +108,10 @@ class Scorer:
         if self._member is not None:
             self._member.close()
         self._context.cluster.close()
+
+    def _newest_scoring(self) -> Scoring:
+        assert self._scoring is not None
+        return self._scoring
 
     def _end_generation(self) -> None:
         if self._generation is not None:
@@ -146,11 +151,12 @@ class _Generation:
     def has_work(self) -> bool:
         return self._input.positions != self._handed_over
 
-    def step(self, scoring: Scoring) -> None:
+    def step(self, newest: Callable[[], Scoring]) -> None:
+        """`newest` is asked after the fetch, which may wait for longer than a version lasts."""
         transaction = self.committer.open
 
         def score(records: Records) -> None:
-            posteriors, refusals = scoring.score(records, self._size_limit, transaction.counts)
+            posteriors, refusals = newest().score(records, self._size_limit, transaction.counts)
             target = self._topics[self._settings.topics.posteriors].beside(records.partition)
             transaction.outputs.append((target, posteriors))
             transaction.refuse_rows(records, refusals)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 _NEWEST = 20
+_CHANGES = 10  # Versions with a note are kept with the one before, so that a change can be undone.
 _HOUR = 3600
 # The last version of each period is kept until it has been out of service for the span.
 _PERIODS_AND_SPANS = ((60, _HOUR // 2), (600, 4 * _HOUR), (_HOUR, 48 * _HOUR))
@@ -25,10 +26,13 @@ class Version(Struct, frozen=True, kw_only=True):
 def thinned(history: Sequence[Version], now: float) -> list[Version]:
     """What to keep of `history`, oldest first, when a version made at `now` follows it."""
     replaced = [*(each.created for each in history[1:]), now]
+    changes = [each.version for each in history if each.note and now - each.created < 48 * _HOUR]
+    marked = {version - back for version in changes[-_CHANGES:] for back in (0, 1)}
     return [
         each
         for index, (each, until) in enumerate(zip(history, replaced, strict=False))
         if index >= len(history) - _NEWEST
+        or each.version in marked
         or any(
             each.created // period != until // period and now - until < span
             for period, span in _PERIODS_AND_SPANS

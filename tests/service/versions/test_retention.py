@@ -29,3 +29,15 @@ def test_history_is_bounded_dense_when_recent_and_reaches_back_two_days(every):
 def test_the_version_that_served_through_a_long_quiet_spell_outlives_a_burst():
     kept = kept_after([0, *range(100 * HOUR, 100 * HOUR + 500)])
     assert kept[0].version == 0
+
+
+def test_the_version_before_a_change_outlasts_its_neighbours_for_two_days():
+    history, blank = [], {"events": 0, "accuracy": None, "chunks": 1, "offset": 0}
+    for second in range(1, 4000):
+        note = "promote" if second == 30 else ""
+        history = [
+            *thinned(history, second),
+            Version(version=second, created=second, note=note, **blank),
+        ]
+    assert [each.version for each in history if each.version < 60] == [29, 30]
+    assert 29 not in [each.version for each in thinned(history, 30 + 48 * 3600)]
