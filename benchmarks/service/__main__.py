@@ -5,7 +5,7 @@ import signal
 import tempfile
 from pathlib import Path
 
-from benchmarks.service import joining, latency, recovery, serving, throughput
+from benchmarks.service import joining, latency, learning, recovery, serving, throughput
 from benchmarks.service.arena import Arena
 from benchmarks.service.rows import Row
 from tests.harness.brokers import local_broker
@@ -16,7 +16,7 @@ PARTS = {
         throughput.peers,
         throughput.unbatched,
         throughput.growth,
-        throughput.learner,
+        learning.learner,
         latency.latency,
         latency.start_up,
         joining.joiner,

@@ -4,8 +4,6 @@ import threading
 from collections.abc import Iterator
 from functools import partial
 
-import msgspec
-
 from benchmarks.service.arena import Arena, Backlog, Drained
 from benchmarks.service.rows import Row, faster, in_turns, ratio
 from benchmarks.service.workload import Workload
@@ -81,17 +79,6 @@ def growth(arena: Arena, rounds: int) -> Iterator[Row]:
             f"{few:,} events: {base.per_second:,.0f}/s, {base.megabytes:.0f} MB",
             f"{times} the time",
         )
-
-
-def learner(arena: Arena, rounds: int) -> Iterator[Row]:
-    pool = [msgspec.json.encode({"features": x, "label": y}) for x, y in USUAL.examples(50_000)]
-    backlog = Backlog(arena.topic(pool * 20), 20 * len(pool))
-
-    def start(source: str, name: str) -> Process:
-        return arena.streamnb(name, "run", "--role", "learner", "--labelled-topic", source)
-
-    (rate,) = in_turns(rounds, learner=partial(arena.drain, start, backlog, "learner")).values()
-    yield Row("The learner", f"{rate.per_second:,.0f}/s, {rate.megabytes:.0f} MB")
 
 
 def _while_learning(arena: Arena, backlog: Backlog) -> Drained:
