@@ -25,7 +25,7 @@ SAMPLE_EVENTS, SAMPLE_SECONDS = 500_000, 10.0
 
 MESSAGES = {
     "mixed_types": (
-        "both numbers and text in {}, so far too few to tell which are the strays; "
+        "values of different types in {}, so far too few to tell which are the strays; "
         "mend those, or give the family in the option features"
     ),
     "numbers_as_categories": (

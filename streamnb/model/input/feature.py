@@ -85,7 +85,9 @@ class Feature(NamedTuple):
         fitting = max((n for family, n in counts.items() if family != "categorical"), default=0)
         if own + others - fitting >= WORDS_TO_SETTLE:
             return Feature(self.name, "categorical")
-        return Feature(self.name, favoured if own > others else self.family, False, counts, binary)
+        # What cannot be a category, such as a datetime, must not wait for a majority.
+        leads = own > others or not isinstance(values.as_category(value), values.Category)
+        return Feature(self.name, favoured if leads else self.family, False, counts, binary)
 
 
 def unsettled(name: str) -> Feature:

@@ -1,5 +1,6 @@
 """How a feature's values decide its type, and what placeholders and flags mean in each type."""
 
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,14 @@ def test_a_few_numbers_at_the_start_do_not_make_text_numeric():
     events, labels = decided_by(["red"], ["green"])
     model = learned([{"x": -1.5}] * 5 + events, ["a"] * 5 + labels)
     assert accuracy(model, events, labels) == 1
+
+
+@pytest.mark.parametrize("start", [JUNK, [0], ["unknown"]], ids=str)
+@pytest.mark.parametrize("spelled", [lambda time: time, datetime.isoformat])
+def test_odd_values_at_the_start_do_not_hide_times(start, spelled):
+    events, labels = decided_by(*([spelled(datetime(2026, 1, 5, hour))] for hour in (3, 15)))
+    model = learned([{"x": x} for x in start] + events, ["a"] * len(start) + labels)
+    assert (summary_of(model).family, accuracy(model, events, labels)) == ("time", 1)
 
 
 @pytest.mark.parametrize("placeholder", ["NaN", "nan", " null", "NULL", "NA", "None", "-", "\\N"])
@@ -149,6 +158,7 @@ def test_a_format_1_model_keeps_its_types_and_matches_its_categories():
 
 
 ODD = [None, "NA", "null", "-", "word", "other", True, 0, 1, "7", 2.5, Category("3"), [], 1e200]
+ODD += ["2026-01-31T09:30:00Z", datetime(2026, 1, 31, 22)]
 runs = st.lists(st.tuples(st.sampled_from(ODD), st.sampled_from([1, 1, 2, 5, 17])), max_size=12)
 
 
