@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Broker tests mostly wait, so more workers than cores pay.
 WORKERS ?= 4
-KERNEL_TESTS := tests/model tests/events tests/transport tests/service/scorer
+KERNEL_TESTS := tests/model tests/events tests/history tests/transport tests/service/scorer
 COMPILE := $(BIN)/streamnb demo --no-broker --limit 64 >/dev/null
 # The tests start many processes, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -53,7 +53,7 @@ def test_files_are_learned_scored_and_reported(tmp_path):
     scores = {output_of("score", tmp_path / f"a.{kind}", "-m", model) for kind in FORMATS}
     assert [len(text.splitlines()) for text in scores] == [len(IRIS_Y)]
     assert json.loads(output_of("evaluate", table, "--json", "--report", report))["accuracy"] > 0.9
-    assert "<svg" in report.read_text("utf-8")
+    assert "image/svg+xml" in report.read_text("utf-8")
 
 
 @pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pa.table])
