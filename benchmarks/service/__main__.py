@@ -13,13 +13,16 @@ from tests.harness.brokers import local_broker
 PARTS = {
     part.__name__: part
     for part in (
+        throughput.copying,
         throughput.peers,
         throughput.unbatched,
         throughput.growth,
         learning.learner,
         latency.latency,
+        latency.quiet_latency,
         latency.start_up,
         joining.joiner,
+        joining.joiner_growth,
         recovery.recovery,
         serving.live_model,
         serving.serve,

@@ -1,6 +1,8 @@
 """How fast one joiner takes a backlog of nested events and labels, and in how much memory."""
 
-from collections.abc import Iterator
+import hashlib
+import uuid
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from benchmarks.service.arena import Arena, Backlog, Drained
@@ -14,29 +16,43 @@ _EVENTS = 400_000
 
 
 def joiner(arena: Arena, rounds: int) -> Iterator[Row]:
-    def join(events: int, labelled_every: int):
-        backlog = arena.backlog(_NESTED, events)
-        numbers = range(0, events, labelled_every)
-        labels = arena.topic(b'{"id":"e%d","label":"c%d"}' % (n, n % 3) for n in numbers)
-        return partial(_join, arena, backlog, Backlog(labels, len(numbers)))
-
-    peer = arena.peer("quix_river", COMMIT_SECONDS)
     found = in_turns(
         rounds,
-        some=join(_EVENTS, 10),
-        all=join(_EVENTS, 1),
-        many=join(10 * _EVENTS, 10),
-        peer=partial(arena.drain, peer, arena.backlog(USUAL, _EVENTS)),
+        some=_prepared(arena, _EVENTS, labelled_every=10),
+        all=_prepared(arena, _EVENTS, labelled_every=1),
+        peer=partial(
+            arena.drain, arena.peer("quix_river", COMMIT_SECONDS), arena.backlog(USUAL, _EVENTS)
+        ),
     )
     for which, measure in (("some", "a label for one event in ten"), ("all", "a label for each")):
         yield faster(f"Joiner, {measure}", found[which], "Quix Streams with River", found["peer"])
-    few, many = found["some"], found["many"]
+
+
+def joiner_growth(arena: Arena, rounds: int) -> Iterator[Row]:
+    few, many = in_turns(
+        rounds, few=_prepared(arena, _EVENTS, 10), many=_prepared(arena, 10 * _EVENTS, 10)
+    ).values()
     yield Row(
         "Joiner, ten times the pending events",
         f"{many.per_second:,.0f}/s, {many.megabytes:.0f} MB",
-        f"{_EVENTS:,} events: {few.megabytes:.0f} MB",
+        f"{_EVENTS:,} events: {few.per_second:,.0f}/s, {few.megabytes:.0f} MB",
         f"{many.megabytes / few.megabytes:.2f}x the memory",
     )
+
+
+def _prepared(arena: Arena, count: int, labelled_every: int) -> Callable[[], Drained]:
+    """Ids are UUIDs, since rising ones would flatter the index."""
+
+    def id_(number: int) -> bytes:
+        return str(uuid.UUID(bytes=hashlib.md5(b"%d" % number).digest())).encode()
+
+    events = arena.topic(
+        value.replace(b'"e%d"' % n, b'"%s"' % id_(n))
+        for n, value in enumerate(_NESTED.values(count))
+    )
+    numbers = range(0, count, labelled_every)
+    labels = arena.topic(b'{"id":"%s","label":"c%d"}' % (id_(n), n % 3) for n in numbers)
+    return partial(_join, arena, Backlog(events, count), Backlog(labels, len(numbers)))
 
 
 def _join(arena: Arena, events: Backlog, labels: Backlog) -> Drained:

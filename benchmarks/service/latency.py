@@ -16,27 +16,34 @@ from benchmarks.service.workload import PARTITIONS, Workload
 from streamnb.settings import Settings
 from tests.harness.processes import PATIENCE
 
-_RATES = (10_000, 10)
+_BUSY, _QUIET = 10_000, 10
 _SECONDS, _WARM_UP_SECONDS, _WARM_UP_ROUNDS = 20, 3, 3
 
 
 def latency(arena: Arena, rounds: int) -> Iterator[Row]:
+    return _latency(arena, rounds, _BUSY)
+
+
+def quiet_latency(arena: Arena, rounds: int) -> Iterator[Row]:
+    return _latency(arena, rounds, _QUIET)
+
+
+def _latency(arena: Arena, rounds: int, rate: int) -> Iterator[Row]:
     ours = arena.scorer("--model", arena.model(Workload()))
     theirs = arena.peer("confluent_copy", Settings().commit_interval)
     # Until its JIT compiler has caught up, a new broker triples the delays of whoever goes first.
     for each in (ours, theirs) * _WARM_UP_ROUNDS:
-        _delays(arena, each, _RATES[0])
-    for rate in _RATES:
-        turns = [[_delays(arena, each, rate) for each in (ours, theirs)] for _ in range(rounds)]
-        medians, tails = 1000 * np.percentile(turns, (50, 99), axis=2)
-        our_median, their_median = np.median(medians, axis=0)
-        our_tail, their_tail = np.median(tails, axis=0)
-        yield Row(
-            f"p99 latency at {rate:,} events/s",
-            f"{our_tail:.0f} ms (median {our_median:.0f})",
-            f"confluent-kafka, only copying: {their_tail:.0f} ms (median {their_median:.0f})",
-            f"{spread(tails[:, 0] / tails[:, 1])} the time",
-        )
+        _delays(arena, each, _BUSY)
+    turns = [[_delays(arena, each, rate) for each in (ours, theirs)] for _ in range(rounds)]
+    medians, tails = 1000 * np.percentile(turns, (50, 99), axis=2)
+    our_median, their_median = np.median(medians, axis=0)
+    our_tail, their_tail = np.median(tails, axis=0)
+    yield Row(
+        f"p99 latency at {rate:,} events/s",
+        f"{our_tail:.0f} ms (median {our_median:.0f})",
+        f"confluent-kafka, only copying: {their_tail:.0f} ms (median {their_median:.0f})",
+        f"{spread(tails[:, 0] / tails[:, 1])} the time",
+    )
 
 
 def start_up(arena: Arena, rounds: int) -> Iterator[Row]:
