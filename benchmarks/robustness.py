@@ -7,12 +7,14 @@ default one, and the figure is a mean over seeds with the worst seed in brackets
 
 import argparse
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
 import numpy as np
+from sklearn.ensemble import IsolationForest
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 from benchmarks.accuracy import load, print_row
 from benchmarks.generated import workload
@@ -20,6 +22,7 @@ from benchmarks.library import learned
 from streamnb import NaiveBayes
 
 STABLE = 100_000
+RARE = 0.003
 REAL = ("htru2", "weather", "spambase")
 FAMILIES = ("gaussian", "mixture", "kde")
 
@@ -30,9 +33,13 @@ Row = tuple[str, str]  # The trial and its figure.
 class Source:
     """Seeded splits of the real sets, and of generated events with two modes per feature."""
 
-    def __init__(self, folder: Path, seeds: int) -> None:
-        self.seeds = range(seeds)
-        self._read = cache(partial(self._numbers, folder))
+    def __init__(self, folder: Path, seeds: int, only: Collection[str] = ()) -> None:
+        self.seeds, self._only = range(seeds), only
+        self.read = cache(partial(self._numbers, folder))
+
+    def among(self, *names: str) -> list[str]:
+        """Those of these sets or families that are wanted."""
+        return [name for name in names if name in self._only] or list(names)
 
     @staticmethod
     def _numbers(folder: Path, name: str) -> Data:
@@ -43,7 +50,7 @@ class Source:
 
     def split(self, name: str, seed: int, most: int | None = None) -> tuple[Data, Data]:
         """At most `most` shuffled rows of 70% to learn, and up to 20,000 others to score."""
-        X, y = self._read(name)
+        X, y = self.read(name)
         train, test = np.split(np.random.default_rng(seed).permutation(len(y)), [len(y) * 7 // 10])
         return (X[train[:most]], y[train[:most]]), (X[test[:20_000]], y[test[:20_000]])
 
@@ -68,7 +75,9 @@ def costs(points: list[float]) -> str:
 
 def drift(source: Source) -> Iterator[Row]:
     """Every class takes the place of the next, or every feature moves by three deviations."""
-    for name, density in product(("generated", "weather", "pendigits"), ("auto", *FAMILIES)):
+    for name, density in product(
+        source.among("generated", "weather", "pendigits"), source.among("auto", *FAMILIES)
+    ):
         events = 5000 if density == "auto" else 10_000
         lost: dict[str, list[float]] = {"labels rotate": [], "features shift": []}
         for seed in source.seeds:
@@ -88,7 +97,7 @@ def drift(source: Source) -> Iterator[Row]:
 
 def late_class(source: Source) -> Iterator[Row]:
     """Each seed holds back another class, which then arrives at its natural rate."""
-    for name, half_life in product(("pendigits", "dry_bean"), (None, 1000)):
+    for name, half_life in product(source.among("pendigits", "dry_bean"), (None, 1000)):
         late, always = [], []
         for seed in source.seeds:
             (X, y), test = source.split(name, seed)
@@ -106,7 +115,7 @@ def late_class(source: Source) -> Iterator[Row]:
 
 def outlier(source: Source) -> Iterator[Row]:
     """The first seed spoils the very first event, when nothing is known to judge it by."""
-    for name in ("generated", *REAL):
+    for name in source.among("generated", *REAL):
         lost: dict[str, list[float]] = {"one feature": [], "every feature": []}
         for seed in source.seeds:
             (X, y), test = source.split(name, seed, 10_000)
@@ -120,7 +129,7 @@ def outlier(source: Source) -> Iterator[Row]:
 
 
 def noise_feature(source: Source) -> Iterator[Row]:
-    for name in ("generated", *REAL):
+    for name in source.among("generated", *REAL):
         points = []
         for seed in source.seeds:
             (X, y), test = source.split(name, seed, 10_000)
@@ -135,7 +144,9 @@ def noise_feature(source: Source) -> Iterator[Row]:
 
 def order(source: Source) -> Iterator[Row]:
     """The same rows, with all or 300 of one class moved to the end."""
-    for name, (kind, run) in product(REAL, (("Sorted by class", None), ("Burst of 300", 300))):
+    for name, (kind, run) in product(
+        source.among(*REAL), (("Sorted by class", None), ("Burst of 300", 300))
+    ):
         lost: dict[str, list[float]] = {"rare": [], "common": []}
         for seed in source.seeds:
             (X, y), test = source.split(name, seed)
@@ -152,7 +163,7 @@ def rare_positives(source: Source) -> Iterator[Row]:
     """Positives are thinned to 0.2% for learning. For scoring they are weighted down to it."""
     share = 0.002
     prior = -share * np.log(share) - (1 - share) * np.log1p(-share)
-    for name in ("generated", *REAL):
+    for name in source.among("generated", *REAL):
         ratios = []
         for seed in source.seeds:
             (X, y), test = source.split(name, seed, 50_000)
@@ -182,9 +193,90 @@ def old_age(source: Source) -> Iterator[Row]:
     yield trial, f"{before:.3f}, {log_loss(model, *test):.3f}; {fresh:.3f} if new"
 
 
+def starved_class(source: Source) -> Iterator[Row]:
+    """A class of 0.3% has three events in a half-life."""
+    precisions = []
+    for seed in source.seeds:
+        X, y = rare_stream(np.random.default_rng(seed), 130_000, burst=1, shift=1.5)
+        model = learned(X[:30_000], y[:30_000], half_life=1000).compile()
+        precisions.append(
+            average_precision_score(y[30_000:], model.predict_proba_many(X[30_000:])[:, 1])
+        )
+    yield "A rare class with `half_life=1000`: average precision", f"{np.mean(precisions):.3f}"
+
+
+def rare_stream(random: np.random.Generator, events: int, burst: int, shift: float = 0.7) -> Data:
+    y = np.repeat(random.random(events // burst) < RARE, burst).astype(int)
+    return random.normal(size=(len(y), 3)) + shift * y[:, None], y
+
+
+def steadiness(source: Source) -> Iterator[Row]:
+    """Nothing drifts. The same 5,000 events are scored every 1,000 labels after the 80,000th."""
+    for kind, burst in (("singly", 1), ("in bursts of four", 4)):
+        ratios, swings = [], []
+        for seed in source.seeds:
+            random = np.random.default_rng(seed)
+            X, y = rare_stream(random, STABLE, burst)
+            queries = random.normal(size=(5000, 3)) + 0.7 * (np.arange(5000) < 5000 * RARE)[:, None]
+            model, versions = learned(X[:80_000], y[:80_000]), []
+            for rows in np.split(np.arange(80_000, STABLE), 20):
+                model.learn_many(X[rows], y[rows])
+                versions.append(model.compile().predict_proba_many(queries)[:, 1])
+            ratios += list(np.mean(versions, axis=1) / RARE)
+            alerts = (versions > np.quantile(versions, 0.98)).sum(axis=1)
+            swings.append(alerts.max() / max(alerts.min(), 1))
+        yield (
+            f"Rare class, {kind}: mean posterior over its rate",
+            f"{min(ratios):.2f} to {max(ratios):.2f}",
+        )
+        yield f"Rare class, {kind}: most alerts over fewest", costs(swings)
+
+
+def awkward_shapes(source: Source) -> Iterator[Row]:
+    """One feature and two equal classes; half of 20,000 events are learned."""
+    random = np.random.default_rng(0)
+    y, chance = random.integers(2, size=20_000), random.random(20_000)
+    shapes = {
+        "A spike at 0 and a long tail": (chance > 0.9 - 0.6 * y) * random.lognormal(3, 2, len(y)),
+        "A sentinel of -9999 in 5%": np.where(chance < 0.05, -9999, random.normal(2 * y)),
+    }
+    for (shape, x), density in product(shapes.items(), source.among("auto", *FAMILIES[1:])):
+        model = learned(x[:10_000, None], y[:10_000], density=density)
+        yield f"{shape}: `{density}`", f"{accuracy(model, x[10_000:, None], y[10_000:]):.1f}%"
+
+
+def novelty(source: Source) -> Iterator[Row]:
+    """Half of the first 6,000 rows are learned, without each of the first four classes in turn."""
+    for name in source.among("pendigits", "letter", "dry_bean", "keystroke"):
+        X, y = (each[:6000] for each in source.read(name))
+        ours, forest, flagged = [], [], []
+        for label in range(4):
+            train, test = np.split(np.random.default_rng(label).permutation(len(y)), 2)
+            train, is_new = train[y[train] != label], y[test] == label
+            scores = learned(X[train], y[train]).novelty_many(X[test])
+            peer = -IsolationForest(random_state=0).fit(X[train]).score_samples(X[test])
+            ours.append(roc_auc_score(is_new, scores))
+            forest.append(roc_auc_score(is_new, peer))
+            flagged.append((scores[~is_new] > 0.99).mean())
+        figures = f"{np.mean(ours):.3f}, {np.mean(forest):.3f}, {np.mean(flagged):.1%}"
+        yield f"Novelty's AUC, IsolationForest's, and ordinary events over 0.99: {name}", figures
+
+
 TRIALS: dict[str, Callable[[Source], Iterator[Row]]] = {
     trial.__name__: trial
-    for trial in (drift, late_class, outlier, noise_feature, order, rare_positives, old_age)
+    for trial in (
+        drift,
+        late_class,
+        outlier,
+        noise_feature,
+        order,
+        rare_positives,
+        old_age,
+        starved_class,
+        steadiness,
+        awkward_shapes,
+        novelty,
+    )
 }
 
 

@@ -44,6 +44,8 @@ class Density:
     stored_as: ClassVar[str] = ""
     # The most knots that the calibration's coarse tables may have for one feature.
     most_landmarks: ClassVar[int] = 64
+    # The joint terms read a value modulo this, unless it is 0.
+    period: ClassVar[float] = 0.0
 
     @staticmethod
     def read_one(feature: str, value: object) -> float:

@@ -34,6 +34,7 @@ class Families:
         self.shares = np.zeros((len(features), CHANNELS))
         self.numeric = np.array([feature.is_numeric for feature in features], np.bool_)
         self.discrete = np.zeros(len(features), np.bool_)
+        self.periods = np.zeros(len(features))
         self.sample_sizes = np.zeros(len(features), np.int64)
         self.wanted: dict[str, Flags] = {}  # By density in use, and feature.
         families = np.array([feature.family for feature in features])
@@ -44,6 +45,7 @@ class Families:
                 self.wanted[name] = members | self.wanted.get(name, False)
                 self.shares[np.ix_(members, list(kind.channels.values()))] = share
                 self.discrete |= members & kind.discrete
+                self.periods[members] = kind.period
                 self.sample_sizes += members * kind.sample_size(options)
         self.kinds = {name: density(name) for name in self.wanted}
         self.sampled = bool(self.sample_sizes.any())

@@ -37,6 +37,7 @@ class Time(Density):
     channels: ClassVar = {"time of day": SMOOTH, "day of week": SIMPLE}
     stored_as = "clocks"
     most_landmarks = 256
+    period = DAY
 
     recognises = staticmethod(times.is_time)
 

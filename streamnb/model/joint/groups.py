@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb._jit import Floats, Ints, inlined, kernel
+from streamnb._jit import Floats, Ints, helper, inlined, kernel, vectorised
 from streamnb.model.file.arrays import Arrays, Ranges, Reader, require
 from streamnb.model.joint.space import KNOTS, MISSING, OTHER, SPAN, Levels, Points, Space
 from streamnb.model.joint.term import Block, Term
@@ -130,7 +130,7 @@ def _find_cells(offsets: Offsets, levels: Levels, sums: Offsets, cells: NDArray[
         cells[group] = cell if sums[group] < _ABSENT else groups * CELLS
 
 
-@inlined
+@vectorised
 def _sum(table: Singles, cells: NDArray[Any], label: int) -> float:
     total = 0.0
     for group in range(len(cells)):
@@ -182,8 +182,17 @@ def _update(
             total += odds[label]
         for label in range(len(odds)):
             error = importances[row] * (odds[label] / total - (label == truth))
-            for cell in cells[: len(cells) * (abs(error) > NEGLIGIBLE)]:
-                if cell < len(table) - 1:
-                    summed = squares[cell, label] + error * error
-                    table[cell, label] -= rate * error / math.sqrt(FIRST_SQUARES + summed)
-                    squares[cell, label] = min(summed, MOST_SQUARES)
+            if abs(error) > NEGLIGIBLE:
+                _nudge(table, squares, cells, label, np.float32(error), np.float32(rate))
+
+
+@helper
+def _nudge(
+    table: Singles, squares: Singles, cells: NDArray[Any], label: int, error: Any, rate: Any
+) -> None:
+    """In single precision throughout, in which a root and a quotient take half the time."""
+    for cell in cells:
+        if cell < len(table) - 1:
+            summed = squares[cell, label] + error * error
+            table[cell, label] -= rate * error / np.sqrt(np.float32(FIRST_SQUARES) + summed)
+            squares[cell, label] = min(summed, np.float32(MOST_SQUARES))

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb._jit import Flags, Floats, Ints, loop
+from streamnb._jit import Floats, Ints, loop
+from streamnb.model.densities.statistics import Families
 from streamnb.model.file.arrays import Reader, require
 from streamnb.model.limits import MAX_MAGNITUDE
 
@@ -35,6 +36,7 @@ class Points(NamedTuple):
 
 class Space(NamedTuple):
     features: Ints  # The numeric ones first.
+    periods: Floats  # 0 for a feature that does not come round again.
     relevance: Floats
     knots: Floats  # By feature: sorted, and padded with infinity.
     coordinates: Floats  # By numeric feature and knot.
@@ -43,12 +45,13 @@ class Space(NamedTuple):
         """`columns` says where each of the space's features is in `rows`."""
         coordinates = np.empty((len(rows), len(self.coordinates)))
         levels = np.empty((len(rows), len(self.knots)), np.uint8)
-        _locate(self.knots, self.coordinates, rows, columns, coordinates, levels)
+        _locate(self.periods, self.knots, self.coordinates, rows, columns, coordinates, levels)
         return Points(coordinates, levels)
 
     @classmethod
-    def fit(cls, sample: Floats, features: Ints, relevance: Floats, discrete: Flags) -> "Space":
-        """`sample` has a column for each of `features`, and each column varies."""
+    def fit(cls, sample: Floats, features: Ints, relevance: Floats, families: Families) -> "Space":
+        """`sample` has a column for each of `features`, within its period, and each varies."""
+        discrete, periods = families.discrete[features], families.periods[features]
         order = np.argsort(discrete, kind="stable")
         knots = np.full((len(order), KNOTS), np.inf)
         coordinates = np.zeros((int((~discrete).sum()), KNOTS))
@@ -61,11 +64,11 @@ class Space(NamedTuple):
                 own, heights = _scale(values)
                 coordinates[place] = np.pad(heights, (0, KNOTS - len(own)), "edge")
             knots[place, : len(own)] = own
-        return cls(features[order], relevance[order], knots, coordinates)
+        return cls(features[order], periods[order], relevance[order], knots, coordinates)
 
     @classmethod
-    def restore(cls, reader: Reader, features: Ints, discrete: Flags) -> "Space":
-        count, numeric = len(features), int((~discrete).sum())
+    def restore(cls, reader: Reader, features: Ints, families: Families) -> "Space":
+        count, numeric = len(features), int((~families.discrete[features]).sum())
         ranges = (-1e3 * MAX_MAGNITUDE, math.inf)
         knots = reader.take("joint.knots", float, count, KNOTS, within=ranges)
         require(
@@ -75,6 +78,7 @@ class Space(NamedTuple):
         )
         return cls(
             features,
+            families.periods[features],
             reader.take("joint.relevance", float, count, within=(1e-9, 1e3)),
             knots,
             reader.take("joint.coordinates", float, numeric, KNOTS, within=(-100.0, 100.0)),
@@ -97,12 +101,19 @@ def _scale(values: Floats) -> tuple[Floats, Floats]:
 
 @loop
 def _locate(
-    knots: Floats, heights: Floats, rows: Floats, columns: Ints, coordinates: Floats, levels: Levels
+    periods: Floats,
+    knots: Floats,
+    heights: Floats,
+    rows: Floats,
+    columns: Ints,
+    coordinates: Floats,
+    levels: Levels,
 ) -> None:
     for place, column in enumerate(columns):
-        own = knots[place]
+        own, period = knots[place], periods[place]
         for row in range(len(rows)):
             value, level, span = rows[row, column], np.uint64(0), np.uint64(KNOTS // 2)
+            value = value % period if period else value
             while span:
                 level += span * np.uint64(own[level + span] <= value)
                 span >>= np.uint64(1)

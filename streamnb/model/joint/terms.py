@@ -62,6 +62,9 @@ class JointTerms:
         choice["checked"] = events
         candidates = np.flatnonzero(self._sample.presence() >= max(FEWEST, size // 32))
         sample = self._sample.matrix(np.arange(size), candidates)
+        families = self._statistics.families
+        periods = families.periods[candidates]
+        np.mod(sample, periods, out=sample, where=periods > 0)
         varies = np.fmin.reduce(sample, axis=0) < np.fmax.reduce(sample, axis=0)
         candidates, sample = candidates[varies], sample[:, varies]
         is_due = is_due or self.space is None or self._has_moved(self.space)
@@ -69,7 +72,7 @@ class JointTerms:
         if not is_due and known.all():
             return False
 
-        discrete = self._statistics.families.discrete[candidates]
+        discrete = families.discrete[candidates]
         scores = relevance(sample, labels, discrete) if len(candidates) else np.zeros(0)
         room = min(MOST_FEATURES, math.isqrt(ALL_COVARIANCES // len(classes)))
         best = np.argsort(-scores, kind="stable")[: min(room, np.count_nonzero(scores))]
@@ -80,7 +83,7 @@ class JointTerms:
         self._choice[0] = events, events, len(classes), minority
         self.space, self.terms = None, []
         if len(best) > 1:
-            space = Space.fit(sample[:, best], candidates[best], scores[best], discrete[best])
+            space = Space.fit(sample[:, best], candidates[best], scores[best], families)
             self._start(space)
             self._shares, self._levels = self._profile(space)
             self.select(np.full(len(classes), -1))
@@ -111,14 +114,15 @@ class JointTerms:
         if self.space is None:
             return arrays
         arrays |= {f"joint.{name}": array for name, array in self.space._asdict().items()}
+        del arrays["joint.periods"]
         arrays |= {"joint.shares": self._shares, "joint.levels": self._levels}
         return arrays | {name: own for term in self.terms for name, own in term.arrays().items()}
 
     def restore(self, reader: Reader, classes: int) -> None:
         ranges = dict.fromkeys(_CHOICE.names or (), (0, MOST_EVENTS))
         self._choice = reader.take("joint.choice", _CHOICE, 1, within=ranges)
-        discrete = self._statistics.families.discrete
-        features = reader.take("joint.features", np.int64, within=(0, len(discrete) - 1))
+        within = 0, self._statistics.features - 1
+        features = reader.take("joint.features", np.int64, within=within)
         if not len(features):
             return
         require(
@@ -126,7 +130,7 @@ class JointTerms:
             and 1 < self._choice["classes"][0] <= min(classes, MAX_CLASSES),
             "the joint terms have an impossible size",
         )
-        self._start(Space.restore(reader, features, discrete[features]))
+        self._start(Space.restore(reader, features, self._statistics.families))
         self._shares = reader.take("joint.shares", float, within=(0.0, 1.0))
         require(len(self._shares) <= self._statistics.classes, "joint.shares is too long")
         self._levels = reader.take("joint.levels", float, len(features), KNOTS + 1, within=(0, 1))

@@ -23,7 +23,7 @@ from streamnb.model.weights.frozen import LEAST_LOG_PRIOR
 from streamnb.model.weights.stack import Stack
 
 # A block is LAG events long, and then grows to this, staying under a hundredth of all events.
-LONGEST_BLOCK = 128
+LONGEST_BLOCK = 256
 # The stack's first terms are the features' sum under the mean weights, and what the latest add.
 STACKED = ("mean", "latest", *(kind.name for kind in TERMS))
 # No event counts as more than this many in the joint terms and the stack.
@@ -177,7 +177,7 @@ class Calibration:
         self._open_block()
         seed = self._statistics.options.seed, self._statistics.events
         order = np.argsort(np.random.default_rng(seed).random(self.sample.size))
-        for slots in np.array_split(order, math.ceil(len(order) / LONGEST_BLOCK)):
+        for slots in np.array_split(order, math.ceil(2 * len(order) / LONGEST_BLOCK)):
             replayed = Tests(self._importances[slots], self.features.replay(self.sample, slots))
             self._learn_block(self.sample, slots, replayed, tests=tests)
             for term in self.joint.terms:

@@ -49,6 +49,14 @@ def test_categories_act_together_with_each_other_and_with_numbers(random):
         assert (model.predict_many(frame[4000:]) == np.asarray(y[4000:], str)).mean() > 0.95
 
 
+def test_the_time_of_day_acts_together_with_a_number(random):
+    seconds, amounts = random.integers(30 * 86_400, size=5000), random.normal(size=5000)
+    frame = pd.DataFrame({"at": pd.to_datetime(seconds, unit="s"), "amount": amounts})
+    y, model = ((seconds // 3600 % 24 < 8) ^ (amounts > 0)).astype(int), NaiveBayes()
+    model.learn_many(frame[:4000], y[:4000])
+    assert (model.predict_many(frame[4000:]) == y[4000:].astype(str)).mean() > 0.95
+
+
 def test_a_wide_model_finds_the_pair_among_the_noise(random):
     X, y = crossed(random, 6000, noise=40)
     model = learned(X[:4000, ::-1], y[:4000])

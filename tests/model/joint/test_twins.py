@@ -1,5 +1,7 @@
 """Each joint term beside a slow twin that follows the formulas."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -15,7 +17,8 @@ RANDOM = np.random.default_rng(0)
 Y = RANDOM.choice(CLASSES, EVENTS, p=PRIOR)
 X = RANDOM.normal(size=(EVENTS, SIZE)) @ RANDOM.normal(size=(SIZE, SIZE)) + Y[:, None]
 WEIGHTS = RANDOM.uniform(0.5, 2, EVENTS)
-SPACE = Space.fit(X, np.arange(SIZE), np.linspace(0.5, 0.1, SIZE), np.zeros(SIZE, bool))
+NUMBERS = SimpleNamespace(discrete=np.zeros(SIZE, bool), periods=np.zeros(SIZE))
+SPACE = Space.fit(X, np.arange(SIZE), np.linspace(0.5, 0.1, SIZE), NUMBERS)
 POINTS = SPACE.locate(X, SPACE.features)
 HOLED = SPACE.locate(np.where(RANDOM.random(X.shape) < 0.25, np.nan, X)[:40], SPACE.features)
 
