@@ -72,6 +72,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "exactly-once"
     min_labels: Annotated[int, _help("Labelled events to learn before scoring.", ge=0)] = 100
     explain: Annotated[int, _help("Explain each posterior by this many features.", ge=0)] = 0
+    novelty: Annotated[bool, _help("Add to each posterior how unusual its event is.")] = False
     exact: Annotated[bool, _help("Score exactly instead of from lookup tables.")] = False
     start_from: Annotated[
         Literal["earliest", "latest"], _help("Where a scorer starts when nothing is committed.")

@@ -10,7 +10,7 @@ from streamnb.cli.process import interrupt_on_signals, start_logging, tune_memor
 from streamnb.settings import Role, Settings
 
 _SERVICE = ("partitions", "on_lost_offsets", "on_new_topic_id", "http", "log_format")
-_RUN = ("role", "model", "guarantee", "min_labels", "explain", "exact", "start_from")
+_RUN = ("role", "model", "guarantee", "min_labels", "explain", "novelty", "exact", "start_from")
 _CADENCE = ("commit_interval", "publish_interval", "publish_budget")
 
 

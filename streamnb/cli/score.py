@@ -27,15 +27,18 @@ _AT_ONCE = 2**18
     help="The model file to score with.",
 )
 @with_file_options
-@with_settings("explain", "exact")
+@with_settings("explain", "novelty", "exact")
 def score(file: str, model_file: str, file_options: FileOptions, settings: Settings) -> None:
     """Write a posterior for each event of FILE, or of standard input if it is -, as JSON Lines."""
     from streamnb.events.posteriors import PosteriorWriter
     from streamnb.model.engine import Engine
     from streamnb.model.health import Monitor
 
-    predictor = Engine.load(model_file).predictor(exact=settings.exact)
-    writer = PosteriorWriter(predictor, 0, settings.explain)
+    engine = Engine.load(model_file)
+    predictor = engine.predictor(exact=settings.exact)
+    writer = PosteriorWriter(
+        predictor, 0, settings.explain, engine.novelty() if settings.novelty else None
+    )
     step = _AT_ONCE // len(predictor.classes)
     verb = None if sys.stdout.isatty() else "Scoring"
     known = {feature.name: feature.family for feature in predictor.schema}

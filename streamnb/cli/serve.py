@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 @click.command()
-@with_settings(*KAFKA, "http", "min_labels", "explain", "exact", "log_format")
+@with_settings(*KAFKA, "http", "min_labels", "explain", "novelty", "exact", "log_format")
 def serve(settings: Settings) -> None:
     """Answer POST /score on --http, from the newest model on NAME.model.
 

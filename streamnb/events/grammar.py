@@ -17,12 +17,12 @@ from fractions import Fraction
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from streamnb._jit import Bytes, Flags, Floats, Ints, helper, inlined, loop
+from streamnb._jit import Bytes, Flags, Floats, Ints, helper, inlined, kernel, loop
 
 PARENT, NAME, CHILD = range(3)  # Columns of `keys`. NAME is a span.
 COLUMN, LAST_ROW, IS_MIXED = range(3)  # Columns of `nodes`.
 NONE = -1
-SIZE_BITS = 20  # A span is a start and a size in one number. 0 stands for null.
+SIZE_BITS = 30  # A span is a start and a size in one number. 0 stands for null.
 INDEX_BITS = 32  # An item's key has no name; its index, plus 1, is in the high bits of PARENT.
 DOUBLE, MISSING = 1, 2
 PADDING = 16  # Zero bytes at the end of `text`, since words are read whole.
@@ -158,18 +158,27 @@ def index(text: Bytes, table: Ints, keys: Ints, firsts: Ints) -> None:
         firsts[key] = table[slot]
 
 
-@loop
-def join(text: Bytes, spans: Ints, lines: Bytes) -> int:
-    """Writes the spans as JSON Lines, and returns their size. `lines` needs PADDING to spare."""
-    at = 0
-    for span in spans:
-        size = span & _SIZE or 4
-        for offset in range(0, size, 8):
-            word = _word(text, (span >> SIZE_BITS) + offset) if span else np.uint64(_NULL)
-            for byte in range(8):  # Compiles to one store.
-                lines[np.uint64(at + offset + byte)] = word >> np.uint64(8 * byte)
-        lines[at + size], at = _NEWLINE, at + size + 1
-    return at
+@kernel
+def join(text: Bytes, spans: Ints, bounds: Ints) -> Bytes:
+    """A line for each row of `spans`. `bounds` gets where each ends, after its first entry."""
+    room = len(spans) + PADDING
+    for row in range(len(spans)):
+        for column in range(spans.shape[1]):
+            room += max(spans[row, column] & _SIZE, 4)
+    lines, at = np.empty(room, np.uint8), 0
+    for row in range(len(spans)):
+        for column in range(spans.shape[1]):
+            span, offset = spans[row, column], 0
+            size = span & _SIZE if span else 4
+            while offset < size:
+                word = _word(text, (span >> SIZE_BITS) + offset) if span else np.uint64(_NULL)
+                for byte in range(8):  # Compiles to one store.
+                    lines[np.uint64(at + offset + byte)] = word >> np.uint64(8 * byte)
+                offset += 8
+            at += size
+        lines[np.uint64(at)], at = _NEWLINE, at + 1
+        bounds[row + 1] = at
+    return lines[:at]
 
 
 @helper

@@ -1,22 +1,20 @@
-"""Posteriors as JSON, a batch at a time.
+"""Posteriors as JSON, a batch at a time."""
 
-Building an object per event would cost more than scoring it. So each column is written in one
-call (the ids, the probabilities, any extras) and a kernel interleaves them with the fixed text.
-"""
-
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from streamnb._jit import Bytes, Floats, Ints, inlined, kernel
+from streamnb._jit import Bytes, Floats, Ints
+from streamnb.events.lines import NOTHING, Pieces
 from streamnb.events.probabilities import rounded_json
 from streamnb.model.scoring.compiled import CompiledPredictor
 from streamnb.model.scoring.exact import Predictor
 
-_NEWLINE, _COMMA, _CLOSE_LIST, _CLOSE_OBJECT = b"\n,]}"
-_json = msgspec.json.Encoder()
+_Columns = list[Ints | np.int64]
+_encode = msgspec.json.Encoder().encode
 
 
 class Posteriors(NamedTuple):
@@ -25,23 +23,37 @@ class Posteriors(NamedTuple):
     text: Bytes
     bounds: Ints
     predictions: Ints
+    novelty: Floats | None
 
 
 class PosteriorWriter:
     """Scores encoded rows with one version of the model and writes the output messages."""
 
-    def __init__(self, predictor: Predictor, version: int, explain: int = 0) -> None:
-        self._predictor = predictor
-        self._version, self._explain = version, explain
-        names = [_json.encode(name) for name in predictor.classes]
-        pieces = [
-            *(b',"prediction":%s,"posteriors":' % name for name in names),
-            *((b"," if column else b"{") + name + b":" for column, name in enumerate(names)),
-            b'},"model":%d' % version,
-            b'{"id":',
-        ]
-        self._pieces = _array(b"".join(pieces))
-        self._piece_bounds = np.cumsum([0, *map(len, pieces)], dtype=np.int64)
+    def __init__(
+        self,
+        predictor: Predictor,
+        version: int,
+        explain: int = 0,
+        novelty: Callable[[Floats], Floats] | None = None,
+    ) -> None:
+        self._predictor, self._version = predictor, version
+        self._explain, self._novelty = explain, novelty
+        pieces, names = Pieces(), [_encode(name) for name in predictor.classes]
+
+        def each(template: bytes, names: Sequence[bytes] = names) -> Ints:
+            return pieces.texts(*(template % name for name in names))
+
+        self._predictions = each(b',"prediction":%s,"posteriors":')
+        self._classes = np.append(each(b"{%s:", names[:1]), each(b",%s:", names[1:]))
+        self._id, self._model, self._end = pieces.texts(b'{"id":', b'},"model":%d' % version, b"}")
+        self._before_novelty, self._before_fields = pieces.texts(b',"novelty":', b',"fields":')
+        if explain:
+            features = [_encode(name) for name in predictor.features]
+            self._best = each(b',"explanation":{"class":%s')
+            self._versus = each(b',"versus":%s,"bias":', names if names[1:] else [b"null"])
+            self._features = np.stack([each(b"%s:", features), each(b",%s:", features)])
+            self._shares = pieces.texts(b',"features":{', b"}}")
+        self._text = pieces.text()
 
     def write(
         self,
@@ -50,21 +62,27 @@ class PosteriorWriter:
         fields: Sequence[dict[str, object] | None] | None = None,
     ) -> Posteriors:
         """`ids` may be JSON Lines already. `fields` holds what each event passes through."""
-        lines = ids.data.toreadonly() if isinstance(ids, np.ndarray) else _json.encode_lines(ids)
-        count = np.count_nonzero(ids == _NEWLINE) if isinstance(ids, np.ndarray) else len(ids)
-        if count != len(rows) or (fields is not None and len(fields) != len(rows)):
+        pieces = Pieces(self._text)
+        id_spans = pieces.split(ids, b"\n") if isinstance(ids, np.ndarray) else pieces.values(ids)
+        if len(id_spans) != len(rows) or (fields is not None and len(fields) != len(rows)):
             raise ValueError("every row needs one id and one set of fields")
         posteriors = self._predictor.posteriors(rows)
         predictions = np.asarray(self._predictor.decide(posteriors), dtype=np.int64)
-        text, bounds = _interleave(
-            _array(lines),
-            self._numbers(posteriors.ravel()),
-            _array(_json.encode_lines(self._extras(rows, fields))),
-            predictions,
-            self._pieces,
-            self._piece_bounds,
-        )
-        return Posteriors(text, bounds, predictions)
+        numbers = self._numbers(posteriors.ravel())[1:]
+        numbers[-1] = ord(",")
+        pairs = np.empty((*posteriors.shape, 2), np.int64)
+        pairs[:, :, 0] = self._classes
+        pairs[:, :, 1] = pieces.split(numbers, b",")[: posteriors.size].reshape(posteriors.shape)
+        columns: _Columns = [self._id, id_spans, self._predictions[predictions]]
+        columns += [pairs.reshape(len(rows), 2 * len(self._classes)), self._model]
+        novelty = self._novelty(rows) if self._novelty else None
+        if novelty is not None:
+            columns += [self._before_novelty, pieces.values(novelty.tolist())]
+        if fields:
+            columns += [self._before_fields, pieces.values([passed or {} for passed in fields])]
+        if self._explain:
+            columns += self._explanations(rows, pieces)
+        return Posteriors(*pieces.lines(len(rows), [*columns, self._end]), predictions, novelty)
 
     def message(
         self, id_: object, row: Floats, fields: dict[str, object] | None
@@ -79,79 +97,28 @@ class PosteriorWriter:
             "posteriors": dict(zip(classes, numbers, strict=True)),
             "model": self._version,
         }
-        for extras in self._extras(row, [fields] if fields else None):
-            message |= extras
+        if self._novelty:
+            (novelty,) = self._novelty(row).tolist()
+            message["novelty"] = None if math.isnan(novelty) else novelty
+        if fields:
+            message["fields"] = fields
+        if self._explain:
+            (message["explanation"],) = self._predictor.explain(row, self._explain)
         return message, predictions
 
     def _numbers(self, posteriors: Floats) -> Bytes:
+        """As a JSON array."""
         if isinstance(self._predictor, CompiledPredictor):
-            return _array(rounded_json(posteriors).data.toreadonly())
-        return _array(_json.encode(posteriors.tolist()))
+            return rounded_json(posteriors)
+        return np.frombuffer(bytearray(_encode(posteriors.tolist())), np.uint8)
 
-    def _extras(
-        self, rows: Floats, fields: Sequence[dict[str, object] | None] | None
-    ) -> list[dict[str, object]]:
-        extras: list[dict[str, object]] = [{"fields": passed or {}} for passed in fields or ()]
-        if self._explain:
-            extras = extras or [{} for _ in rows]
-            explanations = self._predictor.explain(rows, self._explain)
-            for extra, explanation in zip(extras, explanations, strict=True):
-                extra["explanation"] = explanation
-        return extras
-
-
-def _array(data: bytes | memoryview) -> Bytes:
-    return np.frombuffer(data, np.uint8)
-
-
-@kernel
-def _interleave(
-    ids: Bytes, numbers: Bytes, extras: Bytes, predictions: Ints, pieces: Bytes, piece_bounds: Ints
-) -> tuple[Bytes, Ints]:
-    classes = (len(piece_bounds) - 3) // 2
-    size = len(ids) + len(numbers) + len(extras)
-    for prediction in predictions:
-        size += piece_bounds[prediction + 1] - piece_bounds[prediction]
-        size += piece_bounds[-1] - piece_bounds[classes] + 2
-    text = np.empty(size, np.uint8)
-    bounds = np.zeros(len(predictions) + 1, np.int64)
-    at, id_at, number_at, extra_at = 0, 0, 1, 0
-    for row, prediction in enumerate(predictions):
-        at = _copy_piece(pieces, piece_bounds, 2 * classes + 1, text, at)
-        id_at, at = _copy_until(ids, id_at, _NEWLINE, _NEWLINE, text, at)
-        at = _copy_piece(pieces, piece_bounds, prediction, text, at)
-        for column in range(classes):
-            at = _copy_piece(pieces, piece_bounds, classes + column, text, at)
-            number_at, at = _copy_until(numbers, number_at, _COMMA, _CLOSE_LIST, text, at)
-        at = _copy_piece(pieces, piece_bounds, 2 * classes, text, at)
-        if len(extras):  # An object, whose opening brace gives way to a comma.
-            text[at] = _COMMA
-            extra_at, at = _copy_until(extras, extra_at + 1, _NEWLINE, _NEWLINE, text, at + 1)
-        else:
-            text[at] = _CLOSE_OBJECT
-            at += 1
-        text[at] = _NEWLINE
-        at += 1
-        bounds[row + 1] = at
-    return text[:at], bounds
-
-
-@inlined
-def _copy_piece(pieces: Bytes, bounds: Ints, piece: int, text: Bytes, at: int) -> int:
-    for source in range(bounds[piece], bounds[piece + 1]):
-        text[np.uint64(at)] = pieces[np.uint64(source)]  # Unsigned is quicker.
-        at += 1
-    return at
-
-
-@inlined
-def _copy_until(
-    column: Bytes, source: int, stop: int, other_stop: int, text: Bytes, at: int
-) -> tuple[int, int]:
-    """Copy up to a stop byte. Returns the positions after it and after the copy."""
-    while True:
-        byte = column[np.uint64(source)]
-        if (byte == stop) | (byte == other_stop):
-            return source + 1, at
-        text[np.uint64(at)] = byte
-        source, at = source + 1, at + 1
+    def _explanations(self, rows: Floats, pieces: Pieces) -> _Columns:
+        found = self._predictor.explanations(rows, self._explain)
+        shares = pieces.values(found.shares.ravel().tolist()).reshape(found.shares.shape)
+        columns: _Columns = [self._best[found.best], self._versus[found.second]]
+        columns += [pieces.values(found.bias.tolist()), self._shares[0]]
+        for place in range(shares.shape[1]):
+            names, is_present = self._features[min(place, 1)], place < found.counts
+            columns.append(np.where(is_present, names[found.features[:, place]], NOTHING))
+            columns.append(np.where(is_present, shares[:, place], NOTHING))
+        return [*columns, self._shares[1]]

@@ -14,6 +14,7 @@ _DIGITS = 12
 _LEAST, _MOST_LEADING_ZEROS = 1e-290, 4
 _LOG10_2 = math.log10(2)
 _POWERS = 10.0 ** np.arange(303)
+_TRIPLES = np.frombuffer(b"".join(b"%03d" % number for number in range(1000)), np.uint8)
 _WIDEST = _DIGITS + _MOST_LEADING_ZEROS + 3
 _ZERO, _POINT, _E, _MINUS, _COMMA, _OPEN, _CLOSE = b"0.e-,[]"
 
@@ -48,9 +49,9 @@ def _put_number(text: Bytes, at: int, probability: float) -> int:
     if is_plain:
         _put_digits(text, at, 0, _MOST_LEADING_ZEROS + 2)
         text[at + 1] = _POINT
-        end = _put_digits(text, at + 1 + shift, digits, _DIGITS)
+        end = _put_all_digits(text, at + 1 + shift, digits)
     else:
-        end = _put_digits(text, at + 1, digits, _DIGITS)
+        end = _put_all_digits(text, at + 1, digits)
         text[at], text[at + 1] = text[at + 1], _POINT
     while end > at + 3 and text[end - 1] == _ZERO:
         end -= 1
@@ -58,6 +59,16 @@ def _put_number(text: Bytes, at: int, probability: float) -> int:
         text[end], text[end + 1] = _E, _MINUS
         end = _put_digits(text, end + 2, shift, 1 + (shift >= 10) + (shift >= 100))
     return end
+
+
+@inlined
+def _put_all_digits(text: Bytes, at: int, number: int) -> int:
+    rest, thousand = np.uint64(number), np.uint64(1000)
+    for place in range(_DIGITS - 3, -1, -3):
+        start, rest = np.uint64(3) * (rest % thousand), rest // thousand
+        for digit in range(3):
+            text[np.uint64(at + place + digit)] = _TRIPLES[start + np.uint64(digit)]
+    return at + _DIGITS
 
 
 @inlined

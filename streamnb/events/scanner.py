@@ -4,9 +4,7 @@ It decides nothing. A value that is malformed, or in any way doubtful, does not 
 the general way, which words the refusal.
 """
 
-import re
-import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -19,14 +17,12 @@ from streamnb.events import grammar
 from streamnb.events.connect import converter
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.events.grammar import CHILD, COLUMN, IS_MIXED, LAST_ROW, NAME, NONE, PARENT, SIZE_BITS
+from streamnb.events.lines import NOTHING, Pieces, scanned_lines, unmarked
 from streamnb.events.mapping import Path
 from streamnb.model.input.columns import DictionaryColumn
 from streamnb.model.limits import MAX_FEATURES
 
 _decode_lines = msgspec.json.Decoder().decode_lines
-_encode_lines = msgspec.json.Encoder().encode_lines
-_raw_lines = msgspec.json.Decoder(msgspec.Raw).decode_lines
-_MARK = re.compile(b"%c(.{8})|%caN" % (grammar.DOUBLE, grammar.MISSING), re.DOTALL)
 _SCHEMA: Path = ("schema",)
 
 
@@ -58,7 +54,7 @@ class ScannedColumn(DictionaryColumn):
         keys[:, NAME] = np.maximum(self._spans, 0)
         firsts = _indexed(self._text, keys, len(keys))[1]
         is_first = firsts == np.arange(len(self))
-        values = _decode_lines(_lines(self._text, keys[is_first, NAME]).data)
+        values = _decode_lines(scanned_lines(self._text, keys[is_first, NAME]).data)
         places = is_first.cumsum()[firsts] - 1
         others = np.flatnonzero(self._spans < 0)
         places[others] = len(values) + np.arange(len(others))
@@ -90,12 +86,21 @@ class Scan(NamedTuple):
     def values(self, path: Path | None) -> list[Any]:
         return _decode_lines(self.lines(path).data)
 
-    def raw(self, path: Path | None) -> list[msgspec.Raw]:
-        return _raw_lines(self.lines(path).data)
-
     def lines(self, path: Path | None) -> Bytes:
         """Each value as it was written, and a newline."""
-        return _lines(self.text, np.maximum(self.spans[:, self.place(path)], 0))
+        return scanned_lines(self.text, np.maximum(self.spans[:, self.place(path)], 0))
+
+    def objects(self, paths: Mapping[str, Path]) -> Bytes:
+        """A line for each row: an object of those values that it has, by these names."""
+        pieces, names = Pieces(self.text), [*map(msgspec.json.encode, paths)]
+        first, later = (pieces.texts(*(it % name for name in names)) for it in (b"%s:", b",%s:"))
+        values = self.spans[:, [*map(self.place, paths.values())]]
+        is_present = values > 0
+        pairs = np.stack([np.where(is_present.cumsum(axis=1) > 1, later, first), values], axis=2)
+        pairs[~is_present] = NOTHING
+        start, end = pieces.texts(b"{", b"}")
+        members = pairs.reshape(len(values), 2 * len(names))
+        return unmarked(pieces.lines(len(values), [start, members, end])[0])
 
     def starts_with(self, path: Path | None, marks: bytes) -> Flags:
         """Which rows have a value whose first byte is one of `marks`, as `{` for an object."""
@@ -183,7 +188,7 @@ class Scanner:
 
     def _opened(self, scan: Scan) -> Scan:
         """With the logical types of Kafka Connect's envelopes decoded."""
-        schemas, parts, end = scan.column(_SCHEMA), [scan.text], len(scan.text)
+        schemas, pieces = scan.column(_SCHEMA), Pieces(scan.text)
         paths = self._in_payload.union(
             path for path in scan.columns if path and self._nodes[path[:-1]] == self._open
         )
@@ -191,16 +196,12 @@ class Scanner:
             if path in scan.columns and (convert := converter(schema, path[1:])):
                 place = scan.columns[path]
                 rows = np.flatnonzero((schemas.places == kind) & (scan.spans[:, place] > 0))
-                values = _decode_lines(_lines(scan.text, scan.spans[rows, place]).data)
+                values = _decode_lines(scanned_lines(scan.text, scan.spans[rows, place]).data)
                 values = [*map(convert, values)]
-                parts.append(np.frombuffer(_encode_lines(values), np.uint8))
-                ends = end + np.flatnonzero(parts[-1] == ord("\n"))
-                starts, end = np.append(end, ends + 1)[:-1], end + len(parts[-1])
-                is_present = np.array([value is not None for value in values], np.bool_)
-                scan.spans[rows, place] = ((starts << SIZE_BITS) + ends - starts) * is_present
+                scan.spans[rows, place] = pieces.values(values) * [it is not None for it in values]
                 scan.numbers[rows, place] = [*map(plain_number, values)]
                 scan.is_mixed[place] |= any(np.isinf(scan.numbers[rows, place]))
-        return scan._replace(text=np.concatenate([*parts, scan.text[-grammar.PADDING :]]))
+        return scan._replace(text=pieces.text())
 
     def _learn(self, text: Bytes, keys: Ints) -> None:
         for key in keys:
@@ -239,15 +240,3 @@ def _indexed(text: Bytes, keys: Ints, room: int) -> tuple[Ints, Ints]:
     table, firsts = np.full(2 << room.bit_length(), NONE), np.empty(len(keys), np.int64)
     grammar.index(text, table, keys, firsts)
     return table, firsts
-
-
-def _lines(text: Bytes, spans: Ints) -> Bytes:
-    lines = np.empty((spans & 2**SIZE_BITS - 1).sum() + 5 * len(spans) + grammar.PADDING, np.uint8)
-    lines = lines[: grammar.join(text, spans, lines)]
-    if lines.min(initial=255) > grammar.MISSING:
-        return lines
-    return np.frombuffer(_MARK.sub(_unmarked, lines.tobytes()), np.uint8)
-
-
-def _unmarked(mark: re.Match[bytes]) -> bytes:
-    return msgspec.json.encode(mark[1] and struct.unpack("<d", mark[1])[0])

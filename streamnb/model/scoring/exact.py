@@ -6,6 +6,7 @@ terms, explaining lists them, and `compiled` stores the features' terms in table
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,17 @@ from streamnb.model.weights.calibration import EffectiveWeights
 BLOCK = 2**15
 # An explanation shows the textbook classifier's infinite log-odds as this, since JSON has none.
 CERTAIN = 1e9
+
+
+class Explanations(NamedTuple):
+    """By row. The first `counts` of `features` have the largest `shares`; the rest are missing."""
+
+    best: Ints
+    second: Ints
+    bias: Floats
+    features: Ints
+    shares: Floats
+    counts: Ints
 
 
 class Predictor:
@@ -66,13 +78,22 @@ class Predictor:
 
     def explain(self, rows: Floats, top: int | None = None) -> list[dict[str, object]]:
         """Each feature's share of the log-odds between a row's two most probable classes."""
+        found = zip(*(part.tolist() for part in self.explanations(rows, top)), strict=True)
+        return [
+            {
+                "class": self.classes[best],
+                "versus": self.classes[second] if second != best else None,
+                "bias": bias,
+                "features": {self.features[features[n]]: shares[n] for n in range(count)},
+            }
+            for best, second, bias, features, shares, count in found
+        ]
+
+    def explanations(self, rows: Floats, top: int | None = None) -> Explanations:
         rows = self._checked(rows)
         step = max(BLOCK // (len(self.classes) * len(self.features)), 1)
-        return [
-            explanation
-            for start in range(0, len(rows), step)
-            for explanation in self._explain(rows[start : start + step], top)
-        ]
+        blocks = [self._explain(rows[at : at + step], top) for at in range(0, len(rows) or 1, step)]
+        return Explanations(*map(np.concatenate, zip(*blocks, strict=True)))
 
     def terms(self, features: Ints, values: Floats) -> Floats:
         """What each value adds to each class's logit."""
@@ -81,7 +102,7 @@ class Predictor:
         _weigh(evidence, self.densities.index, self.weights.shared, self.weights.own, features, out)
         return out
 
-    def _explain(self, rows: Floats, top: int | None) -> list[dict[str, object]]:
+    def _explain(self, rows: Floats, top: int | None) -> Explanations:
         present = ~np.isnan(rows)
         features, owners = (axis.copy() for axis in np.nonzero(present.T))
         terms = np.zeros((*rows.shape, len(self.classes)))
@@ -96,18 +117,9 @@ class Predictor:
         if self.joint is not None:
             self.joint.divide(rows, best, second, shares)
         order = np.argsort(np.where(present, -np.abs(shares), 1.0), axis=1, kind="stable")[:, :top]
-        names = np.array(self.features, object)[order].tolist()
-        amounts = np.take_along_axis(shares, order, axis=1).tolist()
-        counts, odds = present.sum(axis=1).tolist(), (bias[best] - bias[second]).tolist()
-        return [
-            {
-                "class": self.classes[first],
-                "versus": self.classes[other] if other != first else None,
-                "bias": odds[row],
-                "features": dict(zip(names[row][: counts[row]], amounts[row], strict=False)),
-            }
-            for row, (first, other) in enumerate(zip(best.tolist(), second.tolist(), strict=True))
-        ]
+        amounts = np.take_along_axis(shares, order, axis=1)
+        counts = np.minimum(present.sum(axis=1), order.shape[1])
+        return Explanations(best, second, bias[best] - bias[second], order, amounts, counts)
 
     def _checked(self, rows: Floats) -> Floats:
         """Kernels check no bounds, and compile again for every other layout."""

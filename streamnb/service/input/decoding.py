@@ -1,7 +1,7 @@
 """Records to columns that no model owns. The scanner reads what it can, and the reader the rest."""
 
 from collections.abc import Collection, Sequence
-from itertools import chain, compress
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -17,6 +17,7 @@ from streamnb.service.input.reading import EventReader
 from streamnb.transport.records import Records
 
 _encode = msgspec.json.Encoder().encode
+_raw_lines = msgspec.json.Decoder(msgspec.Raw).decode_lines
 
 
 class Decoder:
@@ -88,12 +89,11 @@ class Decoded:
         scan, mapper = self._scan, self._mapper
         paths = {name: mapper.feature_path(name) for name in mapper.listed or scan.members}
         kept = {name: path for name, path in paths.items() if path and name not in drop}
-        if kept == paths and mapper.holder is not None:
-            objects = [*map(bytes, scan.raw(mapper.holder))]
-        else:
-            is_present = (scan.spans[:, [*map(scan.place, kept.values())]] > 0).tolist()
-            rows = zip(*map(scan.raw, kept.values()), is_present, strict=True)
-            objects = [_encode(dict(compress(zip(kept, it, strict=False), it[-1]))) for it in rows]
+        is_whole = kept == paths and mapper.holder is not None
+        lines = scan.lines(mapper.holder) if is_whole else scan.objects(kept)
+        objects = lines.tobytes().split(b"\n")[:-1]
+        if len(objects) > len(self.rows):  # Some are spread over several lines.
+            objects = [*map(bytes, _raw_lines(lines.data))]
         for row, event in zip(self._others.tolist(), self._events, strict=True):
             objects[row] = _encode({k: it for k, it in event.features.items() if k not in drop})
         return objects

@@ -16,6 +16,7 @@ class Counts:
     predictions: Counter[str] = field(default_factory=Counter)
     missing: Counter[str] = field(default_factory=Counter)
     timestamps: list[Ints] = field(default_factory=list)
+    novelty: list[Floats] = field(default_factory=list)
 
     def count(self, outcome: str, records: int = 1, reason: str = "") -> None:
         if records:

@@ -17,6 +17,7 @@ from streamnb.transport.ports import Offsets
 
 STALLED_SECONDS = 60.0
 _LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, float("inf"))
+_NOVELTY_BUCKETS = (0.5, 0.9, 0.99, 0.999, float("inf"))
 _MOST_LABEL_VALUES, _OTHER = 200, "(other)"
 _QUIET_SECONDS = 60.0
 log = logging.getLogger(__name__)
@@ -69,8 +70,14 @@ class Metrics:
         self.history_dropped = self._counter(
             "history_dropped_keys", "Keys that expired, or were evicted at the limit.", "reason"
         )
-        self._latency = _Latency()
+        self._latency = _Histogram(
+            "latency_seconds",
+            "From an event's timestamp to the commit of its posterior.",
+            _LATENCY_BUCKETS,
+        )
+        self._novelty = _Histogram("novelty", "The novelty of scored events.", _NOVELTY_BUCKETS)
         self.registry.register(self._latency)
+        self.registry.register(self._novelty)
         self._lagging: dict[str, Offsets] = {}
         self._progress: dict[str, float] = {}
         self._ready: dict[str, bool] = {}
@@ -83,6 +90,8 @@ class Metrics:
         self._missing.add(counts.missing)
         if counts.timestamps:
             self._latency.observe(time.time() - np.concatenate(counts.timestamps) / 1000)
+        if counts.novelty:
+            self._novelty.observe(np.concatenate(counts.novelty))
         for reason, example in counts.examples.items():
             if time.monotonic() >= self._warned.get((role, reason), 0):
                 self._warned[role, reason] = time.monotonic() + _QUIET_SECONDS
@@ -166,24 +175,25 @@ class _Bounded:
                 self._children[label].inc(count)
 
 
-class _Latency(Collector):
+class _Histogram(Collector):
     """The library's histogram takes one observation per call, which costs more than scoring."""
 
-    def __init__(self) -> None:
-        self._state = np.zeros(len(_LATENCY_BUCKETS), np.int64), 0.0
+    def __init__(self, name: str, text: str, bounds: tuple[float, ...]) -> None:
+        self._name, self._text, self._bounds = f"streamnb_{name}", text, bounds
+        self._state = np.zeros(len(bounds), np.int64), 0.0
 
-    def observe(self, seconds: Floats) -> None:
-        counts, total = self._state
-        buckets = np.searchsorted(_LATENCY_BUCKETS, seconds)
+    def observe(self, values: Floats) -> None:
+        (counts, total), values = self._state, values[~np.isnan(values)]
+        buckets = np.searchsorted(self._bounds, values)
         counts = counts + np.bincount(buckets, minlength=len(counts))
-        self._state = counts, total + float(np.maximum(seconds, 0).sum())
+        self._state = counts, total + float(np.maximum(values, 0).sum())
 
     def collect(self) -> Iterator[HistogramMetricFamily]:
         counts, total = self._state
-        bounds = map(floatToGoString, _LATENCY_BUCKETS)
+        bounds = map(floatToGoString, self._bounds)
         yield HistogramMetricFamily(
-            "streamnb_latency_seconds",
-            "From an event's timestamp to the commit of its posterior.",
+            self._name,
+            self._text,
             buckets=list(zip(bounds, np.cumsum(counts).tolist(), strict=True)),
             sum_value=total,
         )

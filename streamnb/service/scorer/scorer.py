@@ -58,7 +58,9 @@ class Scorer:
     def serve(self, engine: Engine, version: int) -> None:
         """Called on the model watcher's thread, so that scoring never waits for the tables."""
         _, settings, reader, _ = self._context
-        scoring = Scoring(engine.predictor(exact=settings.exact), version, reader, settings.explain)
+        predictor = engine.predictor(exact=settings.exact)
+        novelty = engine.novelty() if settings.novelty else None
+        scoring = Scoring(predictor, version, reader, settings.explain, novelty)
         if self._scoring is None:
             scoring.warm_up()
         else:

@@ -10,6 +10,7 @@ from streamnb.errors import Refused
 from streamnb.events.posteriors import PosteriorWriter
 from streamnb.model.health import Monitor
 from streamnb.model.scoring.exact import Predictor
+from streamnb.model.scoring.novelty import Novelty
 from streamnb.service.input.decoding import Decoder
 from streamnb.service.input.reading import EventReader
 from streamnb.service.runtime.counts import Counts
@@ -28,11 +29,18 @@ class Scored(NamedTuple):
 
 class Scoring:
     def __init__(
-        self, predictor: Predictor, version: int, reader: EventReader, explain: int = 0
+        self,
+        predictor: Predictor,
+        version: int,
+        reader: EventReader,
+        explain: int = 0,
+        novelty: Novelty | None = None,
     ) -> None:
         self._predictor, self.monitor = predictor, Monitor()
         self._decoder = Decoder(reader, predictor.features)
-        self._writer = PosteriorWriter(predictor, version, explain)
+        self._writer = PosteriorWriter(predictor, version, explain, novelty)
+        if novelty:  # Its first call measures the recent events, which no batch should wait for.
+            novelty(np.zeros((1, len(predictor.features))))
 
     def warm_up(self) -> None:
         """Compile every kernel now, rather than while a group and a transaction wait."""
@@ -51,7 +59,7 @@ class Scoring:
                 f"{prefix}{at}" if id_ is None else id_
                 for id_, at in zip(ids, offsets, strict=True)
             ]
-        text, bounds, predictions = self._writer.write(ids, rows, events.fields())
+        text, bounds, predictions, novelty = self._writer.write(ids, rows, events.fields())
         posteriors = Outgoing.replying(records, text, bounds, _TRACE_HEADER)
         for row in np.flatnonzero(posteriors.sizes() > size_limit).tolist():
             message = f"the posterior and its key would exceed the topic's {size_limit} bytes"
@@ -64,5 +72,7 @@ class Scoring:
         counts.count("scored", len(rows))
         counts.count("skipped", len(events.nulls))
         counts.count_scored(self._predictor, rows, predictions, records.timestamps)
+        if novelty is not None:
+            counts.novelty.append(np.delete(novelty, unscored))
         by_record = {int(events.rows[row]): why for row, why in refusals.items()}
         return Scored(posteriors.without(unscored), events.refusals | by_record)

@@ -101,7 +101,7 @@ class Responder:
         if refusals:
             raise RefusedAt(min(refusals), refusals[min(refusals)])
         fields = [event.fields for event in events] if self.reader.mapper.passthrough else None
-        text, _, predictions = served.writer.write([event.id for event in events], rows, fields)
+        text, _, predictions, _ = served.writer.write([event.id for event in events], rows, fields)
         listed = b"[%s]" % text[:-1].tobytes().replace(b"\n", b",")
         return Answer(msgspec.Raw(listed), served, rows, predictions)
 
@@ -114,7 +114,8 @@ class Responder:
     def _serve(self, engine: Engine, version: int) -> None:
         assert self._watcher is not None
         predictor = engine.predictor(exact=self._settings.exact)
-        writer = PosteriorWriter(predictor, version, self._settings.explain)
-        if self.served is None:  # Compile the kernels now, rather than within a request.
+        novelty = engine.novelty() if self._settings.novelty else None
+        writer = PosteriorWriter(predictor, version, self._settings.explain, novelty)
+        if self.served is None or novelty:  # Compile and measure now, rather than in a request.
             writer.write([None], np.zeros((1, len(predictor.features))))
         self.served = Served(predictor, writer, version, self._watcher.created)

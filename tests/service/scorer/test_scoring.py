@@ -6,16 +6,19 @@ import weakref
 from unittest.mock import patch
 
 import msgspec
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamnb.events.mapping import NATIVE, FieldMap, Mapper
+from streamnb.events.posteriors import PosteriorWriter
 from streamnb.service.input.reading import EventReader
 from streamnb.service.runtime.counts import Counts
 from streamnb.service.scorer.scoring import Scoring
 from streamnb.transport.memory import as_records
 from streamnb.transport.outgoing import Outgoing
+from tests.harness.events import labelled_events
 from tests.harness.threads import trained
 
 NESTED = {
@@ -131,3 +134,22 @@ def test_a_posterior_too_large_for_its_topic_is_refused(predictor):
     scoring = Scoring(predictor, 1, EventReader(Mapper(FieldMap())))
     posteriors, refusals = scoring.score(as_records(Outgoing.of(values)), 1000, Counts())
     assert (len(posteriors.table), refusals[1].reason) == (1, "too_large")
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("classes", [["only"], ["100%s", 'a "b"', "é,\n"]])
+def test_a_batch_is_written_as_its_events_are_one_by_one(classes, exact):
+    engine = trained(labelled_events(200, classes=classes))
+    predictor = engine.predictor(exact=exact)
+    writer = PosteriorWriter(predictor, 7, explain=2, novelty=engine.novelty())
+    rows = np.array([[0.5, 2, 4], [np.nan, 1, np.nan], [40, 0, 0]])
+    ids, fields = ["a\n", 2, None], [{"k": [1]}, {"k": None}, {"k": "é"}]
+    lines = writer.write(ids, rows, fields).text.tobytes().splitlines()
+    for n, written in enumerate(map(json.loads, lines)):
+        message = writer.message(ids[n], rows[n : n + 1], fields[n])[0]
+        assert list(written) == list(message)
+        shares = [each["explanation"].pop("features") for each in (written, message)]
+        assert (shares[0], len(shares[0])) == (pytest.approx(shares[1]), 1 if n == 1 else 2)
+        assert written.pop("posteriors") == pytest.approx(message.pop("posteriors"))
+        assert written == message
+    assert (len(lines), len(writer.write([], rows[:0], []).text)) == (3, 0)
