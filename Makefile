@@ -44,6 +44,7 @@ chaos: kernels
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.library
+	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.service $(ARGS)
 
 $(BIN)/python:

@@ -2,7 +2,7 @@
 
 It covers all that a scorer does between the client's fetch and its send, and needs no broker. Each
 workload takes turns with the plain one, identical ASCII events, and its ratio is the median of the
-rounds. The events are simulated: nine numbers, of which two interact, and a category.
+rounds. The events are simulated: ten numbers that interact, for the default model.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import fastavro
 import msgspec
 import numpy as np
 
+from benchmarks.generated import interacting
 from streamnb.events.framed import FramedParser, Schema
 from streamnb.events.mapping import NATIVE
 from streamnb.model.engine import Engine
@@ -34,19 +35,17 @@ from tests.harness.registries import record
 
 Event = dict[str, Any]
 
-NUMBERS = [f"x{column}" for column in range(9)]
-TOWNS = ["Zurich", "Malmo", "Krakow", "Sao Paulo", "Tokyo"]
-SPELLED = dict(zip(TOWNS, ["Zürich", "Malmö", "Kraków", "São Paulo", "東京"], strict=True))
+NUMBERS = [f"x{column}" for column in range(10)]
+TOWNS = ["Zürich", "Malmö", "Kraków", "São Paulo", "東京"]
 AVRO = record(
     "Event",
     id="string",
-    features=record("Features", **dict.fromkeys(NUMBERS, ("null", "double")), town="string"),
+    features=record("Features", **dict.fromkeys(NUMBERS, ("null", "double"))),
 )
 PROTO = f"""syntax = "proto3";
     message Event {{ string id = 1; Features features = 2; }}
     message Features {{
       {" ".join(f"optional double {name} = {n};" for n, name in enumerate(NUMBERS, 1))}
-      string town = 10;
     }}"""
 SCHEMAS = {1: Schema("AVRO", [json.dumps(AVRO)]), 2: Schema("PROTOBUF", [PROTO])}
 ONE_OFF_LABELS = 300
@@ -54,15 +53,8 @@ draw = random.Random(0)
 
 
 def examples(count: int, seed: int) -> tuple[list[Event], list[str]]:
-    numbers = np.random.default_rng(seed)
-    labels = numbers.integers(3, size=count)
-    rows = numbers.normal(size=(count, len(NUMBERS))) + 0.3 * labels[:, None]
-    rows[:, 1] = np.where(labels == 0, 1, -1) * rows[:, 0] + 0.3 * rows[:, 1]
-    towns = labels + numbers.integers(3, size=count)
-    events = [
-        {**dict(zip(NUMBERS, row, strict=True)), "town": TOWNS[town]}
-        for row, town in zip(rows.round(7).tolist(), towns.tolist(), strict=True)
-    ]
+    rows, labels = interacting(count, len(NUMBERS), seed=seed)
+    events = [dict(zip(NUMBERS, row, strict=True)) for row in rows.round(7).tolist()]
     return events, [f"c{label}" for label in labels]
 
 
@@ -93,12 +85,9 @@ class Workload(NamedTuple):
 def workloads() -> dict[str, Workload]:
     message = message_classes({"event.proto": PROTO})("Event")
 
-    def non_ascii(features: Event) -> Event:
-        return features | {"town": SPELLED[features["town"]]}
-
     return {
         "identical ASCII events": Workload(),
-        "non-ASCII categories": Workload(learned=non_ascii),
+        "non-ASCII categories": Workload(learned=lambda it: it | {"town": draw.choice(TOWNS)}),
         "a quoted number": Workload(lambda it: it | {"x3": str(it["x3"])}),
         "5% empty strings": Workload(
             lambda it: {name: "" if draw.random() < 0.05 else it[name] for name in it}
