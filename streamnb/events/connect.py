@@ -40,19 +40,23 @@ def _date(days: int) -> str:
     return date.fromordinal(_EPOCH.toordinal() + days).isoformat()
 
 
-def _timestamp(per_second: int, count: int) -> str:
-    """Without a zone, since a database's timestamp is often the reading of a local clock."""
-    return (_EPOCH + timedelta(microseconds=int.__mul__(count, 10**6) // per_second)).isoformat()
+def _timestamp(decimals: int, count: int) -> str:
+    """Without a zone, since a database's timestamp is often the reading of a local clock.
+
+    The decimals tell the unit, for a model of format 1 that learned the count.
+    """
+    seconds, rest = divmod(count, 10**decimals)
+    return f"{(_EPOCH + timedelta(seconds=seconds)).isoformat()}.{rest:0{decimals}d}"
 
 
 _BY_NAME: dict[str, Convert] = {
     "io.debezium.data.VariableScaleDecimal": lambda it: _base64(it["scale"], it["value"]),
     "org.apache.kafka.connect.data.Date": _date,
     "io.debezium.time.Date": _date,
-    "org.apache.kafka.connect.data.Timestamp": partial(_timestamp, 10**3),
-    "io.debezium.time.Timestamp": partial(_timestamp, 10**3),
-    "io.debezium.time.MicroTimestamp": partial(_timestamp, 10**6),
-    "io.debezium.time.NanoTimestamp": partial(_timestamp, 10**9),
+    "org.apache.kafka.connect.data.Timestamp": partial(_timestamp, 3),
+    "io.debezium.time.Timestamp": partial(_timestamp, 3),
+    "io.debezium.time.MicroTimestamp": partial(_timestamp, 6),
+    "io.debezium.time.NanoTimestamp": partial(_timestamp, 9),
 }
 
 

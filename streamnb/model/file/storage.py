@@ -123,7 +123,7 @@ def _keep_spellings(state: State) -> None:
             state.vocabulary.put(feature._replace(aliases=aliases or None))
         else:
             ends = {*statistics.moments["low"][cells], *statistics.moments["high"][cells]}
-            state.vocabulary.put(feature._replace(binary=ends <= {0.0, 1.0}))
+            state.vocabulary.put(feature._replace(binary=ends <= {0.0, 1.0}, counts_time=True))
 
 
 def _check_names(document: Document, empty: Vocabulary) -> None:

@@ -8,7 +8,7 @@ value of a column.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,11 +18,12 @@ from streamnb.errors import Refused
 from streamnb.model.densities.registry import readers
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Events
-from streamnb.model.input.feature import PLAIN_NUMBERS, Spellings
+from streamnb.model.input.feature import PLAIN_NUMBERS, Spellings, category_codes
 from streamnb.model.input.feature import Feature as Feature
 from streamnb.model.limits import MAX_MAGNITUDE
 
 _FACTORABLE = frozenset({str, int, float, bool})
+_MANY = 64  # Distinct categories, from which hashing them in bulk pays.
 Refusals = dict[int, Refused]
 _Result = TypeVar("_Result")
 
@@ -133,11 +134,43 @@ def encode_column(
         elif column.numbers is not None:
             numbers = column.numbers.copy()
             rest = np.flatnonzero(np.abs(numbers) > MAX_MAGNITUDE)
-            numbers[rest], refused = encode_column([column[row] for row in rest], feature)
+            if not len(rest):
+                return numbers, {}
+            numbers[rest], refused = _encode_each(column[rest], feature, None)
             return numbers, {int(rest[row]): why for row, why in refused.items()}
-    rule = partial(feature.code, spellings=spellings)
-    codes, places, refusals = apply_rule(rule, column, math.nan)
+    elif feature.family == "categorical" and not feature.aliases and len(column) >= _MANY:
+        return _encode_categories(column, feature, spellings)
+    return _encode_each(column, feature, spellings)
+
+
+def _encode_each(
+    column: Column, feature: Feature, spellings: Spellings | None
+) -> tuple[Floats, Refusals]:
+    codes, places, refusals = apply_rule(
+        partial(feature.code, spellings=spellings), column, math.nan
+    )
     return np.array(codes)[places], refusals
+
+
+def _encode_categories(
+    column: Column, feature: Feature, spellings: Spellings | None
+) -> tuple[Floats, Refusals]:
+    """Text that seldom repeats, such as a user's id, mostly needs no rule but its hash."""
+    distinct, places = factorize(column)
+    if len(distinct) < _MANY:
+        return _encode_each(DictionaryColumn(distinct, places), feature, spellings)
+    matches = values.AS_WRITTEN.fullmatch
+    is_plain = [type(value) is str and matches(value) is not None for value in distinct]
+    texts: list[Any] = list(compress(distinct, is_plain))
+    hashed = category_codes(texts)
+    if spellings is not None:
+        spellings.update(zip(hashed.tolist(), texts, strict=True))
+    codes, others = np.empty(len(distinct)), np.flatnonzero(np.logical_not(is_plain))
+    codes[is_plain] = hashed
+    codes[others], faults = _encode_each([distinct[at] for at in others], feature, spellings)
+    by_place = {others[at]: why for at, why in faults.items()}
+    rows = np.flatnonzero(np.isin(places, list(by_place))).tolist() if faults else ()
+    return codes[places], {row: by_place[places[row]] for row in rows}
 
 
 def empty_rows(matrix: Floats) -> list[int]:

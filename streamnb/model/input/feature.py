@@ -6,11 +6,15 @@ one event at a time, so neither batching nor a restart can change the outcome.
 """
 
 import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamnb.errors import Refused
 from streamnb.model.densities.registry import FAMILIES, readers
@@ -20,6 +24,7 @@ from streamnb.model.options import Family
 
 PLAIN_NUMBERS = frozenset({float, int, np.float64, np.int64})
 Spellings = dict[float, str]
+_CONNECTS_TIME = re.compile(r"\d{4}-\d\d-\d\d(T\d\d:\d\d:\d\d\.(\d{3}){1,3})?", re.ASCII)
 
 # A numeric feature will refuse words for good, so the bar is high: this many numbers, and more for
 # each word. Codes of which one in five has a letter seldom clear it.
@@ -42,6 +47,8 @@ class Feature(NamedTuple):
     typed: bool = False
     # Categories that a format 1 model holds under a spelling of its own.
     aliases: dict[str, str] | None = None
+    # Whether a format 1 model learned it as a number, which may have been Kafka Connect's count.
+    counts_time: bool = False
 
     @property
     def is_numeric(self) -> bool:
@@ -66,6 +73,8 @@ class Feature(NamedTuple):
         except Refused:
             if self.binary and (bit := values.bit(value)) is not None:
                 return bit
+            if self.counts_time and (count := _time_count(value)) is not None:
+                return count
             if self.evidence is None or not isinstance(value, str | bool | np.bool_):
                 raise
             return math.nan
@@ -115,6 +124,28 @@ _recent_category = lru_cache(maxsize=8192)(_category)
 def category_code(text: str) -> float:
     """48 bits of a hash, so that a code needs no table and means the same in every model."""
     return float(int.from_bytes(blake2b(text.encode(), digest_size=6).digest(), "little"))
+
+
+def category_codes(texts: Sequence[str]) -> NDArray[np.float64]:
+    """`category_code` for many. Copying a hash is quicker than setting up another."""
+    fresh, digests = blake2b(digest_size=6).copy, []
+    for data in map(str.encode, texts):
+        state = fresh()
+        state.update(data)
+        digests.append(state.digest())
+    return np.frombuffer(b"\0\0".join([*digests, b""]), "<i8").astype(np.float64)
+
+
+def _time_count(value: object) -> float | None:
+    """Undoes events/connect.py, whose text has as many decimals as the count's unit.
+
+    >>> _time_count("1970-01-03"), _time_count("1970-01-01T00:00:01.500"), _time_count("soon")
+    (2.0, 1500.0, None)
+    """
+    if isinstance(value, str) and _CONNECTS_TIME.fullmatch(value):
+        with suppress(ValueError):
+            return float(np.datetime64(value).astype(np.int64))
+    return None
 
 
 def _family_of(value: object, numeric: Family) -> Family:

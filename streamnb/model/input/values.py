@@ -26,6 +26,9 @@ _FLAGS = {"true": "true", "1": "true", "false": "false", "0": "false"}
 # Narrower than float(), which also reads "1_000", "nan", "infinity" and other scripts' digits.
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _INTEGRAL = re.compile(r"(-?[0-9]+)\.0+")
+# Text that is its own category: visible ASCII, and no other spelling of a number, flag or gap.
+_SPECIAL = "|".join(map(re.escape, sorted({*MISSING, *_FLAGS})))
+AS_WRITTEN = re.compile(rf"(?!(?ai:{_SPECIAL}|{_INTEGRAL.pattern})\Z)[!-~]{{1,{MAX_NAME_LENGTH}}}")
 _BOOLEANS = (bool, np.bool_)
 _NUMBERS = (float, int, Real, Decimal)
 # pandas' own missing values, known by name since pandas need not be installed.

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from streamnb import ModelFileError, NaiveBayes
+from streamnb import ModelFileError, NaiveBayes, Refused
+from streamnb.events.connect import converter
 from streamnb.model.file import storage
 from tests.model.samples import accuracy, mixed_events
 
@@ -50,3 +51,18 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
     path.write_bytes(data[:8] + struct.pack("<I", newer) + data[12:])
     with pytest.raises(ModelFileError, match=rf"future\.snb: .*version {newer}.*upgrade streamnb"):
         NaiveBayes.load(path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [("Date", 2), ("Timestamp", -3), ("MicroTimestamp", 1), ("NanoTimestamp", 4)],
+)
+def test_it_goes_on_reading_connects_times_as_the_counts_that_it_learned(kind, count, tmp_path):
+    text = converter({"type": "int64", "name": f"io.debezium.time.{kind}"})(count)
+    NaiveBayes.load(FIXTURE).save(tmp_path / "later.snb")
+    model = NaiveBayes.load(tmp_path / "later.snb")
+    assert model.predict_proba_one({"x": text}) == model.predict_proba_one({"x": count})
+    new = NaiveBayes()
+    new.learn_many(*mixed_events(300))
+    with pytest.raises(Refused, match="must be a number"):
+        new.predict_one({"x": text})
