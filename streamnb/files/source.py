@@ -15,6 +15,8 @@ from streamnb.files.chunk import Origin
 
 LONGEST_LINE = 2**21
 _BLOCK = 2**16
+# As on the web, Latin-1 means the Windows code page, which adds € and curly quotes to it.
+_CODECS = {"utf-8": "utf-8-sig", "utf-16": "utf-16", "latin-1": "cp1252"}
 _GZIP = b"\x1f\x8b"
 _WORKBOOKS_AND_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -30,7 +32,7 @@ class Source:
         """The lines with their ends, as many at a time as have arrived."""
         blocks, count, rest = iter(lambda: self.stream.read1(_BLOCK), b""), 0, ""
         try:
-            for text in codecs.iterdecode(blocks, "utf-8-sig" if encoding == "utf-8" else encoding):
+            for text in codecs.iterdecode(blocks, _CODECS[encoding]):
                 lines = io.StringIO(rest + text, newline="").readlines()
                 rest = "" if text.endswith("\n") else lines.pop()
                 count += len(lines)

@@ -12,7 +12,7 @@ from streamnb.model.densities.fitted import Densities
 from streamnb.model.scoring.exact import CERTAIN, Predictor
 from streamnb.model.state import State
 
-_FEWEST_EVENTS, _MOST_EVENTS, _MOST_SHARES = 8, 2048, 2**21
+_FEWEST_EVENTS, _MOST_EVENTS, _MOST_SHARES = 8, 2048, 2**20
 # In nats. Beyond this a class is ruled out, and one far value must not outweigh all the others.
 _DECISIVE = 20.0
 

@@ -67,6 +67,14 @@ def test_an_event_that_cannot_be_scored_gets_no_answer(model, line, cause):
     assert cause in outcome.err
 
 
+def test_novelty_is_the_librarys(model):
+    text = b"x0,x1,x2,x3\n5,3.4,1.5,0.2\n5,3.4,15,0.2\n"
+    found = messages(invoke("score", "-", "-m", model, "--novelty", stdin=text))
+    expected = NaiveBayes.load(model).novelty_many(np.array([[5, 3.4, x, 0.2] for x in (1.5, 15)]))
+    assert [each["novelty"] for each in found] == pytest.approx(expected)
+    assert expected[0] < 0.5 < 0.99 < expected[1]
+
+
 def test_no_events_get_no_posteriors(model):
     assert invoke("score", "-", "-m", model) == (0, "", "")
 

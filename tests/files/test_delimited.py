@@ -75,6 +75,12 @@ def test_the_flag_that_a_refusal_names_settles_it(events, content, cause, flags)
     assert events(content, **flags) == EVENTS
 
 
+def test_latin_1_has_the_signs_that_windows_adds(events):
+    assert events("unit,label\n€,a\n".encode("cp1252"), encoding="latin-1") == [
+        ({"unit": "€"}, "a")
+    ]
+
+
 @pytest.mark.parametrize("label", ["x2", "3"])
 def test_a_file_without_a_header_needs_to_say_so(events, label):
     with pytest.raises(InputError, match=r"line 1: .* --no-header"):
