@@ -218,3 +218,38 @@ def test_a_replay_on_a_real_broker(kafka, name, serve, command):
     assert [json.loads(each.value())["id"] for each in posteriors] == list(range(5000))
     last = posteriors[-1]
     assert (last.partition(), last.key(), headers(last)) == (2, b"k", {"traceparent": "t"})
+
+
+def test_with_a_history_each_event_is_counted_scored_and_learned_once(tmp_path):
+    table = {"features": {"n": {"statistic": "count", "by": "card"}}, "drop": ["card"]}
+    with ExitStack() as stack:
+        service = stack.enter_context(Driver(min_labels=10, model_options=PLAIN, history=table))
+        shared = {"cluster": service.cluster, "history": table, "default_label": "low"}
+        joiner = stack.enter_context(Driver(joins=True, window="10s", **shared))
+
+        def at(seconds, purpose, *values):
+            service.cluster.now = lambda: seconds * 1000
+            service.send(purpose, values)
+            for driver in (service, joiner, service):
+                driver.settle(None if driver is joiner else ["enricher", "learner", "scorer"])
+
+        at(0, "labelled", *LABELLED)
+        # The scorer and the learner refuse the first, and the enricher the second.
+        at(0, "events", {"id": "word", "features": {"x0": "twelve", "card": "a"}})
+        at(0, "events", {"id": "shape", "features": "twelve"})
+        at(100, "events", {"id": "clock", "features": {"x0": 0}})
+        letters = listed(service)
+        for each in letters:
+            mended = '{"x0": 1, "card": "a"}' if each["reason"] == "bad_shape" else "12"
+            each["value"] = each["value"].replace('"twelve"', mended)
+        (tmp_path / "mended.json").write_text(json.dumps(letters))
+        said = replay(service, "--mended", tmp_path / "mended.json")
+        assert said.startswith("sent 2 to streamnb.events; 0 left")
+        at(101, "labels", *({"id": id_, "label": "high"} for id_ in ("word", "shape")))
+    learned = service.read_json("labelled")[-2:]
+    assert [(it["id"], it["features"], it["label"]) for it in learned] == [
+        ("word", {"n": 0, "x0": 12}, "high"),
+        ("shape", {"n": 1, "x0": 1}, "high"),
+    ]
+    assert service.status().model.events == len(LABELLED) + 2
+    assert [each["id"] for each in service.read_json("posteriors")] == ["clock", "word", "shape"]
