@@ -64,6 +64,11 @@ services:
     command: [join, --state-dir, /var/lib/streamnb]
     volumes: ["pending:/var/lib/streamnb"]
 
+  enricher: # Needs a [history] table in streamnb.toml, and `--profile history`.
+    <<: *streamnb
+    command: [run, --role, enricher]
+    profiles: [history]
+
   server:
     <<: *streamnb
     command: [serve]

@@ -6,6 +6,7 @@ resources:
   - learner.yaml
   - scorer.yaml
   - joiner.yaml # Only for labels that arrive apart from their events.
+  # - enricher.yaml # Needed with a [history] table, and refused without one.
   - server.yaml # Only for scoring on request.
   - scaling.yaml # Needs KEDA.
   - monitoring.yaml # Needs the Prometheus Operator.

@@ -385,3 +385,25 @@ tests:
         eval_time: 60m
         exp_samples:
           - {labels: '{alertname="StreamNBLabelsUnmatched"}', value: 1}
+
+  - name: keys expire, then the history fills up, and at last only a standby enricher is left
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_history_dropped_keys_total{job="streamnb", reason="expired"}
+        values: 0+100x60
+      - series: streamnb_history_dropped_keys_total{job="streamnb", reason="evicted"}
+        values: 0x20 5000x40
+      - series: streamnb_active{job="streamnb", role="enricher"}
+        values: 1x40 0x20
+    promql_expr_test:
+      - {expr: *firing, eval_time: 19m, exp_samples: []}
+      - expr: *firing
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="StreamNBHistoryFull"}', value: 1}
+      - expr: *firing
+        eval_time: 50m
+        exp_samples:
+          - {labels: '{alertname="StreamNBHistoryFull"}', value: 1}
+          - {labels: '{alertname="StreamNBNoEnricher"}', value: 1}

@@ -119,9 +119,29 @@ groups:
           summary: No scorer is ready, so no event is being scored.
           runbook: docs/alerts.md#streamnbnoscorer
 
+      - alert: StreamNBNoEnricher
+        expr: |
+          group by (namespace, job) (last_over_time(streamnb_active{role="enricher"}[1d]))
+          unless on (namespace, job) streamnb_active{role="enricher"} == 1
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: No enricher is active, so no event is scored.
+          runbook: docs/alerts.md#streamnbnoenricher
+
+      - alert: StreamNBHistoryFull
+        expr: |
+          sum by (namespace, job) (
+            increase(streamnb_history_dropped_keys_total{reason="evicted"}[1h])
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The history is at max_keys, and forgets keys before they expire.
+          runbook: docs/alerts.md#streamnbhistoryfull
+
       - alert: StreamNBNoLeader
         expr: |
-          group by (namespace, job, role) (last_over_time(streamnb_active[1d]))
+          group by (namespace, job, role) (last_over_time(streamnb_active{role!="enricher"}[1d]))
           unless on (namespace, job, role) streamnb_active == 1
         for: 5m
         labels: {severity: warning}

@@ -8,7 +8,7 @@ rule_files: [alerts.yml]
 scrape_configs:
   - job_name: streamnb
     dns_sd_configs:
-      - names: [learner, scorer, joiner, server]
+      - names: [learner, scorer, joiner, enricher, server]
         type: A
         port: 8080
         refresh_interval: 10s

@@ -28,7 +28,7 @@ def tool(deploy):
 
 @pytest.fixture(scope="session")
 def compose(tool):
-    return json.loads(tool("docker-compose", "config", "--format", "json"))
+    return json.loads(tool("docker-compose", "--profile", "history", "config", "--format", "json"))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The Compose file and the Kubernetes manifests, against their schemas and the real command."""
 
 import re
+import shutil
 from pathlib import Path
 
 import kubernetes_validate
@@ -16,8 +17,12 @@ CUSTOM_KINDS = {"ScaledObject", "PodMonitor"}  # Their schemas come with their o
 
 
 @pytest.fixture(scope="module")
-def resources(tool):
-    return list(yaml.safe_load_all(tool("kubectl", "kustomize", "kubernetes")))
+def resources(tool, deploy, tmp_path_factory):
+    """With those that are commented out."""
+    folder = shutil.copytree(deploy / "kubernetes", tmp_path_factory.mktemp("deploy") / "all")
+    kustomization = folder / "kustomization.yaml"
+    kustomization.write_text(kustomization.read_text().replace("  # - ", "  - "))
+    return list(yaml.safe_load_all(tool("kubectl", "kustomize", folder)))
 
 
 @pytest.fixture
@@ -50,7 +55,7 @@ def test_every_resource_fits_its_schema(resources):
 @pytest.mark.parametrize(
     ("kind", "role"),
     [
-        *(("Deployment", role) for role in ("learner", "scorer", "server")),
+        *(("Deployment", role) for role in ("learner", "scorer", "enricher", "server")),
         ("StatefulSet", "joiner"),
     ],
 )
@@ -90,7 +95,7 @@ def test_a_pod_starts_and_is_probed_and_scraped_where_it_listens(
     assert scaling["maxReplicaCount"] <= settings.partitions
 
 
-@pytest.mark.parametrize("role", ["learner", "scorer", "joiner", "server"])
+@pytest.mark.parametrize("role", ["learner", "scorer", "joiner", "enricher", "server"])
 def test_a_compose_service_finds_kafka_and_is_found_by_prometheus(
     compose, deploy, settings_of, role
 ):

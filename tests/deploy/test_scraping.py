@@ -39,7 +39,8 @@ def prometheus(deploy, folder, address, targets):
 def test_rules_and_panels_find_their_series_and_see_flipped_labels(
     deploy, rules, kafka, name, launch, tmp_path
 ):
-    address, service, joiner = free_address(), free_address(), free_address()
+    address, service, joiner, enricher = (free_address() for _ in range(4))
+    (tmp_path / "history.toml").write_text('history.features.n = {statistic="count", by="x0"}')
 
     def ask(path):
         status, body = http_get(address, f"/api/v1/{path}")
@@ -64,9 +65,10 @@ def test_rules_and_panels_find_their_series_and_see_flipped_labels(
 
     for topic in ("events", "labels", "labelled"):
         kafka.create(f"{name}.{topic}")
-    with prometheus(deploy, tmp_path, address, [service, joiner]) as server:
+    with prometheus(deploy, tmp_path, address, [service, joiner, enricher]) as server:
         running = launch("run", "--http", service)
         launch("join", "--http", joiner, "--window", "1s", "--grace", "0s")
+        launch("run", "--role", "enricher", "--http", enricher, "-c", tmp_path / "history.toml")
         running.wait_for("learner: active")
         kafka.grow(f"{name}.labelled", 2)  # Interrupts the learner, so that this is counted too.
         server.wait_for("Server is ready")
@@ -77,7 +79,7 @@ def test_rules_and_panels_find_their_series_and_see_flipped_labels(
 
         evaluated = [rule for group in ask("rules")["groups"] for rule in group["rules"]]
         assert [rule["health"] for rule in evaluated] == ["ok"] * len(rules)
-        assert [each["value"][1] for each in answer('up{job="streamnb"}')] == ["1", "1"]
+        assert [each["value"][1] for each in answer('up{job="streamnb"}')] == ["1"] * 3
 
         # The learner may agree with these before it publishes, and the alert must still see it.
         alert = 'ALERTS{alertname="StreamNBModelSurprised"}'

@@ -2,6 +2,7 @@
 
 import re
 import time
+from contextlib import ExitStack
 
 import pytest
 
@@ -28,6 +29,7 @@ ROLES = {
     "scorer": {"role": "scorer"},
     "joiner": {"command": "join"},
 }
+HISTORY = {"history": {"features": {"n": {"statistic": "count", "by": "x0"}}}}
 # A failure to connect is retried for this long.
 HASTY = {"bootstrap_timeout_ms": 1500}
 
@@ -49,8 +51,8 @@ def make_topics(secured, name):
         secured.kafka.create(f"{name}.{purpose}", cleanup_policy="compact")
 
 
-def allow(secured, name, role, without=None):
-    granted = [grant for grant in GRANTS if grant[0] == role and grant != without]
+def allow(secured, name, *roles, without=None):
+    granted = [grant for grant in GRANTS if grant[0] in roles and grant != without]
     secured.grant([(kind, what.replace("NAME", name), how) for _, kind, what, how in granted])
 
 
@@ -158,6 +160,24 @@ def test_the_least_acls_are_enough(secured, name, limited):
             line = [*command.split(), "--name", name, *flags(secured.addresses["SASL"], client)]
             code, _, said = invoke(*line)
             assert code == 0, said
+
+
+@pytest.mark.parametrize("limited", ["enricher", "scorer", "joiner"])
+def test_with_history_the_least_acls_are_enough(secured, name, limited):
+    make_topics(secured, name)
+    secured.kafka.create(f"{name}.enriched")
+    secured.kafka.create(f"{name}.history", cleanup_policy="compact")
+    allow(secured, name, limited, f"{limited} with history")
+    batch = labelled_events(200)
+    secured.kafka.send(f"{name}.events", [*batch, b"bad"])
+    secured.kafka.send(f"{name}.labels", batch)
+    with ExitStack() as stack:
+        for role, own in (ROLES | {"enricher": {"role": "enricher"}}).items():
+            client = secured.sasl(user=USER) if role == limited else secured.sasl()
+            at = secured.addresses["SASL"]
+            stack.enter_context(Running(bootstrap=at, name=name, kafka=client, **own, **HISTORY))
+        assert len(secured.kafka.read(f"{name}.posteriors", 200)) == 200
+        assert len(secured.kafka.read(f"{name}.dead", 1)) == 1
 
 
 def test_a_live_model_needs_its_least_acls_and_no_more(secured, name):
