@@ -22,18 +22,23 @@ def main():
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--events", type=int, default=1_000_000, help="at least this many")
     parser.add_argument("--minutes", type=int, default=60, help="give up after this long")
+    parser.add_argument("--no-history", action="store_true", help="no enricher, and no joiner")
     arguments = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, signal.default_int_handler)
     signal.alarm(60 * arguments.minutes)
 
     shuffler, plan = random.Random(arguments.seed), []
+    history = not arguments.no_history
+    one_round = ROUND + [*faults.OF_HISTORY.items()] * 4 * history
     while len(plan) < arguments.faults:
-        plan += shuffler.sample(ROUND, len(ROUND))
+        plan += shuffler.sample(one_round, len(one_round))
     plan, started = plan[: arguments.faults], time.monotonic()
     with local_cluster(3) as brokers:
         kafka = Witness(",".join(broker.address for broker in brokers))
-        with Trial(kafka, "chaos", seed=arguments.seed, rate=1500, brokers=brokers) as trial:
+        with Trial(
+            kafka, "chaos", seed=arguments.seed, rate=1500, brokers=brokers, history=history
+        ) as trial:
             for number, (title, fault) in enumerate(plan, 1):
                 elapsed = time.monotonic() - started
                 print(f"{elapsed:5.0f} s, fault {number}: {title}", file=sys.stderr)

@@ -6,9 +6,11 @@ from collections import Counter
 from contextlib import closing
 from itertools import pairwise
 
+import numpy as np
 from confluent_kafka import TopicPartition
 
-from streamnb import NaiveBayes
+from streamnb import History, NaiveBayes
+from tests.chaos.load import HISTORY
 from tests.harness.processes import streamnb
 
 
@@ -60,6 +62,36 @@ def audit(kafka, name, load, versions, folder):
             "model unlike train's": served.read_bytes() != expected.read_bytes(),
             "versions that did not rise": sum(b <= a for a, b in pairwise(versions)),
             "no versions seen": not versions,
+        }
+    )
+
+
+def audit_history(kafka, name, load):
+    """A deviation leans on other cards, whose order is free, so it is left out of the library's."""
+    if not load.payments:
+        return Counter()
+    names, labelled = ("recent", "gap", "here"), set(load.late_labels)
+    expected = History(**HISTORY).extend_many(load.payments)
+    expected = np.column_stack([expected[each] for each in names])
+    found, copied, seen = np.full(expected.shape, np.inf), Counter(), {}
+    for message in kafka.stream(f"{name}.enriched"):
+        copy = json.loads(message.value())
+        if not copy["id"].startswith("bad"):
+            copied[copy["id"]] += 1
+            found[int(copy["id"].split("/")[1])] = [copy["features"][each] for each in names]
+        if copy["id"] in labelled:
+            seen[copy["id"]] = copy["features"]
+    joined = kafka.read_json(f"{name}.joined")
+    ids = Counter(event["id"] for event in joined)
+    is_equal = (found == expected) | (np.isnan(found) & np.isnan(expected))
+    return +Counter(
+        {
+            "copies lost": (Counter(load.ids) - copied).total(),
+            "copies doubled": (copied - Counter(load.ids)).total(),
+            "counts or gaps unlike the library's": int((~is_equal.all(axis=1)).sum()),
+            "joins lost": (Counter(labelled) - ids).total(),
+            "joins doubled": (ids - Counter(labelled)).total(),
+            "joined unlike scored": sum(it["features"] != seen.get(it["id"]) for it in joined),
         }
     )
 

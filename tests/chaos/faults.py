@@ -45,8 +45,9 @@ def add_partition(trial):
     topic, partitions = f"{trial.name}.events", min(trial.load.partitions + 1, _MOST_PARTITIONS)
     if partitions > trial.load.partitions:
         with trial.load.lock:
-            trial.kafka.grow(topic, partitions)
-            eventually(lambda: trial.kafka.partitions(topic) == partitions)
+            for each in [f"{trial.name}.enriched"] * trial.history + [topic]:
+                trial.kafka.grow(each, partitions)
+                eventually(lambda each=each: trial.kafka.partitions(each) == partitions)
             trial.load.reconnect()
             trial.load.partitions = partitions
 
@@ -67,7 +68,8 @@ def restart_broker(trial):
 
 
 def kill_leader(trial):
-    purpose = trial.random.choice(["events", "posteriors", "labelled", "model"])
+    purposes = ["events", "posteriors", "labelled", "model"]
+    purpose = trial.random.choice(purposes + ["enriched", "history"] * trial.history)
     _kill_a_leader_of(trial, f"{trial.name}.{purpose}")
 
 
@@ -106,6 +108,14 @@ OF_PROCESSES = {
     f"{fault.__name__} {role}": partial(fault, role=role)
     for fault in (kill, kill_in_transaction, zombie, join, leave)
     for role in ("scorer", "learner")
+}
+OF_HISTORY = {
+    f"{fault.__name__} {role}": partial(fault, role=role)
+    for role, kinds in (
+        ("enricher", (kill, kill_in_transaction, zombie, join, leave)),
+        ("joiner", (kill_in_transaction,)),
+    )
+    for fault in kinds
 }
 OF_TOPICS = {
     "add_partition": add_partition,

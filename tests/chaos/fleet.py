@@ -1,4 +1,4 @@
-"""The learners and scorers of a fault run."""
+"""The processes of a fault run."""
 
 import os
 import sys
@@ -11,18 +11,19 @@ from tests.harness.processes import Process
 
 _TRIPWIRE = (sys.executable, "-m", "tests.chaos.tripwire")
 _ROOT = Path(__file__).parents[2]
-_STARTED = {"learner": ("learner: active", "learner: standing by"), "scorer": ("scorer: assigned",)}
+_STARTED = (": active", ": standing by", "scorer: assigned")
 
 
 class Fleet(ExitStack):
     def __init__(self, arguments, environment):
+        """`arguments` are those of each role."""
         super().__init__()
-        self.members = {"learner": [], "scorer": []}
+        self.members = {role: [] for role in arguments}
         self.failed_starts = []
         self._arguments, self._environment = arguments, os.environ | environment
 
     def start(self, role):
-        arguments = ("run", "--role", role, *self._arguments)
+        arguments = self._arguments[role]
         process = Process(*arguments, program=_TRIPWIRE, env=self._environment, cwd=_ROOT)
         self.members[role].append(self.enter_context(process))
 
@@ -34,14 +35,14 @@ class Fleet(ExitStack):
             self.failed_starts.append(said)  # As it should while Kafka cannot be reached.
             self.remove(role, process)
             self.start(role)
-        return [each for each in self.members[role] if any(map(each.log.count, _STARTED[role]))]
+        return [each for each in self.members[role] if any(map(each.log.count, _STARTED))]
 
     def active(self, role):
-        """The same, without a learner whose last word is that it stands by."""
+        """The same, without any whose last word is that it stands by."""
         return [
             each
             for each in self.started(role)
-            if each.log.rfind("standing by") <= each.log.rfind("learner: active")
+            if each.log.rfind("standing by") <= each.log.rfind(f"{role}: active")
         ]
 
     def remove(self, role, process):

@@ -6,16 +6,25 @@ import threading
 from collections import Counter
 
 from tests.harness.events import labelled_events
+from tests.history.samples import FEATURES, START
 
 _TICK = 0.05
 _LABELLED_SHARE = 0.1
 _BAD_SHARE = 0.002
+_CARDS_PER_PARTITION = 2000
+HISTORY = {"time": "time", "features": FEATURES, "drop": ["time", "card", "country", "amount"]}
 
 
 class Load:
-    """An event's id is `PARTITION/NUMBER`, and numbers only rise."""
+    """An event's id is `PARTITION/NUMBER`, and numbers only rise.
 
-    def __init__(self, kafka, name, seed, rate):
+    With `history` each is also a payment of a card that keeps to one partition, and some get a
+    late label.
+    """
+
+    def __init__(self, kafka, name, seed, rate, history):
+        self.payments = {field: [] for field in HISTORY["drop"]} if history else {}
+        self.late_labels = []
         self.ids, self.labelled, self.bad = [], [], []
         self.partitions = kafka.partitions(f"{name}.events")
         self.lock = threading.Lock()  # Hold it to stop the traffic.
@@ -51,14 +60,33 @@ class Load:
                 self._random.choice(self._pool),
             )
             self.ids.append(f"{partition}/{len(self.ids)}")
-            self._send("events", partition, {"id": self.ids[-1], "features": event["features"]})
+            features = event["features"] | self._payment(partition)
+            self._send("events", partition, {"id": self.ids[-1], "features": features})
+            if self.payments and self._random.random() < _LABELLED_SHARE:
+                self.late_labels.append(self.ids[-1])
+                self._send("labels", 0, {"id": self.ids[-1], "label": event["label"]})
             if self._random.random() < _LABELLED_SHARE:
                 self.labelled.append(event)
                 self._send("labelled", 0, event)
             if self._random.random() < _BAD_SHARE:
                 bad = {"id": f"bad {len(self.bad)}", "features": {"x0": "?!"}, "label": "low"}
+                if self.payments and len(self.bad) % 2:  # So it passes the enricher.
+                    bad["features"]["time"] = START
                 self.bad.append(bad["id"])
                 self._send(*self._random.choice([("events", partition), ("labelled", 0)]), bad)
+
+    def _payment(self, partition):
+        if not self.payments:
+            return {}
+        payment = {
+            "time": START + len(self.ids),
+            "card": partition * _CARDS_PER_PARTITION + self._random.randrange(_CARDS_PER_PARTITION),
+            "country": self._random.choice(["DE", "FR", "BR"]),
+            "amount": self._random.randrange(100),
+        }
+        for field, value in payment.items():
+            self.payments[field].append(value)
+        return payment
 
     def _run(self):
         while not self._stopping.wait(_TICK):

@@ -27,6 +27,15 @@ def test_nothing_is_lost_or_doubled_under_faults(kafka, name):
         assert not trial.verdict(), trial.fleet.logs()
 
 
+def test_with_history_every_event_is_counted_once_under_faults(kafka, name):
+    with Trial(kafka, name, seed=1, rate=500, replicas=1, history=True) as trial:
+        for title in ("kill_in_transaction enricher", "kill_in_transaction joiner"):
+            trial.inject(faults.OF_HISTORY[title])
+        for title in ("add_partition", "remake events"):
+            trial.inject(faults.OF_TOPICS[title])
+        assert not trial.verdict(), trial.fleet.logs()
+
+
 def test_at_least_once_doubles_posteriors_and_loses_none(kafka, name):
     flags = ("--guarantee", "at-least-once")
     with Trial(kafka, name, seed=2, rate=500, replicas=1, flags=flags) as trial:

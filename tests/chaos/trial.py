@@ -1,5 +1,6 @@
 """One fault run: start everything, inject the faults, let it drain, audit."""
 
+import json
 import random
 import sys
 import tempfile
@@ -11,9 +12,9 @@ from streamnb.service.admin.status import read_status
 from streamnb.settings import Settings
 from streamnb.transport.cluster import KafkaCluster
 from streamnb.transport.ports import Interrupted
-from tests.chaos.audit import VersionWatch, audit
+from tests.chaos.audit import VersionWatch, audit, audit_history
 from tests.chaos.fleet import Fleet, is_frozen
-from tests.chaos.load import Load
+from tests.chaos.load import HISTORY, Load
 from tests.harness.brokers import EAGER_COMPACTION
 from tests.harness.processes import eventually
 
@@ -23,20 +24,47 @@ _QUICK = (
     *("-X", f"session_timeout_ms={SESSION_SECONDS * 1000}"),
     *("-X", f"transaction_timeout_ms={SESSION_SECONDS * 2000}"),
     *("-X", "metadata_max_age_ms=1000"),
-    *("--publish-interval", 0.2),
 )
 
 
 class Trial(ExitStack):
     def __init__(
-        self, kafka, name, *, seed, rate, brokers=(), replicas=2, flags=(), environment=None
+        self,
+        kafka,
+        name,
+        *,
+        seed,
+        rate,
+        brokers=(),
+        replicas=2,
+        flags=(),
+        environment=None,
+        history=False,
     ):
         super().__init__()
         self.kafka, self.name, self.brokers, self.replicas = kafka, name, brokers, replicas
         self.random = random.Random(seed)
         self._bootstrap = kafka.config["bootstrap.servers"]
-        self._arguments = ("-b", self._bootstrap, "--name", name, *_QUICK, *flags)
-        self._environment, self._load = environment or {}, (seed, rate)
+        common, self.history = ("-b", self._bootstrap, "--name", name, *_QUICK), history
+        self._arguments = {
+            role: ("run", "--role", role, *common, "--publish-interval", 0.2, *flags)
+            for role in ("learner", "scorer", "enricher")[: 2 + history]
+        }
+        self._environment, self._load = environment or {}, (seed, rate, history)
+        if history:
+            self._environment["STREAMNB_HISTORY"] = json.dumps(HISTORY)
+            # Apart from the learner's topic, whose order the audit must know. Pending events go
+            # with their topic when that is made again.
+            joined = ("--labelled-topic", f"{name}.joined", "--on-lost-offsets", "skip")
+            self._arguments["joiner"] = (
+                "join",
+                *common,
+                "--window",
+                "30s",
+                "--grace",
+                "10s",
+                *joined,
+            )
 
     def __enter__(self):
         try:
@@ -57,6 +85,9 @@ class Trial(ExitStack):
         # Small batches, so that a transaction has many in the queue.
         self.kafka.create(f"{self.name}.posteriors", 3, max_message_bytes=4096)
         self.kafka.create(f"{self.name}.model", **EAGER_COMPACTION | {"segment_ms": 2000})
+        if self.history:
+            self.kafka.create(f"{self.name}.labels")
+            self.kafka.create(f"{self.name}.history", **EAGER_COMPACTION | {"segment_ms": 2000})
         self._cluster = self.enter_context(closing(KafkaCluster(self._bootstrap, {})))
         self.versions = self.enter_context(VersionWatch(self.kafka, f"{self.name}.model")).versions
         self.fleet = self.enter_context(Fleet(self._arguments, self._environment))
@@ -90,7 +121,8 @@ class Trial(ExitStack):
             # A transaction that a killed scorer left open hides all later ones until it times out.
             outputs = [f"{self.name}.{topic}" for topic in ("posteriors", "dead")]
             eventually(lambda: all(map(self.kafka.is_settled, outputs)), "open transactions to end")
-            return audit(self.kafka, self.name, self.load, self.versions, Path(folder))
+            violations = audit(self.kafka, self.name, self.load, self.versions, Path(folder))
+            return violations + audit_history(self.kafka, self.name, self.load)
 
     def _is_drained(self):
         for role in self.fleet.members:
