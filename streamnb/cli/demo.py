@@ -28,11 +28,17 @@ if TYPE_CHECKING:
     from streamnb.transport.ports import Cluster
 
 _GENERATED_EVENTS = 200_000
+_PAYMENTS, _FEWEST_PAYMENTS, _MOST_PAYMENTS = 100_000, 500, 2_000_000
 
 
 @click.command()
 @click.option(
     "--data", type=EVENTS_FILE, help="A labelled file, instead of made-up sensor readings."
+)
+@click.option(
+    "--payments",
+    is_flag=True,
+    help="Simulated raw payments and late chargebacks, with and without history.",
 )
 @click.option("--limit", type=click.IntRange(1), help="Stop after this many events.")
 @click.option("--no-broker", is_flag=True, help="Run the same logic in process, without Kafka.")
@@ -40,6 +46,7 @@ _GENERATED_EVENTS = 200_000
 @with_settings(*MODEL)
 def demo(
     data: str | None,
+    payments: bool,
     limit: int | None,
     no_broker: bool,
     file_options: FileOptions,
@@ -55,6 +62,14 @@ def demo(
     interrupt_on_signals()
     start_logging(level=logging.WARNING)
     logging.getLogger("streamnb.local").setLevel(logging.INFO)
+    if payments:
+        if data is not None or not _FEWEST_PAYMENTS <= (limit or _PAYMENTS) <= _MOST_PAYMENTS:
+            raise click.UsageError(
+                f"--payments makes its own data: from {_FEWEST_PAYMENTS} to {_MOST_PAYMENTS:,} "
+                "payments, which --limit sets"
+            )
+        _play_payments(limit or _PAYMENTS, settings, no_broker)
+        return
     feed = islice(_feed(data, limit, file_options, settings), limit)
     feed_read = chain(list(islice(feed, 1)), feed)  # So that a bad file is refused at once.
     # Nothing but the model's options carries over, so the user's own cluster is never touched.
@@ -69,6 +84,25 @@ def demo(
         traffic = DemoTraffic(cluster, own, stack)
         watch(traffic.play(feed_read, stack.enter_context(Service(loops, metrics))))
         _summarise(traffic.board, route)
+
+
+def _play_payments(count: int, settings: Settings, no_broker: bool) -> None:
+    from streamnb.cli.scoreboard import watch
+    from streamnb.local.payments_traffic import PaymentsTraffic
+
+    with ExitStack() as stack:
+        reach, route = _clusters(Settings(), stack, no_broker)
+        traffic = PaymentsTraffic(count, settings.model_options, reach, stack)
+        watch(traffic.play())
+        board, without = traffic.boards
+        screen.say(
+            f"Scored {board.scored:,} simulated payments {route}, each before its label was "
+            f"learned; {board.truths['fraud']:,} were fraud."
+        )
+        screen.say(
+            f"Average precision {board.average_precision() or 0:.2f} with each card's history, "
+            f"and {without.average_precision() or 0:.2f} without."
+        )
 
 
 def _feed(
@@ -113,7 +147,7 @@ def _summarise(board: "Scoreboard", route: str) -> None:
         majority = max(board.truths.values()) / board.scored
         screen.say(
             f"Accuracy {board.correct / board.scored:.1%}, against {majority:.1%} for the most "
-            f"frequent class; the model reached version {board.latest[-1][0].model}."
+            f"frequent class; the model reached version {board.version}."
         )
     for message, count in board.refused.most_common(3):
         screen.say(f"Dead-lettered {count:,}: {message}")

@@ -31,11 +31,14 @@ def watch(boards: Iterable[Scoreboard]) -> None:
 def _headline(board: Scoreboard) -> Text:
     if not board.scored:
         return Text("Waiting for the first model; a first run compiles the kernels")
-    return Text(
-        f"{board.scored:,} scored, {board.rate():,.0f} a second, "
-        f"accuracy {board.correct / board.scored:.1%}, model version {board.latest[-1][0].model}",
-        style="bold",
-    )
+    parts = [f"{board.scored:,} scored"]
+    if rate := board.rate():
+        parts.append(f"{rate:,.0f} a second")
+    if board.ranking is None:
+        parts.append(f"accuracy {board.correct / board.scored:.1%}")
+    elif precision := board.average_precision():
+        parts.append(f"average precision {precision:.2f}")
+    return Text(", ".join([*parts, f"model version {board.version}"]), style="bold")
 
 
 def _latest(board: Scoreboard) -> Table:

@@ -10,6 +10,7 @@ from itertools import islice
 import msgspec
 
 from streamnb.errors import InputError, ServiceError
+from streamnb.evaluation.ranking import Ranking
 from streamnb.local.sensors import Example
 from streamnb.model.input import values
 from streamnb.service.admin.send import Sender
@@ -21,7 +22,8 @@ from streamnb.transport.records import Records
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 32, 8000
 _BLOCK_SECONDS = 0.25  # Time for a block's labels to reach the scorer as a new version.
-_PATIENCE = 300.0  # A first start compiles the kernels.
+PATIENCE = 300.0  # A first start compiles the kernels.
+_FEWEST_FOR_A_RATE, _SHORTEST_FOR_A_RATE = 1000, 1.0
 
 
 class Posterior(msgspec.Struct):
@@ -40,9 +42,27 @@ class Scoreboard:
     truths: Counter[str] = field(default_factory=Counter)
     latest: deque[tuple[Posterior, str]] = field(default_factory=lambda: deque(maxlen=6))
     started: float = 0.0  # At the first posterior.
+    version: int = 0
+    ranking: Ranking | None = None  # Of a rare class, for which accuracy says nothing.
 
-    def rate(self) -> float:
-        return self.scored / (time.monotonic() - self.started) if self.scored else 0.0
+    def note(self, posterior: Posterior, truth: str, *, is_shown: bool = True) -> None:
+        self.started = self.started or time.monotonic()
+        self.scored += 1
+        self.correct += posterior.prediction == truth
+        self.truths[truth] += 1
+        self.version = posterior.model
+        if is_shown:
+            self.latest.append((posterior, truth))
+
+    def rate(self) -> float | None:
+        """None at first, since the first block's posteriors all come in one instant."""
+        elapsed = time.monotonic() - self.started
+        is_known = self.scored >= _FEWEST_FOR_A_RATE and elapsed >= _SHORTEST_FOR_A_RATE
+        return self.scored / elapsed if is_known else None
+
+    def average_precision(self) -> float | None:
+        figures = self.ranking.histogram().figures() if self.ranking and self.scored else None
+        return figures["average_precision"] if figures else None
 
 
 class DemoTraffic:
@@ -69,7 +89,7 @@ class DemoTraffic:
             )
             truths = {first + row: values.label(label) for row, (_, label, _) in enumerate(block)}
             while self.board.scored + self.board.refused.total() < self._events.sent:
-                if service.stopping.is_set() or time.monotonic() > due + _PATIENCE:
+                if service.stopping.is_set() or time.monotonic() > due + PATIENCE:
                     raise ServiceError("the scorer did not answer")
                 for records in self._answers.poll(0.1):
                     self._note(records, truths)
@@ -108,11 +128,6 @@ class DemoTraffic:
                 if notes[b"streamnb.topic"] == names.events.encode():
                     board.refused[(notes[b"streamnb.message"] or b"").decode()] += 1
             return
-        board.started = board.started or time.monotonic()
         for value in filter(None, records.values()):
             posterior = msgspec.json.decode(value, type=Posterior)
-            truth = truths[posterior.id]
-            board.scored += 1
-            board.correct += posterior.prediction == truth
-            board.truths[truth] += 1
-            board.latest.append((posterior, truth))
+            board.note(posterior, truths[posterior.id])

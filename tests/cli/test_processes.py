@@ -41,11 +41,22 @@ def test_the_demo_runs_through_kafka_and_leaves_nothing_behind(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_payments_demo_shows_what_history_is_worth():
+    done = streamnb("demo", "--payments", "--no-broker", "--limit", 12_000)
+    assert done.returncode == 0, done.stderr
+    found = re.search(
+        r"precision ([\d.]+) with each card's history, and ([\d.]+) without", done.stdout
+    )
+    assert float(found[1]) > float(found[2]) + 0.2, done.stdout
+    assert "WARNING" not in done.stderr
+
+
 def test_without_java_the_demo_says_so_and_runs_in_process(tmp_path):
     without_java = os.environ | {"PATH": str(tmp_path)}
     done = streamnb("demo", "--data", write_iris(tmp_path / "iris.csv"), env=without_java)
     assert "Scored 118 events in process" in done.stdout
     assert float(re.search(r"Accuracy ([\d.]+)%", done.stdout)[1]) > 85
+    assert "a second" not in done.stderr  # So few events have no rate.
     assert "Running without Kafka: a local broker needs Java 17" in done.stderr
 
     refused = streamnb("broker", env=without_java)
