@@ -5,7 +5,7 @@ import signal
 import tempfile
 from pathlib import Path
 
-from benchmarks.service import joining, latency, learning, recovery, serving, throughput
+from benchmarks.service import enriching, joining, latency, learning, recovery, serving, throughput
 from benchmarks.service.arena import Arena
 from benchmarks.service.rows import Row
 from tests.harness.brokers import local_broker
@@ -23,6 +23,8 @@ PARTS = {
         latency.start_up,
         joining.joiner,
         joining.joiner_growth,
+        enriching.enricher,
+        enriching.many_keys,
         recovery.recovery,
         serving.live_model,
         serving.serve,

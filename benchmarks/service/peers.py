@@ -3,8 +3,11 @@
 Usage: python -m benchmarks.service.peers PEER BOOTSTRAP SOURCE NAME COMMIT_SECONDS
 """
 
+import math
 import sys
+import tempfile
 import time
+from datetime import datetime
 from typing import NamedTuple
 
 from benchmarks.service.workload import TRAINING_EVENTS, Workload
@@ -128,9 +131,51 @@ def quix_river(job: Job) -> None:
     application.run()
 
 
+def quix_history(job: Job) -> None:
+    """The enricher's four features. Events are keyed by card, so one state entry holds them all."""
+    from quixstreams import Application
+
+    def enrich(event: dict, state) -> dict:
+        features = event["features"]
+        del features["card"]
+        now, country = datetime.fromisoformat(features["time"]).timestamp(), features["country"]
+        last, recent, count, mean, squares, countries = state.get("past", (None, 0, 0, 0, 0, {}))
+        gap = None if last is None else max(now - last, 0)
+        recent, delta = recent * 0.5 ** ((gap or 0) / 3600), math.log1p(features["amount"]) - mean
+        usual = delta / math.sqrt(squares / (count - 1)) if squares else None
+        features |= {
+            "recent": recent,
+            "gap": gap,
+            "usual": usual,
+            "here": countries.get(country, 0),
+        }
+        countries[country] = features["here"] + 1
+        moments = count + 1, mean + delta / (count + 1), squares + delta**2 * count / (count + 1)
+        state.set("past", (max(now, last or now), recent + 1, *moments, countries))
+        return event
+
+    with tempfile.TemporaryDirectory() as folder:
+        application = Application(
+            job.bootstrap,
+            consumer_group=job.group,
+            auto_offset_reset="earliest",
+            processing_guarantee="exactly-once",
+            commit_interval=max(job.commit_seconds, 1),
+            state_dir=folder,
+            consumer_extra_config={"fetch.queue.backoff.ms": 10},
+            producer_extra_config={"linger.ms": 10},
+        )
+        frame = application.dataframe(application.topic(job.source))
+        frame.apply(enrich, stateful=True).to_topic(application.topic(job.target))
+        application.run()
+
+
 if __name__ == "__main__":
     peer, bootstrap, source, name, commit_seconds = sys.argv[1:]
-    peers = {each.__name__: each for each in (kafka_python_copy, confluent_copy, quix_river)}
+    peers = {
+        each.__name__: each
+        for each in (kafka_python_copy, confluent_copy, quix_river, quix_history)
+    }
     peers[peer](
         Job(bootstrap, source, f"{name}.posteriors", f"{name}.scorer", float(commit_seconds))
     )

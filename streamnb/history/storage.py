@@ -85,6 +85,7 @@ def read_tables(file: BinaryIO, document: Document, spec: HistorySpec) -> Tracke
         if (table := tables.get(state.number)) is None:
             file.seek(8 * size * (1 + width), io.SEEK_CUR)
             continue
+        table.reserve(size)
         ids = np.frombuffer(file.read(8 * size), np.int64)
         for start in range(0, size, _ROWS_AT_ONCE):
             some = ids[start : start + _ROWS_AT_ONCE]

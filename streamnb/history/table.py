@@ -76,6 +76,7 @@ class Table:
         features = {at: it for at, it in enumerate(spec.features.values()) if it.key == state.key}
         self._state = state = state.with_statistics(list(features.values()))
         self.number, self.key, self.layouts = state.number, state.key, state.layouts
+        self._clock, self._next_sweep = state.clock, state.next_sweep
         self.dropped: Counter[str] = Counter()
         self._expire, self._max_keys = 1e6 * seconds(spec.expire, "expire"), spec.max_keys
         self._steps = np.zeros(len(features), kernels.STEP)
@@ -90,7 +91,7 @@ class Table:
         nothing = np.zeros(0, np.int32), np.zeros(0, np.int64), np.zeros((0, len(fresh)))
         self._store = kernels.Store(*nothing, marks, fresh)
         self._changed: list[Ints] | None = None
-        self._reserve(1)
+        self.reserve(1)
 
     def __len__(self) -> int:
         return int(self._store.marks[SIZE])
@@ -106,7 +107,8 @@ class Table:
     @property
     def state(self) -> TableState:
         spreads = tuple(self._steps[["squares", "freedom"]].tolist())
-        return replace(self._state, spreads=spreads, events=int(self._store.marks[EVENTS]))
+        events, clock, sweep = int(self._store.marks[EVENTS]), self._clock, self._next_sweep
+        return replace(self._state, spreads=spreads, events=events, clock=clock, next_sweep=sweep)
 
     def follow(self, state: TableState) -> None:
         """Take on the later state of a table like this one, whose rows come through `put`."""
@@ -119,14 +121,13 @@ class Table:
         batch = kernels.Batch(keys, times, values, out, np.empty(2 * len(keys), np.int64))
         marks, done = self._store.marks, 0
         marks[CHANGED] = 0
-        if count and self._state.clock is None and keys.any():
-            self._state = replace(self._state, clock=float(times[keys.nonzero()[0][0]]))
+        if count and self._clock is None and keys.any():
+            self._clock = float(times[keys.nonzero()[0][0]])
         while done < len(keys):
-            state, most_rows = self._state, min(self._max_keys, self._reserve(1) - 1)
-            clock = state.clock or 0.0
-            bounds = kernels.Bounds(self._expire, clock, state.next_sweep, most_rows, count)
+            most_rows, clock = min(self._max_keys, self.reserve(1) - 1), self._clock or 0.0
+            bounds = kernels.Bounds(self._expire, clock, self._next_sweep, most_rows, count)
             done = kernels.advance(self._store, self._steps, batch, bounds, done)
-            if count and marks[EVENTS] >= state.next_sweep:
+            if count and marks[EVENTS] >= self._next_sweep:
                 self._sweep()
             if count and marks[SIZE] > self._max_keys:
                 self._evict()
@@ -142,7 +143,7 @@ class Table:
 
     def put(self, ids: Ints, rows: Floats) -> None:
         """Set the rows of distinct ids. One with no past is a dropped key, until `compact`."""
-        self._reserve(len(ids))
+        self.reserve(len(ids))
         self._store.rows[self._find(ids, may_add=True)] = rows
 
     def widened(self, stored: Floats, layout: int) -> Floats:
@@ -168,7 +169,7 @@ class Table:
         kernels.find(self._store, np.array(ids), places, may_add)
         return places
 
-    def _reserve(self, more: int) -> int:
+    def reserve(self, more: int) -> int:
         """Make room for `more` rows, and return how many there is room for. One more is spare."""
         store, size = self._store, len(self)
         if size + more >= len(store.ids):
@@ -190,12 +191,10 @@ class Table:
         recent = last[self.rows[:, SEEN] > events - _RECENT_EVENTS]
         recent = np.sort(recent[recent <= 1e6 * time.time()])
         if len(recent):
-            self._state = replace(
-                self._state, clock=(clock := float(recent[(len(recent) - 1) // 2]))
-            )
+            self._clock = clock = float(recent[(len(recent) - 1) // 2])
             self._drop(np.flatnonzero(last < clock - self._expire), _MOST_DROPPED, "expired")
         period = max(len(self) // _KEYS_PER_EVENT_SWEPT, _FEWEST_BETWEEN_SWEEPS)
-        self._state = replace(self._state, next_sweep=events + period)
+        self._next_sweep = events + period
 
     def _evict(self) -> None:
         count = len(self) - self._max_keys + self._max_keys // _EVICTED_SHARE

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tomllib
 from contextlib import closing
 
 import msgspec
@@ -17,7 +18,7 @@ from streamnb.service.runtime.metrics import Metrics
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import Headers, Outgoing
 from streamnb.transport.records import Partition
-from tests.harness import recordings
+from tests.harness import manual, recordings
 from tests.harness.driver import FAULTS, Driver
 from tests.history.samples import DAY, EVERY_KIND, FEATURES, START, assert_close, payments
 
@@ -85,6 +86,23 @@ def test_a_copy_has_the_native_shape_and_all_that_the_event_came_with():
     assert [at for piece in copies for at in piece.timestamps] == [1000, 2000, 3500]
     posterior, headers = driver.read("posteriors")[-1]
     assert (json.loads(posterior)["fields"], headers) == (third["fields"], {"traceparent": "t"})
+
+
+def test_the_manuals_job():
+    payment, chargeback, shown = map(json.loads, manual.blocks("docs/history.md", "json"))
+    (settings,) = map(tomllib.loads, manual.blocks("docs/history.md", "toml"))
+    before = payment | {"ref": "p-0", "time": "2026-03-02T01:12:09Z", "country": "NL"}
+    with Driver(role="enricher", **settings) as driver:
+        driver.send("events", [before, payment], at=1000)
+        driver.send("labels", [chargeback], at=1000 * DAY)
+        driver.send("events", [payment | {"ref": "closes every window"}], at=7000 * DAY)
+        driver.settle(["enricher"])
+    with Driver(joins=True, cluster=driver.cluster, **settings) as joiner:
+        joiner.settle()
+    copy = driver.read_json("enriched")[1]
+    assert copy == shown | {"features": shown["features"] | {"usual": 0}}
+    fine, fraud = driver.read_json("labelled")
+    assert (fine["label"], fraud) == ("fine", copy | {"label": "fraud"})
 
 
 def test_backlogs_are_read_in_the_order_of_their_events_times():
