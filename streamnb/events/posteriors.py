@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from streamnb._jit import Bytes, Floats, Ints
 from streamnb.events.lines import NOTHING, Pieces
+from streamnb.events.mapping import Event
 from streamnb.events.probabilities import rounded_json
 from streamnb.model.scoring.compiled import CompiledPredictor
 from streamnb.model.scoring.exact import Predictor
@@ -84,27 +85,31 @@ class PosteriorWriter:
             columns += self._explanations(rows, pieces)
         return Posteriors(*pieces.lines(len(rows), [*columns, self._end]), predictions, novelty)
 
-    def message(
-        self, id_: object, row: Floats, fields: dict[str, object] | None
-    ) -> tuple[dict[str, object], Ints]:
-        """What `write` gives for one row, decoded, without the fixed cost of bulk work."""
-        posteriors = self._predictor.posteriors(row)
+    def messages(self, events: Sequence[Event], rows: Floats) -> tuple[list[dict[str, Any]], Ints]:
+        """What `write` gives, decoded, and the predictions. For a few rows it is far quicker."""
+        posteriors = self._predictor.posteriors(rows)
         predictions, classes = self._predictor.decide(posteriors), self._predictor.classes
-        numbers = msgspec.json.decode(self._numbers(posteriors[0]).data)
-        message = {
-            "id": id_,
-            "prediction": classes[predictions[0]],
-            "posteriors": dict(zip(classes, numbers, strict=True)),
-            "model": self._version,
-        }
+        numbers = iter(msgspec.json.decode(self._numbers(posteriors.ravel()).data))
+        messages = [
+            {
+                "id": event.id,
+                "prediction": classes[prediction],
+                "posteriors": dict(zip(classes, numbers, strict=False)),
+                "model": self._version,
+            }
+            for event, prediction in zip(events, predictions.tolist(), strict=True)
+        ]
         if self._novelty:
-            (novelty,) = self._novelty(row).tolist()
-            message["novelty"] = None if math.isnan(novelty) else novelty
-        if fields:
-            message["fields"] = fields
+            for message, novelty in zip(messages, self._novelty(rows).tolist(), strict=True):
+                message["novelty"] = None if math.isnan(novelty) else novelty
+        if events and events[0].fields:
+            for message, event in zip(messages, events, strict=True):
+                message["fields"] = event.fields
         if self._explain:
-            (message["explanation"],) = self._predictor.explain(row, self._explain)
-        return message, predictions
+            explanations = self._predictor.explain(rows, self._explain)
+            for message, explanation in zip(messages, explanations, strict=True):
+                message["explanation"] = explanation
+        return messages, predictions
 
     def _numbers(self, posteriors: Floats) -> Bytes:
         """As a JSON array."""

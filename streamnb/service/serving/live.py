@@ -68,8 +68,10 @@ class LiveModel:
                 document = self._responder.reader.parse(event)
             elif isinstance(event, Mapping):
                 document = dict(event)
-        posterior: dict[str, Any] = self._responder.one(document, key).posteriors
-        return posterior
+        served = self._responder.current()
+        mapped, row = self._responder.one(served, document, key)
+        (message,), _ = served.writer.messages([mapped], row)
+        return message
 
     @property
     def version(self) -> int | None:

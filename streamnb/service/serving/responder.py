@@ -6,12 +6,11 @@ message that the posteriors topic would carry.
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
-from streamnb._jit import Floats, Ints
+from streamnb._jit import Floats
 from streamnb.errors import NotReady, Refused
 from streamnb.events.mapping import Event
 from streamnb.events.posteriors import PosteriorWriter
@@ -37,15 +36,6 @@ class Served(NamedTuple):
 
     def age(self) -> float:
         return max(time.time() - self.created, 0.0)
-
-
-class Answer(NamedTuple):
-    """One message, or the JSON of a list of them. The rest is for the metrics."""
-
-    posteriors: Any
-    served: Served
-    rows: Floats
-    predictions: Ints
 
 
 class RefusedAt(Refused):
@@ -83,15 +73,16 @@ class Responder:
             raise NotReady(f"there is no model yet: waiting for {cause}")
         return self.served
 
-    def one(self, document: object, key: bytes | None = None) -> Answer:
-        served, event = self.current(), self._event(document, key)
-        row = served.predictor.encode_one(event.features)
-        message, predictions = served.writer.message(event.id, row, event.fields)
-        return Answer(message, served, row, predictions)
+    def one(
+        self, served: Served, document: object, key: bytes | None = None
+    ) -> tuple[Event, Floats]:
+        """The event and its row, for the writer of `served`."""
+        event = self._event(document, key)
+        return event, served.predictor.encode_one(event.features)
 
-    def many(self, documents: Sequence[object]) -> Answer:
+    def many(self, served: Served, documents: Sequence[object]) -> tuple[list[Event], Floats]:
         """All of them, or else the refusal of one."""
-        served, events = self.current(), []
+        events = []
         for index, document in enumerate(documents):
             try:
                 events.append(self._event(document))
@@ -100,10 +91,7 @@ class Responder:
         rows, refusals = served.predictor.encode([event.features for event in events])
         if refusals:
             raise RefusedAt(min(refusals), refusals[min(refusals)])
-        fields = [event.fields for event in events] if self.reader.mapper.passthrough else None
-        text, _, predictions, _ = served.writer.write([event.id for event in events], rows, fields)
-        listed = b"[%s]" % text[:-1].tobytes().replace(b"\n", b",")
-        return Answer(msgspec.Raw(listed), served, rows, predictions)
+        return events, rows
 
     def _event(self, document: object, key: bytes | None = None) -> Event:
         event = self.reader.mapper.event(document, key, self.reader.parse)
@@ -117,5 +105,7 @@ class Responder:
         novelty = engine.novelty() if self._settings.novelty else None
         writer = PosteriorWriter(predictor, version, self._settings.explain, novelty)
         if self.served is None or novelty:  # Compile and measure now, rather than in a request.
-            writer.write([None], np.zeros((1, len(predictor.features))))
+            writer.messages(
+                [Event(None, {}, None, None, None)], np.zeros((1, len(predictor.features)))
+            )
         self.served = Served(predictor, writer, version, self._watcher.created)

@@ -1,6 +1,8 @@
 """POST /score, with the probes and metrics beside it, on aiohttp.
 
 Requests are scored on the server's one thread: handing one to a pool takes longer than scoring it.
+A call of the model costs about as much for one event as for several, so the requests that arrive in
+one turn of the event loop are scored together. None waits for a later one.
 """
 
 import asyncio
@@ -8,18 +10,22 @@ import hmac
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from http import HTTPStatus
+from typing import Any
 
 import msgspec
 import numpy as np
 from aiohttp import web
 
+from streamnb._jit import Floats, Ints
 from streamnb.errors import NotReady, Refused, ServiceError
 from streamnb.events.documents import MAX_RECORD_BYTES, parse_json
+from streamnb.events.mapping import Event
 from streamnb.service.runtime import probes
 from streamnb.service.runtime.counts import Counts
 from streamnb.service.runtime.metrics import Metrics
-from streamnb.service.serving.responder import ROLE, Answer, RefusedAt, Responder
+from streamnb.service.serving.responder import ROLE, RefusedAt, Responder, Served
 
 MAX_EVENTS = 1000
 _COUNTED_AT_ONCE = 256  # Counting a request on its own would cost as much as scoring it.
@@ -35,12 +41,23 @@ _STATUS = {
 _HEADERS = {"unauthorized": {"WWW-Authenticate": "Bearer"}, "no_model": {"Retry-After": "1"}}
 
 
+@dataclass
+class _Batch:
+    """The events of one turn and version. `messages` is None until they are scored."""
+
+    served: Served
+    events: list[Event] = field(default_factory=list)
+    rows: list[Floats] = field(default_factory=list)
+    messages: list[dict[str, Any]] | None = None
+
+
 class Endpoints:
     def __init__(self, responder: Responder, metrics: Metrics, token: str | None) -> None:
         self._responder, self._metrics = responder, metrics
         self._token = token and token.encode()
         self._counts = Counts()
-        self._uncounted: list[Answer] = []  # All of one version.
+        self._batch: _Batch | None = None
+        self._uncounted: list[tuple[Served, Floats, Ints]] = []  # All of one version.
         self._uncounted_events = 0
 
     def application(self) -> web.Application:
@@ -55,10 +72,12 @@ class Endpoints:
             return self._error("unauthorized", "send the header 'Authorization: Bearer TOKEN'")
         try:
             document = parse_json(await request.read())
+            served = self._responder.current()
             if not isinstance(document, list):
-                answer = self._responder.one(document)
+                event, rows = self._responder.one(served, document)
+                events = [event]
             elif len(document) <= MAX_EVENTS:
-                answer = self._responder.many(document)
+                events, rows = self._responder.many(served, document)
             else:
                 message = f"a list may have at most {MAX_EVENTS} events, got {len(document)}"
                 return self._error("too_many_events", message)
@@ -72,9 +91,10 @@ class Endpoints:
             return self._error(refusal.reason, refusal.message)
         except NotReady as error:
             return self._error("no_model", str(error))
-        self._note(answer)
-        headers = {"Content-Type": _JSON, "Streamnb-Model-Age": str(int(answer.served.age()))}
-        return web.Response(body=msgspec.json.encode(answer.posteriors) + b"\n", headers=headers)
+        messages = await self._scored(served, events, rows)
+        body = msgspec.json.encode(messages if isinstance(document, list) else messages[0]) + b"\n"
+        headers = {"Content-Type": _JSON, "Streamnb-Model-Age": str(int(served.age()))}
+        return web.Response(body=body, headers=headers)
 
     async def probe(self, request: web.Request) -> web.Response:
         # A restart while Kafka is away would only lose the model, so an answer is health enough.
@@ -83,6 +103,20 @@ class Endpoints:
         self._count()
         status, content_type, body = probes.answer(request.path, self._metrics)
         return web.Response(status=status, body=body, headers={"Content-Type": content_type})
+
+    async def _scored(self, served: Served, events: list[Event], rows: Floats) -> list[Any]:
+        batch = self._batch
+        if batch is None or batch.served is not served:
+            batch = self._batch = _Batch(served)
+        start = len(batch.events)
+        batch.events += events
+        batch.rows.append(rows)
+        await asyncio.sleep(0)  # The other requests of this turn join the batch.
+        if batch.messages is None:
+            self._batch, rows = None, np.concatenate(batch.rows)
+            batch.messages, predictions = served.writer.messages(batch.events, rows)
+            self._note(served, rows, predictions)
+        return batch.messages[start : start + len(events)]
 
     def _is_authorised(self, header: str) -> bool:
         scheme, _, token = header.encode(errors="replace").partition(b" ")
@@ -97,20 +131,19 @@ class Endpoints:
             headers=_HEADERS.get(reason),
         )
 
-    def _note(self, answer: Answer) -> None:
-        is_new = self._uncounted and self._uncounted[0].served is not answer.served
+    def _note(self, served: Served, rows: Floats, predictions: Ints) -> None:
+        is_new = self._uncounted and self._uncounted[0][0] is not served
         if is_new or self._uncounted_events >= _COUNTED_AT_ONCE:
             self._count()
-        self._uncounted.append(answer)
-        self._uncounted_events += len(answer.rows) or 1
+        self._uncounted.append((served, rows, predictions))
+        self._uncounted_events += len(rows) or 1
 
     def _count(self) -> None:
-        if answers := self._uncounted:
-            rows = np.concatenate([answer.rows for answer in answers])
-            predictions = np.concatenate([answer.predictions for answer in answers])
+        if self._uncounted:
+            (served, *_), *parts = zip(*self._uncounted, strict=True)
+            rows, predictions = map(np.concatenate, parts)
             self._counts.count("scored", len(rows))
-            untimed = np.empty(0, np.int64)
-            self._counts.count_scored(answers[0].served.predictor, rows, predictions, untimed)
+            self._counts.count_scored(served.predictor, rows, predictions, np.empty(0, np.int64))
         self._metrics.committed(ROLE, self._counts)
         self._counts, self._uncounted, self._uncounted_events = Counts(), [], 0
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streamnb.events.mapping import NATIVE, FieldMap, Mapper
+from streamnb.events.mapping import NATIVE, Event, FieldMap, Mapper
 from streamnb.events.posteriors import PosteriorWriter
 from streamnb.service.input.reading import EventReader
 from streamnb.service.runtime.counts import Counts
@@ -146,7 +146,7 @@ def test_a_batch_is_written_as_its_events_are_one_by_one(classes, exact):
     ids, fields = ["a\n", 2, None], [{"k": [1]}, {"k": None}, {"k": "é"}]
     lines = writer.write(ids, rows, fields).text.tobytes().splitlines()
     for n, written in enumerate(map(json.loads, lines)):
-        message = writer.message(ids[n], rows[n : n + 1], fields[n])[0]
+        (message,), _ = writer.messages([Event(ids[n], {}, None, None, fields[n])], rows[n : n + 1])
         assert list(written) == list(message)
         shares = [each["explanation"].pop("features") for each in (written, message)]
         assert (shares[0], len(shares[0])) == (pytest.approx(shares[1]), 1 if n == 1 else 2)

@@ -14,6 +14,7 @@ from tests.harness.serving import post
 (EVENT,) = events(1)
 CONFIG = """
 explain = 2
+novelty = true
 [mapping]
 id = "meta.ref"
 features = "payment"
@@ -43,7 +44,7 @@ def test_the_library_the_server_and_the_topic_give_the_same_posteriors(
     secret = os.environ | {"STREAMNB_HTTP_TOKEN": "s3cret"}
     server = launch("serve", "-c", config, "--http", http, env=secret)
     mapping = {"id": "meta.ref", "features": "payment", "passthrough": {"shop": "meta.shop"}}
-    service = serve(explain=2, mapping=mapping, partitions=1)
+    service = serve(explain=2, novelty=True, mapping=mapping, partitions=1)
     kafka.send(f"{name}.labelled", map(shaped, labelled_events(500)))
     version = service.until_served(500).manifest.version
     batch = [*map(shaped, events(100)), shaped({"id": 7, "features": {"x0": "1.5", "x1": None}})]

@@ -1,6 +1,7 @@
 """The real HTTP server, on a model that the driver's learner publishes."""
 
 import gzip
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -48,6 +49,18 @@ def test_a_list_gets_the_posteriors_of_its_events_in_order(start):
     assert post(address, batch[1]).body == driver.read_json("posteriors")[1]
     assert post(address, [])[:2] == (200, [])
     assert post(address, {"features": {"x0": 1}}).body["id"] is None
+
+
+def test_requests_that_come_at_once_each_get_their_own_answer(start):
+    _, address = start()
+    batch = events(200)
+    expected = post(address, batch).body
+    bodies = [*batch[:50], {}, batch[50:150], *batch[150:]]
+    with ThreadPoolExecutor(16) as pool:
+        replies = [reply.body for reply in pool.map(lambda body: post(address, body), bodies)]
+    assert replies.pop(50)["reason"] == "bad_shape"
+    assert [*replies[:50], *replies[50], *replies[51:]] == expected
+    assert metric(address, "records_total", outcome="scored") == 400
 
 
 def test_a_bad_request_gets_its_reason_and_is_counted(start):
