@@ -168,10 +168,13 @@ class Calibration:
         if self.features.refresh(self._horizon):
             self.joint.select(places[self.features.frozen.classes])
         classes = self.features.frozen.classes
+        is_burst = 2 * np.count_nonzero(importances) < count
         is_wanted = statistics.options.interactions and len(classes)
         if is_wanted and self.joint.choose_again(classes, self._horizon):
-            # In a burst the stream tests nothing, so then the sample must.
-            self._seed_joint_terms(tests=2 * np.count_nonzero(importances) < count)
+            self._seed_joint_terms(tests=is_burst)  # Then the stream tests nothing.
+        if is_burst:
+            # The burst's start misled the biases, and no test is coming to put them right.
+            self.stack.classes[:] = 0.0
 
     def _seed_joint_terms(self, *, tests: bool) -> None:
         self._open_block()
