@@ -110,7 +110,7 @@ class JointTerms:
             self._clear()
 
     def arrays(self) -> Arrays:
-        arrays = {"joint.choice": self._choice, "joint.features": np.zeros(0, np.int64)}
+        arrays: Arrays = {"joint.choice": self._choice, "joint.features": np.zeros(0, np.int64)}
         if self.space is None:
             return arrays
         arrays |= {f"joint.{name}": array for name, array in self.space._asdict().items()}

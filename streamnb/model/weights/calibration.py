@@ -49,6 +49,10 @@ def fixed_weights(densities: Densities) -> EffectiveWeights:
 
 
 class Calibration:
+    # Worked out for each block. The first is the stack's weights and biases, and the joint terms.
+    _served: tuple[Floats, Floats, JointPredictor | None] | None
+    _prior: Floats
+
     def __init__(self, statistics: Statistics, recent: RecentEvents) -> None:
         self._statistics, self._recent = statistics, recent
         # The sample reaches back as far as the densities remember.
@@ -147,7 +151,7 @@ class Calibration:
             length *= 2
         self._block_end = start - start % length + length
         self._tests = Tests(np.zeros(length), np.zeros((2, length, len(tables.classes))))
-        self._served: tuple[Floats, Floats, JointPredictor | None] | None = None
+        self._served = None
         self._prior = np.exp(tables.log_prior)
         by_class = np.zeros(self._statistics.classes)
         by_class[tables.classes] = self._prior
@@ -168,7 +172,7 @@ class Calibration:
         if self.features.refresh(self._horizon):
             self.joint.select(places[self.features.frozen.classes])
         classes = self.features.frozen.classes
-        is_burst = 2 * np.count_nonzero(importances) < count
+        is_burst = bool(2 * np.count_nonzero(importances) < count)
         is_wanted = statistics.options.interactions and len(classes)
         if is_wanted and self.joint.choose_again(classes, self._horizon):
             self._seed_joint_terms(tests=is_burst)  # Then the stream tests nothing.

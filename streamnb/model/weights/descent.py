@@ -12,7 +12,7 @@ are tested a little out of date, as a served model is, or a few labels in a row 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -139,7 +139,7 @@ def _look_up(frozen: Frozen, events: Slots, slot: int, replayed: int, scratch: S
 
 @helper
 def _sum(
-    frozen: Frozen, weights: Weights, kind: int, scratch: Scratch, length: int, out: Floats
+    frozen: Frozen, weights: Weights, kind: Any, scratch: Scratch, length: int, out: Floats
 ) -> None:
     for place, label in enumerate(frozen.classes):
         out[place] = weights.bias[label, kind, 0]
