@@ -29,17 +29,22 @@ class Pieces:
         self._parts, self._size = [text], len(text)
 
     def texts(self, *texts: bytes) -> Ints:
-        sizes = np.fromiter(map(len, texts), np.int64, len(texts))
-        return self._add(np.frombuffer(b"".join(texts), np.uint8), sizes.cumsum() - sizes, sizes)
+        ends = np.fromiter(map(len, texts), np.int64, len(texts)).cumsum()
+        return self.cut(np.frombuffer(b"".join(texts), np.uint8), ends)
 
     def values(self, values: Sequence[object]) -> Ints:
-        return self.split(np.frombuffer(_encode_lines(values), np.uint8), b"\n")
+        return self.split(np.frombuffer(_encode_lines(values), np.uint8))
 
-    def split(self, text: Bytes, end: bytes) -> Ints:
-        """`text` is pieces that are each followed by the byte `end`."""
-        ends = np.flatnonzero(text == ord(end))
-        starts = np.append(0, ends + 1)[:-1]
-        return self._add(text, starts, ends - starts)
+    def split(self, text: Bytes) -> Ints:
+        """Its lines, without their newlines."""
+        return self.cut(text, (text == ord("\n")).nonzero()[0] + 1) - 1
+
+    def cut(self, text: Bytes, ends: Ints) -> Ints:
+        starts = np.zeros(len(ends), np.int64)
+        starts[1:] = ends[:-1]
+        self._parts.append(text)
+        self._size += len(text)
+        return (starts + (self._size - len(text)) << SIZE_BITS) + ends - starts
 
     def text(self) -> Bytes:
         return np.concatenate([*self._parts, _PADDING])
@@ -52,11 +57,6 @@ class Pieces:
             spans[:, slice(at, at + width) if column.ndim == 2 else at] = column
             at += width
         return _joined(self.text(), spans)
-
-    def _add(self, text: Bytes, starts: Ints, sizes: Ints) -> Ints:
-        self._parts.append(text)
-        self._size += len(text)
-        return (starts + (self._size - len(text)) << SIZE_BITS) + sizes
 
 
 def scanned_lines(text: Bytes, spans: Ints) -> Bytes:

@@ -10,7 +10,7 @@ import numpy as np
 from streamnb._jit import Bytes, Floats, Ints
 from streamnb.events.lines import NOTHING, Pieces
 from streamnb.events.mapping import Event
-from streamnb.events.probabilities import rounded_json
+from streamnb.events.probabilities import prefixes, rounded_json, rounded_rows
 from streamnb.model.scoring.compiled import CompiledPredictor
 from streamnb.model.scoring.exact import Predictor
 
@@ -45,7 +45,8 @@ class PosteriorWriter:
             return pieces.texts(*(template % name for name in names))
 
         self._predictions = each(b',"prediction":%s,"posteriors":')
-        self._classes = np.append(each(b"{%s:", names[:1]), each(b",%s:", names[1:]))
+        members = [b"%s%s:" % (b"," if n else b"{", name) for n, name in enumerate(names)]
+        self._classes, self._prefixes = pieces.texts(*members), prefixes(members)
         self._id, self._model, self._end = pieces.texts(b'{"id":', b'},"model":%d' % version, b"}")
         self._before_novelty, self._before_fields = pieces.texts(b',"novelty":', b',"fields":')
         if explain:
@@ -64,18 +65,13 @@ class PosteriorWriter:
     ) -> Posteriors:
         """`ids` may be JSON Lines already. `fields` holds what each event passes through."""
         pieces = Pieces(self._text)
-        id_spans = pieces.split(ids, b"\n") if isinstance(ids, np.ndarray) else pieces.values(ids)
+        id_spans = pieces.split(ids) if isinstance(ids, np.ndarray) else pieces.values(ids)
         if len(id_spans) != len(rows) or (fields is not None and len(fields) != len(rows)):
             raise ValueError("every row needs one id and one set of fields")
         posteriors = self._predictor.posteriors(rows)
         predictions = np.asarray(self._predictor.decide(posteriors), dtype=np.int64)
-        numbers = self._numbers(posteriors.ravel())[1:]
-        numbers[-1] = ord(",")
-        pairs = np.empty((*posteriors.shape, 2), np.int64)
-        pairs[:, :, 0] = self._classes
-        pairs[:, :, 1] = pieces.split(numbers, b",")[: posteriors.size].reshape(posteriors.shape)
         columns: _Columns = [self._id, id_spans, self._predictions[predictions]]
-        columns += [pairs.reshape(len(rows), 2 * len(self._classes)), self._model]
+        columns += [self._probabilities(posteriors, pieces), self._model]
         novelty = self._novelty(rows) if self._novelty else None
         if novelty is not None:
             columns += [self._before_novelty, pieces.values(novelty.tolist())]
@@ -115,14 +111,21 @@ class PosteriorWriter:
         """As a JSON array."""
         if isinstance(self._predictor, CompiledPredictor):
             return rounded_json(posteriors)
-        return np.frombuffer(bytearray(_encode(posteriors.tolist())), np.uint8)
+        return np.frombuffer(_encode(posteriors.tolist()), np.uint8)
+
+    def _probabilities(self, posteriors: Floats, pieces: Pieces) -> Ints:
+        if isinstance(self._predictor, CompiledPredictor):
+            return pieces.cut(*rounded_rows(posteriors, *self._prefixes))
+        numbers = pieces.values(posteriors.ravel().tolist()).reshape(posteriors.shape)
+        pairs: Ints = np.dstack([np.broadcast_to(self._classes, numbers.shape), numbers])
+        return pairs.reshape(len(posteriors), 2 * len(self._classes))
 
     def _explanations(self, rows: Floats, pieces: Pieces) -> _Columns:
         found = self._predictor.explanations(rows, self._explain)
         shares = pieces.values(found.shares.ravel().tolist()).reshape(found.shares.shape)
         columns: _Columns = [self._best[found.best], self._versus[found.second]]
         columns += [pieces.values(found.bias.tolist()), self._shares[0]]
-        for place in range(shares.shape[1]):
+        for place in range(found.shares.shape[1]):
             names, is_present = self._features[min(place, 1)], place < found.counts
             columns.append(np.where(is_present, names[found.features[:, place]], NOTHING))
             columns.append(np.where(is_present, shares[:, place], NOTHING))

@@ -5,34 +5,64 @@ posterior from lookup tables has no such precision to keep.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from streamnb._jit import Bytes, Floats, inlined, kernel
+from streamnb._jit import Bytes, Floats, Ints, inlined, kernel
 
-_DIGITS = 12
+_DIGITS, _WORD = 12, 8
 _LEAST, _MOST_LEADING_ZEROS = 1e-290, 4
 _LOG10_2 = math.log10(2)
 _POWERS = 10.0 ** np.arange(303)
 _TRIPLES = np.frombuffer(b"".join(b"%03d" % number for number in range(1000)), np.uint8)
 _WIDEST = _DIGITS + _MOST_LEADING_ZEROS + 3
-_ZERO, _POINT, _E, _MINUS, _COMMA, _OPEN, _CLOSE = b"0.e-,[]"
+_ZERO, _POINT, _E, _MINUS = b"0.e-"
 
 
-@kernel
 def rounded_json(probabilities: Floats) -> Bytes:
     """A JSON array of numbers from 0 to 1.
 
     >>> rounded_json(np.array([0, 1, 0.25, 1 / 3, 1.5e-40])).tobytes()
     b'[0.0,1.0,0.25,0.333333333333,1.5e-40]'
     """
-    text, at = np.empty(_WIDEST * len(probabilities) + 2, np.uint8), 1
-    for probability in probabilities:
-        at = _put_number(text, at, probability)
-        text[at], at = _COMMA, at + 1
-    last = max(at - 1, 1)
-    text[0], text[last] = _OPEN, _CLOSE
-    return text[: last + 1]
+    text = rounded_rows(probabilities.reshape(-1, 1), *_COMMAS)[0]
+    return np.frombuffer(b"[%s]" % text[1:].tobytes(), np.uint8)
+
+
+def prefixes(texts: Sequence[bytes]) -> tuple[Bytes, Ints]:
+    """What comes before each column's number, as `rounded_rows` takes it."""
+    bounds = np.cumsum([0, *map(len, texts)], dtype=np.int64)
+    return np.frombuffer(b"".join(texts) + bytes(_WORD), np.uint8), bounds
+
+
+_COMMAS = prefixes([b","])
+
+
+@kernel
+def rounded_rows(probabilities: Floats, prefixes: Bytes, bounds: Ints) -> tuple[Bytes, Ints]:
+    """Each number after its column's prefix, and where each row ends."""
+    rows, columns = probabilities.shape
+    text = np.empty(rows * (len(prefixes) + _WIDEST * columns), np.uint8)
+    ends, at = np.empty(rows, np.int64), 0
+    for row in range(rows):
+        for column in range(columns):
+            start, size, offset = bounds[column], bounds[column + 1] - bounds[column], 0
+            while offset < size:
+                _copy_word(prefixes, start + offset, text, at + offset)
+                offset += _WORD
+            at = _put_number(text, at + size, probabilities[row, column])
+        ends[row] = at
+    return text[:at], ends
+
+
+@inlined
+def _copy_word(source: Bytes, start: int, text: Bytes, at: int) -> None:
+    word = np.uint64(0)
+    for byte in range(_WORD):  # Each loop compiles to one instruction.
+        word |= np.uint64(source[np.uint64(start + byte)]) << np.uint64(8 * byte)
+    for byte in range(_WORD):
+        text[np.uint64(at + byte)] = word >> np.uint64(8 * byte)
 
 
 @inlined
@@ -48,12 +78,12 @@ def _put_number(text: Bytes, at: int, probability: float) -> int:
     is_plain = 0 < shift <= _MOST_LEADING_ZEROS + 1
     if is_plain:
         _put_digits(text, at, 0, _MOST_LEADING_ZEROS + 2)
-        text[at + 1] = _POINT
+        text[np.uint64(at + 1)] = _POINT
         end = _put_all_digits(text, at + 1 + shift, digits)
     else:
         end = _put_all_digits(text, at + 1, digits)
         text[at], text[at + 1] = text[at + 1], _POINT
-    while end > at + 3 and text[end - 1] == _ZERO:
+    while end > at + 3 and text[np.uint64(end - 1)] == _ZERO:
         end -= 1
     if shift and not is_plain:
         text[end], text[end + 1] = _E, _MINUS

@@ -5,7 +5,7 @@ the general way, which words the refusal.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from streamnb.model.input.columns import DictionaryColumn
 from streamnb.model.limits import MAX_FEATURES
 
 _decode_lines = msgspec.json.Decoder().decode_lines
+_MOST_NEW_NAME_BYTES = 2**20
 _SCHEMA: Path = ("schema",)
 
 
@@ -73,7 +74,7 @@ class Scan(NamedTuple):
     members: list[str]  # The names that came in the object at `members_of`.
 
     def place(self, path: Path | None) -> int:
-        return -1 if path is None else self.columns.get(tuple(map(str, path)), -1)
+        return -1 if path is None else self.columns.get(_as_text(path), -1)
 
     def only(self, rows: Ints) -> "Scan":
         return self._replace(spans=self.spans.take(rows, 0), numbers=self.numbers.take(rows, 0))
@@ -104,8 +105,7 @@ class Scan(NamedTuple):
 
     def starts_with(self, path: Path | None, marks: bytes) -> Flags:
         """Which rows have a value whose first byte is one of `marks`, as `{` for an object."""
-        is_mark = np.bincount(list(marks), minlength=256) > 0
-        return is_mark.take(self.text.take(self.spans[:, self.place(path)] >> SIZE_BITS))
+        return _is_among(marks).take(self.text.take(self.spans[:, self.place(path)] >> SIZE_BITS))
 
 
 class Scanner:
@@ -113,9 +113,7 @@ class Scanner:
 
     def __init__(self, paths: Iterable[Path], members_of: Path | None = None) -> None:
         self._wanted = [*paths, members_of or ()]
-        self._in_payload: set[Path] = {
-            tuple(map(str, path)) for path in self._wanted if path[:1] == ("payload",)
-        }
+        self._in_payload = {_as_text(it) for it in self._wanted if it[:1] == ("payload",)}
         self._wanted[:0] = [_SCHEMA] if self._in_payload else []
         self._members_of = members_of
         self._forget()
@@ -140,11 +138,12 @@ class Scanner:
         for row, (parent, name, child) in enumerate(keys):
             self._keys[row] = parent, self._kept(msgspec.json.encode(name)[1:-1]), child
         text = np.frombuffer(self._names + bytes(grammar.PADDING), np.uint8).copy()
+        self._most_names = len(self._names) + _MOST_NEW_NAME_BYTES
         self._table = _indexed(text, self._keys[: self._count], len(self._keys))[0]
 
     def scan(self, data: Bytes, values: Ints, has_doubles: bool = False) -> Scan:
         """`values` holds the start and size of each in `data`, in order, with bytes between."""
-        if self._count == len(self._keys):
+        if self._count == len(self._keys) or len(self._names) > self._most_names:
             self._forget()
         sizes = np.where(values[:, 1] > MAX_RECORD_BYTES, 0, np.maximum(values[:, 1], 0))
         first, last = (values[0, 0], values[-1, 0] + sizes[-1]) if len(values) else (0, 0)
@@ -163,7 +162,8 @@ class Scanner:
         # Finding every name must not make a few values in each event into a vast table.
         is_vast = self._open != NONE and is_sparse(len(values), len(columns), len(text))
         columns = [] if is_vast else columns
-        nodes = np.tile([NONE, NONE, 0], (len(self._paths), 1))
+        nodes = np.full((len(self._paths), 3), NONE)
+        nodes[:, IS_MIXED] = 0
         nodes[columns, COLUMN] = range(len(columns))
         shape, fits = (len(values), len(columns) + 1), np.zeros(len(values), np.bool_)
         spans, numbers = np.zeros(shape, np.int64), np.full(shape, np.nan)
@@ -179,8 +179,8 @@ class Scanner:
         if self._columns != before and not seen.issubset(columns):
             return None
         fits &= not is_vast
-        misfits = np.flatnonzero(~fits)
-        spans[misfits], numbers[misfits] = 0, np.nan
+        if len(misfits := (~fits).nonzero()[0]):
+            spans[misfits], numbers[misfits] = 0, np.nan
         places = {self._paths[node]: place for place, node in enumerate(columns)}
         members = [str(it[-1]) for it in places if it and self._nodes[it[:-1]] == self._open]
         is_mixed = [*nodes[columns, IS_MIXED].tolist(), 0]
@@ -234,6 +234,16 @@ def plain_number(value: Any) -> float:
 def is_sparse(rows: int, columns: int, size: int) -> bool:
     """Whether a table would be mostly empty, and large, for events of `size` bytes in all."""
     return rows * columns > 2**16 + size
+
+
+@lru_cache(2 * MAX_FEATURES)
+def _as_text(path: Path) -> Path:
+    return tuple(map(str, path))
+
+
+@cache
+def _is_among(marks: bytes) -> Flags:
+    return np.isin(np.arange(256), list(marks))
 
 
 def _indexed(text: Bytes, keys: Ints, room: int) -> tuple[Ints, Ints]:

@@ -167,7 +167,9 @@ def _encode_categories(
         spellings.update(zip(hashed.tolist(), texts, strict=True))
     codes, others = np.empty(len(distinct)), np.flatnonzero(np.logical_not(is_plain))
     codes[is_plain] = hashed
-    codes[others], faults = _encode_each([distinct[at] for at in others], feature, spellings)
+    codes[others], faults = _encode_each(
+        [distinct[at] for at in others.tolist()], feature, spellings
+    )
     by_place = {others[at]: why for at, why in faults.items()}
     rows = np.flatnonzero(np.isin(places, list(by_place))).tolist() if faults else ()
     return codes[places], {row: by_place[places[row]] for row in rows}

@@ -54,13 +54,16 @@ class Decoded:
         self._keys: list[object] = []
         if mapper.id is None:
             self._keys = [_key_id(key, reader.parse) for key in records.keys()]  # noqa: SIM118
-        fits[[row for row, key in enumerate(self._keys) if key is Refused]] = False
+            fits[[row for row, key in enumerate(self._keys) if key is Refused]] = False
         events, self.refusals, self.nulls = reader.read(records, np.flatnonzero(~fits).tolist())
-        self.rows = np.delete(np.arange(len(records)), [*self.refusals, *self.nulls])
-        self._scan = scan if len(self.rows) == len(records) else scan.only(self.rows)
+        self.rows, self._scan = np.arange(len(records)), scan
+        if gone := [*self.refusals, *self.nulls]:
+            self.rows = np.delete(self.rows, gone)
+            self._scan = scan.only(self.rows)
         self._records, self._names, self._events = records, decoder.features, [*events.values()]
-        self._others = np.searchsorted(self.rows, list(events))  # Where the reader's events go.
-        self._scan.spans[self._others] = ~np.arange(len(events))[:, None]
+        self._others = self.rows.searchsorted(list(events))  # Where the reader's events go.
+        if events:
+            self._scan.spans[self._others] = ~np.arange(len(events))[:, None]
 
     def features(self) -> Events:
         """Columns, unless the names were not known in advance and a table would not pay."""
