@@ -8,8 +8,10 @@ import numpy as np
 from msgspec import Struct
 
 from streamnb._jit import Floats, Ints
+from streamnb.model.densities.fitted import Densities
 from streamnb.model.input import values
 from streamnb.model.input.feature import Feature
+from streamnb.model.scoring import tabulation
 from streamnb.model.scoring.exact import Predictor
 from streamnb.model.state import State
 
@@ -24,6 +26,10 @@ LONGEST_INTERVAL = 50_000
 SAMPLE_EVENTS, SAMPLE_SECONDS = 500_000, 10.0
 
 MESSAGES = {
+    "scored_exactly": (
+        "no room in the compiled tables for {}, so each such value is scored exactly, which is far "
+        "slower; use fewer features or classes, or the gaussian kernel"
+    ),
     "mixed_types": (
         "values of different types in {}, so far too few to tell which are the strays; "
         "mend those, or give the family in the option features"
@@ -67,7 +73,7 @@ class Finding(Struct, frozen=True):
 
 def examine(state: State) -> list[Finding]:
     """What the learned events show."""
-    return _grouped([*_of_features(state), *_of_options(state)])
+    return _grouped([*_of_features(state), *_of_options(state), *_of_tables(state)])
 
 
 def unseen(predictor: Predictor, rows: Floats) -> list[Finding]:
@@ -125,6 +131,13 @@ def _grouped(found: Sequence[tuple[str, str]]) -> list[Finding]:
             subject += f" and {len(names) - 5} more" if len(names) > 5 else ""
             findings.append(Finding(reason, names, template.format(subject)))
     return findings
+
+
+def _of_tables(state: State) -> Iterator[tuple[str, str]]:
+    if not tabulation.surely_fit(state.statistics):
+        densities = Densities(state.statistics, np.arange(state.statistics.classes))
+        for number in np.flatnonzero(densities.informative & (tabulation.rooms(densities) == 0)):
+            yield "scored_exactly", state.vocabulary.features[number].name
 
 
 def _of_features(state: State) -> Iterator[tuple[str, str]]:

@@ -44,6 +44,10 @@ class Categorical(Density):
     def log_density_left_out(self, features: Ints, values: Floats, out: Floats) -> None:
         self.log_density(features, values, out, 1.0)
 
+    def pieces(self, cells: Ints) -> int:
+        codes = [self.cells.sample.of(cell)[0] for cell in cells.tolist()]
+        return 2 * len(np.unique(np.concatenate(codes))) + 1
+
     def frequent(self, cell: int, spellings: Mapping[float, str]) -> dict[str, float]:
         (codes, weights), count = self.cells.sample.of(cell), self.cells.normals["count"][cell]
         order = np.argsort(-weights, kind="stable")[:MOST_SHOWN]

@@ -21,6 +21,8 @@ from streamnb.model.options import Options
 # A feature has four channels of evidence, each with a weight of its own. A density picks its
 # channel by how closely it can fit its own events, which the calibration discounts.
 SIMPLE, DETAILED, SMOOTH, SLOPE = range(4)
+# Smooth densities need fewer pieces than this in a compiled table, even with hundreds of classes.
+PIECES = 768
 
 
 class Cells(Struct, frozen=True):
@@ -100,6 +102,10 @@ class Density:
     def knots(self, feature: int, cells: Ints) -> Floats:
         """Where compiled tables start their pieces: no bump or step may hide between two."""
         return np.zeros(0)
+
+    def pieces(self, cells: Ints) -> int:
+        """How many pieces a feature's compiled table should have room for."""
+        return PIECES
 
     def frequent(self, cell: int, spellings: Mapping[float, str]) -> dict[str, float]:
         """If values are not plain numbers: the commonest by name, with their shares."""

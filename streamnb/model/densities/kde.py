@@ -12,7 +12,7 @@ import numpy as np
 
 from streamnb._jit import Flags, Floats, Ints, Records, helper, loop, vectorised
 from streamnb.model.densities import moments
-from streamnb.model.densities.density import SMOOTH, Cells, Density, around
+from streamnb.model.densities.density import PIECES, SMOOTH, Cells, Density, around
 from streamnb.model.densities.ranks import Ranks, find_crowded
 from streamnb.model.densities.reservoir import Sample
 from streamnb.model.options import Options
@@ -82,6 +82,11 @@ class Kde(Density):
         if self.ranks and self.ranks.crowded[feature]:
             return self.ranks.unscaled(feature, np.unique(knots))
         return knots
+
+    def pieces(self, cells: Ints) -> int:
+        """A compact kernel has two edges for each support point."""
+        points = int((self.sample.starts[cells + 1] - self.sample.starts[cells]).sum())
+        return PIECES + 3 * points * (self.shape != GAUSSIAN)
 
 
 DENSITY = Kde

@@ -5,24 +5,27 @@ on the grid, so most values need no search. A row that meets a NaN piece is scor
 exact term for that one value.
 
 Rows are scored in blocks, one short pass after another, since each pass alone can use vector
-instructions.
+instructions: across the rows if there are few classes, and across the classes if there are many.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb._jit import Floats, Ints, helper, kernel, loop, vectorised
+from streamnb._jit import Floats, Ints, helper, inlined, kernel, loop, vectorised
 from streamnb.model.scoring.exact import Predictor
-from streamnb.model.scoring.tabulation import tabulate
+from streamnb.model.scoring.tabulation import precision, tabulate
 
 SLOTS = 4096
 # Rows that go through each feature's table together, while it is in cache.
 ROWS = 256
-# A piece's columns. Three coefficients for each class but the first start at TERMS.
-RIGHT, LEFT, TERMS = range(3)
+# Their logits must stay in cache too, so with many classes there are fewer.
+LOGITS = 2**15
+MANY_CLASSES = 7
+# A piece's columns. Its coefficients, by power and class after the first, start at TERMS.
+RIGHT, LEFT, SCALE, TERMS = range(4)
 # The piece of a missing value, which is all zeros.
 MISSING = 0
 
@@ -30,15 +33,19 @@ Numbers = NDArray[np.uint32]
 
 
 class Tables(NamedTuple):
-    axes: Floats  # By feature: where its grid starts, and slots per unit.
-    grid: Numbers  # By feature and slot; then the feature's last piece.
+    features: Ints  # Those that have a table, since they say something.
+    axes: Floats  # By table: where its grid starts, and slots per unit.
+    grid: Numbers  # By table and slot; then the table's last piece.
     pieces: Floats
+    terms: NDArray[Any]  # The same memory, in the precision of the coefficients.
 
 
 class CompiledPredictor(Predictor):
     def __init__(self, exact: Predictor) -> None:
         super().__init__(exact.classes, exact.schema, exact.densities, exact.weights)
         self.tables = _indexed(exact)
+        self._places = np.full(len(self.features), -1)
+        self._places[self.tables.features] = np.arange(len(self.tables.features))
 
     def posteriors(self, rows: Floats) -> Floats:
         rows = self._checked(rows)
@@ -50,31 +57,42 @@ class CompiledPredictor(Predictor):
 
     def terms(self, features: Ints, values: Floats) -> Floats:
         out = np.zeros((len(values), len(self.classes)))
-        _look_up(*self.tables, features, values, out)
-        missed = np.isnan(out[:, -1])
+        _look_up(*self.tables[1:], self._places[features], values, out)
+        missed = np.isnan(out).any(axis=1)
         if missed.any():
             out[missed] = super().terms(features[missed], values[missed])
         return out
 
 
 def _indexed(exact: Predictor) -> Tables:
-    features, left, coefficients = tabulate(exact)
-    count = len(exact.features)
-    edges = np.searchsorted(features, np.arange(count + 1))
-    axes, grid = np.empty((count, 2)), np.empty((count, SLOTS + 1), np.uint32)
-    for feature in range(count):
-        knots, first = left[edges[feature] : edges[feature + 1]], edges[feature] + 1
+    with np.errstate(all="ignore"):
+        parts = list(tabulate(exact))
+    owners = np.concatenate([np.zeros(0, np.int64), *(part.features for part in parts)])
+    left = np.concatenate([np.zeros(0), *(part.left for part in parts)])
+    order = np.lexsort((left, owners))
+    left, places = left[order], np.argsort(order) + 1
+    dtype, width = precision(exact.densities), 3 * (len(exact.classes) - 1)
+    pieces = np.zeros((len(left) + 1, TERMS + math.ceil(width * dtype.itemsize / 8)))
+    terms, start = pieces.view(dtype), 8 * TERMS // dtype.itemsize
+    while parts:  # Each is let go once it is copied.
+        _, _, scales, coefficients = parts.pop()
+        places, own = np.split(places, [len(places) - len(scales)])
+        coefficients[~(np.isfinite(coefficients).all(axis=(1, 2)) & np.isfinite(scales))] = np.nan
+        terms[own, start : start + width] = coefficients.reshape(len(own), width)
+        pieces[own, SCALE] = scales
+
+    features, edges = np.unique(owners[order], return_index=True)
+    axes, grid = np.empty((len(features), 2)), np.empty((len(features), SLOTS + 1), np.uint32)
+    for table, knots in enumerate(np.split(left, edges)[1:]):
         pitch = 2.0 ** math.ceil(math.log2(max((knots[-1] - knots[0]) / (SLOTS - 2), 1e-150)))
         origin = math.floor(knots[0] / pitch) * pitch
-        axes[feature] = origin, 1.0 / pitch
+        axes[table] = origin, 1.0 / pitch
         slots = origin + pitch * np.arange(SLOTS + 1)
         slots[0], slots[-1] = -np.inf, np.inf
-        grid[feature] = first + np.searchsorted(knots[1:], slots, "right")
-    pieces = np.zeros((len(left) + 1, TERMS + coefficients[0].size))
+        grid[table] = edges[table] + 1 + np.searchsorted(knots[1:], slots, "right")
     pieces[1:, LEFT], pieces[1:-1, RIGHT] = left, left[1:]
     pieces[grid[:, -1], RIGHT] = np.inf
-    pieces[1:, TERMS:] = coefficients.reshape(len(left), -1)
-    return Tables(axes, grid, pieces)
+    return Tables(features, axes, grid, pieces, terms)
 
 
 @helper
@@ -96,22 +114,36 @@ def _search(slots: Numbers, pieces: Floats, slot: np.uint32, value: float) -> np
     return piece
 
 
+@inlined
+def _add_piece(terms: NDArray[Any], d: float, logits: Floats) -> None:
+    """Add one piece's terms to one row's logits."""
+    start, count = 8 * TERMS // terms.itemsize, len(logits) - 1
+    c0, c1, c2, sums = terms[start:], terms[start + count :], terms[start + 2 * count :], logits[1:]
+    for label in range(count):
+        sums[label] += c0[label] + d * (c1[label] + d * c2[label])
+
+
 @loop
 def _look_up(
-    axes: Floats, grid: Numbers, pieces: Floats, features: Ints, values: Floats, out: Floats
+    axes: Floats,
+    grid: Numbers,
+    pieces: Floats,
+    terms: NDArray[Any],
+    tables: Ints,
+    values: Floats,
+    out: Floats,
 ) -> None:
-    for point, feature in enumerate(features):
-        slot = _slot(values[point], axes[feature, 0], axes[feature, 1])
-        piece = pieces[_search(grid[feature], pieces, slot, values[point])]
-        d = values[point] - piece[LEFT]
-        for label in range(out.shape[1] - 1):
-            at = TERMS + 3 * label
-            out[point, label + 1] = piece[at] + d * (piece[at + 1] + d * piece[at + 2])
+    for point, table in enumerate(tables):
+        if table >= 0:
+            slot = _slot(values[point], axes[table, 0], axes[table, 1])
+            piece = _search(grid[table], pieces, slot, values[point])
+            d = (values[point] - pieces[piece, LEFT]) * pieces[piece, SCALE]
+            _add_piece(terms[piece], d, out[point])
 
 
 @helper
 def _locate(axis: Floats, slots: Numbers, pieces: Floats, values: Floats, found: Numbers) -> bool:
-    """Put each value's piece in `found`, and replace the value by its distance into that piece.
+    """Put each value's piece in `found`, and replace the value by how far into that piece it is.
 
     Returns whether any value is present.
     """
@@ -126,18 +158,19 @@ def _locate(axis: Floats, slots: Numbers, pieces: Floats, values: Floats, found:
                 missing += 1
             else:
                 piece = _search(slots, pieces, found[row], value)
-        found[row], values[row] = piece, value - pieces[piece, LEFT]
+        found[row], values[row] = piece, (value - pieces[piece, LEFT]) * pieces[piece, SCALE]
     return missing < len(values)
 
 
 @vectorised
-def _add_terms(pieces: Floats, found: Numbers, distances: Floats, logits: Floats) -> None:
-    for label in range(len(logits) - 1):
-        at, sums = TERMS + 3 * label, logits[label + 1]
-        c0, c1, c2 = np.uint64(at), np.uint64(at + 1), np.uint64(at + 2)
+def _add_terms(terms: NDArray[Any], found: Numbers, distances: Floats, logits: Floats) -> None:
+    count = len(logits) - 1
+    for label in range(count):
+        at, sums = 8 * TERMS // terms.itemsize + label, logits[label + 1]
+        c0, c1, c2 = np.uint64(at), np.uint64(at + count), np.uint64(at + 2 * count)
         for row in range(len(distances)):
             piece, d = found[row], distances[row]
-            sums[row] += pieces[piece, c0] + d * (pieces[piece, c1] + d * pieces[piece, c2])
+            sums[row] += terms[piece, c0] + d * (terms[piece, c1] + d * terms[piece, c2])
 
 
 @vectorised
@@ -180,22 +213,38 @@ def _normalise(logits: Floats, work: Floats, out: Floats) -> int:
 
 @kernel
 def _score(
-    axes: Floats, grid: Numbers, pieces: Floats, bias: Floats, rows: Floats, out: Floats
+    features: Ints,
+    axes: Floats,
+    grid: Numbers,
+    pieces: Floats,
+    terms: NDArray[Any],
+    bias: Floats,
+    rows: Floats,
+    out: Floats,
 ) -> int:
     """Turn the joint terms' logits in `out` into posteriors; returns how many rows are NaN."""
-    size, missed = min(len(rows), ROWS), 0
+    step = min(ROWS, LOGITS // len(bias))
+    size, missed = min(len(rows), step), 0
     logits, scratch = np.empty((len(bias), size)), np.empty(size)
     found = np.empty(size, np.uint32)
-    for start in range(0, len(rows), ROWS):
-        block = rows[start : start + ROWS]
+    for start in range(0, len(rows), step):
+        block, sums = rows[start : start + step], out[start : start + step]
         values = scratch[: len(block)]
         for label in range(len(bias)):
             for row in range(len(block)):
-                logits[label, row] = bias[label] + out[start + row, label]
-        for feature in range(len(axes)):
+                logits[label, row] = bias[label]
+        for table, feature in enumerate(features):
             for row in range(len(block)):
                 values[row] = block[row, feature]
-            if _locate(axes[feature], grid[feature], pieces, values, found):
-                _add_terms(pieces, found, values, logits)
-        missed += _normalise(logits, values, out[start : start + ROWS])
+            if not _locate(axes[table], grid[table], pieces, values, found):
+                continue
+            if len(bias) < MANY_CLASSES:
+                _add_terms(terms, found, values, logits)
+            else:
+                for row in range(len(block)):
+                    _add_piece(terms[found[row]], values[row], sums[row])
+        for label in range(len(bias)):
+            for row in range(len(block)):
+                logits[label, row] += sums[row, label]
+        missed += _normalise(logits, values, sums)
     return missed

@@ -2,19 +2,23 @@
 
 Pieces start out as fine as the narrowest bump near them, so that no spike falls between samples,
 and break where a compact kernel does. Each is fitted through three exact values, checked at two
-more, and halved until it fits. One that never does, or for which there is no room, is left NaN and
-scored exactly instead.
+more, and halved until it fits. One that never does is left NaN, and scored exactly instead. So are
+the least frequent features, if there is no room for all.
 
 Posteriors depend only on differences between classes, so the first class's term is subtracted.
 """
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamnb._jit import Floats, Ints
+from streamnb.model.densities.density import PIECES
+from streamnb.model.densities.fitted import Densities
+from streamnb.model.densities.statistics import Statistics
 from streamnb.model.scoring.exact import BLOCK, Predictor
 
 # The error allowed in the log-odds of a whole event; a posterior's is at most a quarter of it.
@@ -22,45 +26,63 @@ TOLERANCE = 2e-3
 MOST_HALVINGS = 24
 # Beside a larger term, as only the textbook classifier has, rounding would swallow the others.
 LARGEST_TERM = 1e10
-TABLE_BYTES = 64 * 2**20
+TABLE_BYTES = 256 * 2**20
 # A piece is sampled this far inside its ends, which may lie on a step.
 INSET = 1e-7
 
 
 class Pieces(NamedTuple):
-    """From `left` up to the next piece, a term is c0 + c1·d + c2·d², where d = x - left."""
+    """From `left` on, a term is c0 + c1·d + c2·d², where d = (x - left) · scale."""
 
     features: Ints
     left: Floats
-    coefficients: Floats  # By piece, class after the first, and power.
+    scale: Floats
+    coefficients: NDArray[Any]  # By piece, power and class after the first.
 
 
-def tabulate(exact: Predictor) -> Pieces:
-    """Pieces in order of feature and value. Each feature's first also covers all below it."""
-    densities = exact.densities
-    room = TABLE_BYTES // (24 * len(exact.classes) * max(int(densities.informative.sum()), 1))
-    parts: list[Pieces] = []
+def precision(densities: Densities) -> np.dtype[Any]:
+    """Bounded evidence loses nothing that matters in single precision, at half the memory."""
+    return np.dtype(np.float32 if densities.bounded else np.float64)
+
+
+def surely_fit(statistics: Statistics) -> bool:
+    """Whether every feature has room, by a bound that needs no fitted densities."""
+    pieces = statistics.features * PIECES + 3 * int(statistics.reservoir.blocks["size"].sum())
+    return pieces * 24 * statistics.classes <= TABLE_BYTES
+
+
+def rooms(densities: Densities) -> Ints:
+    """The most pieces that each feature may have; 0 if it says nothing or is scored exactly."""
+    needs = np.zeros(len(densities.index), np.int64)
+    for feature in np.flatnonzero(densities.informative).tolist():
+        cells = densities.cells_of(feature)
+        needs[feature] = max(density.pieces(cells) for density in densities.of(feature))
+    budget = TABLE_BYTES // (24 + 3 * precision(densities).itemsize * (len(densities.prior) - 1))
+    left = budget
+    for feature in np.lexsort((needs, -densities.spreads["seen"])).tolist():
+        needs[feature] *= needs[feature] <= left
+        left -= needs[feature]
+    return np.asarray(needs * budget // max(needs.sum(), 1))
+
+
+def tabulate(exact: Predictor) -> Iterator[Pieces]:
+    """The informative features' pieces. Each feature's first also covers all below it."""
+    densities, room = exact.densities, rooms(exact.densities)
     pending: dict[int, Floats] = {}
-    with np.errstate(all="ignore"):
-        for feature, discrete in enumerate(densities.families.discrete):
-            if not densities.informative[feature]:
-                parts.append(_flat(exact, feature, np.zeros(1), 0.0))
-            elif discrete:
-                parts.append(_categories(exact, feature, room))
-            elif len(knots := densities.knots(feature)) > room:
-                parts.append(_flat(exact, feature, np.zeros(1), math.nan))
-            else:
-                parts.append(_ends(exact, feature, knots))
-                pending[feature] = knots
-            # Features are refined together to share the calls, but few enough to bound memory.
-            last = feature == len(exact.features) - 1
-            if pending and (last or sum(map(len, pending.values())) * len(exact.classes) > BLOCK):
-                parts.extend(_refine(exact, pending, room))
-                pending = {}
-    features, left, coefficients = (np.concatenate(field) for field in zip(*parts, strict=True))
-    order = np.lexsort((left, features))
-    coefficients[~np.isfinite(coefficients).all(axis=(1, 2))] = np.nan
-    return Pieces(features[order], left[order], coefficients[order])
+    for feature in np.flatnonzero(densities.informative).tolist():
+        if room[feature] and densities.families.discrete[feature]:
+            yield _categories(exact, feature)
+        elif room[feature] and len(knots := densities.knots(feature)) <= room[feature]:
+            yield _ends(exact, feature, knots)
+            pending[feature] = knots
+        else:
+            yield _flat(exact, feature, np.zeros(1), math.nan)
+        # Features are refined together to share the calls, but few enough to bound memory.
+        if sum(map(len, pending.values())) * len(exact.classes) > BLOCK:
+            yield from _refine(exact, pending, room)
+            pending = {}
+    if pending:
+        yield from _refine(exact, pending, room)
 
 
 def _differences(exact: Predictor, features: Ints, values: Floats) -> Floats:
@@ -74,16 +96,14 @@ def _differences(exact: Predictor, features: Ints, values: Floats) -> Floats:
 
 
 def _flat(exact: Predictor, feature: int, left: Floats, heights: Floats | float) -> Pieces:
-    coefficients = np.zeros((len(left), len(exact.classes) - 1, 3))
-    coefficients[:, :, 0] = heights
-    return Pieces(np.full(len(left), feature), left, coefficients)
+    coefficients = np.zeros((len(left), 3, len(exact.classes) - 1), precision(exact.densities))
+    coefficients[:, 0] = heights
+    return Pieces(np.full(len(left), feature), left, np.zeros(len(left)), coefficients)
 
 
-def _categories(exact: Predictor, feature: int, room: int) -> Pieces:
+def _categories(exact: Predictor, feature: int) -> Pieces:
     """Codes are whole numbers, so the half after each stands for every unknown one."""
     codes, _ = exact.densities.categories(feature)
-    if 2 * len(codes) > room:
-        return _flat(exact, feature, np.zeros(1), math.nan)
     left = np.concatenate([[-1.0], codes, codes + 0.5])
     heights = np.zeros((len(left), len(exact.classes) - 1))
     heights[1 : 1 + len(codes)] = _differences(exact, np.full(len(codes), feature), codes)
@@ -98,7 +118,7 @@ def _ends(exact: Predictor, feature: int, knots: Floats) -> Pieces:
     return _flat(exact, feature, left, _differences(exact, np.full(2, feature), left))
 
 
-def _refine(exact: Predictor, knots: dict[int, Floats], room: int) -> Iterator[Pieces]:
+def _refine(exact: Predictor, knots: dict[int, Floats], room: Ints) -> Iterator[Pieces]:
     tolerance = TOLERANCE / math.sqrt(exact.densities.breadth)
     features = np.repeat(list(knots), [len(some) - 1 for some in knots.values()])
     left = np.concatenate([some[:-1] for some in knots.values()])
@@ -122,11 +142,11 @@ def _refine(exact: Predictor, knots: dict[int, Floats], room: int) -> Iterator[P
         # A piece with no term at its middle will not mend; nor one that floats cannot halve.
         halve = ~fits & np.isfinite(middle).all(axis=1) & (left + width / 8 > left)
         used += np.bincount(features[halve], minlength=len(used))
-        halve &= (used[features] <= room) & (halvings < MOST_HALVINGS)
+        halve &= (used[features] <= room[features]) & (halvings < MOST_HALVINGS)
 
-        coefficients = np.stack([start, slope / width[:, None], bend / width[:, None] ** 2], axis=2)
+        coefficients = np.stack([start, slope, bend], axis=1).astype(precision(exact.densities))
         coefficients[~fits] = np.nan
-        yield Pieces(features[~halve], left[~halve], coefficients[~halve])
+        yield Pieces(features[~halve], left[~halve], 1.0 / width[~halve], coefficients[~halve])
         if not halve.any():
             return
         features, width = np.tile(features[halve], 2), np.tile(width[halve] / 2, 2)

@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 
 from streamnb.model.scoring import tabulation
-from tests.model.samples import TEXTBOOK, configurations, engine_of, learned, mixed_events
+from streamnb.model.scoring.compiled import MANY_CLASSES, TERMS
+from tests.model.samples import (
+    MODES,
+    TEXTBOOK,
+    blobs,
+    configurations,
+    engine_of,
+    learned,
+    mixed_events,
+)
 
 
 def awkward(count, seed):
@@ -55,11 +64,11 @@ def test_tables_answer_and_explain_mixed_events_alike(options):
 
 def test_the_default_model_needs_no_exact_scoring():
     predictor = learned(*awkward(900, seed=0))._engine.predictor(exact=False)
-    assert not np.isnan(predictor.tables.pieces).any()
+    assert not np.isnan(predictor.tables.terms[:, 2 * TERMS :]).any()
 
 
 def test_a_model_too_large_for_tables_is_scored_exactly(monkeypatch):
-    monkeypatch.setattr(tabulation, "TABLE_BYTES", 1000)
+    monkeypatch.setattr(tabulation, "TABLE_BYTES", 100)
     events, labels = mixed_events(300)
     model = learned(events, labels)
     compiled = model.compile()
@@ -67,6 +76,33 @@ def test_a_model_too_large_for_tables_is_scored_exactly(monkeypatch):
     np.testing.assert_allclose(
         compiled.predict_proba_many(events), model.predict_proba_many(events)
     )
+
+
+@pytest.mark.filterwarnings("ignore::streamnb.HealthWarning")
+def test_the_rarest_features_are_the_first_to_lose_their_tables_and_are_named(monkeypatch):
+    X, y = blobs(np.random.default_rng(0), 900, np.eye(3, 4))
+    X[1::2, 1] = np.nan
+    model = learned(X, y)
+    assert model.health() == []
+    monkeypatch.setattr(tabulation, "TABLE_BYTES", 3 * tabulation.PIECES * 48)
+    (finding,) = model.health()
+    assert (finding.reason, finding.names) == ("scored_exactly", ("x1",))
+    fast = model.compile()
+    tables = fast._predictor().tables
+    is_exact = np.isnan(tables.terms[tables.grid, 2 * TERMS])
+    assert is_exact.any(axis=1).tolist() == [False, True, False, False]
+    np.testing.assert_allclose(fast.predict_proba_many(X), model.predict_proba_many(X), atol=1e-3)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_tables_agree_with_exact_scoring_for_many_classes(mode):
+    random = np.random.default_rng(0)
+    X, y = blobs(random, 2000, random.normal(size=(MANY_CLASSES + 13, 3)))
+    X[:, 1:][random.random((2000, 2)) < 0.2] = np.nan
+    model = learned(np.c_[np.ones(2000), X], y, reservoir=32, **MODES[mode])
+    queries = np.c_[np.ones(1000), X[:1000] * random.choice([1, 30], (1000, 1))]
+    found = model.compile().predict_proba_many(queries)
+    np.testing.assert_allclose(found, model.predict_proba_many(queries), atol=1e-3)
 
 
 def test_terms_beyond_the_reach_of_rounding_are_not_refined_in_vain():
