@@ -79,7 +79,9 @@ class FeatureWeights:
         if events < progress["due"]:
             return False
         self._fade(events - progress["frozen_at"])
-        interval = min(events / 16, LONGEST_INTERVAL, horizon / 8)
+        # Freezing is costly, so with forgetting it is frequent only while the tables are wrong.
+        is_contradicted = progress["log_scale"] < CONTRADICTED
+        interval = min(events / 16, LONGEST_INTERVAL, horizon / (8 if is_contradicted else 2))
         progress["frozen_at"] = events
         progress["due"] = events + max(int(interval), SHORTEST_INTERVAL)
         progress["mean_weight"] = statistics.mean_weight
