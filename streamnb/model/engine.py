@@ -39,6 +39,7 @@ class Engine:
     def __init__(self, options: Options) -> None:
         self._state = State(options)
         self._exact: Predictor | None = None
+        self._densities: Densities | None = None  # The last fitted, which the next builds on.
         self._novelty: tuple[Predictor, Novelty] | None = None
 
     @property
@@ -124,7 +125,7 @@ class Engine:
         if self._exact is None:
             names = self.classes
             classes = np.array([vocabulary.classes[name] for name in names])
-            densities = Densities(statistics, classes)
+            densities = self._densities = Densities(statistics, classes, self._densities)
             weights = (
                 calibration.effective(densities, classes)
                 if calibration

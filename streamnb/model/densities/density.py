@@ -35,6 +35,16 @@ class Cells(Struct, frozen=True):
     spreads: Records  # By feature: `moments.SPREAD`. A density may move its `low` and `high`.
     sample: Sample
     grains: Floats  # By cell: the least weight that its sample can resolve.
+    changed: Flags  # By cell: whether it has learned anything since `kept` was filled in.
+    kept: dict[str, Records]
+
+    def carried(self, name: str, dtype: Any) -> Records:
+        """By cell, room for what depends on that cell alone. Only the `changed` need filling in."""
+        old = self.kept.get(name)
+        self.kept[name] = new = np.zeros(len(self.changed), dtype)
+        if old is not None:
+            new.view(np.uint8)[:] = old.view(np.uint8)
+        return new
 
 
 class Density:

@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, loop
+from streamnb._jit import Flags, Floats, Ints, Records, loop
 from streamnb.model.densities import moments
 from streamnb.model.densities.density import Cells, Density, around
 from streamnb.model.densities.statistics import CHANNELS, Statistics
@@ -31,9 +31,14 @@ _NO_RECORDS = np.zeros(0)
 
 
 class Densities:
-    """An immutable copy of what `statistics` says about `classes`, in that order."""
+    """An immutable copy of what `statistics` says about `classes`, in that order.
 
-    def __init__(self, statistics: Statistics, classes: Ints) -> None:
+    Given the `previous` one for all classes, it refits only the cells that have changed since.
+    """
+
+    def __init__(
+        self, statistics: Statistics, classes: Ints, previous: "Densities | None" = None
+    ) -> None:
         self.options = options = statistics.options
         self.families = families = statistics.families
         self.log_prior = statistics.log_prior(classes)
@@ -57,15 +62,18 @@ class Densities:
         self.bounded = options.calibrate or options.smoothing > 0
         self.doubts = np.full(len(classes), SMOOTHED_DOUBT * self.bounded)
         if options.calibrate:
-            rarity = 1.0 - counts / counts.mean()
+            rarity = 1.0 - counts / (events / len(counts))
             self.doubts = np.maximum(rarity * RARE_DOUBT / (counts + RARE_DOUBT), CALIBRATED_DOUBT)
 
         blocks = statistics.reservoir.blocks[:cells]
         grains = np.maximum(blocks["threshold"] * blocks["scale"], statistics.mean_weight)
         self.sample = statistics.reservoir.sample(slice(cells))
-        shared = Cells(
-            options, statistics.adaptive, index, self.normals, self.spreads, self.sample, grains
-        )
+        self._basis, self._seen = (families, cells, unit), statistics.moments["seen"][:cells].copy()
+        changed, self._kept = np.ones(cells, np.bool_), dict[str, Records]()
+        if previous and previous._basis == self._basis:
+            changed, self._kept = self._seen != previous._seen, dict(previous._kept)
+        fitted = index, self.normals, self.spreads, self.sample, grains
+        shared = Cells(options, statistics.adaptive, *fitted, changed, self._kept)
         self.fitted: dict[str, Density] = {}
         for name, kind in families.kinds.items():
             records = statistics.records.get(kind.stored_as, _NO_RECORDS)[:cells]

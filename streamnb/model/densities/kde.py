@@ -30,6 +30,9 @@ REACH = 36.0
 # On the scale of ranks, classes with more events than this share one bandwidth.
 QUORUM = 32.0
 
+# Of one cell's sample: its weight, its least step, its interquartile range and its densest span.
+SURVEY = np.dtype([(name, "<f8") for name in ("total", "step", "quartiles", "span")])
+
 
 class Kde(Density):
     channels: ClassVar = {"kde": SMOOTH}
@@ -46,11 +49,13 @@ class Kde(Density):
         settings = self.shape, rule, float(options.reservoir), options.smoothing
         self.ranks, self.sample, normals = None, cells.sample, cells.normals
         crowded = wanted & (cells.adaptive and rule < 0.0)
-        find_crowded(cells.sample, normals, cells.index, crowded)
+        surveys, at = cells.carried("surveys", SURVEY), (normals, cells.index, cells.changed)
+        _survey(cells.sample, *at, wanted, float(options.reservoir), surveys)
+        find_crowded(cells.sample, *at, surveys, crowded)
         if crowded.any():
             self.ranks = Ranks(cells, crowded)
             self.sample, normals = self.ranks.sample, self.ranks.normals
-        _fit(self.sample, cells.index, wanted, crowded, normals, settings, self.bandwidths)
+        _fit(surveys, cells.index, wanted, crowded, normals, settings, self.bandwidths)
 
     def log_density(self, features: Ints, values: Floats, out: Floats) -> None:
         index, wanted, logs = self.cells.index, self.wanted, out[SMOOTH]
@@ -109,15 +114,36 @@ def _quantile(values: Floats, weights: Floats, share: float, total: float, event
     return result
 
 
-@helper
-def _resolution(sample: Sample, row: Ints) -> float:
-    """The smallest step between two values of one class: 1 for a column of whole numbers."""
-    step = math.inf
-    for number in row:
-        if number >= 0:
-            for i in range(sample.starts[number] + 1, sample.starts[number + 1]):
-                step = min(step, sample.values[i] - sample.values[i - 1])
-    return step if step < math.inf else 0.0
+@loop
+def _survey(
+    sample: Sample,
+    normals: Records,
+    index: Ints,
+    changed: Flags,
+    wanted: Flags,
+    most: float,
+    surveys: Records,
+) -> None:
+    """Scale each cell's weights in `sample` to sum to 1, and survey the `changed` cells."""
+    for feature in range(len(index)):
+        for number in index[feature]:
+            if number < 0 or not wanted[feature]:
+                continue
+            values = sample.values[sample.starts[number] : sample.starts[number + 1]]
+            weights = sample.weights[sample.starts[number] : sample.starts[number + 1]]
+            survey = surveys[number]
+            if changed[number]:
+                total, step = weights[0], math.inf
+                for i in range(1, len(values)):
+                    total, step = total + weights[i], min(step, values[i] - values[i - 1])
+                survey.total, survey.step = total, step
+            total = survey.total
+            for i in range(len(weights)):
+                weights[i] /= total
+            if changed[number]:
+                events = min(max(normals[number].events, 1.0), most)
+                survey.quartiles = _quantile(values, weights, 0.75, 1.0, events)
+                survey.quartiles -= _quantile(values, weights, 0.25, 1.0, events)
 
 
 @helper
@@ -134,7 +160,7 @@ def _share_bandwidth(row: Ints, normals: Records, bandwidths: Floats) -> None:
 
 @loop
 def _fit(
-    sample: Sample,
+    surveys: Records,
     index: Ints,
     wanted: Flags,
     crowded: Flags,
@@ -142,29 +168,24 @@ def _fit(
     settings: tuple[int, float, float, float],
     bandwidths: Floats,
 ) -> None:
-    """Fill `bandwidths` by cell, and scale each cell's weights in `sample` to sum to 1."""
+    """Fill `bandwidths` by cell."""
     shape, rule, most, smoothing = settings
     for feature in range(len(index)):
         if not wanted[feature]:
             continue
-        floor = 0.5 * min(smoothing, 1.0) * _resolution(sample, index[feature])
+        step = math.inf  # The least between two values of one class: 1 for whole numbers.
+        for number in index[feature]:
+            if number >= 0 and not crowded[feature]:
+                step = min(step, surveys[number].step)
+        floor = 0.5 * min(smoothing, 1.0) * step if step < math.inf else 0.0
         for number in index[feature]:
             if number < 0:
                 continue
-            values = sample.values[sample.starts[number] : sample.starts[number + 1]]
-            weights = sample.weights[sample.starts[number] : sample.starts[number + 1]]
-            total = 0.0
-            for weight in weights:
-                total += weight
-            for i in range(len(weights)):
-                weights[i] /= total
             events = min(max(normals[number].events, 1.0), most)
             spread = math.sqrt(normals[number].variance)
-            if rule == SILVERMAN and not crowded[feature]:
-                quartiles = _quantile(values, weights, 0.75, 1.0, events)
-                quartiles -= _quantile(values, weights, 0.25, 1.0, events)
-                if quartiles > 1e-6 * spread:
-                    spread = min(spread, quartiles / 1.34)
+            quartiles = surveys[number].quartiles
+            if rule == SILVERMAN and not crowded[feature] and quartiles > 1e-6 * spread:
+                spread = min(spread, quartiles / 1.34)
             width = (0.9 if rule == SILVERMAN else 1.06) * spread * events**-0.2
             bandwidths[number] = rule if rule > 0.0 else EQUIVALENT[shape] * max(width, floor)
         if crowded[feature]:

@@ -39,6 +39,7 @@ TINY = 1e-290
 
 COMPONENT = np.dtype([(name, "<f8") for name in ("count", "mean", "m2")])
 BELL = np.dtype([(name, "<f8") for name in ("log_height", "mean", "deviation")])
+_MARKS = np.linspace(-3.0, 3.0, 5)[:, None]
 
 
 class Mixture(Density):
@@ -63,7 +64,9 @@ class Mixture(Density):
     def __init__(self, cells: Cells, wanted: Flags, records: Records) -> None:
         super().__init__(cells, wanted, records)
         self.bells = np.zeros((len(records), cells.options.components), BELL)
-        parts = records.view(np.float64).copy().view(COMPONENT)
+        # Merging the spare components away is most of the work.
+        parts = cells.carried("merged", self.record(cells.options))
+        np.copyto(parts.view(float), records.view(float), where=cells.changed[:, None])
         settings = cells.options.smoothing, cells.adaptive
         _fit(parts, cells.index[wanted], cells.normals, *settings, self.bells)
 
@@ -75,7 +78,7 @@ class Mixture(Density):
 
     def landmarks(self, feature: int, cells: Ints, points: int) -> Floats:
         means, deviations = self._in_use(cells)
-        return np.asarray(means + deviations * np.linspace(-3.0, 3.0, 5)[:, None])
+        return np.asarray(means + deviations * _MARKS)
 
     def knots(self, feature: int, cells: Ints) -> Floats:
         return around(*self._in_use(cells))

@@ -53,33 +53,41 @@ class Ranks:
         return np.concatenate([x, np.interp(z.ravel(), self.z[self.rows[feature]], x)])
 
 
+@helper
+def _densest_span(values: Floats, weights: Floats, events: float) -> float:
+    least = 1.0
+    for weight in weights:
+        least = min(least, weight)
+    # In a full sample, each point stands for several events.
+    wanted = max(1.0 / CROWD, CROWD * max(1.0 / events, least))
+    first, held, span = 0, 0.0, math.inf
+    for last in range(len(values)):
+        held += weights[last]
+        while held >= wanted and first <= last:
+            span = min(span, values[last] - values[first])
+            held -= weights[first]
+            first += 1
+    return span
+
+
 @loop
-def find_crowded(sample: Sample, normals: Records, index: Ints, out: Flags) -> None:
+def find_crowded(
+    sample: Sample, normals: Records, index: Ints, changed: Flags, surveys: Records, out: Flags
+) -> None:
     """Clear `out` for each feature that is not crowded. Whole numbers are a step wide."""
     for feature, row in enumerate(index):
         step, tightest = math.inf, math.inf
         for number in row:
             if out[feature] and number >= 0:
-                first, last = sample.starts[number], sample.starts[number + 1]
-                for i in range(first + 1, last):
-                    step = min(step, sample.values[i] - sample.values[i - 1])
+                step = min(step, surveys[number].step)
         for number in row:
             if out[feature] and number >= 0 and normals[number].events > 2.0 * CROWD:
-                normal = normals[number]
-                first, last = sample.starts[number], sample.starts[number + 1]
-                total, least = 0.0, math.inf
-                for i in range(first, last):
-                    total, least = total + sample.weights[i], min(least, sample.weights[i])
-                # In a full sample, each point stands for several events.
-                wanted = max(total / CROWD, CROWD * max(total / normal.events, least))
-                held, span = 0.0, math.inf
-                for i in range(first, last):
-                    held += sample.weights[i]
-                    while held >= wanted and first <= i:
-                        span = min(span, sample.values[i] - sample.values[first])
-                        held -= sample.weights[first]
-                        first += 1
-                tightest = min(tightest, (span + step) / math.sqrt(normal.variance))
+                normal, survey = normals[number], surveys[number]
+                if changed[number]:
+                    first, last = sample.starts[number], sample.starts[number + 1]
+                    points = sample.values[first:last], sample.weights[first:last]
+                    survey.span = _densest_span(*points, normal.events)
+                tightest = min(tightest, (survey.span + step) / math.sqrt(normal.variance))
         out[feature] = tightest < CROWDED
 
 

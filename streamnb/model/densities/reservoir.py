@@ -109,11 +109,13 @@ def _gather(blocks: Records, pool: Pool, stored: bool, out: Sample) -> None:
     for number in range(len(blocks)):
         block = blocks[number]
         least, scale = (0.0, 1.0) if stored else (block["threshold"], block["scale"])
-        for i in range(block["size"]):
-            out.values[out.starts[number] + i] = pool.values[block["start"] + i]
-            out.weights[out.starts[number] + i] = scale * max(
-                pool.weights[block["start"] + i], least
-            )
+        start, first, last = block["start"], out.starts[number], out.starts[number + 1]
+        values, weights = out.values[first:last], out.weights[first:last]
+        own_values, own_weights = pool.values[start:], pool.weights[start:]
+        for i in range(len(values)):
+            values[i] = own_values[i]
+        for i in range(len(values)):
+            weights[i] = scale * (own_weights[i] if own_weights[i] > least else least)
 
 
 @vectorised

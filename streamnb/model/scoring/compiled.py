@@ -58,10 +58,15 @@ class CompiledPredictor(Predictor):
     def terms(self, features: Ints, values: Floats) -> Floats:
         out = np.zeros((len(values), len(self.classes)))
         _look_up(*self.tables[1:], self._places[features], values, out)
-        missed = np.isnan(out).any(axis=1)
+        missed = np.isnan(out[:, -1])
         if missed.any():
             out[missed] = super().terms(features[missed], values[missed])
         return out
+
+    def _terms_by_row(self, rows: Floats) -> Floats:
+        """The tables pass over a missing value, so the rows go through them as they are."""
+        features = np.tile(np.arange(len(self.features)), len(rows))
+        return self.terms(features, rows.ravel()).reshape(*rows.shape, len(self.classes))
 
 
 def _indexed(exact: Predictor) -> Tables:
@@ -134,7 +139,7 @@ def _look_up(
     out: Floats,
 ) -> None:
     for point, table in enumerate(tables):
-        if table >= 0:
+        if table >= 0 and not np.isnan(values[point]):
             slot = _slot(values[point], axes[table, 0], axes[table, 1])
             piece = _search(grid[table], pieces, slot, values[point])
             d = (values[point] - pieces[piece, LEFT]) * pieces[piece, SCALE]

@@ -103,23 +103,26 @@ class Predictor:
         return out
 
     def _explain(self, rows: Floats, top: int | None) -> Explanations:
-        present = ~np.isnan(rows)
-        features, owners = (axis.copy() for axis in np.nonzero(present.T))
-        terms = np.zeros((*rows.shape, len(self.classes)))
-        terms[owners, features] = self.terms(features, rows[owners, features])
-        terms[terms == -np.inf] = -CERTAIN
+        terms = self._terms_by_row(rows)
         bias = np.maximum(self.bias, -CERTAIN * (len(self.features) + 1))
-        logits = bias + terms.sum(axis=1) + (self.joint.logits(rows) if self.joint else 0.0)
-        ranking = np.argsort(-logits, axis=1, kind="stable")
-        best, second = ranking[:, 0], ranking[:, min(1, len(self.classes) - 1)]
-        every = np.arange(len(rows))
-        shares = terms[every, :, best] - terms[every, :, second]
+        logits = self.joint.logits(rows) if self.joint else np.zeros((len(rows), len(bias)))
+        pairs, shares = np.empty((2, len(rows)), np.int64), np.empty(rows.shape)
+        _contrast(bias, terms, logits, pairs, shares)
+        best, second = pairs
         if self.joint is not None:
             self.joint.divide(rows, best, second, shares)
-        order = np.argsort(np.where(present, -np.abs(shares), 1.0), axis=1, kind="stable")[:, :top]
-        amounts = np.take_along_axis(shares, order, axis=1)
-        counts = np.minimum(present.sum(axis=1), order.shape[1])
+        shape = len(rows), len(self.features[:top])
+        order, amounts = np.zeros(shape, np.int64), np.zeros(shape)
+        counts = np.empty(len(rows), np.int64)
+        _largest(rows, shares, order, amounts, counts)
         return Explanations(best, second, bias[best] - bias[second], order, amounts, counts)
+
+    def _terms_by_row(self, rows: Floats) -> Floats:
+        """By row, feature and class; 0 for a missing value."""
+        features, owners = (axis.copy() for axis in np.nonzero(~np.isnan(rows.T)))
+        terms = np.zeros((*rows.shape, len(self.classes)))
+        terms[owners, features] = self.terms(features, rows[owners, features])
+        return terms
 
     def _checked(self, rows: Floats) -> Floats:
         """Kernels check no bounds, and compile again for every other layout."""
@@ -164,3 +167,43 @@ def _posteriors(bias: Floats, owners: Ints, terms: Floats, sums: Floats, out: Fl
             total += out[row, label]
         for label in range(len(bias)):
             out[row, label] /= total
+
+
+@loop
+def _contrast(bias: Floats, terms: Floats, logits: Floats, pairs: Ints, shares: Floats) -> None:
+    """Each row's two most probable classes, and each feature's log-odds between them."""
+    for row, own in enumerate(logits):
+        best = second = 0
+        for label in range(len(bias)):
+            own[label] += bias[label]
+            for feature in range(shares.shape[1]):
+                if terms[row, feature, label] == -math.inf:
+                    terms[row, feature, label] = -CERTAIN
+                own[label] += terms[row, feature, label]
+            if own[label] > own[best]:
+                best, second = label, best
+            elif second == best or own[label] > own[second]:
+                second = label
+        pairs[0, row], pairs[1, row] = best, second
+        for feature in range(shares.shape[1]):
+            shares[row, feature] = terms[row, feature, best] - terms[row, feature, second]
+
+
+@loop
+def _largest(rows: Floats, shares: Floats, order: Ints, amounts: Floats, counts: Ints) -> None:
+    """The largest shares of the features present, by insertion: few are usually wanted."""
+    top = order.shape[1]
+    for row in range(len(rows)):
+        count = 0
+        for feature, share in enumerate(shares[row]):
+            if np.isnan(rows[row, feature]):
+                continue
+            place, count = count, min(count + 1, top)
+            while place > 0 and abs(share) > abs(amounts[row, place - 1]):
+                if place < top:
+                    order[row, place] = order[row, place - 1]
+                    amounts[row, place] = amounts[row, place - 1]
+                place -= 1
+            if place < top:
+                order[row, place], amounts[row, place] = feature, share
+        counts[row] = count

@@ -1,5 +1,6 @@
 """Spikes, sentinels and long tails, beside the accuracy of the rule that made them."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -102,3 +103,18 @@ def test_a_model_of_format_1_keeps_its_way_of_fitting(tmp_path):
     later = NaiveBayes.load(tmp_path / "later.snb")
     assert later._predictor().densities.fitted["kde"].ranks is None
     np.testing.assert_array_equal(later.predict_proba_many(X), model.predict_proba_many(X))
+
+
+@pytest.mark.parametrize("half_life", [None, 200])
+def test_refitting_only_what_changed_gives_the_posteriors_of_a_whole_fit(half_life):
+    X, y, _ = drawn(spike_and_tail, 900)
+    X = np.c_[X, np.random.default_rng(1).normal(y)]
+    X[::3, 1], y[800::7] = np.nan, 2
+    model = learned(X[:700], y[:700], half_life=half_life, reservoir=64)
+    for row in range(700, 900):
+        model.learn_one({"x0": X[row, 0], "x1": X[row, 1]}, y[row], 1.0 if row < 850 else 0.1)
+        found = model.predict_proba_many(X[:20])
+        if row % 10 == 0:
+            np.testing.assert_array_equal(found, copy.copy(model).predict_proba_many(X[:20]))
+        if row == 799:
+            assert model._predictor().densities.fitted["kde"].cells.changed.sum() == 2
