@@ -59,6 +59,8 @@ class Enricher(Elected):
 class _Enriching(Term):
     """Restores the history from its topic, and goes on from its last checkpoint."""
 
+    timeout_seconds = 60.0  # A lowered `max_keys` can make for millions of tombstones at once.
+
     def __init__(self, context: Context, resources: ExitStack, spec: HistorySpec) -> None:
         super().__init__("enricher", context, resources)
         names, source = self.settings.topics, self.open_reader()
