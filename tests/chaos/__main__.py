@@ -7,13 +7,15 @@ import sys
 import time
 from collections import Counter
 
-from tests.chaos import faults
+from tests.chaos import faults, operations
 from tests.chaos.trial import Trial
 from tests.harness.brokers import local_cluster
 from tests.harness.witness import Witness
 
 # One round has every fault; those of processes, which are quick, four times.
-ROUND = [*faults.OF_PROCESSES.items()] * 4 + [*faults.OF_TOPICS.items(), *faults.OF_BROKERS.items()]
+ROUND = [*faults.OF_PROCESSES.items()] * 4
+ROUND += (faults.OF_TOPICS | faults.OF_BROKERS | operations.OF_OPERATORS).items()
+_AUDIT_SECONDS = 900  # A run that takes this much longer than it was given is stuck.
 
 
 def main():
@@ -21,12 +23,13 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--events", type=int, default=1_000_000, help="at least this many")
-    parser.add_argument("--minutes", type=int, default=60, help="give up after this long")
+    parser.add_argument("--rate", type=int, default=1500, help="events a second")
+    parser.add_argument("--minutes", type=float, default=45, help="then go to the audit")
     parser.add_argument("--no-history", action="store_true", help="no enricher, and no joiner")
     arguments = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, signal.default_int_handler)
-    signal.alarm(60 * arguments.minutes)
+    signal.alarm(round(60 * arguments.minutes) + _AUDIT_SECONDS)
 
     shuffler, plan = random.Random(arguments.seed), []
     history = not arguments.no_history
@@ -36,11 +39,13 @@ def main():
     plan, started = plan[: arguments.faults], time.monotonic()
     with local_cluster(3) as brokers:
         kafka = Witness(",".join(broker.address for broker in brokers))
-        with Trial(
-            kafka, "chaos", seed=arguments.seed, rate=1500, brokers=brokers, history=history
-        ) as trial:
+        conditions = {"seed": arguments.seed, "rate": arguments.rate, "history": history}
+        with Trial(kafka, "chaos", brokers=brokers, challenger=True, **conditions) as trial:
             for number, (title, fault) in enumerate(plan, 1):
                 elapsed = time.monotonic() - started
+                if elapsed > 60 * arguments.minutes:
+                    plan = plan[: number - 1]
+                    break
                 print(f"{elapsed:5.0f} s, fault {number}: {title}", file=sys.stderr)
                 trial.inject(fault)
             with trial.load.lock:
@@ -53,7 +58,9 @@ def main():
         f"{len(trial.load.labelled):,} labelled events, {len(trial.load.bad):,} bad records and "
         f"{len(trial.versions):,} versions in {time.monotonic() - started:.0f} s"
     )
-    print(f"starts that failed, and were made again: {trial.fleet.failed_starts or 'none'}")
+    print(f"letters replayed: {len(trial.replayed):,}")
+    failed_starts = trial.fleet.failed_starts + trial.challengers.failed_starts
+    print(f"starts that failed, and were made again: {failed_starts or 'none'}")
     print(f"violations: {dict(violations) or 'none'}")
     sys.exit(bool(violations))
 

@@ -19,14 +19,15 @@ class VersionWatch:
 
     def __init__(self, kafka, topic):
         self.versions = []
+        self._source = kafka, topic
+
+    def start(self):
+        """From the start of the topic, so call it again once that has been made again."""
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._follow, args=(kafka, topic), daemon=True)
-
-    def __enter__(self):
+        self._thread = threading.Thread(target=self._follow, args=self._source, daemon=True)
         self._thread.start()
-        return self
 
-    def __exit__(self, *_):
+    def stop(self):
         self._stopping.set()
         self._thread.join()
 
@@ -39,7 +40,7 @@ class VersionWatch:
                         self.versions.append(int(message.key().partition(b"/")[0]))
 
 
-def audit(kafka, name, load, versions, folder):
+def audit(kafka, name, load, versions, deleted_letters, folder):
     """A count for each kind of violation, with the kinds that did not occur left out."""
     answered, last, disordered = Counter(), {}, 0
     for message in kafka.stream(f"{name}.posteriors"):
@@ -48,7 +49,7 @@ def audit(kafka, name, load, versions, folder):
         disordered += not answered[id_] and int(number) < last.get(source, -1)
         answered[id_] += 1
         last[source] = int(number)
-    dead = Counter(letter["id"] for letter in kafka.read_json(f"{name}.dead"))
+    dead = Counter(letter["id"] for letter in deleted_letters + kafka.read_json(f"{name}.dead"))
     served, expected = _exported(kafka, name, folder), _trained(load.labelled, folder)
     labels = Counter(event["label"] for event in load.labelled)
     return +Counter(

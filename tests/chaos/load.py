@@ -26,6 +26,7 @@ class Load:
         self.payments = {field: [] for field in HISTORY["drop"]} if history else {}
         self.late_labels = []
         self.ids, self.labelled, self.bad = [], [], []
+        self.sends_bad = True
         self.partitions = kafka.partitions(f"{name}.events")
         self.lock = threading.Lock()  # Hold it to stop the traffic.
         self._kafka, self._name, self._rate = kafka, name, rate
@@ -68,12 +69,15 @@ class Load:
             if self._random.random() < _LABELLED_SHARE:
                 self.labelled.append(event)
                 self._send("labelled", 0, event)
-            if self._random.random() < _BAD_SHARE:
-                bad = {"id": f"bad {len(self.bad)}", "features": {"x0": "?!"}, "label": "low"}
-                if self.payments and len(self.bad) % 2:  # So it passes the enricher.
-                    bad["features"]["time"] = START
-                self.bad.append(bad["id"])
-                self._send(*self._random.choice([("events", partition), ("labelled", 0)]), bad)
+            if self._random.random() < _BAD_SHARE and self.sends_bad:
+                self.send_bad(*self._random.choice([("events", partition), ("labelled", 0)]))
+
+    def send_bad(self, topic, partition=0):
+        bad = {"id": f"bad {len(self.bad)}", "features": {"x0": "?!"}, "label": "low"}
+        if self.payments and len(self.bad) % 2:  # So it passes the enricher.
+            bad["features"]["time"] = START
+        self.bad.append(bad["id"])
+        self._send(topic, partition, bad)
 
     def _payment(self, partition):
         if not self.payments:

@@ -1,6 +1,6 @@
 from functools import partial
 
-from tests.chaos import faults
+from tests.chaos import faults, operations
 from tests.chaos.trial import Trial
 from tests.chaos.tripwire import WITHOUT_SEND_CHECK
 from tests.harness.events import events, labelled_events
@@ -33,6 +33,14 @@ def test_with_history_every_event_is_counted_once_under_faults(kafka, name):
             trial.inject(faults.OF_HISTORY[title])
         for title in ("add_partition", "remake events"):
             trial.inject(faults.OF_TOPICS[title])
+        assert not trial.verdict(), trial.fleet.logs()
+
+
+def test_nothing_is_lost_or_doubled_by_what_operators_do(kafka, name):
+    with Trial(kafka, name, seed=1, rate=500, challenger=True) as trial:
+        for fault in operations.OF_OPERATORS.values():
+            trial.inject(fault)
+        assert trial.replayed
         assert not trial.verdict(), trial.fleet.logs()
 
 

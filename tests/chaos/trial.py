@@ -16,9 +16,11 @@ from tests.chaos.audit import VersionWatch, audit, audit_history
 from tests.chaos.fleet import Fleet, is_frozen
 from tests.chaos.load import HISTORY, Load
 from tests.harness.brokers import EAGER_COMPACTION
+from tests.harness.commands import invoke
 from tests.harness.processes import eventually
 
 SESSION_SECONDS = 3  # Shorter than the default, so that more faults fit in the time.
+COMPACTED = EAGER_COMPACTION | {"segment_ms": 2000}
 _SLOW_SECONDS = 45
 _QUICK = (
     *("-X", f"session_timeout_ms={SESSION_SECONDS * 1000}"),
@@ -40,6 +42,7 @@ class Trial(ExitStack):
         flags=(),
         environment=None,
         history=False,
+        challenger=False,
     ):
         super().__init__()
         self.kafka, self.name, self.brokers, self.replicas = kafka, name, brokers, replicas
@@ -50,6 +53,9 @@ class Trial(ExitStack):
             role: ("run", "--role", role, *common, "--publish-interval", 0.2, *flags)
             for role in ("learner", "scorer", "enricher")[: 2 + history]
         }
+        # Another name, which learns the same labelled topic and can be promoted.
+        self.challenger = f"{name}-new" if challenger else None
+        self.deleted_letters, self.replayed = [], set()
         self._environment, self._load = environment or {}, (seed, rate, history)
         if history:
             self._environment["STREAMNB_HISTORY"] = json.dumps(HISTORY)
@@ -76,7 +82,7 @@ class Trial(ExitStack):
 
     def __exit__(self, kind, *rest):
         if kind is not None:
-            print(self.fleet.logs(), file=sys.stderr)
+            print(self.fleet.logs(), self.challengers.logs(), sep="\n", file=sys.stderr)
         return super().__exit__(kind, *rest)
 
     def _start(self):
@@ -84,13 +90,23 @@ class Trial(ExitStack):
             self.kafka.create(f"{self.name}.{topic}", partitions)
         # Small batches, so that a transaction has many in the queue.
         self.kafka.create(f"{self.name}.posteriors", 3, max_message_bytes=4096)
-        self.kafka.create(f"{self.name}.model", **EAGER_COMPACTION | {"segment_ms": 2000})
+        self.kafka.create(f"{self.name}.model", **COMPACTED)
         if self.history:
             self.kafka.create(f"{self.name}.labels")
-            self.kafka.create(f"{self.name}.history", **EAGER_COMPACTION | {"segment_ms": 2000})
+            self.kafka.create(f"{self.name}.history", **COMPACTED)
         self._cluster = self.enter_context(closing(KafkaCluster(self._bootstrap, {})))
-        self.versions = self.enter_context(VersionWatch(self.kafka, f"{self.name}.model")).versions
+        self.watch = VersionWatch(self.kafka, f"{self.name}.model")
+        self.versions = self.watch.versions
+        self.watch.start()
+        self.callback(self.watch.stop)
         self.fleet = self.enter_context(Fleet(self._arguments, self._environment))
+        other = ("--name", self.challenger, "--publish-interval", 2)
+        other += ("--labelled-topic", f"{self.name}.labelled", "-b", self._bootstrap, *_QUICK)
+        arguments = {"learner": ("run", "--role", "learner", *other)}
+        self.challengers = self.enter_context(Fleet(arguments, self._environment))
+        if self.challenger:
+            self.kafka.create(f"{self.challenger}.model", **COMPACTED)
+            self.challengers.start("learner")
         self.load = self.enter_context(Load(self.kafka, self.name, *self._load))
         self.replenish()
 
@@ -115,20 +131,44 @@ class Trial(ExitStack):
         self.load.flush()
         eventually(self._is_drained, "the topics to be read to their ends", seconds=200)
 
+    def settle(self, *purposes):
+        """A transaction that a killed process left open hides all later ones until it times out."""
+        topics = [f"{self.name}.{purpose}" for purpose in purposes]
+        eventually(lambda: all(map(self.kafka.is_settled, topics)), "open transactions to end")
+
+    def command(self, *arguments):
+        """In this process, which spares a start-up. Returns what it printed."""
+        code, said, error = invoke(*arguments, "-b", self._bootstrap, "--name", self.name)
+        assert code == 0, error
+        return said
+
+    def learned(self, name):
+        """The number of events in that name's newest version."""
+        status = self._status(name)
+        return status.model.events if status and status.model else 0
+
+    def wake(self):
+        for role in self.fleet.members:
+            self._awake(self.fleet.started(role))
+        self.challengers.started("learner")
+
     def verdict(self):
         with self.load.lock, tempfile.TemporaryDirectory() as folder:
             self.drain()
-            # A transaction that a killed scorer left open hides all later ones until it times out.
-            outputs = [f"{self.name}.{topic}" for topic in ("posteriors", "dead")]
-            eventually(lambda: all(map(self.kafka.is_settled, outputs)), "open transactions to end")
-            violations = audit(self.kafka, self.name, self.load, self.versions, Path(folder))
+            self.settle("posteriors", "dead")
+            seen = self.versions, self.deleted_letters
+            violations = audit(self.kafka, self.name, self.load, *seen, Path(folder))
             return violations + audit_history(self.kafka, self.name, self.load)
 
     def _is_drained(self):
-        for role in self.fleet.members:
-            self._awake(self.fleet.started(role))
+        statuses = map(self._status, filter(None, (self.name, self.challenger)))
+        return all(status and not any(status.lag.values()) for status in statuses)
+
+    def _status(self, name):
+        self.wake()
+        settings = Settings(name=name, labelled_topic=f"{self.name}.labelled")
         with suppress(Interrupted):
-            return not any(read_status(self._cluster, Settings(name=self.name)).lag.values())
+            return read_status(self._cluster, settings)
 
     def _awake(self, processes):
         """Thaws any that a tripwire has caught since it was last looked at."""
