@@ -48,7 +48,7 @@ PROTO = f"""syntax = "proto3";
       {" ".join(f"optional double {name} = {n};" for n, name in enumerate(NUMBERS, 1))}
     }}"""
 SCHEMAS = {1: Schema("AVRO", [json.dumps(AVRO)]), 2: Schema("PROTOBUF", [PROTO])}
-ONE_OFF_LABELS = 300
+ONE_OFF_LABELS, ONE_OFF_NAMES = 300, 1000
 draw = random.Random(0)
 
 
@@ -80,6 +80,7 @@ class Workload(NamedTuple):
     encode: Callable[[Event], bytes] = msgspec.json.encode
     explain: int = 0
     one_off_labels: int = 0
+    one_off_names: int = 0
 
 
 def workloads() -> dict[str, Workload]:
@@ -106,6 +107,7 @@ def workloads() -> dict[str, Workload]:
             encode=lambda it: (2).to_bytes(5) + b"\0" + message(**it).SerializeToString()
         ),
         "--explain 3": Workload(explain=3),
+        f"{ONE_OFF_NAMES:,} one-off feature names": Workload(one_off_names=ONE_OFF_NAMES),
         f"{ONE_OFF_LABELS} one-off labels": Workload(one_off_labels=ONE_OFF_LABELS),
     }
 
@@ -115,6 +117,8 @@ def scorer(workload: Workload, learned: int, batch: int, batches: int) -> Callab
     features, labels = examples(learned, seed=1)
     for number in range(workload.one_off_labels):
         labels[learned * number // workload.one_off_labels] = f"stray{number}"
+    for number in range(workload.one_off_names):
+        features[learned * number // workload.one_off_names][f"stray{number}"] = number
     engine, parser = Engine(Options()), FramedParser(SCHEMAS.__getitem__)
     engine.learn([*map(workload.learned, features)], labels)
     reader = EventReader(NATIVE, parser.parse, parser.as_json)

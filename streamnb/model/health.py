@@ -103,10 +103,10 @@ class Monitor:
             return []
         if self._scored < self._sample_due and time.monotonic() < self._sampled_at + SAMPLE_SECONDS:
             return []
-        sample = self._sample
+        sample, rows = self._sample, predictor.widened(rows[:: len(rows) // (5 * ENOUGH) + 1])
         if sample and sample[-1].shape[1] != rows.shape[1]:
             sample = self._sample = []
-        sample.append(rows[:: len(rows) // (5 * ENOUGH) + 1].copy())
+        sample.append(rows)
         if sum(map(len, sample)) < ENOUGH // 2:
             return []
         self._sample, self._sampled_at = [], time.monotonic()
@@ -211,7 +211,8 @@ def _of_options(state: State) -> Iterator[tuple[str, str]]:
 def _unseen(predictor: Predictor, rows: Floats) -> Iterator[str]:
     """The features with far more unseen categories than their learned events lead one to expect."""
     densities = predictor.densities
-    for number in np.flatnonzero(predictor.categorical).tolist():
+    for column in np.flatnonzero(predictor.categorical).tolist():
+        number = predictor.numbers[column]
         met = rows[~np.isnan(rows[:, number]), number]
         if len(met) >= ENOUGH // 4 and densities.spreads["seen"][number] >= ENOUGH // 2:
             codes, weights = densities.categories(number)
@@ -219,4 +220,4 @@ def _unseen(predictor: Predictor, rows: Floats) -> Iterator[str]:
             grain = densities.of(number)[0].cells.grains[densities.cells_of(number)].max()
             expected = weights[weights < 1.5 * grain].sum() / weights.sum()
             if np.isin(met, codes, invert=True).mean() > expected + 0.3:
-                yield predictor.features[number]
+                yield predictor.features[column]

@@ -46,7 +46,7 @@ def test_the_variables_of_a_kubernetes_service_are_not_settings():
         ("", {"STREAMNB_BOOTSTRAPS": "x"}, "unknown variable STREAMNB_BOOTSTRAPS"),
         ("[mapping]\nfeature = 'a'", {}, "mapping.*unknown field `feature`"),
         ("[mapping]\nid = 'a..b'", {}, "'a..b' is not a path"),
-        ('role = "chief"', {}, "setting role: .* choose from both, learner, scorer"),
+        ('role = "chief"', {}, "setting role: .* choose from both, enricher, learner, scorer"),
         ('window = "soon"', {}, "window must be a duration"),
         ('name = "a b"', {}, "setting name"),
         ('dead_topic = "streamnb.events"', {}, "set for two purposes"),

@@ -7,13 +7,15 @@ from streamnb.service.join import checkpoints
 from streamnb.service.runtime import envelope
 from streamnb.service.versions import snapshots
 from tests.harness.driver import Driver
+from tests.harness.events import events
 from tests.harness.recordings import JOINER, restore
 
 
 @pytest.mark.parametrize("version", range(1, snapshots.FORMAT + 1))
 def test_a_stored_model_topic_serves_learns_and_rolls_back(version):
     with restore(Driver(), f"model-topic-v{version}.msgpack") as driver:
-        driver.settle(["scorer"])  # No offsets are recorded, so the events are scored again.
+        driver.send("events", events(10))  # The same as those that were scored then.
+        driver.settle(["scorer"])
         answers = [each["posteriors"] for each in driver.read_json("posteriors")]
         assert answers[10:] == [pytest.approx(each, abs=1e-9) for each in answers[:10]]
         assert (driver.status().model.paused, driver.status().model.events) == (True, 120)

@@ -29,10 +29,10 @@ _Result = TypeVar("_Result")
 
 
 class Encoder:
-    """Encodes events to score, with a column for each of a fixed list of features."""
+    """Encodes events to score, with a column for each of `features`, which are among `known`."""
 
-    def __init__(self, features: Sequence[Feature]) -> None:
-        self._features = features
+    def __init__(self, features: Sequence[Feature], known: Sequence[Feature]) -> None:
+        self._features, self._known = features, known
         # Within its limit a float stands for itself, but only in a numeric feature.
         self._readers = [(f.name, MAX_MAGNITUDE if f.is_numeric else -1.0, f) for f in features]
 
@@ -60,9 +60,9 @@ class Encoder:
     def _unusable(self) -> Refused:
         return Refused(
             "no_features",
-            f"the event has no value for any of the {len(self._features)} known features: "
-            + ", ".join(values.shown(feature.name) for feature in self._features[:20])
-            + (", ..." if len(self._features) > 20 else ""),
+            f"the event has no value for any of the {len(self._known)} known features: "
+            + ", ".join(values.shown(feature.name) for feature in self._known[:20])
+            + (", ..." if len(self._known) > 20 else ""),
         )
 
 

@@ -47,8 +47,8 @@ class Groups(Term):
 
     def update(self, block: Block) -> None:
         at = block.points.levels, block.classes, block.importances, block.logits
-        tables = self.state["logits"], self.state["squares"]
-        _update(self._offsets, *tables, *at, RATE / math.sqrt(len(self.bins)))
+        logits, squares = self.state.values()
+        _update(self._offsets, logits, squares, *at, RATE / math.sqrt(len(self.bins)))
 
     def fade(self, factor: float, reserve: float) -> None:
         for array in self.state.values():

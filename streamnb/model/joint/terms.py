@@ -169,7 +169,7 @@ class JointPredictor:
     def __init__(self, joint: JointTerms, weights: Floats, places: Ints, prior: Floats) -> None:
         """`places` says where each of a predictor's classes is among the terms', or holds -1."""
         assert joint.space is not None
-        self.space = joint.space
+        self.space, self.columns = joint.space, joint.space.features
         self._count, self._covered = len(places), np.flatnonzero(places >= 0)
         self._ranks = np.cumsum(places >= 0) - 1
         self._ranks[places < 0] = -1
@@ -183,7 +183,7 @@ class JointPredictor:
 
     def logits(self, rows: Floats) -> Floats:
         """What the terms add, by row and class. They say nothing of a class too new to know."""
-        points = self.space.locate(rows, self.space.features)
+        points = self.space.locate(rows, self.columns)
         sums = np.zeros((len(rows), len(self._covered)))
         for term, weight in self.terms:
             term.add_evidence(points, weight, sums)
@@ -198,7 +198,7 @@ class JointPredictor:
 
         A term's log-odds go to the features that favour the same class, in proportion.
         """
-        points = self.space.locate(rows, self.space.features)
+        points = self.space.locate(rows, self.columns)
         present = points.levels < KNOTS
         every, ranks = np.arange(len(rows)), (self._ranks[first], self._ranks[second])
         for term, weight in self.terms:
@@ -208,4 +208,4 @@ class JointPredictor:
             parts = term.attribute(points, ranks[0].clip(0), ranks[1].clip(0))
             parts = np.maximum(parts * np.sign(odds)[:, None], 1e-12) * present
             totals = np.maximum(parts.sum(axis=1), 1e-12)
-            shares[:, self.space.features] += parts * (odds / totals)[:, None]
+            shares[:, self.columns] += parts * (odds / totals)[:, None]

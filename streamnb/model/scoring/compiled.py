@@ -9,7 +9,7 @@ instructions: across the rows if there are few classes, and across the classes i
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +33,6 @@ Numbers = NDArray[np.uint32]
 
 
 class Tables(NamedTuple):
-    features: Ints  # Those that have a table, since they say something.
     axes: Floats  # By table: where its grid starts, and slots per unit.
     grid: Numbers  # By table and slot; then the table's last piece.
     pieces: Floats
@@ -43,21 +42,26 @@ class Tables(NamedTuple):
 class CompiledPredictor(Predictor):
     def __init__(self, exact: Predictor) -> None:
         super().__init__(exact.classes, exact.schema, exact.densities, exact.weights)
-        self.tables = _indexed(exact)
-        self._places = np.full(len(self.features), -1)
-        self._places[self.tables.features] = np.arange(len(self.tables.features))
+        features, self.tables = _indexed(exact)
+        self._places = np.full(len(self.features), -1)  # A feature that says nothing has no table.
+        self._places[features] = np.arange(len(features))
+
+    def narrowed(self, numbers: Ints) -> Self:
+        narrow = super().narrowed(numbers)
+        narrow._places = self._places[narrow.numbers]
+        return narrow
 
     def posteriors(self, rows: Floats) -> Floats:
         rows = self._checked(rows)
         out = self.joint.logits(rows) if self.joint else np.zeros((len(rows), len(self.classes)))
-        if _score(*self.tables, self.bias, rows, out):
+        if _score(*self.tables, self._places, self.bias, rows, out):
             missed = np.isnan(out[:, 0])
             out[missed] = super().posteriors(rows[missed])
         return out
 
     def terms(self, features: Ints, values: Floats) -> Floats:
         out = np.zeros((len(values), len(self.classes)))
-        _look_up(*self.tables[1:], self._places[features], values, out)
+        _look_up(*self.tables, self._places[features], values, out)
         missed = np.isnan(out[:, -1])
         if missed.any():
             out[missed] = super().terms(features[missed], values[missed])
@@ -69,7 +73,8 @@ class CompiledPredictor(Predictor):
         return self.terms(features, rows.ravel()).reshape(*rows.shape, len(self.classes))
 
 
-def _indexed(exact: Predictor) -> Tables:
+def _indexed(exact: Predictor) -> tuple[Ints, Tables]:
+    """The features that have a table, and the tables."""
     with np.errstate(all="ignore"):
         parts = list(tabulate(exact))
     owners = np.concatenate([np.zeros(0, np.int64), *(part.features for part in parts)])
@@ -97,7 +102,7 @@ def _indexed(exact: Predictor) -> Tables:
         grid[table] = edges[table] + 1 + np.searchsorted(knots[1:], slots, "right")
     pieces[1:, LEFT], pieces[1:-1, RIGHT] = left, left[1:]
     pieces[grid[:, -1], RIGHT] = np.inf
-    return Tables(features, axes, grid, pieces, terms)
+    return features, Tables(axes, grid, pieces, terms)
 
 
 @helper
@@ -218,11 +223,11 @@ def _normalise(logits: Floats, work: Floats, out: Floats) -> int:
 
 @kernel
 def _score(
-    features: Ints,
     axes: Floats,
     grid: Numbers,
     pieces: Floats,
     terms: NDArray[Any],
+    tables: Ints,
     bias: Floats,
     rows: Floats,
     out: Floats,
@@ -238,7 +243,9 @@ def _score(
         for label in range(len(bias)):
             for row in range(len(block)):
                 logits[label, row] = bias[label]
-        for table, feature in enumerate(features):
+        for feature, table in enumerate(tables):
+            if table < 0:
+                continue
             for row in range(len(block)):
                 values[row] = block[row, feature]
             if not _locate(axes[table], grid[table], pieces, values, found):

@@ -4,9 +4,10 @@ A logit is a bias, one term for each feature that is present, and the joint term
 terms, explaining lists them, and `compiled` stores the features' terms in tables.
 """
 
+import copy
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -42,11 +43,7 @@ class Predictor:
         weights: EffectiveWeights,
     ) -> None:
         self.classes = tuple(classes)
-        self.schema = tuple(features)
-        self.features = tuple(feature.name for feature in features)
-        self.categorical = tuple(feature.family == "categorical" for feature in features)
-        encoder = Encoder(self.schema)
-        self.encode, self.encode_one = encoder.encode, encoder.encode_one
+        self._lay_out(features, features, np.arange(len(features)))
         self.densities = densities
         self.weights, self.joint = weights, weights.joint
         self.prior: Floats = np.exp(densities.log_prior)
@@ -60,6 +57,25 @@ class Predictor:
             if options.calibrate:
                 self.bias[seen] += weights.bias[seen] - weights.log_prior[seen]
         self.decide = Decision(self.classes, options)
+
+    def narrowed(self, numbers: Ints) -> Self:
+        """One for rows with only these features, and those that the joint terms read.
+
+        A model that has met many stray names then pays for none that a batch lacks.
+        """
+        numbers = np.union1d(numbers, self.joint.columns if self.joint else [0])
+        narrow = copy.copy(self)
+        narrow._lay_out([self.schema[number] for number in numbers.tolist()], self.schema, numbers)
+        if self.joint is not None:
+            narrow.joint = copy.copy(self.joint)
+            narrow.joint.columns = numbers.searchsorted(self.joint.columns)
+        return narrow
+
+    def widened(self, rows: Floats) -> Floats:
+        """A copy of its rows, with a column for each of the model's features."""
+        out = np.full((len(rows), len(self.densities.index)), np.nan)
+        out[:, self.numbers] = rows
+        return out
 
     def posteriors(self, rows: Floats) -> Floats:
         """By row and class. A row with no values gets the bias alone."""
@@ -97,10 +113,19 @@ class Predictor:
 
     def terms(self, features: Ints, values: Floats) -> Floats:
         """What each value adds to each class's logit."""
-        out = np.zeros((len(values), len(self.classes)))
+        out, features = np.zeros((len(values), len(self.classes))), self.numbers[features]
         evidence = self.densities.evidence(features, values)
         _weigh(evidence, self.densities.index, self.weights.shared, self.weights.own, features, out)
         return out
+
+    def _lay_out(
+        self, features: Sequence[Feature], known: Sequence[Feature], numbers: Ints
+    ) -> None:
+        self.schema, self.numbers = tuple(features), numbers  # By column, its feature's number.
+        self.features = tuple(feature.name for feature in features)
+        self.categorical = tuple(feature.family == "categorical" for feature in features)
+        encoder = Encoder(self.schema, known)
+        self.encode, self.encode_one = encoder.encode, encoder.encode_one
 
     def _explain(self, rows: Floats, top: int | None) -> Explanations:
         terms = self._terms_by_row(rows)

@@ -3,6 +3,7 @@
 from streamnb.events.mapping import NATIVE
 from streamnb.model.engine import Engine
 from streamnb.model.options import Options
+from streamnb.service.input.dead_letters import originals
 from streamnb.service.input.decoding import Decoder
 from streamnb.service.input.reading import EventReader
 from streamnb.service.learner.quality_check import QualityCheck
@@ -15,7 +16,9 @@ _EVENTS = 200
 
 def warm_up_learning(options: Options) -> None:
     sample = b'{"features": {"number": 1, "text": "a"}, "label": "a"}'
-    decoded = Decoder(EventReader(NATIVE)).decode(as_records(Outgoing.of([sample])))
+    records = as_records(Outgoing.of([sample, b"malformed"]))
+    decoded = Decoder(EventReader(NATIVE)).decode(records)
+    list(originals(records, [1]))
     Engine(options).learn(decoded.features(), decoded.labels(), decoded.weights())
     classes = options.declared_classes or ("a", "b")
     labels = [classes[n % len(classes)] for n in range(_EVENTS)]

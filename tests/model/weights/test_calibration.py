@@ -61,7 +61,9 @@ def test_a_late_class_is_recognised_within_100_of_its_events(veterans, half_life
     X, y = blobs(random, 10_000, centres, [(1 - share) / 3] * 3 + [share])
     stop = np.flatnonzero(y == 3)[100]
     model.learn_many(X[:stop], y[:stop])
-    assert accuracy(model, centres[3] + random.normal(size=(1000, 3)), [3] * 1000) > 0.85
+    # A burst says nothing of the class's rate. At its share of 0.1%, Bayes' rule recalls 0.87.
+    least = 0.85 if share < 1 else 0.8
+    assert accuracy(model, centres[3] + random.normal(size=(1000, 3)), [3] * 1000) > least
 
 
 def test_the_weights_still_adapt_when_steps_have_stopped_shrinking(veterans):

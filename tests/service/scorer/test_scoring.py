@@ -129,6 +129,28 @@ def test_refusals_leave_nothing_for_the_garbage_collector(predictor):
         gc.enable()
 
 
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_batch_that_lacks_features_is_scored_as_one_that_has_them(exact):
+    X = np.random.default_rng(0).normal(size=(3000, 3))
+    learned = [
+        {"features": {f"stray{n % 50}": n} | dict(zip("abc", x, strict=True)), "label": f"{y}"}
+        for n, (x, y) in enumerate(zip(X.tolist(), X[:, 0] * X[:, 2] > 0, strict=True))
+    ]
+    engine = trained(learned)
+    predictor = engine.predictor(exact=exact)
+    assert predictor.joint is not None
+    few = [{"a": 1, "c": 2}, {"c": -1, "stray7": 3}, {"stray9": "twelve"}, {"unknown": 1}]
+    results = []
+    for batch in (few, [*few, dict.fromkeys(predictor.features, 1)]):
+        values = [json.dumps({"id": "e", "features": each}).encode() for each in batch]
+        scoring, counts = Scoring(predictor, 1, EventReader(NATIVE), 2, engine.novelty()), Counts()
+        posteriors, refusals = scoring.score(as_records(Outgoing.of(values)), 10**6, counts)
+        reasons = {row: why.args for row, why in refusals.items()}
+        results.append((list(as_records(posteriors).values())[:2], reasons, counts.missing))
+    assert results[0] == results[1]
+    assert (sorted(reasons), counts.missing["stray3"]) == ([2, 3], 2)
+
+
 def test_a_posterior_too_large_for_its_topic_is_refused(predictor):
     values = [json.dumps({"id": id_, "features": {"a": 1}}).encode() for id_ in ("a", "a" * 999)]
     scoring = Scoring(predictor, 1, EventReader(Mapper(FieldMap())))
