@@ -20,6 +20,7 @@ from streamnb.model.file.arrays import VALUE, Arrays, Reader, grown, require, re
 from streamnb.model.limits import MAX_SUPPORT
 
 FIRST_CAPACITY = 2
+STRIDE = 64  # Points that a search passes over at once.
 
 BLOCK = np.dtype(
     [(name, "<i8") for name in ("start", "capacity", "size", "light")]
@@ -119,13 +120,13 @@ def _gather(blocks: Records, pool: Pool, stored: bool, out: Sample) -> None:
 
 
 @vectorised
-def _at_most(weights: Floats, least: float, limit: float) -> tuple[float, float]:
+def _at_most(weights: Floats, least: float, limit: float) -> tuple[int, float]:
     """The number and total of the points that weigh at most `limit`."""
-    count = total = 0.0
+    count, total = 0, 0.0
     for i in range(len(weights)):
-        weight = weights[i] if weights[i] > least else least
-        count += 1.0 if weight <= limit else 0.0
-        total += weight if weight <= limit else 0.0
+        weight = max(weights[i], least)
+        count += weight <= limit
+        total += weight * (weight <= limit)  # A choice here would not be vectorised.
     return count, total
 
 
@@ -139,10 +140,40 @@ def _next_threshold(block: Record, weights: Floats, weight: float) -> float:
     while True:
         count, total = _at_most(weights, block.threshold, threshold)
         if weight <= threshold:
-            count, total = count + 1.0, total + weight
+            count, total = count + 1, total + weight
         if count < 2.0 or not total / (count - 1.0) < threshold:
             return threshold
         threshold = total / (count - 1.0)
+
+
+@helper
+def _sides(bits: Ints, threshold: float) -> tuple[int, float]:
+    """How many points are light, and the least heavy weight.
+
+    Positive floats sort as their bits do, and only a minimum of integers can be vectorised.
+    """
+    limit, lightest = np.float64(threshold).view(np.int64), np.float64(1e300).view(np.int64)
+    light = 0
+    for i in range(len(bits)):
+        light += bits[i] <= limit
+        lightest = min(lightest, bits[i] if bits[i] > limit else np.int64(2**63 - 1))
+    return light, np.int64(lightest).view(np.float64)
+
+
+@helper
+def _victim(weights: Floats, least: float, threshold: float, draw: float) -> int:
+    """A light point, each with the chance that its weight falls short of the threshold by."""
+    victim, before, rest = -1, 0.0, draw * threshold
+    for start in range(0, len(weights), STRIDE):
+        count, total = _at_most(weights[start : start + STRIDE], least, threshold)
+        if count:
+            victim, before, rest = start, rest, rest - (count * threshold - total)
+            if rest < 0.0:
+                break
+    for i in range(max(victim, 0), min(victim + STRIDE, len(weights))):
+        if weights[i] <= threshold and before >= 0.0:
+            victim, before = i, before - (threshold - max(weights[i], least))
+    return victim
 
 
 @helper
@@ -158,16 +189,8 @@ def _evict(block: Record, weights: Floats, weight: float, draw: float) -> int:
                 block.threshold = threshold
                 return min(int(draw * threshold / weight * block.light), len(weights) - 1)
     threshold = _next_threshold(block, weights, weight)
-    stays = draw * threshold < weight
-    victim, light, lightest = -1, 0, 1e300
-    for i in range(len(weights)):
-        if weights[i] > threshold:
-            lightest = min(lightest, weights[i])
-            continue
-        light += 1
-        if stays and draw >= 0.0:
-            victim = i
-            draw -= 1.0 - max(weights[i], block.threshold) / threshold
+    light, lightest = _sides(weights.view(np.int64), threshold)
+    victim = _victim(weights, block.threshold, threshold, draw) if draw * threshold < weight else -1
     if victim >= 0 and weight > threshold:
         light, lightest = light - 1, min(lightest, weight)
     block.threshold, block.light, block.lightest = threshold, light, lightest
@@ -182,6 +205,17 @@ def _fade(block: Record, weights: Floats, factor: float) -> None:
             weights[i] = max(weights[i] * block.scale, 1e-200)
         block.threshold = max(block.threshold * block.scale, 1e-200) if block.threshold else 0.0
         block.lightest, block.scale = 0.0, 1.0
+
+
+@helper
+def _shift(array: Floats, gap: np.uint64, place: np.uint64) -> None:
+    """Move the gap to `place`. With unsigned indexes, each loop compiles to a `memmove`."""
+    one = np.uint64(1)
+    for i in range(gap, place):
+        array[i] = array[i + one]
+    while gap > place:
+        array[gap] = array[gap - one]
+        gap -= one
 
 
 @helper
@@ -211,10 +245,8 @@ def _add(block: Record, pool: Pool, value: float, weight: float, draw: float) ->
             return
     if gap < place:
         place -= 1
-    for i in range(np.uint64(gap), np.uint64(place)):
-        values[i], weights[i] = values[i + np.uint64(1)], weights[i + np.uint64(1)]
-    for i in range(gap, place, -1):
-        values[i], weights[i] = values[i - 1], weights[i - 1]
+    for array in (values, weights):
+        _shift(array, np.uint64(gap), np.uint64(place))
     values[place], weights[place] = value, weight
 
 
