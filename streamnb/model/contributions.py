@@ -39,7 +39,7 @@ def contributions(predictor: Predictor, state: State) -> Floats:
     shares = terms[every, :, first] - terms[every, :, second]
     if predictor.joint is not None:
         joint = np.zeros(rows.shape)
-        predictor.joint.divide(rows, first, second, joint)
+        predictor.joint.divide(predictor.joint.evidence(rows), first, second, joint)
         pairs = first * len(predictor.classes) + second
         for pair in np.unique(pairs).tolist():
             own, counts = joint[pairs == pair], present[pairs == pair]

@@ -62,18 +62,13 @@ class Mixture(DensityTerm):
         self._fitted = means.reshape(lanes), fitted, shares
 
     def densities(self, points: Points) -> Floats:
-        return _densities(*self._fitted, points.coordinates, len(self.prior), False)[0]
+        return _densities(*self._fitted, points.coordinates, len(self.prior))
 
     def attribute(self, points: Points, first: Ints, second: Ints) -> Floats:
         """Each class is stood for by its most probable component."""
-        means, precisions, _ = self._fitted
-        likeliest = _densities(*self._fitted, points.coordinates, len(self.prior), True)[1]
-        out, rows = np.zeros(points.levels.shape), np.arange(len(first))
-        for classes, sign in ((first, 1.0), (second, -1.0)):
-            lanes = likeliest[rows, classes]
-            z = (points.coordinates - means.T[lanes]) * precisions.T[lanes]
-            out[:, : len(means)] += sign * (np.log(precisions).T[lanes] - 0.5 * z * z)
-        return np.where(np.isnan(out), 0.0, out)
+        out = np.zeros(points.levels.shape)
+        _attribute(*self._fitted, points.coordinates, len(self.prior), first, second, out)
+        return out
 
 
 @loop
@@ -155,16 +150,9 @@ def _weigh(
 
 @kernel
 def _densities(
-    means: Floats,
-    precisions: Floats,
-    heights: Floats,
-    points: Floats,
-    classes: int,
-    finds_likeliest: bool,
-) -> tuple[Floats, Ints]:
-    """By event and class: the density, and if asked for, the component with most of it."""
+    means: Floats, precisions: Floats, heights: Floats, points: Floats, classes: int
+) -> Floats:
     out = np.empty((len(points), classes))
-    likeliest = np.empty((len(points) * finds_likeliest, classes), np.int64)
     sums, parts = np.empty(len(heights)), np.empty(len(heights))
     for row in range(len(points)):
         # One feature alone is no business of a joint term.
@@ -174,9 +162,27 @@ def _densities(
             for k in range(lanes // classes):
                 total += parts[np.uint64(k * classes + label)]
             out[row, label] = total
-            if finds_likeliest:
-                best = label
-                for lane in range(label, len(parts), classes):
-                    best = lane if parts[lane] > parts[best] else best
-                likeliest[row, label] = best
-    return out, likeliest
+    return out
+
+
+@kernel
+def _attribute(
+    means: Floats,
+    precisions: Floats,
+    heights: Floats,
+    points: Floats,
+    classes: int,
+    first: Ints,
+    second: Ints,
+    out: Floats,
+) -> None:
+    sums, parts, logs = np.empty(len(heights)), np.empty(len(heights)), np.log(precisions)
+    for row in range(len(points)):
+        _weigh(means, precisions, heights, points[row], sums, parts)
+        for label, sign in ((first[row], 1.0), (second[row], -1.0)):
+            best, most = label, 0.0
+            for lane in range(label, len(parts), classes):
+                best, most = lane if parts[lane] > most else best, max(parts[lane], most)
+            for j in range(len(means)):
+                z = (points[row, j] - means[j, best]) * precisions[j, best]
+                out[row, j] += 0.0 if np.isnan(z) else sign * (logs[j, best] - 0.5 * z * z)

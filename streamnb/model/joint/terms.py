@@ -7,10 +7,11 @@ when the buffer no longer resembles the sample that the space was chosen on.
 
 import copy
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints
+from streamnb._jit import Flags, Floats, Ints, loop
 from streamnb.model.densities.moments import RESERVE
 from streamnb.model.densities.statistics import Statistics
 from streamnb.model.file.arrays import MOST_EVENTS, Arrays, Reader, require
@@ -163,6 +164,11 @@ class JointTerms:
         return bool(moved > MOVED + 1 / math.sqrt(self._sample.size))
 
 
+class JointEvidence(NamedTuple):
+    points: Points
+    logits: list[Floats]  # For each term, by row and class.
+
+
 class JointPredictor:
     """An immutable copy of the terms that have any weight."""
 
@@ -183,29 +189,45 @@ class JointPredictor:
 
     def logits(self, rows: Floats) -> Floats:
         """What the terms add, by row and class. They say nothing of a class too new to know."""
+        return self._sum(self.space.locate(rows, self.columns), self.terms)
+
+    def evidence(self, rows: Floats) -> JointEvidence:
         points = self.space.locate(rows, self.columns)
-        sums = np.zeros((len(rows), len(self._covered)))
-        for term, weight in self.terms:
+        return JointEvidence(points, [self._sum(points, [each]) for each in self.terms])
+
+    def divide(self, evidence: JointEvidence, first: Ints, second: Ints, shares: Floats) -> None:
+        """Add the terms' log-odds of `first` over `second` to `shares`, by row and feature."""
+        points, ranks = evidence.points, self._ranks.clip(0)
+        for (term, _), logits in zip(self.terms, evidence.logits, strict=True):
+            parts = term.attribute(points, ranks[first], ranks[second])
+            _divide(logits, first, second, parts, points.levels < KNOTS, self.columns, shares)
+
+    def _sum(self, points: Points, terms: list[tuple[Term, float]]) -> Floats:
+        sums = np.zeros((len(points.levels), len(self._covered)))
+        for term, weight in terms:
             term.add_evidence(points, weight, sums)
         if len(self._covered) == self._count:
             return sums
-        out = np.zeros((len(rows), self._count))
+        out = np.zeros((len(sums), self._count))
         out[:, self._covered] = sums
         return out
 
-    def divide(self, rows: Floats, first: Ints, second: Ints, shares: Floats) -> None:
-        """Add the terms' log-odds of `first` over `second` to `shares`, by row and feature.
 
-        A term's log-odds go to the features that favour the same class, in proportion.
-        """
-        points = self.space.locate(rows, self.columns)
-        present = points.levels < KNOTS
-        every, ranks = np.arange(len(rows)), (self._ranks[first], self._ranks[second])
-        for term, weight in self.terms:
-            sums = np.zeros((len(rows), len(self._covered)))
-            term.add_evidence(points, weight, sums)
-            odds = sums[every, ranks[0]] * (ranks[0] >= 0) - sums[every, ranks[1]] * (ranks[1] >= 0)
-            parts = term.attribute(points, ranks[0].clip(0), ranks[1].clip(0))
-            parts = np.maximum(parts * np.sign(odds)[:, None], 1e-12) * present
-            totals = np.maximum(parts.sum(axis=1), 1e-12)
-            shares[:, self.columns] += parts * (odds / totals)[:, None]
+@loop
+def _divide(
+    logits: Floats,
+    first: Ints,
+    second: Ints,
+    parts: Floats,
+    is_present: Flags,
+    columns: Ints,
+    shares: Floats,
+) -> None:
+    """A term's log-odds go to the features that favour the same class, in proportion."""
+    for row, own in enumerate(parts):
+        odds, total = logits[row, first[row]] - logits[row, second[row]], 0.0
+        for place in range(len(own)):
+            own[place] = max(own[place] * np.sign(odds), 1e-12) * is_present[row, place]
+            total += own[place]
+        for place, column in enumerate(columns):
+            shares[row, column] += own[place] * (odds / max(total, 1e-12))

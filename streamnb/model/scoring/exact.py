@@ -130,12 +130,13 @@ class Predictor:
     def _explain(self, rows: Floats, top: int | None) -> Explanations:
         terms = self._terms_by_row(rows)
         bias = np.maximum(self.bias, -CERTAIN * (len(self.features) + 1))
-        logits = self.joint.logits(rows) if self.joint else np.zeros((len(rows), len(bias)))
+        evidence = self.joint.evidence(rows) if self.joint else None
+        logits = sum(evidence.logits if evidence else (), np.zeros((len(rows), len(bias))))
         pairs, shares = np.empty((2, len(rows)), np.int64), np.empty(rows.shape)
         _contrast(bias, terms, logits, pairs, shares)
         best, second = pairs
-        if self.joint is not None:
-            self.joint.divide(rows, best, second, shares)
+        if self.joint and evidence:
+            self.joint.divide(evidence, best, second, shares)
         shape = len(rows), len(self.features[:top])
         order, amounts = np.zeros(shape, np.int64), np.zeros(shape)
         counts = np.empty(len(rows), np.int64)
