@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from streamnb.cli.main import streamnb
 from streamnb.local.jars import NoBroker, java_command
-from tests.harness.brokers import any_broker
+from tests.harness.brokers import LIGHT_JAVA, any_broker
 from tests.harness.processes import Process
 from tests.harness.requirements import cannot_run
 from tests.harness.threads import Running
@@ -30,8 +30,7 @@ for variable in [name for name in os.environ if name.startswith("STREAMNB_")]:
     if not variable.startswith("STREAMNB_TEST_"):
         del os.environ[variable]
 
-# A broker's optimising compiler takes more time than it saves in a test, and starves the others.
-os.environ.setdefault("JDK_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1")
+os.environ.setdefault("JDK_JAVA_OPTIONS", LIGHT_JAVA)
 
 # Tests that take seconds without a broker, by a part of their id. Others carry the mark themselves.
 SLOW = (

@@ -1,6 +1,7 @@
 """The long fault run, on three brokers of its own: `python -m tests.chaos`."""
 
 import argparse
+import os
 import random
 import signal
 import sys
@@ -9,7 +10,7 @@ from collections import Counter
 
 from tests.chaos import faults, operations
 from tests.chaos.trial import Trial
-from tests.harness.brokers import local_cluster
+from tests.harness.brokers import LIGHT_JAVA, local_cluster
 from tests.harness.witness import Witness
 
 # One round has every fault; those of processes, which are quick, four times.
@@ -21,12 +22,13 @@ _AUDIT_SECONDS = 900  # A run that takes this much longer than it was given is s
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--events", type=int, default=1_000_000, help="at least this many")
-    parser.add_argument("--rate", type=int, default=1500, help="events a second")
-    parser.add_argument("--minutes", type=float, default=45, help="then go to the audit")
+    parser.add_argument("--rate", type=int, default=600, help="events a second")
+    parser.add_argument("--minutes", type=float, default=90, help="then go to the audit")
     parser.add_argument("--no-history", action="store_true", help="no enricher, and no joiner")
     arguments = parser.parse_args()
+    os.environ.setdefault("JDK_JAVA_OPTIONS", LIGHT_JAVA)
     for number in (signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, signal.default_int_handler)
     signal.alarm(round(60 * arguments.minutes) + _AUDIT_SECONDS)

@@ -13,6 +13,8 @@ BRISK = {
     "log.retention.check.interval.ms": 1000,
     "group.min.session.timeout.ms": 1000,
 }
+# A broker's optimising compiler takes more time than it saves in a test, and starves the others.
+LIGHT_JAVA = "-XX:TieredStopAtLevel=1"
 EAGER_COMPACTION = {
     "cleanup_policy": "compact",
     "segment_ms": 100,
