@@ -17,7 +17,7 @@ from streamnb.model.densities.statistics import Families
 from streamnb.model.file.arrays import Reader, require
 from streamnb.model.limits import MAX_MAGNITUDE
 
-KNOTS = 128
+KNOTS = 256
 # The levels of a category that has no knot, and of a missing value.
 OTHER, MISSING = KNOTS - 1, KNOTS
 # The range of a rank with variance 1.
@@ -26,7 +26,7 @@ SPAN = math.sqrt(12.0)
 _TAILS = np.outer([-1.0, 1.0], 2.0 ** np.arange(2, 7)).ravel()
 _TRIMMED = 0.005
 
-Levels = NDArray[np.uint8]
+Levels = NDArray[np.uint16]
 
 
 class Points(NamedTuple):
@@ -44,7 +44,7 @@ class Space(NamedTuple):
     def locate(self, rows: Floats, columns: Ints) -> Points:
         """`columns` says where each of the space's features is in `rows`."""
         coordinates = np.empty((len(rows), len(self.coordinates)))
-        levels = np.empty((len(rows), len(self.knots)), np.uint8)
+        levels = np.empty((len(rows), len(self.knots)), np.uint16)
         _locate(self.periods, self.knots, self.coordinates, rows, columns, coordinates, levels)
         return Points(coordinates, levels)
 
