@@ -4,6 +4,8 @@ BIN := .venv/bin
 # Broker tests mostly wait, so more workers than cores pay.
 WORKERS ?= 4
 KERNEL_TESTS := tests/model tests/events tests/history tests/transport tests/service/scorer
+# The first has no kernels, and the second only runs the same ones for longer.
+KERNEL_TESTS += --ignore tests/model/input --ignore tests/model/weights/test_calibration.py
 COMPILE := $(BIN)/streamnb demo --no-broker --limit 64 >/dev/null
 # The tests start many processes, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -44,7 +46,10 @@ chaos: kernels
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.library
+	$(BIN)/python -m benchmarks.workloads
 	$(BIN)/python -m benchmarks.decoding
+	$(BIN)/python -m benchmarks.history speed
+	$(BIN)/python -m benchmarks.history memory
 	$(BIN)/python -m benchmarks.service $(ARGS)
 
 $(BIN)/python:

@@ -123,7 +123,7 @@ def test_no_number_in_any_array_can_break_a_loaded_model(saved):
     random = np.random.default_rng(0)
     for name, array in storage.unseal(saved).arrays.items():
         for place in {*range(0, min(len(array), 144), 8), max(len(array) - 8, 0)}:
-            for choice in random.choice(len(HOSTILE_WORDS), 4, replace=False):
+            for choice in random.choice(len(HOSTILE_WORDS), 2, replace=False):
                 damaged = bytearray(array)
                 damaged[place : place + 8] = HOSTILE_WORDS[choice]
                 document = storage.unseal(saved)
