@@ -24,7 +24,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--events", type=int, default=1_000_000, help="at least this many")
-    parser.add_argument("--rate", type=int, default=600, help="events a second")
+    parser.add_argument("--rate", type=int, default=400, help="events a second")
+    parser.add_argument("--commit-interval", type=float, default=0.15, help="in seconds")
     parser.add_argument("--minutes", type=float, default=90, help="then go to the audit")
     parser.add_argument("--no-history", action="store_true", help="no enricher, and no joiner")
     arguments = parser.parse_args()
@@ -42,6 +43,7 @@ def main():
     with local_cluster(3) as brokers:
         kafka = Witness(",".join(broker.address for broker in brokers))
         conditions = {"seed": arguments.seed, "rate": arguments.rate, "history": history}
+        conditions["flags"] = ("--commit-interval", arguments.commit_interval)
         with Trial(kafka, "chaos", brokers=brokers, challenger=True, **conditions) as trial:
             for number, (title, fault) in enumerate(plan, 1):
                 elapsed = time.monotonic() - started

@@ -69,7 +69,8 @@ class Load:
             if self._random.random() < _LABELLED_SHARE:
                 self.labelled.append(event)
                 self._send("labelled", 0, event)
-            if self._random.random() < _BAD_SHARE and self.sends_bad:
+            # Until a feature is settled as a number, a word for it is learned and not refused.
+            if self._random.random() < _BAD_SHARE and self.sends_bad and len(self.labelled) > 50:
                 self.send_bad(*self._random.choice([("events", partition), ("labelled", 0)]))
 
     def send_bad(self, topic, partition=0):
