@@ -91,7 +91,7 @@ MECHANISMS = {
         {"weights.descent.OWN_RATES": (0.1, 0.1, 0.1, 0.0)}, recompiles="weights.descent"
     ),
     "fading weights": Mechanism(
-        {"weights.feature_weights.FADING": 0.0}, robustness.drift, ("pendigits", "auto")
+        {"weights.feature_weights.CONTRADICTED": -99.0}, robustness.drift, ("weather", "auto")
     ),
     "early refresh": Mechanism(
         {"weights.feature_weights._admit": _never_early}, robustness.late_class, ("pendigits",)
@@ -148,7 +148,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds NAME.csv.gz for each set")
     parser.add_argument("--only", nargs="+", choices=MECHANISMS, default=list(MECHANISMS))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     arguments = parser.parse_args()
     whole = cache(partial(_trial, arguments.folder, arguments.seeds))
     print("| Without | Suites | Trial | With it | Without it |\n|---|--:|---|--:|--:|")

@@ -1,6 +1,7 @@
-"""A file of format version 1, which every later streamnb must open. Never write it again.
+"""A file of each format, which every later streamnb must open. Never write one again.
 
-It is the default model after `mixed_events(300)`.
+That of format 1 is the default model after `mixed_events(300)`. That of format 2 has every joint
+term, a time and an open block. Its class is a if x and y agree in sign, but not for red at night.
 """
 
 import struct
@@ -43,6 +44,25 @@ def test_it_goes_on_learning(tmp_path):
     assert sum(model.class_counts.values()) == 300 + 900
     assert model.predict_one({"x": 9}) == "d"
     assert accuracy(model, *mixed_events(1000, seed=2)) > 0.75
+
+
+@pytest.mark.parametrize(
+    ("event", "posterior", "novelty"),
+    [
+        ({"x": 0.8, "y": 1.1, "colour": "green", "at": "2026-04-01T15:00Z"}, 0.997634406, 0.328),
+        ({"x": 0.8, "y": -1.1, "colour": "red", "at": "2026-04-01T02:00Z"}, 0.980552791, 0.767),
+        ({"x": -0.3, "y": 0.5}, 0.216816934, 0.0),
+        ({"x": 40.0, "colour": "unseen"}, 0.626420375, 1.0),
+    ],
+)
+def test_format_2_opens_as_recorded_and_goes_on_learning(event, posterior, novelty):
+    model = NaiveBayes.load(FIXTURE.with_name("model-v2.snb"))
+    assert model.predict_proba_one(event)["a"] == pytest.approx(posterior, abs=1e-6)
+    assert model.compile().predict_proba_one(event)["a"] == pytest.approx(posterior, abs=1e-3)
+    assert model.novelty_one(event) == pytest.approx(novelty, abs=2e-3)
+    model.learn_many([event] * 40, ["b"] * 40)
+    assert sum(model.class_counts.values()) == 1510 + 40
+    assert model.predict_proba_one(event)["a"] < posterior
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
