@@ -123,6 +123,9 @@ class Density:
 
 
 def around(centres: Floats, widths: Floats) -> Floats:
-    """Knots about each bump, on grids of powers of two, so that neighbours share theirs."""
+    """Knots about each bump, on grids of powers of two, so that neighbours share theirs.
+
+    The outer ones keep a narrow bump's flank from hiding at the end of a wide piece.
+    """
     pitch = np.exp2(np.ceil(np.log2(widths)))
-    return np.asarray((np.rint(centres / pitch) + np.arange(-2.0, 3.0)[:, None]) * pitch)
+    return np.asarray((np.rint(centres / pitch) + np.c_[[-8, -4, -2, -1, 0, 1, 2, 4, 8]]) * pitch)
