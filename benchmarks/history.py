@@ -12,6 +12,7 @@ import tempfile
 import time
 import uuid
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -85,14 +86,14 @@ def accuracy(arguments: argparse.Namespace) -> None:
 
 
 def kafka(arguments: argparse.Namespace) -> None:
-    print_row("Stream", "Measure", "With time and history, through Kafka")
-    print_row(*["---"] * 3)
+    print_row("Stream", "Measure", "Dropped", "With time and history, through Kafka")
+    print_row(*["---"] * 4)
     with any_broker() as bootstrap, tempfile.TemporaryDirectory() as folder:
-        for name in arguments.sets or STREAMS:
+        for name, drops_key in product(arguments.sets or STREAMS, (True, False)):
             clock, key, features, measure, positive = STREAMS[name]
             rows = pd.read_csv(arguments.data / f"{name}.csv.gz", dtype=str)
             past, later = rows[: int(0.6 * len(rows))], rows[int(0.6 * len(rows)) :]
-            table = {"time": clock, "features": features, "drop": [key]}
+            table = {"time": clock, "features": features, "drop": [key] * drops_key}
             answers = through_kafka(bootstrap, Path(folder), table, past, later)
             if positive:
                 score = average_precision_score if measure == "average_precision" else roc_auc_score
@@ -101,7 +102,7 @@ def kafka(arguments: argparse.Namespace) -> None:
                 )
             else:
                 found = balanced_accuracy_score(later.label, [it["prediction"] for it in answers])
-            print_row(name, measure, f"{found:.3f}")
+            print_row(name, measure, key if drops_key else "nothing", f"{found:.3f}")
 
 
 def through_kafka(

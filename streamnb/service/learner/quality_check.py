@@ -32,6 +32,9 @@ _RARE_HALF_LIFE, _RARE_AGE = 100, 200
 _LOPSIDED, _RARE_TOLERANCE = 0.9, 1.5
 # The share of lost labels that is tested for, and the most that any posterior is believed.
 _LOST, _SUREST = 0.4, 0.98
+# Missing labels mean something only once the older versions' hits have led their misses by this.
+# A model that has learned single cards by heart is sure of them, and wrong from the start.
+_PROVEN = 4
 
 
 class _Version:
@@ -67,6 +70,7 @@ class QualityCheck:
         self._engine: Engine | None = None
         self._versions: list[_Version] = []  # An older one, its successor, and the newest.
         self._allowance = 0.0
+        self._leads: dict[str, float] = {}  # By rare class.
 
     def test(
         self, quality: Quality, engine: Engine, version: int, events: Events, labels: Column
@@ -101,7 +105,7 @@ class QualityCheck:
             _cumulative_sum(quality.deficit, excess, SURPRISING),
             newest.tolerance,
             ranking,
-            _shortfalls(quality, older, events, names, places) if newest.rare else {},
+            self._shortfalls(quality, older, events, names, places) if newest.rare else {},
         )
 
     def _renewed(self, engine: Engine, number: int) -> list[_Version]:
@@ -113,12 +117,34 @@ class QualityCheck:
         newest = _Version(engine, number)
         if engine is not self._engine:
             older = successor = newest
+            self._leads = {}
         elif newest.events - successor.events >= min(successor.events, _RARE_AGE * newest.spacing):
             older, successor = (successor if newest.rare else newest), newest
         self._engine, self._versions = engine, [older, successor, newest]
         pairs = len(newest.predictor.features) * len(newest.predictor.classes)
         self._allowance = max(_PAIRS_A_VERSION / pairs, 1.0)
         return self._versions
+
+    def _shortfalls(
+        self, quality: Quality, older: _Version, events: Events, labels: list[str], places: Ints
+    ) -> dict[str, float]:
+        """Only events that `older` gives to the class count, as small posteriors are unreliable."""
+        watched = [name for name in older.rare if older.counts[name] >= _FEWEST_EVENTS]
+        if not watched:
+            return {}
+        posteriors, truth = older.score(events, labels, places)
+        expected = posteriors * older.to_labels
+        expected /= expected.sum(axis=1, keepdims=True)
+        shortfalls = {}
+        for name, column in zip(watched, columns_of(watched, older.predictor.classes), strict=True):
+            is_sure = expected[:, column] >= 0.5
+            came, lead = truth[is_sure] == column, self._leads.get(name, 0.0)
+            if lead > _PROVEN:
+                steps = _evidence(expected[is_sure, column], came)
+                shortfalls[name] = _cumulative_sum(quality.shortfalls.get(name, 0.0), steps, SHORT)
+            else:
+                self._leads[name] = _cumulative_sum(lead, np.where(came, 1.0, -1.0), _PROVEN)
+        return shortfalls
 
     def _sample(self, count: int, seed: int) -> Ints:
         self._allowance += _SHARE * count
@@ -128,35 +154,14 @@ class QualityCheck:
         return np.sort(np.random.default_rng(seed).choice(count, size, replace=False))
 
 
-def _shortfalls(
-    quality: Quality, older: _Version, events: Events, labels: list[str], places: Ints
-) -> dict[str, float]:
-    watched = [name for name in older.rare if older.counts[name] >= _FEWEST_EVENTS]
-    if not watched:
-        return {}
-    posteriors, truth = older.score(events, labels, places)
-    expected = posteriors * older.to_labels
-    expected /= expected.sum(axis=1, keepdims=True)
-    columns = columns_of(watched, older.predictor.classes).tolist()
-    return {
-        name: _cumulative_sum(
-            quality.shortfalls.get(name, 0.0),
-            _evidence(expected[:, column], truth == column),
-            SHORT,
-        )
-        for name, column in zip(watched, columns, strict=True)
-    }
-
-
 def _evidence(expected: Floats, came: Flags) -> Floats:
     """Each label's log-likelihood ratio for the class losing labels, against its losing none.
 
-    Only events that the older version would give to the class count, as small posteriors are the
-    least reliable. It gets the benefit of the doubt too: its posterior is squared, and capped.
+    The older version gets the benefit of the doubt: its posterior is squared, and capped.
     """
     chance = _SUREST * expected**2
     ratios = np.where(came, 1 - _LOST, (1 - (1 - _LOST) * chance) / (1 - chance))
-    return np.log(ratios[expected >= 0.5])
+    return np.asarray(np.log(ratios))
 
 
 def _cumulative_sum(start: float, steps: Floats, limit: float) -> float:

@@ -99,6 +99,15 @@ def test_a_healthy_rare_class_raises_nothing(shape):
     assert quality.shortfalls.keys() == {"fraud"}
 
 
+def test_a_model_that_is_sure_of_cards_whose_fraud_is_over_raises_nothing():
+    random = np.random.default_rng(0)
+    cards, labels = random.integers(300, size=30_000), np.full(30_000, "fine", "U5")
+    for card, start in enumerate(range(0, len(labels), 1000)):
+        cards[start : start + 30], labels[start : start + 30] = card, "fraud"
+    for quality in qualities([(np.c_[cards], labels)], features={"x0": "categorical"}):
+        assert not quality.short_classes()
+
+
 @pytest.mark.parametrize("size", [250, 5000])
 def test_labels_that_slowly_go_missing_are_noticed_though_the_loss_stays_low(size):
     *_, quality = qualities([frauds(15_000, seed=0), frauds(15_000, seed=1, lost=0.5)], size)
