@@ -113,9 +113,9 @@ class Arena:
         batching = {"batch.num.messages": per_batch}
         return Backlog(self.topic(workload.values(records), **batching), records)
 
-    def _model(self, workload: Workload, density: str = "auto") -> Path:
-        path = self.folder / f"{workload.features}-{workload.classes}-{density}.snb"
-        workload.model(density=density).save(path)
+    def _model(self, workload: Workload, density: str = "auto", interactions: bool = True) -> Path:
+        path = self.folder / f"{workload.features}-{workload.classes}-{density}-{interactions}.snb"
+        workload.model(density=density, interactions=interactions).save(path)
         return path
 
 

@@ -18,12 +18,15 @@ COMMIT_SECONDS = 5 * Settings().commit_interval  # The scorer's cadence on a bac
 def copying(arena: Arena, rounds: int) -> Iterator[Row]:
     """The one comparison of `peers` that is quick enough to run after every change."""
     backlog = arena.backlog(USUAL, EVENTS)
-    ours, peer = in_turns(
+    separate = arena.model(USUAL, interactions=False)
+    ours, quick, peer = in_turns(
         rounds,
         ours=partial(arena.drain, arena.scorer("--model", arena.model(USUAL)), backlog),
+        separate=partial(arena.drain, arena.scorer("--model", separate), backlog),
         confluent=partial(arena.drain, arena.peer("confluent_copy", COMMIT_SECONDS), backlog),
     ).values()
     yield faster(f"One scorer, in {ours.megabytes:.0f} MB", ours, "confluent-kafka, copying", peer)
+    yield faster("The same without joint terms", quick, "confluent-kafka, copying", peer)
 
 
 def peers(arena: Arena, rounds: int) -> Iterator[Row]:
