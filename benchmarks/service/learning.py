@@ -16,7 +16,7 @@ from streamnb.settings import Settings
 from tests.harness.processes import Process
 
 # Features, classes, and the events in the backlog.
-SIZES = ((10, 3, 1_500_000), (200, 40, 100_000))
+SIZES = ((10, 3, 1_500_000), (200, 40, 300_000))
 # Both go on from one model of this many events, since a young model refits more often.
 SEED_EVENTS = 10_000
 _SECONDS = 15.0
