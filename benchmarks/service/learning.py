@@ -54,7 +54,7 @@ def _service(arena: Arena, seed: Path, backlog: Backlog) -> Drained:
         return arena.streamnb(name, "run", *flags)
 
     with arena.running(start, backlog.topic) as (name, process):
-        seconds = max(_SECONDS, 1.5 * _between_versions(seed))
+        seconds = max(_SECONDS, 4 * _between_versions(seed))  # The model outgrows its seed.
         return arena.watch(process, f"{name}.learner", backlog.records, seconds)
 
 
