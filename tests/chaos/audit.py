@@ -16,7 +16,7 @@ from streamnb.service.enrich.checkpoints import HistoryCheckpoint
 from streamnb.service.runtime.changelog import Changelog
 from streamnb.settings import Settings
 from tests.chaos.load import HISTORY, RATED
-from tests.harness.processes import streamnb
+from tests.harness.commands import invoke
 
 
 class VersionWatch:
@@ -144,13 +144,13 @@ def _under_job_of(served, trained):
 
 def _exported(kafka, name, folder):
     path, bootstrap = folder / "served.snb", kafka.config["bootstrap.servers"]
-    done = streamnb("model", "export", "-o", path, "-b", bootstrap, "--name", name)
-    assert done.returncode == 0, done.stderr
+    code, _, error = invoke("model", "export", "-o", path, "-b", bootstrap, "--name", name)
+    assert code == 0, error
     return path
 
 
 def _trained(events, folder):
     (folder / "labelled.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in events))
-    done = streamnb("train", folder / "labelled.jsonl", "-o", folder / "trained.snb")
-    assert done.returncode == 0, done.stderr
+    code, _, error = invoke("train", folder / "labelled.jsonl", "-o", folder / "trained.snb")
+    assert code == 0, error
     return folder / "trained.snb"

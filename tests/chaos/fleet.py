@@ -1,16 +1,12 @@
 """The processes of a fault run."""
 
 import os
-import sys
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
+from tests.chaos.forks import Forked
 from tests.chaos.tripwire import POINTS
-from tests.harness.processes import Process
 
-_TRIPWIRE = (sys.executable, "-m", "tests.chaos.tripwire")
-_ROOT = Path(__file__).parents[2]
 _STARTED = (": active", ": standing by", "scorer: assigned")
 
 
@@ -24,7 +20,7 @@ class Fleet(ExitStack):
 
     def start(self, role, *flags):
         arguments = *self._arguments[role], *flags
-        process = Process(*arguments, program=_TRIPWIRE, env=self._environment, cwd=_ROOT)
+        process = Forked(*arguments, env=self._environment)
         self.members[role].append(self.enter_context(process))
 
     def started(self, role):
@@ -60,10 +56,6 @@ def freeze_in_commit(processes, point, seconds=30):
         for process in processes():
             process.popen.send_signal(POINTS[point])
             time.sleep(0.3)
-            if is_frozen(process):
+            if process.is_frozen():
                 return process
     raise TimeoutError(f"nothing was committed for {seconds} s")
-
-
-def is_frozen(process):
-    return os.waitid(os.P_PID, process.popen.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None

@@ -14,7 +14,7 @@ from streamnb.transport.cluster import KafkaCluster
 from streamnb.transport.ports import Interrupted
 from streamnb.transport.records import Partition
 from tests.chaos.audit import VersionWatch, audit, audit_history, audit_labels, net_labels
-from tests.chaos.fleet import Fleet, is_frozen
+from tests.chaos.fleet import Fleet
 from tests.chaos.load import DEFAULT_LABEL, HISTORY, Load
 from tests.harness.brokers import EAGER_COMPACTION
 from tests.harness.commands import invoke
@@ -209,6 +209,7 @@ class Trial(ExitStack):
 
     def _awake(self, processes):
         """Thaws any that a tripwire has caught since it was last looked at."""
-        for process in filter(is_frozen, processes):
-            process.thaw()
+        for process in processes:
+            if process.is_frozen():
+                process.thaw()
         return processes

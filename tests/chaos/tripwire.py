@@ -61,7 +61,3 @@ def main():
     if os.environ.get(WITHOUT_SEND_CHECK) and "scorer" in sys.argv:
         kafka_internals.send_batch = send_batch_unchecked
     streamnb()
-
-
-if __name__ == "__main__":
-    main()

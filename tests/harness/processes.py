@@ -36,12 +36,15 @@ def streamnb(*arguments, **options):
 class Process:
     """A command in the background, with all that it prints in one log."""
 
-    def __init__(self, *arguments, program=STREAMNB, **options):
+    def __init__(self, *arguments, **options):
         descriptor, path = tempfile.mkstemp(prefix="streamnb-", suffix=".log")
         self._log = Path(path)
-        command = [*program, *map(str, arguments)]
-        self.popen = subprocess.Popen(command, stdout=descriptor, stderr=descriptor, **options)
         os.close(descriptor)
+        self.popen = self.start([*map(str, arguments)], self._log, **options)
+
+    def start(self, arguments, log, program=STREAMNB, **options):
+        with log.open("ab") as file:
+            return subprocess.Popen([*program, *arguments], stdout=file, stderr=file, **options)
 
     def __enter__(self):
         return self
