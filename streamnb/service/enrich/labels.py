@@ -4,13 +4,14 @@ A label counts just before the first event whose timestamp is after the label's 
 sees its own label or a later one, whichever of the two topics is further behind.
 """
 
+from binascii import hexlify
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints
+from streamnb._jit import Bytes, Flags, Floats, Ints
 from streamnb.history.rates import Labels
 from streamnb.history.tracker import Readings, Tracker
 from streamnb.model.input import values
@@ -27,13 +28,13 @@ _MOST_AT_ONCE = 100_000  # Labels before one batch of events, so that its transa
 _FRESH = 60_000  # Milliseconds. A label that was joined later than this is part of a backlog.
 
 
-def carried_keys(tracker: Tracker, readings: Readings, partition: int) -> list[bytes]:
+def carried_keys(tracker: Tracker, readings: Readings, partition: int) -> Bytes:
     """For each event, these int64 in hexadecimal: its partition, its time in microseconds, and for
     each table of rates a hash of the key's fields and one of its value."""
     words = np.empty((len(readings.times), 2 + 2 * len(tracker.rates)), ">i8")
     words[:, 0], words[:, 1] = partition, np.nan_to_num(readings.times)
     words[:, 2::2], words[:, 3::2] = _codes(tracker), readings.keys[:, -len(tracker.rates) :]
-    return words.tobytes().hex(" ", 8 * words.shape[1]).encode().split()
+    return np.frombuffer(hexlify(words.data), np.uint8).reshape(-1, 16 * words.shape[1])
 
 
 def _codes(tracker: Tracker) -> list[int]:
