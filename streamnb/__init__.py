@@ -1,5 +1,6 @@
 """A streaming naive Bayes classifier."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from streamnb.errors import (
@@ -35,26 +36,20 @@ __all__ = [
     "StreamNBError",
     "__version__",
 ]
+_MODULES = {
+    "CompiledNaiveBayes": "streamnb.model.classifier",
+    "History": "streamnb.history.history",
+    "LiveModel": "streamnb.service.serving.live",
+    "NaiveBayes": "streamnb.model.classifier",
+}
 
 
 def __getattr__(name: str) -> object:
     """Import on first use: Numba takes longer to load than `streamnb --help` should."""
-    if name in {"NaiveBayes", "CompiledNaiveBayes"}:
-        from streamnb.model import classifier
-
-        return getattr(classifier, name)
-    if name == "LiveModel":
-        from streamnb.service.serving.live import LiveModel
-
-        return LiveModel
-    if name == "History":
-        from streamnb.history.history import History
-
-        return History
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name]), name)
     if name == "__version__":
-        from importlib.metadata import version
-
-        return version("streamnb")
+        return import_module("importlib.metadata").version("streamnb")
     raise AttributeError(f"module 'streamnb' has no attribute {name!r}")
 
 

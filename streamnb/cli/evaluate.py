@@ -1,6 +1,5 @@
-"""`streamnb evaluate`: how well a model would have done on a file, event by event."""
+"""`streamnb train` and `streamnb evaluate`, which both replay a file of labelled events."""
 
-import logging
 from collections import Counter
 from contextlib import nullcontext
 from importlib.util import find_spec
@@ -10,37 +9,61 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from streamnb.atomic import replacing
 from streamnb.cli import flags, screen
-from streamnb.cli.reading import LabelledFile, progress_bar
+from streamnb.cli.reading import LabelledFile
 from streamnb.configuration import share
 from streamnb.errors import InputError, SettingsError
+from streamnb.files.names import find
 
 _MODEL = [name for name in flags.MODEL if name != "budget"]  # Its own flag takes a bare share too.
+_COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N", "show_default": True}
 
 
 @click.command()
 @flags.events_file
-@click.option(
-    "--block",
-    type=click.IntRange(min=1),
-    default=32,
-    show_default=True,
-    metavar="N",
-    help="Events to predict before learning them.",
-)
-@click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Read only N events.")
+@flags.model_output
+@flags.time
+@flags.label_time
+@flags.with_file_options
+@flags.with_settings("label_delay", *flags.LATE_LABELS, *flags.MODEL)
+def train(output: Path, **reading: Any) -> None:
+    """Learn a model from a CSV, TSV, JSON Lines or Parquet file.
+
+    The model carries its job. With a [history] table, the keys' past is saved beside it.
+    """
+    from streamnb import past
+    from streamnb.model.engine import Engine
+
+    labelled = LabelledFile(**reading)
+    engine, tracker, rows = Engine(labelled.settings.options), labelled.replay.tracker, 0
+    for _, chunk, _ in labelled.steps("Learning"):
+        chunk.teach(engine)
+        rows += len(chunk) - sum(map(bool, chunk.replaces))
+    schema = engine.predictor(exact=True).schema
+    kinds = Counter({"numeric": 0, "categorical": 0})
+    kinds.update("numeric" if feature.is_numeric else feature.family for feature in schema)
+    *first, last = (f"{count:,} {kind}" for kind, count in kinds.items())
+    origin = "" if tracker is None else past.save_trained(tracker, output)
+    engine.carry(labelled.settings.stored(), origin)
+    engine.save(output)
+    screen.warn_of(engine.health())
+    screen.say(
+        f"Learned {rows:,} events of {len(engine.classes):,} classes, with "
+        f"{', '.join(first)} and {last} features, into {output}"
+    )
+    if tracker is not None:
+        screen.say(f"Saved the past of {len(tracker):,} keys in {past.beside(output)}")
+
+
+@click.command()
+@flags.events_file
+@click.option("--block", default=32, help="Events to predict before learning them.", **_COUNT)
+@click.option("--limit", help="Read only N events.", **_COUNT)
 @click.option("--compare", is_flag=True, help="Run every density family side by side.")
-@click.option(
-    "--holdout",
-    metavar="SHARE",
-    help="Score only the end of the file, such as 40%, with the model of all before it.",
-)
+@click.option("--holdout", metavar="SHARE", help="Learn all but the end, such as 40%; score that.")
 @flags.positive
-@click.option(
-    "--budget",
-    metavar="[CLASS=]SHARE",
-    help="Have the model keep its alerts to this share of events, such as 0.5%.",
-)
+@click.option("--budget", metavar="[CLASS=]SHARE", help="Keep alerts to this share, such as 0.5%.")
 @flags.as_json
 @click.option("--report", type=flags.OUTPUT_FILE, help="Write an HTML page with plots.")
 @click.option("--predictions", type=flags.OUTPUT_FILE, help="Write each scored event's posterior.")
@@ -49,9 +72,7 @@ _MODEL = [name for name in flags.MODEL if name != "budget"]  # Its own flag take
 @flags.with_file_options
 @flags.with_settings("label_delay", *flags.LATE_LABELS, *_MODEL)
 def evaluate(
-    file: str,
     block: int,
-    limit: int | None,
     compare: bool,
     holdout: str | None,
     positive: str | None,
@@ -62,22 +83,23 @@ def evaluate(
     **reading: Any,
 ) -> None:
     """Test, then train, on a labelled file: accuracy, calibration and thresholds."""
-    from streamnb.atomic import replacing
     from streamnb.evaluation import figures
     from streamnb.evaluation.prequential import Evaluation
-    from streamnb.evaluation.sample import Sample
     from streamnb.events.posteriors import PosteriorWriter
 
-    labelled = LabelledFile(file, **reading)
-    if report and not (find_spec("matplotlib") and find_spec("jinja2")):
-        raise SettingsError("--report needs matplotlib and Jinja; install streamnb[report]")
+    labelled = LabelledFile(**reading)
+    if report:
+        if not (find_spec("matplotlib") and find_spec("jinja2")):
+            raise SettingsError("--report needs matplotlib and Jinja; install streamnb[report]")
+        from streamnb.evaluation.report import Sample, render
+
+        sample = Sample()
     if holdout is not None:
-        block = max(round((1 - share(holdout)) * _labels(labelled, limit).total()), 1)
+        block = max(round((1 - share(holdout)) * labelled.counts.total()), 1)
     options = labelled.settings.options
     if budget:
         name, _, amount = budget.rpartition("=")
-        allowed = share(amount)
-        name = name or _class_of_alerts(labelled, positive, limit)
+        allowed, name = share(amount), name or _class_of_alerts(labelled, positive)
         options = replace(options, threshold=None, budget={name: allowed})
     evaluation = Evaluation(
         options,
@@ -88,20 +110,19 @@ def evaluate(
         labels_came=labelled.replay.labels_came(),
         history=labelled.settings.history,
     )
-    sample = Sample()
     with replacing(predictions) if predictions else nullcontext() as lines:
-        for step in labelled.steps("Evaluating", limit):
+        for step in labelled.steps("Evaluating"):
             for predictor, events in evaluation.feed(step):
                 if lines:
                     rows, _ = predictor.encode(events.features)
-                    written = PosteriorWriter(predictor, 0).write(events.ids, rows, events.fields)
-                    lines.write(written.text.data)
-            if report and len(step.events):
+                    writer = PosteriorWriter(predictor, 0)
+                    lines.write(writer.write(events.ids, rows, events.fields or None).text.data)
+            if report and step.events:
                 sample.add(step.events)
         if not evaluation.model.scores.rows:
             advice = "a larger --holdout" if holdout else "a smaller --block"
             raise InputError(
-                f"{file}: none of its {evaluation.rows} events comes after both the first "
+                f"{labelled.file}: none of its {evaluation.rows} events comes after both the first "
                 f"block of {block} and the first label, so there is nothing to score; give {advice}"
             )
         evaluation.model.scores.positive()  # Raises if it never came.
@@ -120,36 +141,16 @@ def evaluate(
             click.echo()
             screen.say(line)
     if report:
-        from streamnb.evaluation.report import render
-
-        name = "standard input" if file == "-" else Path(file).name
+        name = "standard input" if labelled.file == "-" else Path(labelled.file).name
         report.write_text(render(name, evaluation, sample), "utf-8")
 
 
-def _class_of_alerts(file: LabelledFile, positive: str | None, limit: int | None) -> str:
+def _class_of_alerts(labelled: LabelledFile, positive: str | None) -> str:
     """A model must know it before it learns, and only the whole file shows which class is rare."""
     from streamnb.evaluation.ranking import ranked_classes
-    from streamnb.files.names import find
 
-    if positive and not Path(file.name).is_file():
-        return positive
-    labels = _labels(file, limit)
     if positive:
-        return find(positive, labels) or positive
-    for name in ranked_classes(labels):
+        return find(positive, labelled.counts if Path(labelled.file).is_file() else ()) or positive
+    for name in ranked_classes(labelled.counts):
         return name
     raise SettingsError("no class is rare, so --budget needs --positive CLASS")
-
-
-def _labels(file: LabelledFile, limit: int | None) -> Counter[str]:
-    if not Path(file.name).is_file():
-        raise SettingsError(
-            "--holdout, and --budget without a class, read the events twice, so they need a file "
-            "and not a pipe"
-        )
-    logging.disable(logging.WARNING)  # The second reading gives the same warnings.
-    try:
-        with progress_bar("Counting") as progress:
-            return Counter(str(it) for chunk in file.chunks(progress, limit) for it in chunk.labels)
-    finally:
-        logging.disable(logging.NOTSET)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 import msgspec
+import numpy as np
 
 from streamnb.cli import flags, screen
 from streamnb.model.options import Options
@@ -66,8 +67,6 @@ def _echo_overview(summary: "Summary") -> None:
 def _numeric(
     engine: "Engine", feature: "FeatureSummary", low: float, high: float
 ) -> list[list[str]]:
-    import numpy as np
-
     grid = np.linspace(low, high, _PLOT_WIDTH * _POINTS_PER_CHARACTER)
     curves = engine.density(feature.name, grid).reshape(len(engine.classes), _PLOT_WIDTH, -1).sum(2)
     peaks = curves.max(axis=1, keepdims=True)
@@ -76,19 +75,11 @@ def _numeric(
     # Enough digits to tell the ends apart when they lie far from 0, as timestamps do.
     digits = 4 + int(np.log10(np.clip(max(-low, high) / (high - low or 1), 1, 1e6)))
     left, right = f"{low:.{digits}g} ", f" {high:.{digits}g}"
-    return [
-        ["class", "count", "mean", "std", left + right.rjust(_PLOT_WIDTH - len(left), "─")],
-        *(
-            [
-                name,
-                _count(each.count),
-                f"{each.mean:.{digits + 1}g}",
-                f"{each.std:.4g}",
-                "".join(_LEVELS[level] for level in plots[name]),
-            ]
-            for name, each in feature.classes.items()
-        ),
-    ]
+    rows = [["class", "count", "mean", "std", left + right.rjust(_PLOT_WIDTH - len(left), "─")]]
+    for name, each in feature.classes.items():
+        mean, plot = f"{each.mean:.{digits + 1}g}", "".join(_LEVELS[it] for it in plots[name])
+        rows.append([name, _count(each.count), mean, f"{each.std:.4g}", plot])
+    return rows
 
 
 def _categorical(feature: "FeatureSummary") -> list[list[str]]:

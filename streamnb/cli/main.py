@@ -5,23 +5,20 @@ import sys
 
 import click
 
-from streamnb.cli.broker import broker
 from streamnb.cli.check import check
 from streamnb.cli.compare import compare
 from streamnb.cli.control import learning, model
 from streamnb.cli.dead import dead
-from streamnb.cli.demo import demo
-from streamnb.cli.evaluate import evaluate
+from streamnb.cli.demo import broker, demo
+from streamnb.cli.evaluate import evaluate, train
 from streamnb.cli.explain import explain
-from streamnb.cli.first_run import FirstRun
 from streamnb.cli.init import init
 from streamnb.cli.inspect import inspect
-from streamnb.cli.process import report_failure
+from streamnb.cli.process import FirstRun, report_failure
 from streamnb.cli.run import join, run, serve
 from streamnb.cli.score import score
 from streamnb.cli.send import send
 from streamnb.cli.status import status
-from streamnb.cli.train import train
 from streamnb.errors import ServiceError, StreamNBError
 
 _FAILED, _BAD_INPUT = 1, 2

@@ -1,13 +1,24 @@
-"""What a long-running command needs of its process: logs, memory and an orderly stop."""
+"""What a command needs of its process: logs, memory, a quick first run and an orderly stop."""
 
+import atexit
 import gc
 import json
 import logging
+import os
 import signal
+import subprocess
 import sys
 from datetime import UTC, datetime
 
 from streamnb.terminal import printable
+
+# A Gaussian model needs few kernels of its own, and so soon reaches those of the weights and the
+# joint terms. They are then in the cache by the time that the command has compiled its densities'.
+_SECOND_PROCESS = """
+import gc; gc.disable()
+from streamnb import NaiveBayes
+NaiveBayes("gaussian").learn_many([[n % 5, n % 7] for n in range(99)], [n % 2 for n in range(99)])
+"""
 
 
 class _Plain(logging.Formatter):
@@ -18,14 +29,9 @@ class _Plain(logging.Formatter):
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return json.dumps(
-            {
-                "time": datetime.fromtimestamp(record.created, UTC).isoformat("T", "milliseconds"),
-                "level": record.levelname.lower(),
-                "logger": record.name,
-                "message": record.getMessage(),
-            }
-        )
+        time = datetime.fromtimestamp(record.created, UTC).isoformat("T", "milliseconds")
+        about = {"time": time, "level": record.levelname.lower(), "logger": record.name}
+        return json.dumps(about | {"message": record.getMessage()})
 
 
 def start_logging(log_format: str = "plain", level: int = logging.INFO) -> None:
@@ -61,3 +67,23 @@ def tune_memory() -> None:
     # glibc keeps freed blocks up to the largest that it has seen freed (mallopt(3), under
     # M_MMAP_THRESHOLD). Otherwise each batch's buffers go back to the kernel and fault in again.
     bytes(30 * 1024 * 1024)
+
+
+class FirstRun(logging.Handler):
+    """Says that kernels are being compiled, and shares that work with a second process."""
+
+    def __init__(self, *, learns: bool) -> None:
+        super().__init__()
+        self._learns = learns
+        logger = logging.getLogger("streamnb.kernels")
+        logger.handlers, logger.level = [self], logging.INFO
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger("streamnb").handlers:  # Otherwise it is in the command's log.
+            print(f"streamnb: {record.getMessage()}", file=sys.stderr)
+        tune_memory()
+        if self._learns and (os.cpu_count() or 1) > 1:
+            line, silence = [sys.executable, "-P", "-c", _SECOND_PROCESS], subprocess.DEVNULL
+            process = subprocess.Popen(line, stdin=silence, stdout=silence, stderr=silence)
+            atexit.register(process.wait)
+            atexit.register(process.kill)

@@ -1,8 +1,12 @@
 """How every command reads its file of events, with a progress bar if stderr is a terminal."""
 
+import logging
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict, replace
@@ -25,11 +29,12 @@ class LabelledFile:
 
     def __init__(
         self,
-        name: str,
+        file: str,
         file_options: FileOptions,
         settings: Settings,
         time: str | None = None,
         label_time: str | None = None,
+        limit: int | None = None,
     ) -> None:
         from streamnb.evaluation.replay import LABEL_TIME, Replay
 
@@ -38,7 +43,7 @@ class LabelledFile:
         ignore = tuple(dict.fromkeys([*mapping.ignore, *file_options.ignore]))
         for field in set(history.fields if history else ()).intersection(file_options.ignore):
             raise SettingsError(f"[history] reads {field!r}; use its drop instead of --ignore")
-        self.name, self.settings = name, replace(settings, mapping=replace(mapping, ignore=ignore))
+        self.file, self.settings = file, replace(settings, mapping=replace(mapping, ignore=ignore))
 
         # Times are read even from a column that the model is not to see.
         hidden = {time or "time"}.intersection(ignore)
@@ -49,18 +54,34 @@ class LabelledFile:
         request, named = request_for(file_options, settings), mapping.named | times
         self._request = replace(
             request,
+            limit=limit or sys.maxsize,
             raw=(*times, *request.raw),
             ignore=tuple(set(file_options.ignore) - hidden),
             mapping=replace(mapping, named=named, ignore=tuple(set(mapping.ignore) - hidden)),
         )
 
-    def chunks(self, progress: "Progress", limit: int | None = None) -> "Iterator[Chunk]":
+    @cached_property
+    def counts(self) -> Counter[str]:
+        """The events by label, from a reading of their own."""
+        if not Path(self.file).is_file():
+            raise SettingsError(
+                "--holdout, and --budget without a class, read the events twice, so they need a "
+                "file and not a pipe"
+            )
+        logging.disable(logging.WARNING)  # The second reading gives the same warnings.
+        try:
+            with progress_bar("Counting") as progress:
+                return Counter(str(it) for chunk in self._chunks(progress) for it in chunk.labels)
+        finally:
+            logging.disable(logging.NOTSET)
+
+    def _chunks(self, progress: "Progress") -> "Iterator[Chunk]":
         from streamnb.files.reader import read_events
 
-        request = replace(self._request, limit=limit or sys.maxsize)
+        request = self._request
         label = request.label or request.mapping.label
         declared = {*request.families, *request.mapping.paths, self.replay.time}
-        for chunk in read_events(self.name, request, progress):
+        for chunk in read_events(self.file, request, progress):
             for name in chunk.features.columns:
                 if name not in declared and is_label_time(name, label):
                     raise chunk.origin.error(
@@ -70,10 +91,10 @@ class LabelledFile:
                     )
             yield chunk
 
-    def steps(self, verb: str, limit: int | None = None) -> "Iterator[Step]":
+    def steps(self, verb: str) -> "Iterator[Step]":
         replay, done = self.replay, 0
         with progress_bar(verb) as progress:
-            for step in replay.steps(self.chunks(progress, limit)):
+            for step in replay.steps(self._chunks(progress)):
                 yield step
                 done += len(step.events)
                 if replay.sorter.rows:  # The file has been read, and the bar starts again.

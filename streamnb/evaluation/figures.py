@@ -52,43 +52,27 @@ def _shown(figures: Mapping[str, float]) -> dict[str, tuple[str, str]]:
 def side_by_side(figures: Mapping[str, Mapping[str, float]]) -> Table:
     """A row for each predictor, and a column for each figure that the first one has."""
     shown = _shown(next(iter(figures.values())))
-    return [
-        ["", *(heading for heading, _ in shown.values())],
-        *(
-            [
-                name,
-                *(format(own[key], how) if key in own else "-" for key, (_, how) in shown.items()),
-            ]
-            for name, own in figures.items()
-        ),
-    ]
+    rows = [["", *(heading for heading, _ in shown.values())]]
+    for name, own in figures.items():
+        cells = (format(own[key], how) if key in own else "-" for key, (_, how) in shown.items())
+        rows.append([name, *cells])
+    return rows
 
 
 def models(evaluation: Evaluation) -> Table:
-    model, rivals, baselines = evaluation.model, evaluation.rivals.items(), evaluation.baselines
+    model, rivals = evaluation.model, evaluation.rivals.items()
     own = next((f"model ({name})" for name, trial in rivals if trial is model), "model")
-    return side_by_side(
-        {
-            own: model.scores.figures(),
-            **{name: trial.scores.figures() for name, trial in rivals if trial is not model},
-            **{f"with {key} shuffled": it.figures() for key, it in model.shuffled.items()},
-            "majority class": baselines.majority.figures(),
-            "repeat last label": {"accuracy": baselines.repeat.accuracy},
-        }
-    )
+    scores = {own: model.scores} | {name: it.scores for name, it in rivals if it is not model}
+    scores |= {f"with {key} shuffled": each for key, each in model.shuffled.items()}
+    scores["majority class"] = evaluation.majority
+    figures = {name: each.figures() for name, each in scores.items()}
+    return side_by_side(figures | {"repeat last label": {"accuracy": evaluation.repeat.accuracy}})
 
 
 def thresholds(rows: Iterable[Threshold]) -> Table:
-    return [
-        ["threshold", "alert rate", "precision", "recall"],
-        *(
-            [
-                _short(row.threshold),
-                f"{row.alert_rate:.2%}",
-                *map(percent, (row.precision, row.recall)),
-            ]
-            for row in rows
-        ),
+    return [["threshold", "alert rate", "precision", "recall"]] + [
+        [_short(it.threshold), f"{it.alert_rate:.2%}", percent(it.precision), percent(it.recall)]
+        for it in rows
     ]
 
 
@@ -104,12 +88,9 @@ def budget(evaluation: Evaluation) -> str | None:
 
 
 def classes(evaluation: Evaluation) -> Table:
-    return [
-        ["class", "precision", "recall", "events"],
-        *(
-            [name, percent(scores.precision), percent(scores.recall), f"{scores.support:,}"]
-            for name, scores in evaluation.classes().items()
-        ),
+    return [["class", "precision", "recall", "events"]] + [
+        [name, percent(scores.precision), percent(scores.recall), f"{scores.support:,}"]
+        for name, scores in evaluation.classes().items()
     ]
 
 
@@ -120,7 +101,7 @@ def interactions(summary: Summary) -> Table:
 
 def caveat(evaluation: Evaluation) -> str | None:
     """Why the figures may mislead, where the baselines show it."""
-    repeat, majority = evaluation.baselines.repeat.accuracy, evaluation.baselines.majority.accuracy
+    repeat, majority = evaluation.repeat.accuracy, evaluation.majority.accuracy
     if repeat > max(evaluation.model.scores.accuracy, majority + 0.05):
         return (
             "Repeating the last label beats the model: labels come in runs. "

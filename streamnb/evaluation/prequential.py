@@ -19,6 +19,8 @@ from streamnb.evaluation.scores import ClassScores, Curve, Scores
 from streamnb.files.chunk import Chunk
 from streamnb.history.spec import HistorySpec
 from streamnb.model.engine import Engine
+from streamnb.model.input.columns import Column
+from streamnb.model.input.encoding import Refusals
 from streamnb.model.options import Density, Options
 from streamnb.model.scoring.exact import Predictor
 
@@ -26,46 +28,28 @@ _RECENT_ROWS = 1024
 
 
 class Trial:
-    """One model's way through the stream. With `holdout`, it scores events that it never learns.
+    """One model's way through the stream.
 
     With `history`, it also scores each event with one key's features `shuffled`: taken from a
     recent event at random. What that costs is the key's permutation importance (Breiman, 2001).
     """
 
-    def __init__(
-        self,
-        options: Options,
-        positive: str | None,
-        holdout: bool,
-        history: HistorySpec | None = None,
-    ) -> None:
-        self._keys_of = cache(history.keys_of) if history else None
+    def __init__(self, options: Options, positive: str | None, history: HistorySpec | None) -> None:
+        self.engine, self.scores = Engine(options), Scores(positive)
         self.shuffled: dict[str, Scores] = defaultdict(lambda: Scores(positive))
-        self._recent, self._random = np.zeros((0, 0)), np.random.default_rng(0)
-        self.holdout = holdout
-        self.engine = Engine(options)
-        self.scores = Scores(positive)
         self.predictor: Predictor | None = None
+        self._keys_of = cache(history.keys_of) if history else None
+        self._recent, self._random = np.zeros((0, 0)), np.random.default_rng(0)
 
-    def learn(self, labelled: Chunk) -> None:
-        labelled.raise_first(
-            self.engine.learn(
-                labelled.features, labelled.labels, labelled.weights, labelled.replaces
-            )
-        )
-
-    def start_block(self) -> None:
-        self.predictor = self.engine.predictor(exact=True)
-
-    def score(self, events: Chunk) -> None:
-        if predictor := self.predictor:
-            rows, refusals = predictor.encode(events.features)
-            if self.holdout:  # Otherwise learning the event will tell whether it is refused.
-                events.raise_first({n: r for n, r in refusals.items() if r.reason != "no_features"})
-            for scores, shown in [(self.scores, rows), *self._shuffle(predictor, rows)]:
-                posteriors = predictor.posteriors(shown)  # The prior, if every feature is new.
-                predictions = predictor.decide(posteriors).tolist()
-                scores.add(predictor.classes, posteriors, predictions, _labels(events))
+    def score(self, events: Chunk) -> Refusals:
+        """An event whose features are all new gets the prior, and is not among the refusals."""
+        predictor = cast(Predictor, self.predictor)
+        rows, refusals = predictor.encode(events.features)
+        for scores, shown in [(self.scores, rows), *self._shuffle(predictor, rows)]:
+            posteriors = predictor.posteriors(shown)
+            predictions = predictor.decide(posteriors).tolist()
+            scores.add(predictor.classes, posteriors, predictions, _labels(events))
+        return {row: why for row, why in refusals.items() if why.reason != "no_features"}
 
     def _shuffle(self, predictor: Predictor, rows: Floats) -> Iterator[tuple[Scores, Floats]]:
         if self._keys_of:
@@ -77,36 +61,8 @@ class Trial:
                 yield self.shuffled[key], np.where([key in own for own in by_column], others, rows)
 
 
-class Baselines:
-    """What can be had without looking at a single feature."""
-
-    def __init__(self, positive: str | None) -> None:
-        self.majority = Scores(positive)  # The class frequencies, as the posterior.
-        self.repeat = Curve()  # The label that came last.
-        self._counts: Counter[str] = Counter()
-        self._before: dict[str, int] = {}
-
-    def learn(self, labelled: Chunk) -> None:
-        self._counts.update(_labels(labelled))
-        replaced = filter(None, labelled.replaces or ())  # Each may come with a weight.
-        self._counts.subtract(str(it[0] if isinstance(it, tuple) else it) for it in replaced)
-
-    def start_block(self) -> None:
-        self._before = dict(sorted(self._counts.items()))
-
-    def score(self, events: Chunk) -> None:
-        if self._before:
-            counts = np.array(list(self._before.values()))
-            prior = np.broadcast_to(counts / counts.sum(), (len(events), len(counts)))
-            predictions = [int(counts.argmax())] * len(events)
-            self.majority.add([*self._before], prior, predictions, _labels(events))
-
-
 class Evaluation:
-    """The model as `options` describe it beside the baselines, and with `compare` its rivals.
-
-    With `holdout`, the first block is learned and all that follows is only scored.
-    """
+    """The model as `options` describe it beside two baselines, and with `compare` its rivals."""
 
     def __init__(
         self,
@@ -119,19 +75,18 @@ class Evaluation:
         labels_came: str = "at once",
         history: HistorySpec | None = None,
     ) -> None:
-        self.block, self.holdout = block, holdout
+        self.block, self.holdout, self.labels_came, self.rows = block, holdout, labels_came, 0
         self.budget = next(iter((options.budget or {}).values()), None)
-        self.labels_came = labels_came
-        self.rows = 0
-        self.model = Trial(options, positive, holdout, history)
-        self.baselines = Baselines(positive)
+        self.model = Trial(options, positive, history)
         self.rivals = {
-            name: self.model if variant == options else Trial(variant, positive, holdout)
+            name: self.model if variant == options else Trial(variant, positive, None)
             for name, variant in (_variants(options) if compare else {}).items()
         }
-        trials = dict.fromkeys([self.model, *self.rivals.values()])
-        self._runners: list[Trial | Baselines] = [*trials, self.baselines]
-        self._last_label = ""
+        self._trials = list(dict.fromkeys([self.model, *self.rivals.values()]))
+        # The baselines predict the class frequencies, and the label that came last.
+        self.majority, self.repeat = Scores(positive), Curve()
+        self._counts, self._last_label = Counter[str](), ""
+        self._prior: dict[str, int] = {}  # The counts as the block began.
 
     def feed(self, step: Step) -> list[tuple[Predictor, Chunk]]:
         """Returns the events that were scored, each block with the model that scored it.
@@ -144,15 +99,13 @@ class Evaluation:
         while start < len(events):
             if self.rows % self.block == 0 and self._is_learning():
                 self._learn(labels[learned : known[start]])
-                learned = known[start]
-                for runner in self._runners if self.model.engine.events else ():
-                    runner.start_block()
+                learned, self._prior = known[start], dict(sorted(self._counts.items()))
+                for trial in self._trials if self.model.engine.events else ():
+                    trial.predictor = trial.engine.predictor(exact=True)
             rows = slice(start, start + self.block - self.rows % self.block)
             block = events[rows]
-            for runner in self._runners:
-                runner.score(block)
             if self.model.predictor:
-                self.baselines.repeat.add(latest[known[rows]] == np.array(block.labels, object))
+                self._score(block, latest[known[rows]])
                 scored.append((self.model.predictor, block))
             start += len(block)
             self.rows += len(block)
@@ -165,8 +118,21 @@ class Evaluation:
         return not self.holdout or self.rows <= self.block
 
     def _learn(self, labelled: Chunk) -> None:
-        for runner in self._runners if len(labelled) else ():
-            runner.learn(labelled)
+        for trial in self._trials if labelled else ():
+            labelled.teach(trial.engine)
+        self._counts.update(_labels(labelled))
+        self._counts.subtract(str(label) for label, _ in filter(None, labelled.replaces))
+
+    def _score(self, events: Chunk, last_labels: Column) -> None:
+        for trial in self._trials:
+            refusals = trial.score(events)
+            if self.holdout:  # Otherwise learning the event will tell whether it is refused.
+                events.raise_first(refusals)
+        counts = np.array([*self._prior.values()])
+        prior = np.broadcast_to(counts / counts.sum(), (len(events), len(counts)))
+        commonest = [int(counts.argmax())] * len(events)
+        self.majority.add([*self._prior], prior, commonest, _labels(events))
+        self.repeat.add(np.array(events.labels, object) == last_labels)
 
     def classes(self) -> dict[str, ClassScores]:
         scores = self.model.scores
@@ -189,27 +155,23 @@ class Evaluation:
 
     def figures(self) -> dict[str, object]:
         """What `--json` prints."""
-        scores = self.model.scores
+        scores, positive = self.model.scores, self.model.scores.positive()
         figures: dict[str, object] = {"rows": self.rows, "scored": scores.rows, "block": self.block}
         figures["labels_came"] = self.labels_came
-        if positive := scores.positive():
+        if positive:
             figures["positive"] = positive
         figures |= scores.figures() | {"balanced_accuracy": scores.balanced_accuracy}
         if positive:
             figures["thresholds"] = self.thresholds()
         if self.budget:
             figures["budget"] = self.within_budget()
-        figures["classes"] = self.classes()
-        figures["baselines"] = {
-            "majority": self.baselines.majority.figures(),
-            "repeat_last": {"accuracy": self.baselines.repeat.accuracy},
-        }
-        if self.model.shuffled:
-            figures["shuffled_keys"] = {
-                key: it.figures() for key, it in self.model.shuffled.items()
-            }
-        compared = {name: trial.scores.figures() for name, trial in self.rivals.items()}
-        return figures | {"compare": compared} if compared else figures
+        figures["classes"], repeat = self.classes(), {"accuracy": self.repeat.accuracy}
+        figures["baselines"] = {"majority": self.majority.figures(), "repeat_last": repeat}
+        rivals = {name: trial.scores for name, trial in self.rivals.items()}
+        for key, others in ("shuffled_keys", self.model.shuffled), ("compare", rivals):
+            if others:
+                figures[key] = {name: each.figures() for name, each in others.items()}
+        return figures
 
 
 def _variants(options: Options) -> dict[str, Options]:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,10 +27,7 @@ from streamnb.model.input.values import shown
 from streamnb.settings import Settings
 
 LABEL_TIME = "label time"  # The column in which the reader hands on the labels' times.
-_KIND = "\0kind"  # The column that says which of these a row of the timeline is.
-_EVENT, _LABEL, _REPLACEMENT = range(3)
 _ENOUGH_TO_REPEAT = 100  # Fewer events than this may well have no key twice.
-
 _DATE_AND_HOUR = re.compile(r"20\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])(\.0)?")
 
 
@@ -43,12 +40,11 @@ class Step(NamedTuple):
 
 
 class _Sent(NamedTuple):
-    """The labels of some `rows` of a chunk, and when each is passed on; None means at once."""
+    """A chunk as the joiner labels it, the `rows` that it passes on, and `at` what times."""
 
     labelled: Chunk
     rows: Flags
-    at: Floats | None
-    kind: int = _LABEL
+    at: Floats
 
 
 class Replay:
@@ -115,111 +111,92 @@ class Replay:
         yield from events
 
     def steps(self, chunks: Iterable[Chunk]) -> Iterator[Step]:
-        if not self.is_late:
-            for chunk in self.in_order(chunks):
-                events = self._with_history(chunk, [_Sent(chunk, np.ones(len(chunk), bool), None)])
-                yield Step(events, events, np.arange(len(chunk)))
-        else:
+        if self.is_late:
             for chunk in Sorter().sort(self._timeline(self.in_order(chunks))):
-                kinds = np.array(chunk.features.columns[_KIND])
-                is_label, chunk = kinds != _EVENT, chunk.with_columns(without={_KIND})
-                default = np.array(self.rules.default_label, object)
-                replaces = np.where(kinds[is_label] == _REPLACEMENT, default, np.array(None))
-                labels = replace(chunk.only(is_label), replaces=replaces.tolist())
-                if self.rules.default_sample < 1:  # A replaced label had another weight.
-                    pairs = zip(replaces.tolist(), self._as_defaults(labels), strict=True)
-                    labels = replace(labels, replaces=[it if it[0] else None for it in pairs])
-                yield Step(chunk.only(~is_label), labels, is_label.cumsum()[~is_label])
+                is_label = np.array([id_ is None for id_ in chunk.ids or [None] * len(chunk)])
+                yield Step(
+                    chunk.only(~is_label), chunk.only(is_label), is_label.cumsum()[~is_label]
+                )
+        else:
+            for events in map(self._with_history, self.in_order(chunks)):
+                yield Step(events, events, np.arange(len(events)))
         if self.tracker and (findings := self.tracker.findings(_ENOUGH_TO_REPEAT)):
             raise InputError(f"[history] does not fit the file: {'; and '.join(findings)}")
 
     def _timeline(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Floats]]:
-        """Each event at its own time, and again with each label at the time that is learned."""
+        """Each event at its own time, and again, without its id, whenever it is learned."""
         for chunk in chunks:
             happened = self._event_times(chunk)
-            due, is_real = self._label_times(chunk, happened)
-            defaults = replace(chunk, labels=[self.rules.default_label] * len(chunk))
-            if self.rules.is_provisional:
-                every = np.ones(len(chunk), bool)
-                first = self._sampled(_Sent(defaults, every, happened))
-                sent = [first, _Sent(chunk, is_real & first.rows, due, _REPLACEMENT)]
-                sent += [] if first.rows.all() else [_Sent(chunk, is_real & ~first.rows, due)]
-            else:
-                labels = np.where(
-                    is_real, np.array(chunk.labels, object), np.array(defaults.labels)
-                )
-                is_learned = is_real | (self.rules.default_label is not None)
-                sent = [
-                    self._sampled(_Sent(replace(chunk, labels=labels.tolist()), is_learned, due))
-                ]
-            events = self._with_history(chunk, sent)
-            yield events.with_columns({_KIND: np.full(len(chunk), float(_EVENT))}), happened
-            for labelled, rows, at, kind in sent:
-                labelled = replace(
-                    events, labels=labelled.labels, weights=labelled.weights, fields=None
-                )
-                labelled = labelled.with_columns({_KIND: np.full(len(chunk), float(kind))})
+            sent = self._joined(chunk, happened)
+            events = self._with_history(chunk, happened, sent)
+            yield events, happened
+            for labelled, rows, at in sent:
+                labelled = replace(labelled, features=events.features, ids=(), fields=())
                 # An event never sees a label of its own instant.
-                yield labelled.only(rows), np.nextafter(cast(Floats, at)[rows], np.inf)
+                yield labelled.only(rows), np.nextafter(at[rows], np.inf)
 
-    def _sampled(self, sent: _Sent) -> _Sent:
-        """With only the default labels that `default_sample` passes on, and those the heavier."""
-        rules, chunk = self.rules, sent.labelled
-        if rules.default_sample == 1:
-            return sent
-        is_default = np.array([label == rules.default_label for label in chunk.labels])
-        is_sampled = np.array([rules.is_sampled(str(id_)) for id_ in chunk.ids])
-        weights = np.where(is_default, self._as_defaults(chunk), np.array(chunk.weights or 1.0))
-        rows = sent.rows & (is_sampled | ~is_default)
-        return sent._replace(labelled=replace(chunk, weights=weights.tolist()), rows=rows)
+    def _joined(self, chunk: Chunk, happened: Floats) -> list[_Sent]:
+        """What the joiner would pass on: any provisional labels, and then the final ones."""
+        rules, default = self.rules, self.rules.default_label
+        due, is_real = self._label_times(chunk, happened)
+        gets_default = np.array([bool(default) and rules.is_sampled(str(it)) for it in chunk.ids])
+        weights = np.nan_to_num(np.array(chunk.weights or [1] * len(chunk), float), nan=1.0)
+        heavier = (weights / rules.default_sample).tolist()
+        if not rules.is_provisional:
+            labels = np.where(is_real, np.array(chunk.labels, object), np.array(default)).tolist()
+            final = replace(
+                chunk, labels=labels, weights=np.where(is_real, weights, heavier).tolist()
+            )
+            return [_Sent(final, is_real | gets_default, due)]
+        first = replace(chunk, labels=[default] * len(chunk), weights=heavier)
+        replaces = [
+            (default, it) if had else None for it, had in zip(heavier, gets_default, strict=True)
+        ]
+        return [
+            _Sent(first, gets_default, happened),
+            _Sent(replace(chunk, replaces=replaces), is_real, due),
+        ]
 
-    def _as_defaults(self, chunk: Chunk) -> list[float]:
-        """The weights that these events have with the default label."""
-        weights = cast(list[float | None], chunk.weights or [None] * len(chunk))
-        return [(1.0 if it is None else it) / self.rules.default_sample for it in weights]
-
-    def _with_history(self, chunk: Chunk, sent: list[_Sent]) -> Chunk:
-        """The events as the model sees them. Rates count each label from when it is sent."""
+    def _with_history(
+        self, chunk: Chunk, happened: Floats | None = None, sent: Iterable[_Sent] = ()
+    ) -> Chunk:
+        """The events as the model sees them. Rates count each label at once, or when `sent`."""
         if (tracker := self.tracker) is None:
-            return self._visible(chunk)
+            return chunk.without(self._hidden)
         readings, refusals = self._read(tracker, chunk)
         chunk.raise_first(refusals)
-        clock = readings.times
+        clock = readings.times  # In microseconds.
         if tracker.spec.time is None:  # The replay's own time, or else the rows' order.
-            rows = self._counted + np.arange(len(chunk), dtype=float)
-            clock = np.rint(1e3 * self._event_times(chunk)) if self.is_late else rows
+            order = self._counted + np.arange(len(chunk), dtype=float)
+            clock = order if happened is None else np.rint(1e3 * happened)
             self._counted += len(chunk)
-        for labelled, is_sent, at, kind in sent if tracker.rates else ():
-            own, keys = labelled.only(is_sent), readings.keys[is_sent]
-            arrivals = (clock if at is None else np.rint(1e3 * at))[is_sent]
-            if kind == _REPLACEMENT:
-                default = [self.rules.default_label] * len(own)
-                provisional, _ = Labels.read(keys, default, clock[is_sent], self._as_defaults(own))
-                tracker.tell(provisional.withdrawn(arrivals))
-            tracker.tell(Labels.read(keys, own.labels, arrivals, own.weights)[0])
-        features = tracker.features(readings, clock=clock)
-        return self._visible(replace(chunk, features=tracker.extended(chunk.features, features)))
+        if tracker.rates and happened is None:
+            tracker.tell(Labels.read(readings.keys, chunk.labels, clock, chunk.weights or None)[0])
+        for labelled, rows, at in sent if tracker.rates else ():
+            own, keys, arrivals = labelled.only(rows), readings.keys[rows], np.rint(1e3 * at[rows])
+            if own.replaces:
+                labels, weights = zip(*(it or ("", 0.0) for it in own.replaces), strict=True)
+                tracker.tell(Labels.read(keys, labels, clock[rows], weights)[0].withdrawn(arrivals))
+            tracker.tell(Labels.read(keys, own.labels, arrivals, own.weights or None)[0])
+        features = tracker.extended(chunk.features, tracker.features(readings, clock=clock))
+        return replace(chunk, features=features).without(self._hidden)
 
     def _read(self, tracker: Tracker, chunk: Chunk) -> tuple[Readings, Refusals]:
-        tracker.admit(self._visible(chunk).features)
+        tracker.admit(chunk.without(self._hidden).features)
         return tracker.read(chunk.features, ids=chunk.ids)
 
     def _label_times(self, chunk: Chunk, happened: Floats) -> tuple[Floats, Flags]:
         """When the joiner would pass each event on, and whether with a real label."""
         rules = self.rules
         is_real = np.array([label != rules.default_label for label in chunk.labels])
+        arrivals = happened + (self.delay or 0)
         if self.delay is None:
-            came = self._times(chunk.only(is_real), LABEL_TIME, self.settings.mapping.label_time)
-            arrivals = happened.copy()
-            arrivals[is_real] = came
-        else:
-            arrivals = happened + self.delay
+            name = self.settings.mapping.label_time
+            arrivals[is_real] = self._times(chunk.only(is_real), LABEL_TIME, name)
         for row in np.flatnonzero(arrivals < happened)[:1].tolist():
-            early = f"{(happened[row] - arrivals[row]) / 1000:g} seconds"
-            raise chunk.origin.error(
-                chunk.lines[row],
-                f"the label's time is {early} before its event's; check the two columns' zones",
-            )
+            early = f"{(happened[row] - arrivals[row]) / 1000:g} seconds before its event's"
+            cause = f"the label's time is {early}; check the two columns' zones"
+            raise chunk.origin.error(chunk.lines[row], cause)
         is_joined = is_real & rules.meet(happened, arrivals)
         self.too_late += int((is_real & ~is_joined).sum())
         is_prompt = is_joined & (not rules.holds_labels)
@@ -243,25 +220,23 @@ class Replay:
         """Labels' times are written as the events' are, unless they have a format of their own."""
         formats, history = self.settings.options.time_formats or {}, self.settings.history
         usual = (history and history.time_format) or formats.get(self.time or "")
-        return _times(chunk, column, name, formats.get(name or column, usual))
-
-    def _visible(self, chunk: Chunk) -> Chunk:
-        return chunk.with_columns(without=self._hidden)
-
-
-def _times(chunk: Chunk, column: str, name: str | None, time_format: str | None) -> Floats:
-    cells = chunk.features.columns.get(column, [None] * len(chunk))
-    if time_format is None and len(cells) and all(map(_DATE_AND_HOUR.fullmatch, map(str, cells))):
-        raise chunk.origin.error(
-            chunk.lines[0],
-            f"the times {shown(name)} look like dates with hours, but pass for seconds since 1970; "
-            "give %Y%m%d%H or seconds in time_formats, or as the history's time_format",
-        )
-    found, refusals = times.read(name or column, cells, time_format)
-    chunk.raise_first(refusals)
-    for row in np.flatnonzero(np.isnan(found.instants))[:1].tolist():
-        advice = "give it"
-        if column == LABEL_TIME:
-            advice += f", or --default-label {chunk.labels[row]} if no such label is ever sent"
-        raise chunk.origin.error(chunk.lines[row], f"the time {shown(name)} is missing; {advice}")
-    return np.rint(1e6 * found.instants) / 1e3
+        time_format = formats.get(name or column, usual)
+        cells = chunk.features.columns.get(column, [None] * len(chunk))
+        if (
+            time_format is None
+            and len(cells)
+            and all(map(_DATE_AND_HOUR.fullmatch, map(str, cells)))
+        ):
+            doubt = f"the times {shown(name)} look like dates with hours, but pass for seconds"
+            advice = "give %Y%m%d%H or seconds in time_formats, or as the history's time_format"
+            raise chunk.origin.error(chunk.lines[0], f"{doubt} since 1970; {advice}")
+        found, refusals = times.read(name or column, cells, time_format)
+        chunk.raise_first(refusals)
+        for row in np.flatnonzero(np.isnan(found.instants))[:1].tolist():
+            advice = "give it"
+            if column == LABEL_TIME:
+                advice += f", or --default-label {chunk.labels[row]} if no such label is ever sent"
+            raise chunk.origin.error(
+                chunk.lines[row], f"the time {shown(name)} is missing; {advice}"
+            )
+        return np.rint(1e6 * found.instants) / 1e3

@@ -4,20 +4,49 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
+from streamnb._jit import Floats
 from streamnb.evaluation import figures, plots
 from streamnb.evaluation.prequential import Evaluation
-from streamnb.evaluation.sample import Sample
+from streamnb.files.chunk import Chunk
 from streamnb.model.summary import FeatureSummary
 from streamnb.terminal import printable
 
 _MOST_FEATURES, _MOST_CONFUSED, _MOST_CATEGORIES = 200, 40, 7
 _GRID_POINTS = 300
+_MOST_PER_FEATURE, _MOST_IN_ALL = 20_000, 2_000_000
+_KEY, _VALUE, _CLASS = range(3)
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("streamnb", "evaluation"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     finalize=lambda value: value if isinstance(value, Markup) else printable(value),
 )
+
+
+class Sample:
+    """A uniform sample of each numeric feature: the values that drew the lowest random keys."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._classes: dict[object, int] = {}
+        self._kept: dict[str, Floats] = {}
+
+    def add(self, chunk: Chunk) -> None:
+        keys = self._random.random(len(chunk))
+        classes = [self._classes.setdefault(label, len(self._classes)) for label in chunk.labels]
+        width = len(self._kept.keys() | chunk.features.columns.keys())
+        room = min(_MOST_PER_FEATURE, _MOST_IN_ALL // width)
+        for name, column in chunk.features.columns.items():
+            if isinstance(column, np.ndarray):
+                new = np.column_stack([keys, column, classes])[~np.isnan(column)]
+                kept = np.concatenate([self._kept.get(name, new[:0]), new])
+                if len(kept) > room:
+                    kept = kept[np.argpartition(kept[:, _KEY], room)[:room]]
+                self._kept[name] = kept
+
+    def values(self, feature: str, label: str) -> Floats:
+        kept = self._kept.get(feature, np.empty((0, 3)))
+        return np.asarray(kept[kept[:, _CLASS] == self._classes.get(label, -1), _VALUE])
 
 
 def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
@@ -28,14 +57,14 @@ def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
     features = sorted(summary.features, key=lambda feature: -feature.contribution)
 
     # Beside a rare class every accuracy is near that of the majority, so it shows no learning.
-    histogram, baselines = scores.histogram(), evaluation.baselines
-    figure = "log loss" if histogram else "accuracy"
+    histogram, budget = scores.histogram(), evaluation.within_budget()
+    figure, unscored = "log loss" if histogram else "accuracy", evaluation.rows - scores.rows
     rivals = {key: it.scores for key, it in evaluation.rivals.items() if it.scores is not scores}
     compared = [*zip(({"model": scores} | rivals).items(), plots.COLOURS, strict=False)]
-    compared.append((("majority class", baselines.majority), plots.GREY))
+    compared.append((("majority class", evaluation.majority), plots.GREY))
     lines = {key: (it.losses if histogram else it.hits, colour) for (key, it), colour in compared}
     if not histogram:
-        lines["repeat last label"] = baselines.repeat, plots.LIGHT_GREY
+        lines["repeat last label"] = evaluation.repeat, plots.LIGHT_GREY
 
     def densities(feature: str, low: float, high: float) -> str:
         grid = np.linspace(low, high, _GRID_POINTS)
@@ -58,13 +87,10 @@ def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
         figures=figures,
         colours=plots.COLOURS,
         figure=figure,
-        learning_curve=plots.learning_curve(
-            [*lines.values()], evaluation.rows - scores.rows, figure
-        ),
+        learning_curve=plots.learning_curve([*lines.values()], unscored, figure),
         line_colours=[(key, colour) for key, (_, colour) in lines.items()],
         reliability=plots.reliability(*scores.reliability()),
-        precision_recall=histogram
-        and plots.precision_recall(histogram, evaluation.within_budget()),
+        precision_recall=histogram and plots.precision_recall(histogram, budget),
         log_reliability=histogram and plots.log_reliability(histogram),
         confused=scores.by_class(sorted(by_size[:_MOST_CONFUSED])),
         classes=by_size,

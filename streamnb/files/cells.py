@@ -22,6 +22,8 @@ from streamnb.model.input import time_spellings, type_rules, values
 from streamnb.model.input.columns import Column
 from streamnb.model.limits import MAX_MAGNITUDE
 
+FindOrder = Callable[[], str | None]  # Looks through the file for a date that tells day from month.
+
 _EXACT = 2.0**53  # A longer whole number may be a code, whose digits a float would lose.
 _COMMONLY_MISSING = frozenset({"", "?", "NA", "N/A", "NaN", "NULL"})
 _SAY_WHICH = "say which mark is decimal: --decimal . or --decimal ,"
@@ -51,12 +53,10 @@ _GROUPED = {
 
 
 class Cells:
-    """Converts the columns of one file, chunk after chunk.
+    """Converts the columns of one file, chunk after chunk."""
 
-    `find_order` looks through the whole file for a date that tells the day from the month.
-    """
-
-    def __init__(self, request: Request, find_order: Callable[[], str | None]) -> None:
+    def __init__(self, origin: Origin, request: Request, find_order: FindOrder) -> None:
+        self._origin = origin
         self.decimal: str | None = request.decimal
         # Only once the user has named the decimal mark is it safe to drop the other one.
         self._allows_thousands = request.decimal is not None
@@ -64,40 +64,42 @@ class Cells:
         self._raw, self._find_order = request.raw, cache(find_order)
         self._order: str | None = None
         self._as_written = {name for name in families if not FAMILIES[families[name]].numeric}
-        self._has_words: set[str] = set()
+        self._has_words, self._has_codes = set[str](), set[str]()
         # By column with words, how many more of its cells have looked like numbers than have not.
         self._leads = Counter[str]()
 
-    def settle_decimal(self, columns: Mapping[str, Column], delimiter: str, origin: Origin) -> None:
+    def settle_decimal(self, columns: Mapping[str, Column]) -> None:
         """Take the decimal mark from the first numbers that show it."""
-        if self.decimal is not None or delimiter == ",":
+        if self.decimal is not None or self._origin.delimiter == ",":
             return
         measured = (cells for name, cells in columns.items() if name not in self._as_written)
         text = "\n".join("\n".join(map(str, cells)) for cells in measured)
         self.decimal = next((it for it, sure in _SURELY_DECIMAL.items() if sure.search(text)), None)
         if self.decimal is None and (point := _ANY_POINT.search(text)):
             self.decimal = "."
-            if delimiter == ";" and _GROUPED[","].fullmatch(number := point[0].strip()):
+            if self._origin.delimiter == ";" and _GROUPED[","].fullmatch(
+                number := point[0].strip()
+            ):
                 doubt = f"whether the point in {number} is decimal or sets off thousands"
-                raise origin.error(None, f"nothing shows {doubt}; {_SAY_WHICH}")
+                raise self._origin.error(None, f"nothing shows {doubt}; {_SAY_WHICH}")
 
-    def convert(self, name: str, cells: Column, lines: Sequence[int], origin: Origin) -> Column:
+    def convert(self, name: str, cells: Column, lines: Sequence[int]) -> Column:
         """An array for a column of nothing but numbers, and otherwise its cells."""
+        if name in self._has_codes:  # In every chunk, since any row may come first once sorted.
+            return list(map(values.as_category, cells))
         is_plain = name not in self._as_written and name not in self._has_words
         if is_plain and (numbers := self._plain_numbers(cells)) is not None:
             if name in self._families or not np.isnan(numbers).all():
                 self._leads[name] += len(numbers)
                 return numbers
             return cells  # NA may yet be a category.
-        _refuse_containers(name, cells, lines, origin)
+        _refuse_containers(name, cells, lines, self._origin)
         if name not in self._as_written and values.Category not in map(type, cells):
-            cells = self._numbers_among_words(name, cells, lines, origin)
+            cells = self._numbers_among_words(name, cells, lines)
         may_be_dates = self._families.get(name, "time") == "time" or name in self._raw
         return self._with_order(cells) if may_be_dates else cells
 
-    def _numbers_among_words(
-        self, name: str, cells: Column, lines: Sequence[int], origin: Origin
-    ) -> Column:
+    def _numbers_among_words(self, name: str, cells: Column, lines: Sequence[int]) -> Column:
         """The cells with their numbers respelled, unless those are few or are codes.
 
         It stops at a number that cannot be respelled, such as 12 kg, which would pass for a word.
@@ -111,18 +113,19 @@ class Cells:
         is_numeric = self._leads[name] > 0 or name in self._families
         if is_numeric and misspelt and sum(map(tally.__getitem__, misspelt)) >= words:
             line = lines[list(cells).index(misspelt[0])]
-            raise origin.error(line, self._not_a_number(name, misspelt[0]))
+            raise self._origin.error(line, self._not_a_number(name, misspelt[0]))
         respelled = [spelled.get(cell, cell) if isinstance(cell, str) else cell for cell in cells]
         # Sorted codes may start with so many numbers that the model would settle on those.
         if is_undecided and next(iter(tally), None) in spelled and type_rules.are_codes(respelled):
             self._as_written.add(name)
+            self._has_codes.add(name)
             return list(map(values.as_category, cells))
         if words and name not in self._has_words:
             self._has_words.add(name)
             word = next(cell for cell in tally if cell not in spelled)
             if is_numeric and values.bit(word) is None:
                 said = f"column {values.shown(name)} has {values.shown(word)} among its numbers"
-                origin.warn(lines[list(cells).index(word)], said)
+                self._origin.warn(lines[list(cells).index(word)], said)
         if name not in self._has_words and (numbers := _as_floats(respelled)) is not None:
             return numbers
         return respelled if is_numeric or 2 * len(spelled) > len(tally) else cells

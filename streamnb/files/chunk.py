@@ -1,7 +1,7 @@
 """Consecutive events of one file, with where each came from."""
 
 import logging
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, cast
@@ -10,24 +10,27 @@ import numpy as np
 
 from streamnb._jit import Flags
 from streamnb.errors import InputError, Refused
+from streamnb.model.engine import Engine
 from streamnb.model.input.columns import Column, Columns, take
-from streamnb.model.input.values import Category, as_category
+from streamnb.model.input.values import Category
 from streamnb.terminal import printable
 
-_MOST_ROWS, _MOST_CELLS = 8192, 2**18
+MOST_ROWS, MOST_CELLS = 8192, 2**18
 log = logging.getLogger(__name__)
 
 
 def rows_per_chunk(width: int) -> int:
-    return min(_MOST_ROWS, max(_MOST_CELLS // max(width, 1), 1))
+    return min(MOST_ROWS, max(MOST_CELLS // max(width, 1), 1))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Origin:
-    """Names a place in a file for messages. Parquet has rows where the others have lines."""
+    """A file that is being read: its name for messages, and what its format's reader has found."""
 
     name: str
-    unit: str = "line"
+    unit: str = "line"  # Parquet has rows.
+    delimiter: str | None = None  # Only CSV and its relatives have one.
+    share_read: float | None = None
 
     def error(self, line: int | None, cause: object) -> InputError:
         return InputError(f"{self._at(line)}: {cause}")
@@ -41,16 +44,23 @@ class Origin:
 
 @dataclass(frozen=True)
 class Chunk:
-    """`labels` is empty unless the file is read as labelled; None means the file has none."""
+    """Each part after `lines` has an item for each event, or is empty if no event has one."""
 
     origin: Origin
-    lines: Sequence[int]
     features: Columns
+    lines: Sequence[int]
     ids: Sequence[object]
     labels: Sequence[object]
-    weights: Sequence[object] | None
-    fields: Sequence[dict[str, object] | None] | None
-    replaces: Sequence[object] | None = None  # The provisional label that each label replaces.
+    weights: Sequence[object]
+    fields: Sequence[dict[str, object] | None]
+    # The provisional label that each label replaces, and the weight that it had.
+    replaces: Sequence[tuple[object, float] | None] = ()
+
+    @classmethod
+    def of(cls, origin: Origin, features: Mapping[str, Column], parts: list[Any]) -> "Chunk":
+        """Of `parts` in which None stands for an item that an event lacks."""
+        parts = [() if part.count(None) == len(part) else part for part in parts]
+        return cls(origin, Columns(features, len(parts[0])), *parts)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -62,22 +72,16 @@ class Chunk:
         flags, features = is_kept.tolist(), take(self.features, np.flatnonzero(is_kept))
         return self._picked(cast(Columns, features), lambda part: list(compress(part, flags)))
 
-    def with_columns(
-        self, more: Mapping[str, Column] | None = None, without: Container[str] = ()
-    ) -> "Chunk":
-        kept = {name: it for name, it in self.features.columns.items() if name not in without}
-        return replace(self, features=Columns({**kept, **(more or {})}, len(self)))
+    def without(self, names: Container[str]) -> "Chunk":
+        kept = {name: it for name, it in self.features.columns.items() if name not in names}
+        return replace(self, features=Columns(kept, len(self)))
 
-    def with_categories(self, names: Iterable[str]) -> "Chunk":
-        """With these columns marked as categories, even where they hold numbers."""
-        columns = self.features.columns
-        return self.with_columns({name: list(map(as_category, columns[name])) for name in names})
+    @property
+    def parts(self) -> list[Any]:
+        return [self.lines, self.ids, self.labels, self.weights, self.fields, self.replaces]
 
     def _picked(self, features: Columns, pick: Callable[[Any], Any]) -> "Chunk":
-        """With these features, and with what `pick` takes of each other part that it has."""
-        parts = self.ids, self.labels, self.weights, self.fields, self.replaces
-        rest: list[Any] = [None if part is None else pick(part) for part in parts]
-        return Chunk(self.origin, pick(self.lines), features, *rest)
+        return Chunk(self.origin, features, *(part and pick(part) for part in self.parts))
 
     def rows(self) -> list[dict[str, object]]:
         """Each event's features for JSON. They teach a model exactly what `features` does."""
@@ -88,6 +92,10 @@ class Chunk:
                 if cell is not None and cell == cell and cell != "":
                     row[name] = str(cell) if isinstance(cell, Category) else cell
         return rows
+
+    def teach(self, engine: Engine) -> None:
+        weights, replaces = self.weights or None, self.replaces or None
+        self.raise_first(engine.learn(self.features, self.labels, weights, replaces))
 
     def raise_first(self, refusals: Mapping[int, Refused]) -> None:
         """Stop at the first row that the model refused, if it refused any."""

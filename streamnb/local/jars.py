@@ -39,9 +39,8 @@ def _java() -> str:
 
 
 def _jars() -> Path:
-    folder = (
-        user_cache_path("streamnb") / f"kafka-{hashlib.sha256(_POM.read_bytes()).hexdigest()[:12]}"
-    )
+    digest = hashlib.sha256(_POM.read_bytes()).hexdigest()
+    folder = user_cache_path("streamnb") / f"kafka-{digest[:12]}"
     if folder.is_dir():
         return folder
     maven = shutil.which("mvn")
@@ -59,17 +58,11 @@ def _jars() -> Path:
     with scratch:
         shutil.copy(_POM, scratch.name)
         goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", "-DoutputDirectory=jars"]
-        done = subprocess.run(
-            [maven, "--batch-mode", "--quiet", *goal],
-            cwd=scratch.name,
-            capture_output=True,
-            text=True,
-        )
+        line = [maven, "--batch-mode", "--quiet", *goal]
+        done = subprocess.run(line, cwd=scratch.name, capture_output=True, text=True)
         if done.returncode:
-            cause = re.search(r"ERROR\S* (.+)", done.stdout + done.stderr)
-            raise NoBroker(
-                f"Maven could not fetch Apache Kafka: {cause[1] if cause else 'no cause'}"
-            )
+            cause = re.findall(r"ERROR\S* (.+)", done.stdout + done.stderr) or ["no cause"]
+            raise NoBroker(f"Maven could not fetch Apache Kafka: {cause[0]}")
         with suppress(OSError):  # Another process got there first.
             Path(scratch.name, "jars").rename(folder)
     return folder

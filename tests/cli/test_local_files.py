@@ -39,7 +39,7 @@ def assert_alike(model, expected, events):
 def test_a_later_date_tells_the_order_and_the_model_keeps_it(
     train, spelling, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("streamnb.files.chunk._MOST_ROWS", 50)  # The first 13th is in the third.
+    monkeypatch.setattr("streamnb.files.chunk.MOST_ROWS", 50)  # The first 13th is in the third.
     texts, expected = TIMES.strftime(spelling), learned({"x": TIMES}, LABELS)
     assert_alike(model := train({"x": texts}), expected, {"x": TIMES})
     assert model.predict_many({"x": texts[:100]}).tolist() == LABELS[:100].tolist()
@@ -79,9 +79,10 @@ def test_a_historys_times_are_read_rightly_or_stop(train, tmp_path, column, time
     if time_format:
         assert "time_format" in train(columns, "-c", config)
         config.write_text(HISTORY.format(f"time_format = {time_format!r}"))
-    features = train(columns, "-c", config)._engine.summary().features
-    [gap] = [each for each in features if each.name == "gap"]
-    assert gap.classes["weekday"].mean == pytest.approx(127 * 60)
+    assert isinstance(train(columns, "-c", config), NaiveBayes)
+    features = json.loads(invoke("inspect", tmp_path / "m.snb", "--json").out)["features"]
+    [gap] = [each for each in features if each["name"] == "gap"]
+    assert gap["classes"]["weekday"]["mean"] == pytest.approx(127 * 60)
 
 
 def test_dates_with_hours_do_not_pass_for_seconds(train, tmp_path):

@@ -6,7 +6,7 @@ from sklearn.utils import shuffle
 from streamnb import NaiveBayes
 from streamnb.evaluation.prequential import Evaluation
 from streamnb.evaluation.replay import Step
-from streamnb.evaluation.sample import Sample
+from streamnb.evaluation.report import Sample
 from streamnb.files.chunk import Chunk, Origin
 from streamnb.model.input import frames
 from streamnb.model.options import Options
@@ -14,9 +14,9 @@ from streamnb.model.options import Options
 X, Y = shuffle(*load_wine(return_X_y=True), random_state=0)
 
 
-def chunk(rows, labels, weights=None):
+def chunk(rows, labels, weights=()):
     numbers, events = range(1, len(labels) + 1), frames.events(np.array(rows, float))
-    return Chunk(Origin("test"), numbers, events, numbers, [*map(str, labels)], weights, None)
+    return Chunk(Origin("test"), events, numbers, numbers, [*map(str, labels)], weights, ())
 
 
 def evaluated(events, block, cuts=(), options=None, **more):

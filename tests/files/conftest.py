@@ -30,4 +30,4 @@ def events(chunks):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr("streamnb.files.chunk._MOST_ROWS", 3)
+    monkeypatch.setattr("streamnb.files.chunk.MOST_ROWS", 3)

@@ -70,7 +70,7 @@ def learned(batches):
 def test_every_format_teaches_what_the_topic_would(chunks, saved, kind, shape, pack):
     found = chunks(pack(saved(map(shape, FLAT), kind)))
     expected = learned([([native(row)["features"] for row in FLAT], [r["label"] for r in FLAT])])
-    assert learned((chunk.features, chunk.labels, chunk.weights) for chunk in found) == expected
+    assert learned((chunk.features, chunk.labels) for chunk in found) == expected
     assert [each for chunk in found for each in chunk.ids] == [row["id"] for row in FLAT]
 
 
@@ -90,7 +90,7 @@ def test_one_mapping_serves_files_and_topics(chunks, saved, kind):
     assert chunk.ids == [event.id for event in on_topic] == ["t1", "t2"]
     assert chunk.labels == [event.label for event in on_topic] == ["fraud", "ok"]
     assert chunk.weights == [event.weight for event in on_topic]
-    assert chunk.fields == [event.fields for event in on_topic]
+    assert list(chunk.fields) == [event.fields for event in on_topic]
 
 
 def test_a_table_may_name_its_columns_after_the_mapped_features(events):
@@ -111,7 +111,7 @@ def test_flattened_native_events_are_native_events(chunks):
 )
 def test_a_column_called_weight_is_a_measurement_unless_told(chunks, content):
     for [chunk] in (chunks(content), chunks(content, FieldMap(features="."))):
-        assert (chunk.rows(), chunk.weights) == ([{"x": 1.0, "weight": 70.0}], None)
+        assert (chunk.rows(), chunk.weights) == ([{"x": 1.0, "weight": 70.0}], [])
     for [chunk] in (chunks(content, weight="Weight"), chunks(content, FieldMap(weight="weight"))):
         assert (chunk.rows(), chunk.weights) == ([{"x": 1.0}], [70.0])
 
