@@ -33,7 +33,7 @@ _PORT, _FOLDER = click.IntRange(0, 65535), click.Path(file_okay=False, path_type
 
 @click.command()
 @click.option("--port", type=_PORT, default=9092, show_default=True, help="0 for any free one.")
-@click.option("--dir", "folder", type=_FOLDER, help="Keep the data here once the broker stops.")
+@click.option("--dir", "folder", type=_FOLDER, help="Keep the data here, and do not delete it.")
 def broker(port: int, folder: Path | None) -> None:
     """Run a private Apache Kafka on loopback, until stopped."""
     interrupt_on_signals()

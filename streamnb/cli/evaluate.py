@@ -61,7 +61,7 @@ def train(output: Path, **reading: Any) -> None:
 @click.option("--block", default=32, help="Events to predict before learning them.", **_COUNT)
 @click.option("--limit", help="Read only N events.", **_COUNT)
 @click.option("--compare", is_flag=True, help="Run every density family side by side.")
-@click.option("--holdout", metavar="SHARE", help="Learn all but the end, such as 40%; score that.")
+@click.option("--holdout", metavar="SHARE", help="Score only the file's end, such as 40%.")
 @flags.positive
 @click.option("--budget", metavar="[CLASS=]SHARE", help="Keep alerts to this share, such as 0.5%.")
 @flags.as_json
@@ -107,7 +107,7 @@ def evaluate(
         compare=compare,
         holdout=bool(holdout),
         positive=next(iter(options.budget or ()), positive),
-        labels_came=labelled.replay.labels_came(),
+        labels_came=labelled.replay.labels_came,
         history=labelled.settings.history,
     )
     with replacing(predictions) if predictions else nullcontext() as lines:

@@ -61,8 +61,8 @@ def score(
     )
     step = _AT_ONCE // len(predictor.classes)
     verb = None if sys.stdout.isatty() else "Scoring"
-    known = {feature.name: feature.family for feature in predictor.schema}
-    known = {name: known[name] for name in engine.features}
+    families = {feature.name: feature.family for feature in predictor.schema}
+    known = {name: families[name] for name in engine.features}
     request, monitor = request_for(file_options, settings, labelled=False, known=known), Monitor()
     with progress_bar(verb) as progress:
         chunks = read_events(file, request, progress)
@@ -73,7 +73,7 @@ def score(
             good = min(refusals, default=len(chunk))
             for start in range(0, good, step):
                 part = slice(start, min(start + step, good))
-                fields = chunk.fields[part] if chunk.fields else None
+                fields = chunk.fields[part] or None
                 sys.stdout.buffer.write(writer.write(chunk.ids[part], rows[part], fields).text.data)
             sys.stdout.buffer.flush()
             chunk.raise_first(refusals)

@@ -7,6 +7,7 @@ block is only learned. With a holdout, that block is long, and nothing after it 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
+from statistics import fmean
 from typing import cast, get_args
 
 import numpy as np
@@ -160,7 +161,8 @@ class Evaluation:
         figures["labels_came"] = self.labels_came
         if positive:
             figures["positive"] = positive
-        figures |= scores.figures() | {"balanced_accuracy": scores.balanced_accuracy}
+        recalls = [each.recall or 0.0 for each in scores.by_class(scores.support).values()]
+        figures |= scores.figures() | {"balanced_accuracy": fmean(recalls)}
         if positive:
             figures["thresholds"] = self.thresholds()
         if self.budget:

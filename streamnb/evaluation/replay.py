@@ -60,25 +60,20 @@ class Replay:
         hidden: Iterable[str] = (),
         tracker: Tracker | None = None,
     ) -> None:
-        history, delay = settings.history, settings.label_delay
+        history, delay, column = settings.history, settings.label_delay, settings.mapping.label_time
         if history:
             history.require_time()
         self.settings, self.rules = settings, settings.label_rules
         self.tracker = Tracker(history) if history and tracker is None else tracker
         self.time = (history and history.time) or time
         self.delay = None if delay is None else 1000 * seconds(delay, "label_delay")
-        self.is_late = delay is not None or settings.mapping.label_time is not None
+        self.is_late = delay is not None or column is not None
+        when = f"at {shown(column)}" if delay is None else f"after {delay}"
+        self.labels_came = when if self.is_late else "at once"
         self.sorter = Sorter()
         self.too_late = 0  # Labels that came after their window.
         self._hidden = {LABEL_TIME, *hidden}
         self._counted = 0
-
-    def labels_came(self) -> str:
-        """When, in words for people."""
-        if not self.is_late:
-            return "at once"
-        delay, column = self.settings.label_delay, self.settings.mapping.label_time
-        return f"at {shown(column)}" if delay is None else f"after {delay}"
 
     def in_order(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """By time, or as they are if nothing depends on time."""
@@ -114,9 +109,8 @@ class Replay:
         if self.is_late:
             for chunk in Sorter().sort(self._timeline(self.in_order(chunks))):
                 is_label = np.array([id_ is None for id_ in chunk.ids or [None] * len(chunk)])
-                yield Step(
-                    chunk.only(~is_label), chunk.only(is_label), is_label.cumsum()[~is_label]
-                )
+                is_event = ~is_label
+                yield Step(chunk.only(is_event), chunk.only(is_label), is_label.cumsum()[is_event])
         else:
             for events in map(self._with_history, self.in_order(chunks)):
                 yield Step(events, events, np.arange(len(events)))
@@ -127,7 +121,7 @@ class Replay:
         """Each event at its own time, and again, without its id, whenever it is learned."""
         for chunk in chunks:
             happened = self._event_times(chunk)
-            sent = self._joined(chunk, happened)
+            sent = list(self._joined(chunk, happened))
             events = self._with_history(chunk, happened, sent)
             yield events, happened
             for labelled, rows, at in sent:
@@ -135,27 +129,22 @@ class Replay:
                 # An event never sees a label of its own instant.
                 yield labelled.only(rows), np.nextafter(at[rows], np.inf)
 
-    def _joined(self, chunk: Chunk, happened: Floats) -> list[_Sent]:
+    def _joined(self, chunk: Chunk, happened: Floats) -> Iterator[_Sent]:
         """What the joiner would pass on: any provisional labels, and then the final ones."""
         rules, default = self.rules, self.rules.default_label
         due, is_real = self._label_times(chunk, happened)
-        gets_default = np.array([bool(default) and rules.is_sampled(str(it)) for it in chunk.ids])
-        weights = np.nan_to_num(np.array(chunk.weights or [1] * len(chunk), float), nan=1.0)
-        heavier = (weights / rules.default_sample).tolist()
-        if not rules.is_provisional:
+        may_default = np.array([bool(default) and rules.is_sampled(str(it)) for it in chunk.ids])
+        own = np.nan_to_num(np.array(chunk.weights or [1] * len(chunk), float), nan=1.0)
+        heavier = (own / rules.default_sample).tolist()
+        if rules.is_provisional:
+            first = replace(chunk, labels=[default] * len(chunk), weights=heavier)
+            yield _Sent(first, may_default, happened)
+            replaces = [(default, it) if may_default[n] else None for n, it in enumerate(heavier)]
+            yield _Sent(replace(chunk, replaces=replaces), is_real, due)
+        else:
             labels = np.where(is_real, np.array(chunk.labels, object), np.array(default)).tolist()
-            final = replace(
-                chunk, labels=labels, weights=np.where(is_real, weights, heavier).tolist()
-            )
-            return [_Sent(final, is_real | gets_default, due)]
-        first = replace(chunk, labels=[default] * len(chunk), weights=heavier)
-        replaces = [
-            (default, it) if had else None for it, had in zip(heavier, gets_default, strict=True)
-        ]
-        return [
-            _Sent(first, gets_default, happened),
-            _Sent(replace(chunk, replaces=replaces), is_real, due),
-        ]
+            final = replace(chunk, labels=labels, weights=np.where(is_real, own, heavier).tolist())
+            yield _Sent(final, is_real | may_default, due)
 
     def _with_history(
         self, chunk: Chunk, happened: Floats | None = None, sent: Iterable[_Sent] = ()
@@ -222,21 +211,16 @@ class Replay:
         usual = (history and history.time_format) or formats.get(self.time or "")
         time_format = formats.get(name or column, usual)
         cells = chunk.features.columns.get(column, [None] * len(chunk))
-        if (
-            time_format is None
-            and len(cells)
-            and all(map(_DATE_AND_HOUR.fullmatch, map(str, cells)))
-        ):
+        have_hours = len(cells) and all(map(_DATE_AND_HOUR.fullmatch, map(str, cells)))
+        if have_hours and time_format is None:
             doubt = f"the times {shown(name)} look like dates with hours, but pass for seconds"
             advice = "give %Y%m%d%H or seconds in time_formats, or as the history's time_format"
             raise chunk.origin.error(chunk.lines[0], f"{doubt} since 1970; {advice}")
         found, refusals = times.read(name or column, cells, time_format)
         chunk.raise_first(refusals)
         for row in np.flatnonzero(np.isnan(found.instants))[:1].tolist():
-            advice = "give it"
+            cause = f"the time {shown(name)} is missing; give it"
             if column == LABEL_TIME:
-                advice += f", or --default-label {chunk.labels[row]} if no such label is ever sent"
-            raise chunk.origin.error(
-                chunk.lines[row], f"the time {shown(name)} is missing; {advice}"
-            )
+                cause += f", or --default-label {chunk.labels[row]} if no such label is ever sent"
+            raise chunk.origin.error(chunk.lines[row], cause)
         return np.rint(1e6 * found.instants) / 1e3

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from statistics import fmean
 
 import numpy as np
 from msgspec import Struct
@@ -147,11 +146,6 @@ class Scores:
     @property
     def accuracy(self) -> float:
         return self.hits.accuracy
-
-    @property
-    def balanced_accuracy(self) -> float:
-        """The mean recall of the classes that came."""
-        return fmean(self.confusion[name, name] / count for name, count in self.support.items())
 
     @property
     def log_loss(self) -> float:

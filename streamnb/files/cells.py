@@ -135,11 +135,10 @@ class Cells:
         if not has_year_last(cells):
             return cells
         self._order = self._order or order_in(cells) or self._find_order()
+        if not self._order:
+            return cells
         is_date = time_spellings.has_year_last
-        marked = (
-            f"{str(cell).strip()} [{self._order}]" if is_date(cell) else cell for cell in cells
-        )
-        return list(marked) if self._order else cells
+        return [f"{str(it).strip()} [{self._order}]" if is_date(it) else it for it in cells]
 
     def with_point(self, cell: object) -> object:
         """A cell that should be a number, spelled as the value rules expect."""

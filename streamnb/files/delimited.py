@@ -81,9 +81,7 @@ def _rows(
     well_quoted = re.compile(rf"{cell}(?:{mark}{cell})*+\r?\n?")
     lines, written = tee(lines)
     quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
-    reader = csv.reader(
-        lines, delimiter=delimiter, skipinitialspace=delimiter != " ", quoting=quoting
-    )
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=bool(padding), quoting=quoting)
     done = 0
     try:
         for cells in reader:
@@ -106,11 +104,12 @@ def _header_place(top: Sequence[Row], origin: Origin, expected: Collection[str])
     """The header is the first row that has the most of the `expected` names."""
     wanted = _telling(expected)
     hits = [len(wanted.intersection(map(folded, row.cells))) for row in top]
-    filled = [sum(1 for cell in row.cells if cell.strip()) for row in top]
+    used = [[at for at, cell in enumerate(row.cells) if cell.strip()] for row in top]
+    filled = list(map(len, used))
     if max(hits):
         best = [place for place, count in enumerate(hits) if count == max(hits)]
         # An index has no name, and an event may hold the label's name as its label.
-        return max(best, key=lambda at: filled[at] + _indent(top[at]) * (filled[at] > 1))
+        return max(best, key=lambda at: filled[at] + used[at][0] * (filled[at] > 1))
     place = next(place for place, count in enumerate(filled) if 2 * count > max(filled))
     names = [cell.strip() for cell in top[place].cells]
     numbers = [name for name in names if values.number(name) is not None]
@@ -140,10 +139,6 @@ def _names(header: Row, below: Sequence[Row], origin: Origin) -> list[str]:
     return names
 
 
-def _indent(row: Row) -> int:
-    return next(place for place, cell in enumerate(row.cells) if cell.strip())
-
-
 def _fitted(rows: Iterable[Row], names: list[str], origin: Origin) -> Iterator[Row]:
     width = max(place for place, name in enumerate(names, 1) if name)
     unnamed = [place for place in range(1, width) if not names[place]]
@@ -171,6 +166,5 @@ def _fitted(rows: Iterable[Row], names: list[str], origin: Origin) -> Iterator[R
         else:
             yield row
     if line and line == first_total:  # A name that came before is a value like any other.
-        raise origin.error(
-            line, "this looks like a row of totals; remove it, or move it up if it is an event"
-        )
+        advice = "remove it, or move it up if it is an event"
+        raise origin.error(line, f"this looks like a row of totals; {advice}")

@@ -16,7 +16,6 @@ from streamnb.events.mapping import FLAT, Event, FieldMap, Mapper, escaped, pars
 from streamnb.files.chunk import Chunk, Origin, rows_per_chunk
 from streamnb.files.names import find, listed
 from streamnb.files.options import Request
-from streamnb.model.input.columns import Columns
 from streamnb.model.input.values import as_category, shown
 
 _ONE_A_LINE = "each line must hold one event (`jq -c '.[]'` turns an array into lines)"
@@ -72,12 +71,8 @@ class Layout:
             {name: None if at is None else row[at] for name, at in self._passthrough.items()}
             for row in (rows if self._passthrough else ())
         ]
-        ids, labels, weights = (
-            () if at is None else columns[at] for at in (self._id, self._label, self._weight)
-        )
-        return Chunk(
-            self._origin, Columns(features, len(rows)), lines, ids, labels, weights, fields
-        )
+        parts = [() if at is None else columns[at] for at in (self._id, self._label, self._weight)]
+        return Chunk.of(self._origin, features, [lines, *parts, fields])
 
 
 def json_chunks(

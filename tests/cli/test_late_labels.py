@@ -124,3 +124,19 @@ def test_a_bad_time_stops_with_its_cause_and_changes_nothing(tmp_path, change, f
         code, out, err = invoke(command[0], "f.csv", command[1], "out", *flags.split())
         assert (code, out, cause in err) == (2, "", True), err
     assert [path.name for path in tmp_path.iterdir()] == ["f.csv"]
+
+
+def test_labels_of_one_instant_are_learned_alike_wherever_the_chunks_are_cut(monkeypatch):
+    save([row | {"known": START + 7 * HOUR} for row in ROWS])
+    flags = "--label-time", "known", "--default-label", "b", "--default-sample", 0.5
+    whole = trained(*flags)
+    monkeypatch.setattr("streamnb.files.chunk.MOST_ROWS", 150)
+    assert_alike(trained(*flags), whole)
+
+
+def test_codes_stay_categories_when_sorting_brings_their_digits_to_the_front(monkeypatch):
+    monkeypatch.setattr("streamnb.files.chunk.MOST_ROWS", 100)
+    rows = [row | {"x": f"A{n}" if n > 300 and n % 2 else n} for n, row in enumerate(ROWS)]
+    save([rows[-2], *reversed(rows[:-2])])
+    flags = "--label-time", "known", "--ignore", "time", "-o", "m.snb"
+    assert "0 numeric and 1 categorical" in invoke("train", "f.csv", *flags).out
