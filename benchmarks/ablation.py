@@ -20,7 +20,7 @@ from benchmarks import robustness
 from benchmarks.accuracy import MIXED, SUITE, measure, print_row
 from benchmarks.robustness import Row, Source
 from streamnb.model.densities.statistics import Statistics
-from streamnb.model.weights import calibration, frozen
+from streamnb.model.weights import calibration, feature_weights
 from streamnb.model.weights.stack import Stack
 
 ROWS = 5000
@@ -55,7 +55,7 @@ def _not_adaptive(statistics, options, start=Statistics.__init__) -> None:
     statistics.adaptive = False
 
 
-def _without_optimism(*arguments, freeze=frozen.freeze):
+def _without_optimism(*arguments, freeze=feature_weights.freeze):
     tables = freeze(*arguments)
     return tables._replace(optimism=0 * tables.optimism)
 
@@ -68,7 +68,7 @@ MECHANISMS = {
     "covariance": Mechanism({"joint.covariance.Covariance.add_evidence": _silent}, among_noise),
     "joint mixture": Mechanism({"joint.mixture.Mixture.add_evidence": _silent}, among_noise),
     "group tables": Mechanism({"joint.groups.Groups.add_evidence": _silent}, among_noise),
-    "pair screening": Mechanism({"joint.relevance.SCREENED": 0}, among_noise),
+    "pair screening": Mechanism({"joint.space.SCREENED": 0}, among_noise),
     "new space": Mechanism(
         {"joint.terms.MOVED": math.inf}, robustness.drift, ("pendigits", "auto")
     ),
@@ -90,7 +90,7 @@ MECHANISMS = {
         {"weights.feature_weights._admit": _never_early}, robustness.late_class, ("pendigits",)
     ),
     "optimism": Mechanism(
-        {"weights.frozen.freeze": _without_optimism},
+        {"weights.feature_weights.freeze": _without_optimism},
         robustness.rare_positives,
         ("weather", "spambase"),
     ),

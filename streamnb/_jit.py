@@ -22,6 +22,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 Flags = NDArray[np.bool_]
+Reals = NDArray[Any]  # In single or double precision.
 # An array with a structured dtype, and one element of it.
 Structured = NDArray[Any]
 Record = Any
@@ -40,7 +41,9 @@ class _Cache(FunctionCache):  # type: ignore[misc]
         parts = repr([*setting, *_ingredients(function, set())])
         name = f"{function.__name__}-{hashlib.sha256(parts.encode()).hexdigest()[:20]}"
         self._cache_file = IndexDataCacheFile(self.cache_path, name, source_stamp=None)
-        found = super().load_overload(signature, context)
+        found = None
+        with suppress(ImportError):  # The entry names a file from which its code has since moved.
+            found = super().load_overload(signature, context)
         if _Cache.is_first and found is None:
             logging.getLogger("streamnb.kernels").info(
                 "compiling for this processor, which is done once"

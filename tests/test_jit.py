@@ -39,3 +39,12 @@ def test_a_cached_kernel_is_used_until_something_that_it_refers_to_changes(tmp_p
     assert run(step=2) == ["12.0", "0"]
     assert run(sign="-") == ["9.0", "0"]
     assert run(fields="ba") == ["11.0", "0"]
+
+
+@pytest.mark.slow
+def test_a_kernel_may_move_to_another_file(tmp_path):
+    source = "from streamnb._jit import loop\n@loop\ndef one():\n    return 1\nassert one() == 1"
+    for name in ("before", "after"):
+        (file := tmp_path / f"{name}.py").write_text(source)
+        subprocess.run([sys.executable, "-c", f"import {name}"], cwd=tmp_path, check=True)
+        file.unlink()

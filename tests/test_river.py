@@ -1,3 +1,5 @@
+from inspect import signature
+
 import pytest
 from river import checks, datasets, evaluate, metrics, naive_bayes, preprocessing
 
@@ -14,8 +16,13 @@ def test_rivers_own_checks_pass(check):
 
 
 def test_the_parameters_are_the_models_options():
-    assert Options(**StreamNBClassifier()._get_params()) == Options()
-    assert StreamNBClassifier().clone({"density": "kde"}).model._engine.options.density == "kde"
+    adapter = StreamNBClassifier().clone()
+    assert (
+        Options(**{it: getattr(adapter, it) for it in signature(StreamNBClassifier).parameters})
+        == Options()
+    )
+    assert {*signature(StreamNBClassifier).parameters} == {*Options.__struct_fields__}
+    assert repr(adapter.clone({"density": "kde"}).model) == "NaiveBayes(density='kde')"
 
 
 def test_progressive_validation_runs_and_beats_rivers_gaussian():

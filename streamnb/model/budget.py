@@ -9,72 +9,52 @@ import numpy as np
 
 from streamnb._jit import Floats, Ints
 from streamnb.model.densities.fitted import Densities
-from streamnb.model.file.arrays import COUNT, ArrayReader, Arrays
-from streamnb.model.samples import RECENT, EventBuffer
+from streamnb.model.samples import RECENT
 from streamnb.model.scoring.exact import Predictor
+from streamnb.model.state import BUDGET_BINS, State
 
 # The bins' edges, in log-odds. They are finest near the level, and reach beyond any posterior.
-_EDGES = np.sinh(np.linspace(-7.5, 7.5, 1501))
+_EDGES = np.sinh(np.linspace(-7.5, 7.5, BUDGET_BINS - 1))
 # The counts fade by half over this many alerts, but over no fewer events than the second.
 _ALERTS, _EVENTS = 100, 2000
 _REFERENCE_EVENTS, _LEVEL = 256, 0.9
 
 
-class Budget:
-    """Counts the `recent` events each time that they have all been replaced."""
+def count(state: State, predictor: Predictor, name: str, share: float) -> None:
+    """Count the recent events, which are all new. `name` is the class of alerts."""
+    counts = _recent_counts(state, predictor, name, _level(state, predictor, name))
+    kept = 0.5 ** (RECENT / max(_ALERTS / share, _EVENTS))
+    earlier = state.budget_counts
+    state.budget_counts = kept * earlier + counts if len(earlier) else counts
 
-    def __init__(self, recent: EventBuffer, sample: EventBuffer | None) -> None:
-        self._recent, self._sample = recent, sample
-        self.counts = np.zeros(0)  # Empty until the first events are counted.
 
-    def count(self, predictor: Predictor, numbers: Ints, name: str, share: float) -> None:
-        """`numbers` are those of the predictor's classes, and `name` is the class of alerts."""
-        counts, _ = self._recent_counts(predictor, numbers, name)
-        kept = 0.5 ** (RECENT / max(_ALERTS / share, _EVENTS))
-        self.counts = kept * self.counts + counts if len(self.counts) else counts
+def threshold(state: State, predictor: Predictor, name: str, share: float) -> float:
+    """The lowest posterior that at most `share` of the events reach."""
+    level, counts = _level(state, predictor, name), state.budget_counts
+    counts = counts if len(counts) else _recent_counts(state, predictor, name, level)
+    above = np.cumsum(counts[::-1])[::-1][1:]  # The events beyond each edge.
+    edge = _EDGES[min(int((above > share * counts.sum()).sum()), len(_EDGES) - 1)]
+    return float(np.exp(-np.logaddexp(0.0, -(level + edge))))
 
-    def threshold(self, predictor: Predictor, numbers: Ints, name: str, share: float) -> float:
-        """The lowest posterior that at most `share` of the events reach."""
-        if len(self.counts):
-            counts, level = self.counts, self._level(predictor, name)
-        else:
-            counts, level = self._recent_counts(predictor, numbers, name)
-        above = np.cumsum(counts[::-1])[::-1][1:]  # The events beyond each edge.
-        edge = _EDGES[min(int((above > share * counts.sum()).sum()), len(_EDGES) - 1)]
-        return float(np.exp(-np.logaddexp(0.0, -(level + edge))))
 
-    def arrays(self) -> Arrays:
-        return {"budget.counts": self.counts} if len(self.counts) else {}
+def _recent_counts(state: State, predictor: Predictor, name: str, level: float) -> Floats:
+    recent, densities = state.recent, predictor.densities
+    places = np.argsort(densities.classes)[recent.slots.classes[: recent.size]]
+    rows, weights = recent.matrix(), recent.slots.weights[: recent.size]
+    if len(state.budget_counts):  # At first these events are all that the model knows.
+        _hide_memorised(rows, places, weights, densities)
+    if predictor.correction:  # An event whose label was replaced is there twice.
+        weights = weights * (1.0 - predictor.correction.shares.sum(axis=1)).clip(0.0)[places]
+    bins = np.searchsorted(_EDGES, _log_odds(predictor, rows, name) - level)
+    return np.bincount(bins, weights, BUDGET_BINS).astype(float)
 
-    def restore(self, reader: ArrayReader) -> None:
-        if "budget.counts" in reader:
-            self.counts = reader.take("budget.counts", float, len(_EDGES) + 1, within=COUNT)
 
-    def forget(self, feature: int) -> None:
-        """The counts are of no one feature."""
-
-    def _recent_counts(
-        self, predictor: Predictor, numbers: Ints, name: str
-    ) -> tuple[Floats, float]:
-        recent, level = self._recent, self._level(predictor, name)
-        once = np.ones(len(numbers))  # An event whose label was replaced is there twice.
-        if predictor.correction:
-            once[numbers] -= predictor.correction.shares.sum(axis=1)
-        classes, weights = recent.slots.classes[: recent.size], recent.slots.weights[: recent.size]
-        rows = recent.matrix(np.arange(recent.size), np.arange(len(predictor.features)))
-        if len(self.counts):  # At first these events are all that the model knows.
-            _hide_memorised(rows, np.argsort(numbers)[classes], weights, predictor.densities)
-        bins = np.searchsorted(_EDGES, _log_odds(predictor, rows, name) - level)
-        weights = weights * once[classes].clip(0.0)
-        return np.bincount(bins, weights, len(_EDGES) + 1).astype(float), level
-
-    def _level(self, predictor: Predictor, name: str) -> float:
-        if self._sample is None or not self._sample.size:
-            return 0.0
-        classes = self._sample.slots.classes[: min(self._sample.size, _REFERENCE_EVENTS)]
-        slots = np.flatnonzero(classes == np.bincount(classes).argmax())
-        rows = self._sample.matrix(slots, np.arange(len(predictor.features)))
-        return float(np.quantile(_log_odds(predictor, rows, name), _LEVEL))
+def _level(state: State, predictor: Predictor, name: str) -> float:
+    if not state.calibration or not (sample := state.calibration.sample).size:
+        return 0.0
+    classes = sample.slots.classes[: min(sample.size, _REFERENCE_EVENTS)]
+    rows = sample.matrix(np.flatnonzero(classes == np.bincount(classes).argmax()))
+    return float(np.quantile(_log_odds(predictor, rows, name), _LEVEL))
 
 
 def _hide_memorised(rows: Floats, places: Ints, weights: Floats, densities: Densities) -> None:

@@ -20,7 +20,7 @@ from streamnb.model.input.encoding import raise_first
 from streamnb.model.options import Density, Family, Kernel, Options
 from streamnb.model.scoring.exact import Predictor
 from streamnb.model.scoring.novelty import Novelty
-from streamnb.model.summary import log_density
+from streamnb.model.summary import contributions, log_density
 
 VALUES_AT_ONCE = 2**18
 
@@ -241,9 +241,8 @@ class NaiveBayes(_Classifier):
 
     def contributions(self) -> dict[str, float]:
         """How far each feature moves the log-odds of a typical prediction, largest first."""
-        pairs = zip(self._predictor().features, self._engine.contributions().tolist(), strict=True)
-        kept = set(self._engine.features)
-        return dict(sorted((it for it in pairs if it[0] in kept), key=lambda pair: -pair[1]))
+        moved = contributions(self._engine, self._predictor())
+        return dict(sorted(moved.items(), key=lambda pair: -pair[1]))
 
     def health(self) -> list[Finding]:
         """What looks wrong with the learned events. Each has a `reason`, `names` and `message`."""

@@ -13,20 +13,33 @@ Numbers are a sample of the latest few thousand. Categories are counted as by Mi
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from streamnb._jit import Flags, Floats, Ints, Record, Structured, helper, loop
 from streamnb.model.bins import below
-from streamnb.model.densities.reservoir import shift
-from streamnb.model.densities.sparse_rows import SparseRows, uniform
+from streamnb.model.densities.density import SparseRows
+from streamnb.model.densities.reservoir import insert, uniform
 from streamnb.model.densities.statistics import Statistics
-from streamnb.model.file.arrays import MOST_EVENTS, VALUE, ArrayReader, Arrays, grown, require
+from streamnb.model.file.arrays import (
+    MOST_EVENTS,
+    VALUE,
+    ArrayReader,
+    Arrays,
+    Stored,
+    blank,
+    grown,
+    require,
+)
+from streamnb.model.input.type_rules import is_card_number
 from streamnb.model.limits import MAX_MAGNITUDE
 
 POINTS = 256
 NAMED_EVENTS, NAMED_SHARE = 2, 0.01
+# Categories are counted by their codes. Their text is only ever shown, so its start will do.
+SPELLING_LENGTH = 48
 # A number is common once it has this count.
 COMMON = 3
 # After its first values, only this share of a numeric feature's are counted, to save time.
@@ -43,20 +56,17 @@ _TALLY = np.dtype([(name, "<i8") for name in ("size", "seen", "repeats")])
 class Table(NamedTuple):
     """By feature. The first `size` points and counts of a row are in use."""
 
-    tallies: Structured
-    points: Floats
-    counts: Ints
-
-    @classmethod
-    def empty(cls, features: int) -> "Table":
-        shape = features, POINTS
-        return cls(np.zeros(features, _TALLY), np.zeros(shape), np.zeros(shape, np.int64))
+    tallies: Annotated[Structured, Stored(_TALLY, "features")]
+    points: Annotated[Floats, Stored(float, "features", POINTS)]
+    counts: Annotated[Ints, Stored(np.int64, "features", POINTS)]
 
 
 class CommonValues:
     def __init__(self, statistics: Statistics) -> None:
         self._statistics = statistics
-        self.table = Table.empty(0)
+        self.table = blank(Table)
+        self.spellings: dict[float, str] = {}  # By code. It also has some that may not be named.
+        self._named = 0
 
     def blur(self, batch: SparseRows, kept: int) -> None:
         """Count the events just learned, and overwrite the last `kept` with what may be kept.
@@ -70,16 +80,27 @@ class CommonValues:
         window = max(2 / statistics.decay, 4 / NAMED_SHARE) if statistics.decay else math.inf
         _blur(self.table, statistics.families.discrete, batch, window, rows - kept)
 
-    def named(self, feature: int) -> Floats:
-        """The codes of the categories that may be named.
+    def note(self, spellings: dict[float, str]) -> None:
+        for code, text in spellings.items():
+            cut = len(text) > SPELLING_LENGTH
+            self.spellings[code] = text[: SPELLING_LENGTH - 1] + "…" if cut else text
+        if len(self.spellings) > 2 * self._named + 4096:
+            self.spellings = self.named(range(self._statistics.features))
+            self._named = len(self.spellings)
+
+    def named(self, features: Iterable[int]) -> dict[float, str]:
+        """By code, the text of these features' common categories, but for card numbers.
 
         A category can join them only by an event of its own, which brings its text. So a model
         that was saved without that text goes on as one that was not saved.
         """
-        if feature >= len(self.table.tallies) or not self._statistics.families.discrete[feature]:
-            return np.zeros(0)
-        (size, seen, _), points, counts = (array[feature] for array in self.table)
-        return np.asarray(points[:size][counts[:size] >= max(NAMED_EVENTS, NAMED_SHARE * seen)])
+        known, codes = self.spellings, []
+        for feature in features:
+            if feature < len(self.table.tallies) and self._statistics.families.discrete[feature]:
+                (size, seen, _), points, counts = (array[feature] for array in self.table)
+                least = max(NAMED_EVENTS, NAMED_SHARE * seen)
+                codes += points[:size][counts[:size] >= least].tolist()
+        return {c: known[c] for c in sorted(codes) if c in known and not is_card_number(known[c])}
 
     def forget(self, feature: int) -> None:
         self.table.tallies[feature : feature + 1] = 0
@@ -94,7 +115,7 @@ class CommonValues:
         ranges = {"size": (0, POINTS), "seen": (0, MOST_EVENTS), "repeats": (0, MOST_EVENTS)}
         tallies = reader.take("common", _TALLY, self._statistics.features, within=ranges)
         used, size = np.arange(POINTS) < tallies["size"][:, None], tallies["size"].sum()
-        points, counts = Table.empty(len(tallies))[1:]
+        points, counts = blank(Table, features=len(tallies))[1:]
         points[used] = reader.take("common.points", float, size, within=VALUE)
         counts[used] = reader.take("common.counts", np.int64, size, within=(1, MOST_EVENTS))
         require((np.diff(points)[used[:, 1:]] > 0).all(), "the common values are out of order")
@@ -129,7 +150,7 @@ def _blur(table: Table, discrete: Flags, batch: SparseRows, window: float, first
             elif size < POINTS:
                 if counted:
                     tally["size"] += 1
-                    _insert(points, counts, size, place, value)
+                    insert(points, counts, size, place, value, np.int64(1))
             elif discrete[feature]:
                 _lower(tally, points, counts, 1, 1)
             elif counted:
@@ -137,7 +158,7 @@ def _blur(table: Table, discrete: Flags, batch: SparseRows, window: float, first
                 victim = int(draw * POINTS)
                 counts[victim] //= 2
                 if not counts[victim]:
-                    _insert(points, counts, victim, place - (victim < place), value)
+                    insert(points, counts, victim, place - (victim < place), value, np.int64(1))
             if discrete[feature] and tally.seen >= window:
                 _lower(tally, points, counts, 0, 2)
                 tally.seen, tally.repeats = (tally.seen + 1) // 2, tally.repeats // 2
@@ -160,14 +181,6 @@ def _rounded(points: Floats, place: int, value: float, seen: int) -> float:
         step *= 2.0 ** math.floor(math.log2(abs(distance) / step) - 3)
     rounded = points[place] + step * (np.rint(distance / step - 0.25) + 0.25)
     return float(min(max(rounded, -MAX_MAGNITUDE), MAX_MAGNITUDE))
-
-
-@helper
-def _insert(points: Floats, counts: Ints, gap: int, place: int, value: float) -> None:
-    """Move the gap to `place`, and fill it."""
-    shift(points, np.uint64(gap), np.uint64(place))
-    shift(counts, np.uint64(gap), np.uint64(place))
-    points[place], counts[place] = value, 1
 
 
 @helper

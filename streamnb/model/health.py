@@ -2,22 +2,19 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec import Struct
 
 from streamnb._jit import Floats, Ints
+from streamnb._lanes import padded
 from streamnb.model.densities.fitted import Densities
 from streamnb.model.input import values
 from streamnb.model.input.feature import Feature
 from streamnb.model.input.type_rules import WORDS_TO_LEAD
-from streamnb.model.scoring import tabulation
+from streamnb.model.scoring import compiled
 from streamnb.model.scoring.exact import Predictor
 from streamnb.model.state import State
-
-if TYPE_CHECKING:
-    from streamnb.model.engine import Engine
 
 # The values, or events, that it takes to judge by.
 ENOUGH = 200
@@ -107,13 +104,13 @@ class Monitor:
         self._given: set[tuple[str, str]] = set()
         self._due = self._scored = self._sample_due = 0
         self._sampled_at = 0.0
-        self._sample: list[Floats] = []
+        self._sample = np.zeros((0, 0))
 
-    def after_learning(self, engine: "Engine") -> list[Finding]:
-        if not (events := engine.events) or events < self._due:
+    def after_learning(self, state: State) -> list[Finding]:
+        if not (events := state.events) or events < self._due:
             return []
         self._due = max(events + min(events, LONGEST_INTERVAL), ENOUGH)
-        return self.news(engine.health())
+        return self.news(examine(state))
 
     def after_scoring(self, predictor: Predictor, rows: Floats) -> list[Finding]:
         """New findings in a sample of the rows. A race between threads only loses a sample."""
@@ -122,16 +119,13 @@ class Monitor:
             return []
         if self._scored < self._sample_due and time.monotonic() < self._sampled_at + SAMPLE_SECONDS:
             return []
-        sample, rows = self._sample, predictor.widened(rows[:: len(rows) // (5 * ENOUGH) + 1])
-        if sample and sample[-1].shape[1] != rows.shape[1]:
-            sample = self._sample = []
-        sample.append(rows)
-        if sum(map(len, sample)) < ENOUGH // 2:
+        earlier, rows = self._sample, predictor.widened(rows[:: len(rows) // (5 * ENOUGH) + 1])
+        self._sample = rows = np.r_[earlier, rows] if earlier.shape[1] == rows.shape[1] else rows
+        if len(rows) < ENOUGH // 2:
             return []
-        self._sample, self._sampled_at = [], time.monotonic()
+        self._sample, self._sampled_at = np.zeros((0, 0)), time.monotonic()
         self._sample_due = self._scored + min(self._scored // 4, SAMPLE_EVENTS)
-        alike = np.concatenate([each for each in sample if each.shape[1] == rows.shape[1]])
-        return self.news(_grouped([("unseen_categories", it) for it in _unseen(predictor, alike)]))
+        return self.news(_grouped([("unseen_categories", it) for it in _unseen(predictor, rows)]))
 
     def news(self, findings: Iterable[Finding]) -> list[Finding]:
         """What has not been given before."""
@@ -153,9 +147,12 @@ def _grouped(found: Sequence[tuple[str, str]]) -> list[Finding]:
 
 
 def _of_tables(state: State) -> Iterator[tuple[str, str]]:
-    if not tabulation.surely_fit(state.statistics):
-        densities = Densities(state.statistics, np.arange(state.statistics.classes))
-        for number in np.flatnonzero(densities.informative & (tabulation.rooms(densities) == 0)):
+    statistics = state.statistics
+    # A bound that spares most models the fitting.
+    pieces = statistics.features * compiled.PIECES + 3 * statistics.reservoir.blocks["size"].sum()
+    if pieces * (16 + 24 * padded(statistics.classes)) > compiled.TABLE_BYTES:
+        densities = Densities(statistics, np.arange(statistics.classes))
+        for number in np.flatnonzero(densities.informative & (compiled.rooms(densities) == 0)):
             yield "scored_exactly", state.vocabulary.features[number].name
 
 
@@ -188,7 +185,7 @@ def _of_categories(state: State, feature: Feature, cells: Ints, seen: float) -> 
     shares = np.bincount(places, sample.weights) / sample.weights.sum()
     is_stated = feature.declared or feature.typed
     if not is_stated:
-        spelled = (values.number(state.spellings.get(code, "")) for code in codes.tolist())
+        spelled = (values.number(state.common.spellings.get(code, "")) for code in codes.tolist())
         numbers = np.array(list(spelled), np.float64)
         # Codes are often whole numbers, and seldom fractions.
         for chosen, share in ((~np.isnan(numbers), 0.5), (numbers > np.floor(numbers), 0.1)):

@@ -10,11 +10,11 @@ For a few rare fields that is their Bernoulli model, and for many words the mult
 long text does not mislead. The stack learns how far to trust it.
 """
 
-from typing import NamedTuple
+from typing import Self
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, loop
+from streamnb._jit import Floats, Ints
 from streamnb.model.densities.statistics import Statistics
 from streamnb.model.samples import EventBuffer
 
@@ -25,26 +25,12 @@ SHAPE = 4.0
 OFTEN_ABSENT = 0.95  # The share of events that have it is below this.
 
 
-class Presence(NamedTuple):
-    """A term of the logit: `bias`, and a row of `table` for each feature that is present."""
-
-    table: Floats  # By feature and class.
-    bias: Floats
-
-    def add(self, rows: Floats, numbers: Ints, logits: Floats) -> None:
-        """Add the table's part to `logits`. `numbers` has the feature of each column of `rows`."""
-        _add(rows, numbers, self.table, logits)
-
-
-class Rates:
+class Presence:
     """How often each of `classes` has each of the optional `features`, by now."""
 
     def __init__(self, statistics: Statistics, classes: Ints, features: Ints) -> None:
-        self._size, self._unit, self.features = (
-            statistics.features,
-            statistics.mean_weight,
-            features,
-        )
+        self._size, self._unit = statistics.features, statistics.mean_weight
+        self.features = features
         index = statistics.index[features][:, classes]
         cells, tallies = statistics.moments[index], statistics.tallies[classes]
 
@@ -59,7 +45,7 @@ class Rates:
         self._length = -np.log1p(rates / SHAPE)
 
     @classmethod
-    def of(cls, statistics: Statistics, classes: Ints) -> "Rates | None":
+    def of(cls, statistics: Statistics, classes: Ints) -> Self | None:
         """None unless some feature is mostly absent. Then all that are often absent count."""
         seen = statistics.seen()
         if not len(classes) or not ((seen > 0) & (2 * seen < statistics.events)).any():
@@ -67,10 +53,11 @@ class Rates:
         is_optional = (seen > 0) & (seen < OFTEN_ABSENT * statistics.events)
         return cls(statistics, classes, np.flatnonzero(is_optional))
 
-    def weighted(self, weight: float) -> Presence:
+    def weighted(self, weight: float) -> tuple[Floats, Floats]:
+        """What it adds to each class's logit: for each feature that is present, and always."""
         table = np.zeros((self._size, len(self._length)))
         table[self.features] = self._evidence(self._counts)
-        return Presence(weight * table, weight * SHAPE * self._length)
+        return weight * table, weight * SHAPE * self._length
 
     def test(self, events: EventBuffer, slots: Ints, places: Ints, out: Floats) -> None:
         """Fill `out` for learned events of the classes at `places`, with each left out in turn."""
@@ -88,12 +75,3 @@ class Rates:
         is_known = counts.sum(axis=1, keepdims=True) > 1e-6
         logs = np.log(self._odds(counts)) + self._length
         return np.asarray((logs - logs.mean(axis=1, keepdims=True)) * is_known)
-
-
-@loop
-def _add(rows: Floats, numbers: Ints, table: Floats, logits: Floats) -> None:
-    for row in range(len(rows)):
-        for column, number in enumerate(numbers):
-            if not np.isnan(rows[row, column]):
-                for label in range(table.shape[1]):
-                    logits[row, label] += table[number, label]

@@ -55,13 +55,6 @@ class Replacements(dict[tuple[str, str], Tally]):
             recent *= math.exp(decay * (time - now))
             self[pair] = Tally(total + weight, recent + weight, seen + 1.0, float(now))
 
-    def net(self, counts: dict[str, float], field: str) -> dict[str, float]:
-        """Each class's `total` or `seen`, less what was replaced."""
-        for (_, replaced), tally in self.items():
-            if replaced in counts:
-                counts[replaced] = max(counts[replaced] - getattr(tally, field), 0.0)
-        return counts
-
     def correction(
         self, classes: Sequence[str], tallies: Structured, decay: float
     ) -> Correction | None:

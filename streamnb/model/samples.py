@@ -5,13 +5,14 @@ against. The sample is replayed to the weights, and seeds the joint terms. Both 
 as `common_values` has blurred it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamnb._jit import Floats, Ints, loop
-from streamnb.model.densities.sparse_rows import SparseRows, uniform
+from streamnb.model.densities.density import SparseRows
+from streamnb.model.densities.reservoir import uniform
 from streamnb.model.densities.statistics import Statistics
 from streamnb.model.file.arrays import VALUE, ArrayReader, Arrays, grown, require
 from streamnb.model.limits import MAX_WEIGHT
@@ -37,19 +38,11 @@ class EventBuffer:
     def __init__(self, name: str, capacity: int, statistics: Statistics) -> None:
         self.name, self.capacity, self.size = name, capacity, 0
         self._statistics = statistics
-        self.slots = Slots(
-            np.zeros(capacity, np.int64),
-            np.zeros(capacity),
-            np.zeros(capacity, np.int64),
-            np.zeros((0, 0), np.int16),
-            np.zeros((0, 0)),
-        )
+        (classes, lengths), entries = np.zeros((2, capacity), np.int64), np.zeros((0, 0))
+        self.slots = Slots(classes, np.zeros(capacity), lengths, entries.astype(np.int16), entries)
 
     def matrix(self, slots: Ints | None = None, features: Ints | None = None) -> Floats:
-        """The events in `slots`, with a column for each of `features` and NaN for missing.
-
-        Either is all of them by default.
-        """
+        """The events in `slots` by `features`, with NaN for missing. Either is all by default."""
         slots = np.arange(self.size) if slots is None else slots
         features = np.arange(self._statistics.features) if features is None else features
         columns = np.full(self._statistics.features, -1)
@@ -148,7 +141,7 @@ class ReplayBuffer(EventBuffer):
         self._reserve(min(size + len(slots), self.capacity), source.slots.values.shape[1])
         held = np.bincount(self.slots.classes[:size], minlength=len(seen))
         random = statistics.options.seed, events - len(slots)
-        _sample(source.slots, slots, *random, chances, reserved, held, size, self.slots)
+        _sample(source.slots, slots, random, (chances, reserved, held), size, self.slots)
 
     def importances(self, prior: Floats) -> Floats:
         """By slot, weights that average 1 and give each class its share in `prior`."""
@@ -177,19 +170,9 @@ def _append(batch: SparseRows, head: int, ring: Slots) -> int:
 
 
 @loop
-def _sample(
-    source: Slots,
-    slots: Ints,
-    seed: int,
-    clock: int,
-    chances: Floats,
-    reserved: Ints,
-    held: Ints,
-    size: int,
-    out: Slots,
-) -> None:
+def _sample(source: Slots, slots: Ints, random: Any, quotas: Any, size: int, out: Slots) -> None:
     """By class: the `chances` that an event is taken, and the slots `reserved` and `held`."""
-    capacity = len(out.classes)
+    (seed, clock), (chances, reserved, held), capacity = random, quotas, len(out.classes)
     for row, slot in enumerate(slots):
         label, target = source.classes[slot], size
         if size < capacity:

@@ -43,6 +43,11 @@ def engine_of(events, labels, weights=None, **options):
     return engine
 
 
+def opened(model):
+    """A copy of a `NaiveBayes` as the service would open it."""
+    return Engine.from_bytes(model.__getstate__())
+
+
 def one_feature(values_by_label, **options):
     """An engine that has learned each label's values of the feature x, label by label."""
     pairs = [(value, label) for label, values in values_by_label.items() for value in values]

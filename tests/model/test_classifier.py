@@ -6,7 +6,7 @@ import pytest
 
 from streamnb import NaiveBayes, NotReady, Refused, SettingsError
 from streamnb.model.input import frames
-from tests.model.samples import blobs, configurations, learned, mixed_events
+from tests.model.samples import blobs, configurations, learned, mixed_events, opened
 
 EVENTS, LABELS = mixed_events(300)
 
@@ -25,7 +25,7 @@ def test_every_container_gives_the_same_model():
 
 def test_a_wide_array_is_scored_without_a_copy():
     X, y = blobs(np.random.default_rng(0), 20, np.eye(2, 120))
-    rows, _ = learned(X, y)._predictor().encode(frames.events(X))
+    rows, _ = opened(learned(X, y)).predictor(exact=True).encode(frames.events(X))
     assert np.shares_memory(rows, X)
 
 

@@ -42,3 +42,10 @@ def test_it_is_learned_again_only_once_it_is_given_a_family(dropped):
     engine.change(features={name: "categorical"})
     engine.learn(EVENTS, LABELS)
     assert name in Engine.from_bytes(engine.to_bytes()).features
+
+
+def test_a_declared_time_that_never_came_can_be_dropped():
+    engine = Engine(Options(features={"when": "time"}))
+    engine.learn(EVENTS[:50], LABELS[:50])
+    engine.drop(["when"])
+    assert Engine.from_bytes(engine.to_bytes()).dropped == {"when"}

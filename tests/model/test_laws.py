@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streamnb import NaiveBayes, Refused
+from streamnb import Refused
 from streamnb.model.engine import Engine
 from streamnb.model.input.columns import Columns
 from streamnb.model.limits import MAX_MAGNITUDE, MAX_WEIGHT, MIN_WEIGHT
@@ -206,11 +206,11 @@ def test_memory_does_not_grow_with_the_number_of_events(options, other, seed):
     def learn(count):
         for _ in range(count // 4000):
             frame = {"smooth": random.normal(size=4000), "id": random.random(4000)}
-            model._engine.learn(Columns(frame, 4000), random.choice(["a", "b"], 4000))
-        return held_bytes(model._engine)
+            engine.learn(Columns(frame, 4000), random.choice(["a", "b"], 4000))
+        return held_bytes(engine)
 
     other["features"] = {"id": "categorical"}
-    model = NaiveBayes(**options, **other)
+    engine = Engine(Options(**options, **other))
     assert learn(8000) * 1.2 > learn(16_000)
 
 

@@ -1,17 +1,17 @@
 """Past a limit an event is refused with a reason, and the model goes on."""
 
+import copy
 import tracemalloc
 
 import numpy as np
 import pytest
 
-from streamnb import Refused
+from streamnb import NaiveBayes, Refused
 from streamnb.model import limits
 from streamnb.model.densities import reservoir
-from streamnb.model.engine import Engine
 from streamnb.model.file import storage
 from streamnb.model.input import vocabulary
-from tests.model.samples import blobs, engine_of, learned, mixed_events
+from tests.model.samples import blobs, engine_of, learned, mixed_events, opened
 
 
 def reasons(refusals):
@@ -33,13 +33,15 @@ def test_a_flood_of_labels_does_not_stop_known_ones():
     assert (np.array(predictor.classes)[choices] == labels).mean() > 0.7
 
 
-def test_a_flood_of_feature_names_does_not_stop_known_ones():
+def test_a_flood_of_feature_names_does_not_stop_known_ones(tmp_path):
     events, labels = mixed_events(5000)
-    model = learned(events[:500], labels[:500])
+    engine = engine_of(events[:500], labels[:500])
     flood = [event | {f"id {row}": 1.0} for row, event in enumerate(events)]
-    refusals = model._engine.learn(flood, labels)
-    assert (refusals, len(model._engine.features)) == ({}, limits.MAX_FEATURES)
-    assert "no_room" in {finding.reason for finding in model.health()}
+    refusals = engine.learn(flood, labels)
+    assert (refusals, len(engine.features)) == ({}, limits.MAX_FEATURES)
+    assert "no_room" in {finding.reason for finding in engine.health()}
+    engine.save(tmp_path / "full.snb")
+    model = NaiveBayes.load(tmp_path / "full.snb")
     model.learn_many(events, labels)
     assert len(model.__getstate__()) < 1e6
 
@@ -99,10 +101,9 @@ def test_reservoirs_stop_growing_when_the_whole_model_has_enough_support(monkeyp
     monkeypatch.setattr(reservoir, "MAX_SUPPORT", 300)
     X, y = blobs(np.random.default_rng(0), 2000, np.array([[0.0, 0], [3, 3]]))
     model = learned(X, y, density="kde")
-    assert len(model._predictor().densities.sample.values) <= 300
+    assert len(opened(model).predictor(exact=True).densities.sample.values) <= 300
     assert (model.predict_many(X) == y.astype(str)).mean() > 0.95
 
-    resumed = learned(X[:60], y[:60], density="kde")
-    resumed._engine = Engine.from_bytes(resumed.__getstate__())
+    resumed = copy.copy(learned(X[:60], y[:60], density="kde"))  # Saved and loaded.
     resumed.learn_many(X[60:], y[60:])
     assert resumed.__getstate__() == model.__getstate__()

@@ -11,8 +11,8 @@ import zstandard
 
 from streamnb import NaiveBayes
 from streamnb.model.engine import Engine
-from streamnb.model.input.cards import is_card_number
 from streamnb.model.input.feature import category_code
+from streamnb.model.input.type_rules import is_card_number
 from streamnb.model.options import Options
 
 pytestmark = pytest.mark.filterwarnings("ignore::streamnb.HealthWarning")
@@ -96,7 +96,7 @@ def test_a_kept_number_does_not_point_to_its_support_point():
     columns, labels = people(300)
     engine = Engine(Options())
     engine.learn([{"salary": x} for x in columns["salary"]], labels)
-    kept, salaries = engine.recent()[0][:, 0], columns["salary"]
+    kept, salaries = engine.recent.matrix()[:, 0], columns["salary"]
     nearest = np.abs(kept[:, None] - salaries).argmin(axis=1)
     assert (nearest == np.arange(300)).mean() < 0.3
     assert np.corrcoef(kept[20:], salaries[20:])[0, 1] > 0.98

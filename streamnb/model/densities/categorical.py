@@ -12,10 +12,9 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, Structured, helper, loop
+from streamnb._jit import Floats, Ints, Structured, loop
 from streamnb.model.bins import search
 from streamnb.model.densities.density import SIMPLE, CellSummaries, Density
-from streamnb.model.densities.reservoir import Support
 from streamnb.model.limits import MAX_CATEGORIES
 from streamnb.model.options import Options
 
@@ -38,14 +37,10 @@ class Categorical(Density):
         spreads["low"][self.wanted], spreads["high"][self.wanted] = -np.inf, np.inf
 
     def log_density(self, features: Ints, values: Floats, out: Floats) -> None:
-        _log_density(self.cells, self.wanted, features, values, 0.0, out[SIMPLE])
+        _log_density(self.cells, features, values, 0.0, out[SIMPLE])
 
     def log_density_left_out(self, features: Ints, values: Floats, out: Floats) -> None:
-        _log_density(self.cells, self.wanted, features, values, 1.0, out[SIMPLE])
-
-    def pieces(self, cells: Ints) -> int:
-        codes = [self.cells.sample.of(cell)[0] for cell in cells.tolist()]
-        return 2 * len(np.unique(np.concatenate(codes))) + 1
+        _log_density(self.cells, features, values, 1.0, out[SIMPLE])
 
     def frequent(self, cell: int, spellings: Mapping[float, str]) -> dict[str, float]:
         (codes, weights), count = self.cells.sample.of(cell), self.cells.normals["count"][cell]
@@ -53,32 +48,20 @@ class Categorical(Density):
         return {spellings[codes[i]]: float(weights[i] / count) for i in named[:MOST_SHOWN]}
 
 
-@helper
-def _count(sample: Support, number: int, code: float) -> float:
-    first = sample.starts[number]
-    place = search(sample.values, first, sample.starts[number + 1] - first, code)
-    return float(sample.weights[place]) if sample.values[place] == code else 0.0
-
-
 @loop
 def _log_density(
-    cells: CellSummaries,
-    wanted: Flags,
-    features: Ints,
-    values: Floats,
-    left_out: float,
-    out: Floats,
+    cells: CellSummaries, features: Ints, values: Floats, left_out: float, out: Floats
 ) -> None:
     """Log frequencies, up to a constant, with `left_out` events taken from each class's count."""
     normals, grains, smoothing = cells.normals, cells.grains, cells.smoothing
-    for point in range(len(values)):
-        if not wanted[features[point]]:
-            continue
+    starts, codes, counts = cells.sample
+    for point, code in enumerate(values):
         row = cells.cell_of[features[point]]
         matches = total = grain = 0.0
         for label, number in enumerate(row):
             if number >= 0:
-                out[point, label] = _count(cells.sample, number, values[point])
+                place = search(codes, starts[number], starts[number + 1] - starts[number], code)
+                out[point, label] = counts[place] if codes[place] == code else 0.0
                 matches += out[point, label]
                 total += normals[number].count
                 grain = max(grain, grains[number])

@@ -1,25 +1,50 @@
 """The interface of a density, p(x | c). Each has one file, which `registry` names.
 
-A cell is one pair of feature and class. Every cell has moments, and a sample of its values if a
-density asks for one. A density that needs more declares a record, which is allocated, saved and
-loaded for it. The static methods learn; an instance is what was fitted at one moment.
+A cell is one pair of feature and class. It comes into being with its first value, so a flood of
+names costs only a cell each. Every cell has moments, and a sample of its values if a density asks
+for one. A density that needs more declares a record, which is allocated, saved and loaded for it.
+The static methods learn; an instance is what was fitted at one moment.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, Structured
-from streamnb.model.densities.reservoir import Support
-from streamnb.model.densities.sparse_rows import SparseRows
+from streamnb._jit import Flags, Floats, Ints, Record, Structured, helper, inlined, loop
 from streamnb.model.options import Options
 
 # A feature has four channels of evidence, each with a weight of its own. A density picks its
 # channel by how closely it can fit its own events, which the calibration discounts.
 SIMPLE, DETAILED, SMOOTH, SLOPE = range(4)
-# Smooth densities need fewer pieces than this in a compiled table, even with hundreds of classes.
-PIECES = 768
+
+
+class SparseRows(NamedTuple):
+    """The values to learn. Row r has the entries from `starts[r]` up to the next row's."""
+
+    starts: Ints
+    classes: Ints
+    weights: Floats
+    features: Ints
+    cells: Ints
+    values: Floats
+    fades: Floats  # By entry: how far its cell must first fade. `moments.update` fills it in.
+    seed: int
+    clock: int  # The events learned before the first row.
+
+
+class Support(NamedTuple):
+    """A packed copy: cell n has the points from `starts[n]` up to `starts[n + 1]`."""
+
+    starts: Ints
+    values: Floats
+    weights: Floats
+
+    def of(self, cell: int) -> tuple[Floats, Floats]:
+        """One cell's values and their weights."""
+        points = slice(self.starts[cell], self.starts[cell + 1])
+        return self.values[points], self.weights[points]
 
 
 class CellSummaries(NamedTuple):
@@ -27,7 +52,7 @@ class CellSummaries(NamedTuple):
 
     smoothing: float
     adaptive: bool  # Whether to allow for spikes, sentinels and long tails.
-    cell_of: Ints  # By feature and class: the cell, or -1 if it has had no value.
+    cell_of: Ints  # By feature and class: the cell, or -1 if it is empty or not this density's.
     normals: Structured  # By cell: `moments.NORMAL`.
     spreads: Structured  # By feature: `moments.SPREAD`. A density may move its `low` and `high`.
     sample: Support
@@ -36,14 +61,10 @@ class CellSummaries(NamedTuple):
 
 
 class Density:
-    # Each kind of evidence that it gives, by name, with its channel.
-    channels: ClassVar[Mapping[str, int]]
-    # Whether values are codes, between which nothing is interpolated.
-    discrete: ClassVar[bool] = False
-    # The name of its records in a model file, if it has any.
-    stored_as: ClassVar[str] = ""
-    # The joint terms read a value modulo this, unless it is 0.
-    period: ClassVar[float] = 0.0
+    channels: ClassVar[Mapping[str, int]]  # Each kind of evidence that it gives, by name.
+    discrete: ClassVar[bool] = False  # Whether values are codes, with nothing between them.
+    stored_as: ClassVar[str] = ""  # The name of its records in a model file, if it has any.
+    period: ClassVar[float] = 0.0  # The joint terms read a value modulo this, unless it is 0.
 
     @staticmethod
     def sample_size(options: Options) -> int:
@@ -73,7 +94,7 @@ class Density:
         """
 
     def log_density(self, features: Ints, values: Floats, out: Floats) -> None:
-        """Fill `out`, by channel, point and class, where the feature is wanted and has a cell."""
+        """Fill `out`, by channel, point and class, wherever the class has a cell."""
         raise NotImplementedError
 
     def log_density_left_out(self, features: Ints, values: Floats, out: Floats) -> None:
@@ -82,10 +103,6 @@ class Density:
     def knots(self, feature: int, cells: Ints) -> Floats:
         """Where compiled tables start their pieces: no bump or step may hide between two."""
         return np.zeros(0)
-
-    def pieces(self, cells: Ints) -> int:
-        """How many pieces a feature's compiled table should have room for."""
-        return PIECES
 
     def frequent(self, cell: int, spellings: Mapping[float, str]) -> dict[str, float]:
         """If values are not plain numbers: the commonest by name, with their shares."""
@@ -99,3 +116,32 @@ def around(centres: Floats, widths: Floats) -> Floats:
     """
     pitch = np.exp2(np.ceil(np.log2(widths)))
     return np.asarray((np.rint(centres / pitch) + np.c_[[-8, -4, -2, -1, 0, 1, 2, 4, 8]]) * pitch)
+
+
+def pointwise(formula: Callable[[Any, int, int, float], float]) -> Callable[..., None]:
+    """A kernel that fills `out`, by point and class, from `formula(fitted, feature, cell, x)`."""
+    at_cell = inlined(formula)
+
+    def fill(fitted: Any, index: Ints, features: Ints, values: Floats, out: Floats) -> None:
+        for point, feature in enumerate(features):
+            for label, cell in enumerate(index[feature]):
+                if cell >= 0:
+                    out[point, label] = at_cell(fitted, feature, cell, values[point])
+
+    # Numba names machine code after the function, and two of one name could be mistaken.
+    fill.__qualname__ = f"{formula.__module__}.{formula.__name__}.fill"
+    return loop(fill)
+
+
+@helper
+def with_tails(log_density: float, normal: Record, value: float, smoothing: float) -> float:
+    """Mix in `smoothing` events' worth of Student's t with 3 degrees of freedom.
+
+    It is centred on the class, so that far from all data the nearest class still wins.
+    """
+    if not smoothing:
+        return log_density
+    share = smoothing / (min(normal.events, 1000.0) + 1.0 + smoothing)
+    width = 1.0 + (value - normal.mean) ** 2 / normal.variance
+    tail = 2.0 / (math.pi * math.sqrt(normal.variance) * width * width)
+    return math.log((1.0 - share) * math.exp(log_density) + share * tail)

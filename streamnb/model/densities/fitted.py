@@ -9,12 +9,14 @@ tables and the compiled tables are all made from this one function.
 """
 
 import math
+from typing import Self
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, Structured, loop
+from streamnb._jit import Flags, Floats, Ints, loop
 from streamnb.model.densities import moments
 from streamnb.model.densities.density import CellSummaries, Density, around
+from streamnb.model.densities.moments import NORMAL, SPREAD
 from streamnb.model.densities.statistics import CHANNELS, Statistics
 
 # The share of the pooled density in each class's own, which bounds the evidence against it.
@@ -27,8 +29,6 @@ RARE_DOUBT = 8.0
 # as young. Its weights have had no time to learn what it is worth.
 MATURITY = 100.0
 
-_NO_RECORDS = np.zeros(0)
-
 
 class Densities:
     """An immutable copy of what `statistics` says about `classes`, in that order.
@@ -36,42 +36,52 @@ class Densities:
     Given the `previous` one for all classes, it refits only the cells that have changed since.
     """
 
-    def __init__(
-        self, statistics: Statistics, classes: Ints, previous: "Densities | None" = None
-    ) -> None:
-        self.options = options = statistics.options
-        self.families = families = statistics.families
-        cells, features, weight = statistics.cells, statistics.features, statistics.mean_weight
-        self.bounded, unit = options.calibrate or options.smoothing > 0, min(weight, 1.0)
-        self.log_prior, self.prior, self.doubts = by_class = np.empty((3, len(classes)))
-        settings = statistics.events, statistics.decay, options.calibrate, self.bounded
-        events = _fit_classes(statistics.tallies, classes, *settings, by_class)
-
-        self.index = index = statistics.index[:features].take(classes, axis=1)
-        self.normals = np.zeros(cells, moments.NORMAL)
-        self.spreads = np.zeros(features, moments.SPREAD)
-        moments.fit(statistics.moments, index, options.smoothing, unit, self.normals, self.spreads)
-        self.informative: Flags = self.spreads["informative"]
-        seen = self.spreads["seen"] * self.informative
-        # How many informative features a typical event has.
-        self.breadth = max(math.fsum(seen.tolist()) / events, 1.0)
-        self.maturity: Floats = np.sign(seen)
+    def __init__(self, statistics: Statistics, classes: Ints, previous: Self | None = None) -> None:
+        self.options, self.families = options, families = statistics.options, statistics.families
+        self.classes, self.bounded = classes, options.calibrate or options.smoothing > 0
+        tallies = statistics.tallies[classes]
+        events, seen = math.fsum(tallies["seen"].tolist()), tallies["seen"]
+        logs = np.log(tallies["recent"], where=seen > 0, out=np.full(len(seen), -np.inf))
+        logs += statistics.decay * (tallies["time"] - statistics.events)
+        self.log_prior: Floats = logs - np.logaddexp.reduce(logs)
+        self.prior: Floats = np.maximum(np.exp(self.log_prior), 1e-12)
+        doubts = [SMOOTHED_DOUBT * self.bounded] * len(seen)
         if options.calibrate:
-            self.maturity = seen / (seen + MATURITY) * (1.0 + MATURITY / events)
+            rarity = ((1 - n / (events / len(seen))) / (n + RARE_DOUBT) for n in seen.tolist())
+            doubts = [max(each * RARE_DOUBT, CALIBRATED_DOUBT) for each in rarity]
+        self._beliefs = np.array([self.prior, doubts])
 
+        cells, weight = statistics.cells, statistics.mean_weight
+        self.index = statistics.index[: statistics.features].take(classes, axis=1)
+        self.normals, self.spreads = np.zeros(cells, NORMAL), np.zeros(len(self.index), SPREAD)
         blocks = statistics.reservoir.blocks[:cells]
         self.grains = np.maximum(blocks["threshold"] * blocks["scale"], weight)
         self.sample = statistics.reservoir.sample(slice(cells))
-        self._basis, self._seen = (families, cells, unit), statistics.moments["seen"][:cells].copy()
-        changed, earlier = np.ones(cells, np.bool_), {}
-        if previous and previous._basis == self._basis:
-            changed, earlier = self._seen != previous._seen, previous.fitted
-        by_cell = index, self.normals, self.spreads, self.sample, self.grains, changed
-        summaries = CellSummaries(options.smoothing, statistics.adaptive, *by_cell)
+        self._basis = families, cells, min(weight, 1.0)
+        self._seen = statistics.moments["seen"][:cells].copy()
+        previous = previous if previous and previous._basis == self._basis else None
+        changed = self._seen != (previous._seen if previous else -1.0)
+        by_cell = self.normals, self.spreads, self.sample, self.grains, changed
+        self.cells = CellSummaries(options.smoothing, statistics.adaptive, self.index, *by_cell)
+        moments.fit(statistics.moments, min(weight, 1.0), self.cells)
+
+        self.informative: Flags = self.spreads["informative"] > 0
+        seen = self.spreads["seen"] * self.informative
+        # How many informative features a typical event has.
+        self.breadth = max(math.fsum(seen.tolist()) / events, 1.0)
+        # Features overlap, so the more there are, the less a calibrated model trusts each at first.
+        self.trust = families.shares / math.sqrt(self.breadth if options.calibrate else 1.0)
+        self.maturity: Floats = np.sign(seen)
+        if options.calibrate:
+            self.maturity = seen / (seen + MATURITY) * (1.0 + MATURITY / events)
         self.fitted: dict[str, Density] = {}
         for name, kind in families.kinds.items():
-            self.fitted[name] = own = kind(options, summaries, families.wanted[name])
-            own.fit(statistics.records.get(kind.stored_as, _NO_RECORDS)[:cells], earlier.get(name))
+            wanted, own = families.wanted[name], self.cells
+            if len(families.names) > 1:
+                own = own._replace(cell_of=np.where(wanted[:, None], self.index, -1))
+            self.fitted[name] = kind(options, own, wanted)
+            records = statistics.records.get(kind.stored_as, np.zeros(0))[:cells]
+            self.fitted[name].fit(records, previous.fitted[name] if previous else None)
 
     def of(self, feature: int) -> list[Density]:
         return [density for density in self.fitted.values() if density.wanted[feature]]
@@ -93,7 +103,7 @@ class Densities:
             values = np.minimum(values, self.spreads["high"][features])
         out = self.log_densities(features, values, left_out=left_out)
         shares = self.families.shares
-        _contrast(self.index, self.prior, shares, self.maturity, features, self.doubts, out)
+        _contrast(self.index, self._beliefs, shares, self.maturity, features, out)
         return out
 
     def knots(self, feature: int) -> Floats:
@@ -118,41 +128,11 @@ class Densities:
 
 
 @loop
-def _fit_classes(
-    tallies: Structured,
-    classes: Ints,
-    now: int,
-    decay: float,
-    calibrated: bool,
-    bounded: bool,
-    out: Floats,
-) -> float:
-    """Fill in each class's log prior, prior and doubt; returns the events of all."""
-    top, total, events = -math.inf, 0.0, 0.0
-    for place, label in enumerate(classes):
-        out[0, place] = math.log(tallies[label].recent) + decay * (tallies[label].time - now)
-        top, events = max(top, out[0, place]), events + tallies[label].seen
-    for log_weight in out[0]:
-        total += math.exp(log_weight - top)
-    for place, label in enumerate(classes):
-        out[0, place] -= top + math.log(total)
-        out[1, place], seen = max(math.exp(out[0, place]), 1e-12), tallies[label].seen
-        doubt = (1.0 - seen / (events / len(classes))) * RARE_DOUBT / (seen + RARE_DOUBT)
-        out[2, place] = max(doubt, CALIBRATED_DOUBT) if calibrated else SMOOTHED_DOUBT * bounded
-    return events
-
-
-@loop
 def _contrast(
-    index: Ints,
-    prior: Floats,
-    shares: Floats,
-    maturity: Floats,
-    features: Ints,
-    doubts: Floats,
-    out: Floats,
+    index: Ints, beliefs: Floats, shares: Floats, maturity: Floats, features: Ints, out: Floats
 ) -> None:
     """Turn log densities into evidence, in place."""
+    prior, doubts = beliefs[0], beliefs[1]
     for channel in range(out.shape[0]):
         for point, feature in enumerate(features):
             logs, cells, trust = out[channel, point], index[feature], maturity[feature]

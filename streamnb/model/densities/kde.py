@@ -1,8 +1,13 @@
 """Kernel density estimates over a cell's sorted support points.
 
 Only the points within a kernel's reach of the query are visited. The Gaussian kernel's reach is
-measured from the nearest point, so its log density stays exact far from all data. A feature with
-spikes or a long tail is smoothed on the scale of `ranks`.
+measured from the nearest point, so its log density stays exact far from all data.
+
+One bandwidth cannot serve a feature with spikes, sentinels or a long tail. Such a crowded feature
+is smoothed over z = rank + distance instead: its rank among the values of all classes, from 0 to 1,
+plus its distance in a unit that gives the two equal spread. Ranks open up the crowded places, and
+set a repeated value apart by as much as it holds. Distance keeps real gaps. z is piecewise linear
+and the same for every class, so its slope cancels in a posterior.
 """
 
 import math
@@ -12,10 +17,18 @@ import numpy as np
 
 from streamnb._jit import Flags, Floats, Ints, Structured, helper, loop, vectorised
 from streamnb._lanes import exp
-from streamnb.model.bins import below, search
-from streamnb.model.densities import ranks
-from streamnb.model.densities.density import PIECES, SMOOTH, CellSummaries, Density, around
-from streamnb.model.densities.points import pointwise, with_tails
+from streamnb.model.bins import below, midranks, search
+from streamnb.model.densities.density import (
+    SMOOTH,
+    CellSummaries,
+    Density,
+    Support,
+    around,
+    pointwise,
+    with_tails,
+)
+from streamnb.model.densities.moments import joined
+from streamnb.model.file.arrays import floats
 from streamnb.model.options import Options
 
 GAUSSIAN, EPANECHNIKOV, BOX = range(3)
@@ -32,7 +45,14 @@ REACH = 36.0
 QUORUM = 32.0
 
 # Of one cell's sample: its weight, its least step, its interquartile range and its densest span.
-SURVEY = np.dtype([(name, "<f8") for name in ("total", "step", "quartiles", "span")])
+SURVEY = floats("total", "step", "quartiles", "span")
+
+# Each class gives this many quantiles, if it has as many events. Twice as many become knots.
+QUANTILES = 32
+# A feature is crowded when a sixteenth of a class, and at least this many events, lie within
+# CROWDED standard deviations. That is eight times as dense as the peak of a normal.
+CROWD = 16.001
+CROWDED = 0.02
 
 
 class Kde(Density):
@@ -44,20 +64,41 @@ class Kde(Density):
         return options.reservoir
 
     def fit(self, records: Structured, previous: Self | None) -> None:
-        cells, wanted, rule = self.cells, self.wanted, self.options.bandwidth
+        cells, rule, features = self.cells, self.options.bandwidth, len(self.wanted)
         rule, most = RULES[rule] if isinstance(rule, str) else rule, float(self.options.reservoir)
         self.shape, self.bandwidths = KERNELS[self.options.kernel], np.zeros(len(cells.normals))
         self.surveys = previous.surveys if previous else np.zeros(len(cells.normals), SURVEY)
-        self.crowded, self.ranks = np.zeros(len(wanted), np.bool_), ranks.NONE
-        if _survey(cells, wanted, most, cells.adaptive and rule < 0.0, self.surveys, self.crowded):
-            self.ranks, cells = ranks.rescaled(cells, self.crowded)
-        _fit(cells, wanted, self.surveys, self.crowded, (self.shape, rule, most), self.bandwidths)
+        self.crowded = np.zeros(features, np.bool_)
+        # By crowded feature, x or z, and knot. The first and last knots are the fences.
+        self.scales = np.zeros((features, 2, 2 * QUANTILES + 2))
+        if _survey(cells, most, cells.adaptive and rule < 0.0, self.surveys, self.crowded):
+            cells = self._on_scales()
+        _fit(cells, self.surveys, self.crowded, (self.shape, rule, most), self.bandwidths)
         self.sample = cells.sample
         kernels = self.sample, self.surveys["total"].copy(), self.bandwidths, self.shape
-        self._fitted = *kernels, self.crowded, self.ranks, self.cells.normals, cells.smoothing
+        self._fitted = *kernels, self.crowded, self.scales, self.cells.normals, cells.smoothing
+
+    def _on_scales(self) -> CellSummaries:
+        """Fill in `scales`, and return the cells with the crowded features' values as z."""
+        cells, features, knots = self.cells, np.flatnonzero(self.crowded), 2 * QUANTILES
+        quantiles = np.full((len(features), cells.cell_of.shape[1], QUANTILES), np.inf)
+        _quantiles(cells.sample, cells.normals, cells.cell_of[features], quantiles)
+        pooled, own = np.sort(quantiles.reshape(len(features), -1)), cells.spreads[features, None]
+        places = np.arange(1, 2 * knots, 2) * np.isfinite(pooled).sum(1)[:, None] // (2 * knots)
+        low, high = own["low"], own["high"]
+        x = np.hstack([low, np.take_along_axis(pooled, places, 1).clip(low, high), high])
+        # Knots that are too close for a finite slope between them become one.
+        x[:, 1:][np.diff(x) < 1e-30 * np.sqrt(own["variance"])] = -np.inf
+        x = self.scales[features, 0] = np.maximum.accumulate(x, axis=1)
+        ranks = (np.array([midranks(row, row) for row in x]) * (knots + 2) - 0.5) / knots
+        self.scales[features, 1] = ranks + (x - own["mean"]) / np.sqrt(12 * own["variance"])
+        sample = cells.sample._replace(values=cells.sample.values.copy())
+        cells = cells._replace(sample=sample, normals=cells.normals.copy())
+        _rescale(cells, features, self.scales)
+        return cells
 
     def log_density(self, features: Ints, values: Floats, out: Floats) -> None:
-        _log_density(self._fitted, self.cells.cell_of, self.wanted, features, values, out[SMOOTH])
+        _log_density(self._fitted, self.cells.cell_of, features, values, out[SMOOTH])
 
     def knots(self, feature: int, cells: Ints) -> Floats:
         supports = [self.sample.of(cell)[0] for cell in cells.tolist()]
@@ -69,14 +110,9 @@ class Kde(Density):
             reach = widths * (1 + EDGE if self.shape == BOX else 1 - EDGE)
             knots = np.concatenate([points - reach, np.nextafter(points + reach, np.inf)])
         if self.crowded[feature]:
-            x, z = self.ranks[feature]
+            x, z = self.scales[feature]
             return np.concatenate([x, np.interp(np.unique(knots), z, x)])
         return knots
-
-    def pieces(self, cells: Ints) -> int:
-        """A compact kernel has two edges for each support point."""
-        points = int((self.sample.starts[cells + 1] - self.sample.starts[cells]).sum())
-        return PIECES + 3 * points * (self.shape != GAUSSIAN)
 
 
 @helper
@@ -110,82 +146,61 @@ def _totals(values: Floats, weights: Floats) -> tuple[float, float, float]:
 
 @loop
 def _survey(
-    cells: CellSummaries,
-    wanted: Flags,
-    most: float,
-    adapts: bool,
-    surveys: Structured,
-    crowded: Flags,
+    cells: CellSummaries, most: float, adapts: bool, surveys: Structured, crowded: Flags
 ) -> int:
     """Survey the changed cells. If it `adapts`, mark the `crowded` features, and count them."""
-    index, normals, sample, count = cells.cell_of, cells.normals, cells.sample, 0
-    for feature in range(len(index)):
+    normals, sample, count = cells.normals, cells.sample, 0
+    for feature, row in enumerate(cells.cell_of):
         step = tightest = math.inf
-        for number in index[feature]:
-            if number < 0 or not wanted[feature]:
+        for number in row:
+            if number < 0:
                 continue
             survey, events = surveys[number], normals[number].events
             if cells.changed[number]:
                 values = sample.values[sample.starts[number] : sample.starts[number + 1]]
                 weights = sample.weights[sample.starts[number] : sample.starts[number + 1]]
                 survey.total, least, survey.step = _totals(values, weights)
-                survey.span = ranks.densest_span(values, weights, survey.total, least, events)
+                survey.span = _densest_span(values, weights, survey.total, least, events)
                 points = min(max(events, 1.0), most)
                 survey.quartiles = _quantile(values, weights, 0.75, survey.total, points)
                 survey.quartiles -= _quantile(values, weights, 0.25, survey.total, points)
             step = min(step, survey.step)
-        for number in index[feature]:
-            if number >= 0 and wanted[feature]:  # Whole numbers are a step wide.
+        for number in row:
+            if number >= 0:  # Whole numbers are a step wide.
                 deviation = math.sqrt(normals[number].variance)
                 tightest = min(tightest, (surveys[number].span + step) / deviation)
-        crowded[feature] = adapts and tightest < ranks.CROWDED
+        crowded[feature] = adapts and tightest < CROWDED
         count += crowded[feature]
     return count
 
 
-@helper
-def _share_bandwidth(row: Ints, normals: Structured, bandwidths: Floats) -> None:
-    """Give the larger classes their mean bandwidth, so that a shared spike is equally wide."""
-    total = count = 0.0
-    for number in row:
-        if number >= 0 and normals[number].events > QUORUM:
-            total, count = total + bandwidths[number], count + 1.0
-    for number in row:
-        if number >= 0 and normals[number].events > QUORUM:
-            bandwidths[number] = total / count
-
-
 @loop
 def _fit(
-    cells: CellSummaries,
-    wanted: Flags,
-    surveys: Structured,
-    crowded: Flags,
-    settings: tuple[int, float, float],
-    bandwidths: Floats,
+    cells: CellSummaries, surveys: Structured, crowded: Flags, settings: Any, bandwidths: Floats
 ) -> None:
     """Fill `bandwidths` by cell."""
-    index, normals, (shape, rule, most) = cells.cell_of, cells.normals, settings
-    for feature in range(len(index)):
-        if not wanted[feature]:
-            continue
+    normals, (shape, rule, most) = cells.normals, settings
+    for feature, row in enumerate(cells.cell_of):
         step = math.inf  # The least between two values of one class: 1 for whole numbers.
-        for number in index[feature]:
+        for number in row:
             if number >= 0 and not crowded[feature]:
                 step = min(step, surveys[number].step)
         floor = 0.5 * min(cells.smoothing, 1.0) * step if step < math.inf else 0.0
-        for number in index[feature]:
+        total = count = 0.0
+        for number in row:
             if number < 0:
                 continue
             events = min(max(normals[number].events, 1.0), most)
-            spread = math.sqrt(normals[number].variance)
-            quartiles = surveys[number].quartiles
+            spread, quartiles = math.sqrt(normals[number].variance), surveys[number].quartiles
             if rule == SILVERMAN and not crowded[feature] and quartiles > 1e-6 * spread:
                 spread = min(spread, quartiles / 1.34)
             width = (0.9 if rule == SILVERMAN else 1.06) * spread * events**-0.2
             bandwidths[number] = rule if rule > 0.0 else EQUIVALENT[shape] * max(width, floor)
-        if crowded[feature]:
-            _share_bandwidth(index[feature], normals, bandwidths)
+            if normals[number].events > QUORUM:
+                total, count = total + bandwidths[number], count + 1.0
+        for number in row:  # So that a spike which the classes share is equally wide in each.
+            if crowded[feature] and number >= 0 and normals[number].events > QUORUM:
+                bandwidths[number] = total / count
 
 
 @vectorised
@@ -212,10 +227,8 @@ def _arches(values: Floats, weights: Floats, value: float, scale: float, bend: f
 def _log_sum(values: Floats, weights: Floats, value: float, width: float, shape: int) -> float:
     if shape == GAUSSIAN:
         place = below(values, value)
-        nearest = min(
-            abs(value - values[max(place - 1, 0)]), abs(values[min(place, len(values) - 1)] - value)
-        )
-        offset = 0.5 * (nearest / width) ** 2
+        before, after = values[max(place - 1, 0)], values[min(place, len(values) - 1)]
+        offset = 0.5 * (min(abs(value - before), abs(after - value)) / width) ** 2
         if offset > 1e12:  # Rounding would swamp the other terms.
             return -float(offset)
         reach = width * math.sqrt(2.0 * (offset + REACH))
@@ -226,18 +239,79 @@ def _log_sum(values: Floats, weights: Floats, value: float, width: float, shape:
     values, weights = values[first:last], weights[first:last]
     if shape == GAUSSIAN:
         total = _bells(values, weights, value, 1.0 / width, offset) / math.sqrt(2.0 * math.pi)
-    elif shape == EPANECHNIKOV:
-        total = 0.75 * _arches(values, weights, value, 1.0 / width, 1.0)
     else:
-        total = 0.5 * _arches(values, weights, value, 1.0 / width, 0.0)
+        height, bend = (0.75, 1.0) if shape == EPANECHNIKOV else (0.5, 0.0)
+        total = height * _arches(values, weights, value, 1.0 / width, bend)
     return math.log(total / width) - offset if 0.0 < total < math.inf else -math.inf
 
 
 @pointwise
 def _log_density(fitted: Any, feature: int, cell: int, value: float) -> float:
     sample, totals, bandwidths, shape, crowded, scales, normals, smoothing = fitted
-    z, slope = ranks.at(scales[feature], value) if crowded[feature] else (value, 1.0)
+    z, slope = _z(scales[feature], value) if crowded[feature] else (value, 1.0)
     first, last = sample.starts[cell], sample.starts[cell + 1]
     values, weights = sample.values[first:last], sample.weights[first:last]
     log_sum = _log_sum(values, weights, z, bandwidths[cell], shape)
     return with_tails(log_sum + math.log(slope / totals[cell]), normals[cell], value, smoothing)
+
+
+@helper
+def _densest_span(
+    values: Floats, weights: Floats, total: float, least: float, events: float
+) -> float:
+    """The narrowest range that holds a crowd. The weights add up to `total`; `least` is one."""
+    # In a full sample, each point stands for several events.
+    wanted = max(total / CROWD, CROWD * max(total / events, least))
+    first, held, span = np.uint64(0), 0.0, math.inf
+    for last in range(len(values) if events > 2.0 * CROWD else 0):
+        held += weights[last]
+        while held >= wanted and first <= last:
+            span = min(span, values[last] - values[first])
+            held -= weights[first]
+            first += np.uint64(1)
+    return span
+
+
+@loop
+def _quantiles(sample: Support, normals: Structured, index: Ints, out: Floats) -> None:
+    for row in range(index.shape[0]):
+        for label, number in enumerate(index[row]):
+            if number >= 0 and normals[number].events > 2.0 * CROWD:
+                first, last = sample.starts[number], sample.starts[number + 1]
+                total = 0.0
+                for i in range(first, last):
+                    total += sample.weights[i]
+                passed = sample.weights[first]
+                for k in range(QUANTILES):
+                    while passed < (k + 0.501) / QUANTILES * total and first + 1 < last:
+                        first += 1
+                        passed += sample.weights[first]
+                    out[row, label, k] = sample.values[first]
+
+
+@helper
+def _z(scale: Floats, value: float) -> tuple[float, float]:
+    """z at `value`, which is level beyond the fences, and the slope on its right."""
+    x, z = scale[0], scale[1]
+    value = min(max(value, x[0]), x[-1])
+    low = search(x, 0, len(x) - 1, value)
+    while low and x[low] == x[-1]:
+        low -= 1
+    slope = (z[low + 1] - z[low]) / (x[low + 1] - x[low]) if x[low + 1] > x[low] else 1.0
+    return z[low] + slope * (value - x[low]), slope
+
+
+@loop
+def _rescale(cells: CellSummaries, features: Ints, scales: Floats) -> None:
+    """Turn the sample's values into z, and each variance into that of z."""
+    sample, normals = cells.sample, cells.normals
+    for feature in features:
+        for number in cells.cell_of[feature]:
+            if number >= 0:
+                total = mean = m2 = 0.0
+                for i in range(sample.starts[number], sample.starts[number + 1]):
+                    z = sample.values[i] = _z(scales[feature], sample.values[i])[0]
+                    total, mean, m2 = joined(total, mean, m2, sample.weights[i], z - mean, 0.0)
+                # As if one more event had the variance of the ranks themselves.
+                events = normals[number].events
+                normals[number].variance = (events * m2 / total + 1.0 / 12.0) / (events + 1.0)

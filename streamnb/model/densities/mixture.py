@@ -17,10 +17,16 @@ import numpy as np
 from streamnb._jit import Flags, Floats, Ints, Record, Structured, helper, inlined, loop
 from streamnb._lanes import exp, if_below, padded, quad_sum, quads
 from streamnb.model.densities import moments
-from streamnb.model.densities.density import DETAILED, CellSummaries, Density, around
-from streamnb.model.densities.points import pointwise, with_tails
-from streamnb.model.densities.sparse_rows import SparseRows
-from streamnb.model.file.arrays import require
+from streamnb.model.densities.density import (
+    DETAILED,
+    CellSummaries,
+    Density,
+    SparseRows,
+    around,
+    pointwise,
+    with_tails,
+)
+from streamnb.model.file.arrays import floats, require
 from streamnb.model.limits import MIN_WEIGHT
 from streamnb.model.options import Options
 
@@ -39,8 +45,8 @@ SPIKE = 1e-4
 SAME_SCALE = 30.0
 TINY = 1e-290
 
-COMPONENT = np.dtype([(name, "<f8") for name in ("count", "mean", "m2")])
-BELL = np.dtype([(name, "<f8") for name in ("log_height", "mean", "deviation")])
+COMPONENT = floats("count", "mean", "m2")
+BELL = floats("log_height", "mean", "deviation")
 
 
 class Mixture(Density):
@@ -65,11 +71,11 @@ class Mixture(Density):
         self.bells = np.zeros((len(records), self.options.components), BELL)
         # Merging is most of the work. Only a fit reads the result, so the next may take it over.
         self.merged = previous.merged if previous else np.zeros(records.shape, COMPONENT)
-        _fit(self.cells, self.wanted, records, self.merged, np.empty(records.shape[1]), self.bells)
+        _fit(self.cells, records, self.merged, np.empty(records.shape[1]), self.bells)
 
     def log_density(self, features: Ints, values: Floats, out: Floats) -> None:
         fitted = self.bells, self.cells.normals, self.cells.smoothing
-        _log_density(fitted, self.cells.cell_of, self.wanted, features, values, out[DETAILED])
+        _log_density(fitted, self.cells.cell_of, features, values, out[DETAILED])
 
     def knots(self, feature: int, cells: Ints) -> Floats:
         bells = self.bells[cells].ravel()
@@ -211,18 +217,11 @@ def _update(
 
 @loop
 def _fit(
-    cells: CellSummaries,
-    wanted: Flags,
-    learned: Structured,
-    merged: Structured,
-    room: Floats,
-    bells: Structured,
+    cells: CellSummaries, learned: Structured, merged: Structured, room: Floats, bells: Structured
 ) -> None:
     """Bring `merged` up to date with the `learned` components, and fill `bells` from it."""
     normals, adaptive = cells.normals, cells.adaptive
-    for feature, row in enumerate(cells.cell_of):
-        if not wanted[feature]:
-            continue
+    for row in cells.cell_of:
         count = total = 0.0
         for number in row:
             if number >= 0:
@@ -252,21 +251,16 @@ def _shape(
     count, typical = _typical_variance(parts)
     # What a component of one value assumes: about a KDE's bandwidth, or its fellows' width.
     assumed = normal.variance * max(normal.events, 1.0) ** -0.4
-    if typical > 0.0:
-        assumed = min(assumed, typical)
-    place = 0
+    assumed, place = min(assumed, typical) if typical > 0.0 else assumed, 0
     for part in parts:
         if part.count > 0.0:
             events = normal.events * part.count / count
             lean = 1.0 / (1.0 + events) if used > 1 else 0.0
-            variance = part.m2 / part.count
-            target = assumed
+            variance, target = part.m2 / part.count, assumed
             if adaptive and events > SETTLED:
                 target = min(assumed, SAME_SCALE * max(variance, floor))
             variance += lean * max(target - variance, 0.0)
-            if used == 1 or len(bells) == 1:
-                variance = normal.variance
-            variance = max(variance, floor)
+            variance = max(normal.variance if used == 1 else variance, floor)
             bell = bells[place]
             bell.mean, bell.deviation = part.mean, math.sqrt(variance)
             bell.log_height = math.log(part.count / count / math.sqrt(2 * math.pi * variance))

@@ -12,10 +12,10 @@ import math
 
 import numpy as np
 
-from streamnb._jit import Ints, Record, Structured, helper, inlined, loop
-from streamnb.model.densities.sparse_rows import SparseRows
-from streamnb.model.file.arrays import COUNT, VALUE, ArrayReader, require, require_within
-from streamnb.model.limits import MAX_MAGNITUDE, MIN_WEIGHT
+from streamnb._jit import Record, Structured, helper, inlined, loop
+from streamnb.model.densities.density import CellSummaries, SparseRows
+from streamnb.model.file.arrays import COUNT, VALUE, floats, require, require_within
+from streamnb.model.limits import MAX_MAGNITUDE
 
 FENCE = 20.0
 # The events it takes before a standard deviation is fit to judge by.
@@ -28,36 +28,12 @@ LEAN = 0.1
 RELATIVE_FLOOR = 1e-9
 TINY = 1e-290
 
-TALLY = np.dtype([(name, "<f8") for name in ("total", "recent", "seen", "time")])
-_WELFORD, _EXTREMES = ("count", "mean", "m2"), ("low", "low_weight", "high", "high_weight")
-MOMENTS = np.dtype([(name, "<f8") for name in (*_WELFORD, *_EXTREMES, "seen", "time")])
+TALLY = floats("total", "recent", "seen", "time")
+MOMENTS = floats("count", "mean", "m2", "low", "low_weight", "high", "high_weight", "seen", "time")
 # `events` is `count` in units of an event's weight; `variance` is `observed` after smoothing.
-NORMAL = np.dtype(
-    [(name, "<f8") for name in ("count", "events", "mean", "observed", "variance", "pooled")]
-)
+NORMAL = floats("count", "events", "mean", "observed", "variance", "pooled")
 # A feature is `informative` once it has varied, and two classes have it.
-SPREAD = np.dtype(
-    [(name, "<f8") for name in ("mean", "variance", "low", "high", "seen")]
-    + [("informative", "?")],
-    align=True,
-)
-
-
-def restore(reader: ArrayReader, cells: int, events: int) -> Structured:
-    ranges = {"low": VALUE, "high": VALUE, "low_weight": COUNT, "high_weight": COUNT}
-    ranges |= {"seen": (0, events), "time": (0, events)}
-    moments = reader.take("moments", MOMENTS, cells, within=ranges)
-    check("moments", moments)
-    weight = moments["count"] + moments["low_weight"] + moments["high_weight"]
-    ordered = moments["low"] <= moments["high"]
-    filled = (moments["seen"] >= 1) & (weight >= MIN_WEIGHT / 2) & ordered
-    require(is_blank(moments[~filled]), "a cell is empty")
-    return moments
-
-
-def is_blank(records: Structured) -> bool:
-    """The records of a feature that has started afresh are all zeros, like new ones."""
-    return not records.tobytes().strip(b"\0")
+SPREAD = floats("mean", "variance", "low", "high", "seen", "informative")
 
 
 def check(name: str, records: Structured) -> None:
@@ -65,20 +41,6 @@ def check(name: str, records: Structured) -> None:
     require_within(name, records, {"count": COUNT, "mean": VALUE, "m2": (0.0, math.inf)})
     widest = records["count"] * 16 * MAX_MAGNITUDE**2
     require((records["m2"] <= widest + 1e-50).all(), "a variance is out of range")
-
-
-@helper
-def _fade(moments: Record, now: float, decay: float, reserve: float) -> float:
-    """Age one cell, but not below the weight `reserve`; returns the factor applied."""
-    total = moments.count + moments.low_weight + moments.high_weight
-    if total <= reserve:
-        return 1.0
-    factor = max(math.exp(decay * (moments.time - now)), reserve / total, 1e-30)
-    moments.count *= factor
-    moments.m2 *= factor
-    moments.low_weight *= factor
-    moments.high_weight *= factor
-    return factor
 
 
 @loop
@@ -97,10 +59,15 @@ def update(
         for entry in range(np.uint64(batch.starts[row]), np.uint64(batch.starts[row + 1])):
             cell = cells[np.uint64(batch.cells[entry])]
             value, weight = batch.values[entry], batch.weights[row]
-            if decay > 0.0:
-                batch.fades[entry] = _fade(cell, now, decay, reserve * weight)
-            cell.time = now
-            cell.seen += 1.0
+            total = cell.count + cell.low_weight + cell.high_weight
+            if decay > 0.0 and total > reserve * weight:
+                factor = max(math.exp(decay * (cell.time - now)), reserve * weight / total, 1e-30)
+                batch.fades[entry] = factor
+                cell.count *= factor
+                cell.m2 *= factor
+                cell.low_weight *= factor
+                cell.high_weight *= factor
+            cell.time, cell.seen = now, cell.seen + 1.0
             if cell.seen == 1.0:
                 cell.low, cell.high, cell.low_weight = value, value, weight
                 continue
@@ -143,36 +110,21 @@ def _whole(cell: Record, pooled: float) -> tuple[float, float, float]:
     return joined(count, mean, m2, cell.high_weight, high - mean, 0.0)
 
 
-@helper
-def _core_variance(cells: Structured, row: Ints) -> float:
-    """A feature's variance without any cell's extremes; 0 if too little remains."""
-    count = mean = m2 = seen = 0.0
-    for number in row:
-        if number >= 0:
-            cell = cells[number]
-            count, mean, m2 = joined(count, mean, m2, cell.count, cell.mean - mean, cell.m2)
-            seen += max(cell.seen - 2.0, 0.0)
-    return m2 / count if seen >= QUORUM and count > 0.0 else 0.0
-
-
 @loop
-def fit(
-    cells: Structured,
-    index: Ints,
-    smoothing: float,
-    unit: float,
-    normals: Structured,
-    spreads: Structured,
-) -> None:
-    """Fill `normals` by cell and `spreads` by feature, and take empty cells out of `index`.
-
-    `unit` is the weight of one event.
-    """
-    for feature in range(len(index)):
-        row, spread = index[feature], spreads[feature]
-        for label, number in enumerate(row):  # A batch's cells exist before it is learned.
-            row[label] = number if number >= 0 and cells[number].seen else -1
-        core = _core_variance(cells, row) if smoothing > 0.0 else 0.0
+def fit(cells: Structured, unit: float, out: CellSummaries) -> None:
+    """Fill in the normals and spreads, and pass over empty cells. One event weighs `unit`."""
+    normals, smoothing = out.normals, out.smoothing
+    for feature, row in enumerate(out.cell_of):
+        spread = out.spreads[feature]
+        count = mean = m2 = seen = 0.0
+        for label, number in enumerate(row):
+            if number >= 0:
+                cell = cells[number]
+                row[label] = number if cell.seen else -1  # Its feature has started afresh.
+                count, mean, m2 = joined(count, mean, m2, cell.count, cell.mean - mean, cell.m2)
+                seen += max(cell.seen - 2.0, 0.0)
+        # The feature's variance without any cell's extremes; 0 if too little remains.
+        core = m2 / count if smoothing > 0.0 and seen >= QUORUM and count > 0.0 else 0.0
         count = mean = m2 = within = classes = 0.0
         low, high = math.inf, -math.inf
         for number in row:
@@ -183,16 +135,14 @@ def fit(
                 count, mean, m2 = joined(count, mean, m2, normal.count, normal.mean - mean, own)
                 within += own
                 low, high = min(low, cell.low), max(high, cell.high)
-                spread.seen += cell.seen
-                classes += 1.0
+                spread.seen, classes = spread.seen + cell.seen, classes + 1.0
         spread.informative = low < high and classes > 1.0
-        spread.mean = mean
         # A constant has no spread, so its size is the only clue to its unit.
         variance = m2 / count if low < high else 1e-6 * (mean * mean if mean else 1.0)
         spread.variance = max(variance, TINY)
         # One far class must not blur the others.
         pooled = min(spread.variance, 100.0 * within / count) if within > 0.0 else spread.variance
-        spread.low = spread.high = mean
+        spread.mean = spread.low = spread.high = mean
         for number in row:
             if number >= 0:
                 normal = normals[number]

@@ -14,14 +14,12 @@ if TYPE_CHECKING:
 
 
 class Family(NamedTuple):
-    # The files of its densities, each with its weight before any is learned.
-    shares: Mapping[str, float]
-    # Whether its values are plain numbers, so that the option `density` may name it.
-    numeric: bool = True
+    shares: Mapping[str, float]  # Its densities, each with its weight before any is learned.
+    numeric: bool = True  # Whether its values are plain numbers, so that `density` may name it.
 
 
 FAMILIES = {
-    "auto": Family({"gaussian": 0.2, "mixture": 0.4, "kde": 0.4, "slope": 0.0}),
+    "auto": Family({"gaussian": 0.2, "mixture": 0.4, "kde": 0.4, "gaussian.slope": 0.0}),
     "gaussian": Family({"gaussian": 1.0}),
     "mixture": Family({"mixture": 1.0}),
     "kde": Family({"kde": 1.0}),
@@ -32,5 +30,6 @@ FAMILIES = {
 
 @cache
 def density(name: str) -> "type[Density]":
-    """The class that is named after the file `name`, as `Kde` is in kde.py."""
-    return cast("type[Density]", vars(import_module(f"{__package__}.{name}"))[name.title()])
+    """The class that a family names: "kde" is `Kde` in kde.py, and "a.b" is `B` in a.py."""
+    path = name.split(".")
+    return cast("type[Density]", vars(import_module(f"{__package__}.{path[0]}"))[path[-1].title()])

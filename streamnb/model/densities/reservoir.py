@@ -10,13 +10,13 @@ Each cell's points lie in order of value in a block of one shared pool. Blocks d
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamnb._jit import Floats, Ints, Record, Structured, helper, inlined, loop, vectorised
 from streamnb.model.bins import below
-from streamnb.model.densities.sparse_rows import SparseRows, uniform
+from streamnb.model.densities.density import SparseRows, Support
 from streamnb.model.file.arrays import VALUE, ArrayReader, Arrays, grown, require, require_within
 from streamnb.model.limits import MAX_SUPPORT
 
@@ -34,21 +34,7 @@ BLOCK = np.dtype(
 class Pool(NamedTuple):
     values: Floats
     weights: Floats
-    # The end of the last block, and how many more points may be granted.
-    marks: Ints
-
-
-class Support(NamedTuple):
-    """A packed copy: cell n has the points from `starts[n]` up to `starts[n + 1]`."""
-
-    starts: Ints
-    values: Floats
-    weights: Floats
-
-    def of(self, cell: int) -> tuple[Floats, Floats]:
-        """One cell's values and their weights."""
-        points = slice(self.starts[cell], self.starts[cell + 1])
-        return self.values[points], self.weights[points]
+    marks: Ints  # The end of the last block, and how many more points may be granted.
 
 
 class Reservoir:
@@ -67,11 +53,9 @@ class Reservoir:
     def sample(self, cells: Ints | slice, *, stored: bool = False) -> Support:
         """The points of `cells`, with their true weights or else as `stored`."""
         blocks = self.blocks[cells]
-        starts = np.zeros(len(blocks) + 1, np.int64)
-        np.add.accumulate(blocks["size"], out=starts[1:])
-        out = Support(starts, np.empty(starts[-1]), np.empty(starts[-1]))
-        if starts[-1]:
-            _gather(blocks, self.pool, stored, out)
+        size = blocks["size"].sum()
+        out = Support(np.zeros(len(blocks) + 1, np.int64), np.empty(size), np.empty(size))
+        _gather(blocks, self.pool, stored, out)
         return out
 
     def forget(self, cells: Ints) -> None:
@@ -107,18 +91,28 @@ class Reservoir:
         self.pool.values[places], self.pool.weights[places] = values, weights
 
 
+@helper
+def uniform(seed: int, event: int, draw: int) -> float:
+    """One of an event's 64 random numbers, which depend only on the seed and the event's number.
+
+    SplitMix64 (Steele, Lea and Flood, 2014), which can jump to any place in its sequence.
+    """
+    place = np.uint64(event) * np.uint64(64) + np.uint64(draw + 1)
+    bits = np.uint64(seed) * np.uint64(0xD1342543DE82EF95) + place * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return float(((bits ^ (bits >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53)
+
+
 @loop
 def _gather(blocks: Structured, pool: Pool, stored: bool, out: Support) -> None:
-    for number in range(len(blocks)):
-        block = blocks[number]
+    for number, block in enumerate(blocks):
         least, scale = (0.0, 1.0) if stored else (block["threshold"], block["scale"])
-        start, first, last = block["start"], out.starts[number], out.starts[number + 1]
-        values, weights = out.values[first:last], out.weights[first:last]
-        own_values, own_weights = pool.values[start:], pool.weights[start:]
-        for i in range(len(values)):
-            values[i] = own_values[i]
-        for i in range(len(values)):
-            weights[i] = scale * (own_weights[i] if own_weights[i] > least else least)
+        first, out.starts[number + 1] = out.starts[number], out.starts[number] + block["size"]
+        values, weights = pool.values[block["start"] :], pool.weights[block["start"] :]
+        copies, true_weights = out.values[first:], out.weights[first:]
+        for i in range(block["size"]):
+            copies[i], true_weights[i] = values[i], scale * max(weights[i], least)
 
 
 @vectorised
@@ -130,22 +124,6 @@ def _at_most(weights: Floats, least: float, limit: float) -> tuple[int, float]:
         count += weight <= limit
         total += weight * (weight <= limit)  # A choice here would not be vectorised.
     return count, total
-
-
-@helper
-def _next_threshold(block: Record, weights: Floats, weight: float) -> float:
-    """The threshold at which the chances of being dropped, a newcomer's included, sum to 1."""
-    # Any two or more points give an upper bound, and each pass tightens it.
-    threshold = math.inf
-    if block.light > 1:
-        threshold = block.threshold * block.light / (block.light - 1)
-    while True:
-        count, total = _at_most(weights, block.threshold, threshold)
-        if weight <= threshold:
-            count, total = count + 1, total + weight
-        if count < 2.0 or not total / (count - 1.0) < threshold:
-            return threshold
-        threshold = total / (count - 1.0)
 
 
 @helper
@@ -181,16 +159,22 @@ def _victim(weights: Floats, least: float, threshold: float, draw: float) -> int
 @helper
 def _evict(block: Record, weights: Floats, weight: float, draw: float) -> int:
     """Raise the threshold and choose the point that makes way; -1 if it is the newcomer."""
-    if block.light > 0:
-        threshold = block.threshold + weight / block.light
-        if weight <= threshold < block.lightest:  # The usual case: no point changes sides.
-            if draw * threshold >= weight:
-                block.threshold = threshold
-                return -1
-            if block.light == len(weights):
-                block.threshold = threshold
-                return min(int(draw * threshold / weight * block.light), len(weights) - 1)
-    threshold = _next_threshold(block, weights, weight)
+    threshold = block.threshold + weight / max(block.light, 1)
+    is_usual = block.light > 0 and weight <= threshold < block.lightest  # No point changes sides.
+    is_dropped = draw * threshold >= weight
+    if is_usual and (is_dropped or block.light == len(weights)):
+        block.threshold, place = threshold, draw * threshold / weight * block.light
+        return -1 if is_dropped else min(int(place), len(weights) - 1)
+    # At the new threshold the chances of being dropped, the newcomer's included, sum to 1. Any two
+    # or more points give an upper bound, and each pass tightens it.
+    threshold = block.threshold * block.light / (block.light - 1) if block.light > 1 else math.inf
+    while True:
+        count, total = _at_most(weights, block.threshold, threshold)
+        if weight <= threshold:
+            count, total = count + 1, total + weight
+        if count < 2.0 or not total / (count - 1.0) < threshold:
+            break
+        threshold = total / (count - 1.0)
     light, lightest = _sides(weights.view(np.int64), threshold)
     victim = _victim(weights, block.threshold, threshold, draw) if draw * threshold < weight else -1
     if victim >= 0 and weight > threshold:
@@ -210,8 +194,16 @@ def _fade(block: Record, weights: Floats, factor: float) -> None:
 
 
 @helper
-def shift(array: Floats | Ints, gap: np.uint64, place: np.uint64) -> None:
-    """Move the gap to `place`. With unsigned indexes, each loop compiles to a `memmove`."""
+def insert(points: Floats, counts: Any, gap: int, place: int, value: float, count: Any) -> None:
+    """Move the gap in two sorted arrays to `place`, and fill it."""
+    _shift(points, np.uint64(gap), np.uint64(place))
+    _shift(counts, np.uint64(gap), np.uint64(place))
+    points[place], counts[place] = value, count
+
+
+@helper
+def _shift(array: Floats | Ints, gap: np.uint64, place: np.uint64) -> None:
+    """With unsigned indexes, each loop compiles to a `memmove`."""
     one = np.uint64(1)
     for i in range(gap, place):
         array[i] = array[i + one]
@@ -237,18 +229,10 @@ def _add(block: Record, pool: Pool, value: float, weight: float, draw: float, bl
         # An event's weight, or how far it has faded, would tie its points to each other.
         steps = np.rint(WEIGHT_STEPS * (math.log2(weight) - math.log2(other)))
         weight = other * 2.0 ** (steps / WEIGHT_STEPS)
-    if size < block.capacity:
-        gap = size
-        block["size"] += 1
-    else:
-        gap = _evict(block, weights, weight, draw)
-        if gap < 0:
-            return
-    if gap < place:
-        place -= 1
-    for array in (values, weights):
-        shift(array, np.uint64(gap), np.uint64(place))
-    values[place], weights[place] = value, weight
+    gap = size if size < block.capacity else _evict(block, weights, weight, draw)
+    if gap >= 0:
+        block["size"] += gap == size
+        insert(values, weights, gap, place - (gap < place), value, weight)
 
 
 @helper

@@ -5,12 +5,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, Structured
+from streamnb._jit import Flags, Floats, Ints, Structured, loop
 from streamnb.model.densities import moments
+from streamnb.model.densities.density import SparseRows
 from streamnb.model.densities.registry import FAMILIES, density
 from streamnb.model.densities.reservoir import Reservoir
-from streamnb.model.densities.sparse_rows import SparseRows, fill
-from streamnb.model.file.arrays import COUNT, MOST_EVENTS, ArrayReader, Arrays, grown, require
+from streamnb.model.file.arrays import (
+    COUNT,
+    MOST_EVENTS,
+    VALUE,
+    ArrayReader,
+    Arrays,
+    grown,
+    require,
+)
 from streamnb.model.input.feature import Feature
 from streamnb.model.limits import MAX_WEIGHT, MIN_WEIGHT
 from streamnb.model.options import Options
@@ -27,11 +35,9 @@ class Families:
         self.periods = np.zeros(len(features))
         self.sample_sizes = np.zeros(len(features), np.int64)
         self.wanted: dict[str, Flags] = {}  # By density in use, and feature.
-        numbers = {family: number for number, family in enumerate(sorted(FAMILIES))}
-        families = np.array([numbers[feature.family] for feature in features])
-        for family, number in numbers.items():
-            if not (members := families == number).any():
-                continue
+        self.names = sorted({feature.family for feature in features})
+        for family in self.names:
+            members = np.array([feature.family == family for feature in features])
             self.numeric |= members & FAMILIES[family].numeric
             for name, share in FAMILIES[family].shares.items():
                 kind = density(name)
@@ -57,21 +63,23 @@ class Statistics:
         self.moments = np.zeros(0, moments.MOMENTS)
         self.reservoir = Reservoir()
         self.records: dict[str, Structured] = {}  # The densities' own, by `stored_as`.
-        self._allocate()
 
     def admit(self, features: Sequence[Feature], classes: int) -> None:
-        """Make room for the vocabulary as it now stands."""
-        if (len(features), classes) == (self.features, self.classes):
-            return
-        if len(features) != self.features:
-            self.retype(features)
-        self.features, self.classes = len(features), classes
+        """Make room for these features, under their present families, and this many classes."""
+        options, self.features, self.classes = self.options, len(features), classes
+        self.families = Families(features, options)
         self.index = grown(self.index, len(features), classes, fill=-1)
         self.tallies = grown(self.tallies, classes)
-
-    def retype(self, features: Sequence[Feature]) -> None:
-        self.families = Families(features, self.options)
-        self._allocate()
+        # There are records for each density that the options name or a feature has, and every file
+        # has the mixture's, if only empty ones.
+        families = {options.density, *(options.features or {}).values()}
+        names = {name for family in families for name in FAMILIES[family].shares}
+        old, self.records = self.records, {"components": np.zeros((self.cells, 0))}
+        for kind in map(density, names | self.families.wanted.keys()):
+            if name := kind.stored_as:
+                is_held = name in old and old[name].size
+                own = old[name] if is_held else np.zeros(self.cells, kind.record(options))
+                self.records[name] = own
 
     def forget(self, feature: int) -> None:
         """Empty the feature's cells. They keep their numbers."""
@@ -81,14 +89,11 @@ class Statistics:
         self.reservoir.forget(cells)
 
     def pack(self, matrix: Floats, features: Ints, classes: Ints, weights: Floats) -> SparseRows:
-        """The rows of positive weight as a batch, with room made for the cells that they bring."""
-        if np.count_nonzero(weights) < len(weights):
-            kept = weights > 0
-            matrix, classes, weights = matrix[kept], classes[kept], weights[kept]
+        """The rows as a batch, with room made for the cells that they bring."""
         starts, size = np.zeros(len(matrix) + 1, np.int64), matrix.size
         entries = np.empty(size, np.int64), np.empty(size, np.int64), np.empty(size), np.empty(size)
         batch = SparseRows(starts, classes, weights, *entries, self.options.seed, self.events)
-        if (cells := fill(batch, matrix, features, self.index, self.cells)) != self.cells:
+        if (cells := _fill(batch, matrix, features, self.index, self.cells)) != self.cells:
             self.cells = cells
             self.moments = grown(self.moments, cells)
             self.records = {name: grown(own, cells) for name, own in self.records.items()}
@@ -158,27 +163,36 @@ class Statistics:
             and ((index >= 0).any(axis=0) == seen).all(),
             "the class counts contradict the rest",
         )
-        self.moments = moments.restore(reader, cells, self.events)
-        filled = self.moments["seen"] > 0
-        for name, own in self.records.items():
-            self.records[name] = reader.take(name, own.dtype, cells, *own.shape[1:])
-            require(moments.is_blank(self.records[name][~filled]), f"an empty cell has {name}")
+        ranges = {"low": VALUE, "high": VALUE, "low_weight": COUNT, "high_weight": COUNT}
+        ranges |= {"seen": clock, "time": clock}
+        self.moments = own = reader.take("moments", moments.MOMENTS, cells, within=ranges)
+        moments.check("moments", own)
+        weight = own["count"] + own["low_weight"] + own["high_weight"]
+        filled = (own["seen"] >= 1) & (weight >= MIN_WEIGHT / 2) & (own["low"] <= own["high"])
+        for name, empty in self.records.items():
+            self.records[name] = reader.take(name, empty.dtype, cells, *empty.shape[1:])
+        for name, records in {"moments": own, **self.records}.items():
+            require(not records[~filled].tobytes().strip(b"\0"), f"an empty cell has {name}")
         for name, kind in self.families.kinds.items():
             if kind.stored_as:
                 kind.check(self.records[kind.stored_as][self.cells_of(self.families.wanted[name])])
         sizes = self.families.sample_sizes[pairs // max(self.classes, 1)]
         self.reservoir.restore(reader, sizes * filled)
 
-    def _allocate(self) -> None:
-        """Hold records for just the densities that the options name or a feature has."""
-        families = {self.options.density, *(self.options.features or {}).values()}
-        names = {name for family in families for name in FAMILIES[family].shares}
-        # Every file has the mixture's records, if only empty ones.
-        records = {"components": np.zeros((self.cells, 0))}
-        for kind in map(density, names | self.families.wanted.keys()):
-            if kind.stored_as:
-                own = self.records.get(kind.stored_as)
-                if own is None or not own.size:
-                    own = np.zeros(self.cells, kind.record(self.options))
-                records[kind.stored_as] = own
-        self.records = records
+
+@loop
+def _fill(batch: SparseRows, matrix: Floats, features: Ints, index: Ints, cells: int) -> int:
+    """Fill in the entries from `matrix`, adding new cells to `index`; returns the cell count."""
+    entry = 0
+    for row, label in enumerate(batch.classes):
+        for column, feature in enumerate(features):
+            if np.isnan(matrix[row, column]):
+                continue
+            if index[feature, label] < 0:
+                index[feature, label], cells = cells, cells + 1
+            batch.features[entry], batch.cells[entry] = feature, index[feature, label]
+            batch.values[entry] = matrix[row, column] + 0.0  # Some formats turn -0.0 into 0.0.
+            batch.fades[entry] = 1.0
+            entry += 1
+        batch.starts[row + 1] = entry
+    return cells

@@ -12,9 +12,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from streamnb._jit import Flags, Floats, Ints, Structured, loop
-from streamnb.model.densities.density import SIMPLE, SMOOTH, Density
-from streamnb.model.densities.points import pointwise
-from streamnb.model.densities.sparse_rows import SparseRows
+from streamnb.model.densities.density import SIMPLE, SMOOTH, Density, SparseRows, pointwise
 from streamnb.model.file.arrays import COUNT, require, require_within
 from streamnb.model.limits import MIN_WEIGHT
 from streamnb.model.options import Options
@@ -75,9 +73,9 @@ class Time(Density):
         self.ratios = np.ascontiguousarray(lean + (1.0 - lean) * mine / usual)
 
     def log_density(self, features: Ints, values: Floats, out: Floats) -> None:
-        at = self.cells.cell_of, self.wanted, features, values
-        _by_clock((self.ratios, self.rows), *at, out[SMOOTH])
-        _by_day((self.ratios, self.rows), *at, out[SIMPLE])
+        at = (self.ratios, self.rows), self.cells.cell_of, features, values
+        _by_clock(*at, out[SMOOTH])
+        _by_day(*at, out[SIMPLE])
 
     def knots(self, feature: int, cells: Ints) -> Floats:
         return np.arange(0.0, WEEK, STEP)

@@ -19,6 +19,7 @@ Ranges = tuple[float, float] | Mapping[str, tuple[float, float]]
 
 MOST_EVENTS = 2**53
 VALUE = (-2 * MAX_MAGNITUDE, 2 * MAX_MAGNITUDE)
+FENCES = (-1e3 * MAX_MAGNITUDE, 1e3 * MAX_MAGNITUDE)  # Knots may lie far beyond the values.
 COUNT = (0.0, MAX_WEIGHT * MOST_EVENTS)
 _Fields = TypeVar("_Fields", bound=NamedTuple)
 
@@ -34,6 +35,11 @@ class Stored:
 
     def shape(self, sizes: Mapping[str, int]) -> list[int]:
         return [sizes.get(axis, 0) if isinstance(axis, str) else axis for axis in self.axes]
+
+
+def floats(*names: str) -> np.dtype[Any]:
+    """The type of a record with these fields."""
+    return np.dtype([(name, "<f8") for name in names])
 
 
 def _declared(kind: type[Any]) -> dict[str, Stored]:
@@ -62,17 +68,14 @@ class Part(Protocol):
 
 class ArrayReader:
     def __init__(self, arrays: dict[str, memoryview]) -> None:
-        self._arrays = arrays
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._arrays
+        self.unread = arrays
 
     def take(
         self, name: str, dtype: Any, *shape: int, within: Ranges | None = None
     ) -> NDArray[Any]:
         """The array `name`. Without a shape it may have any length."""
         try:
-            flat = np.frombuffer(bytearray(self._arrays.pop(name)), dtype)
+            flat = np.frombuffer(bytearray(self.unread.pop(name)), dtype)
             require(min(shape, default=0) >= 0, f"the array {name} has no possible size")
             array = flat.reshape(shape or -1)
         except (KeyError, ValueError):
@@ -114,12 +117,10 @@ def grown(array: NDArray[Any], *shape: int, fill: int = 0) -> NDArray[Any]:
 
     The room beyond what is in use never shows in a result or a saved model.
     """
-    if all(have >= need for have, need in zip(array.shape, shape, strict=False)):
+    axes = list(zip(array.shape, shape, strict=False))
+    if all(have >= need for have, need in axes):
         return array
-    sizes = [
-        have if have >= need else max(need, have + have // 2)
-        for have, need in zip(array.shape, shape, strict=False)
-    ]
+    sizes = [have if have >= need else max(need, have + have // 2) for have, need in axes]
     roomier = np.zeros((*sizes, *array.shape[len(shape) :]), array.dtype)
     if fill:
         roomier.fill(fill)

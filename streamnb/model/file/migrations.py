@@ -1,36 +1,34 @@
 """All that reads a model of an older format, so that no part of the state knows of one.
 
-`migrate` rewrites the document one format at a time, until the parts can restore it. The layouts
-and numbers here are those of the old formats, and must not follow the code when that changes.
-`finish` then does what needs the restored state.
+The document is rewritten one format at a time, until the parts can restore it. The layouts and
+numbers here are those of the old formats, and must not follow the code when that changes.
 """
 
 import copy
 import math
+from typing import TypeVar
 
 import msgspec
 import numpy as np
 
-from streamnb._jit import Floats
 from streamnb.model.common_values import POINTS, Table
-from streamnb.model.densities.statistics import Statistics
-from streamnb.model.file.arrays import COUNT, ArrayReader, Arrays
-from streamnb.model.file.document import Document
+from streamnb.model.file.arrays import COUNT, ArrayReader, Arrays, blank, floats
+from streamnb.model.file.storage import Document, unseal
 from streamnb.model.input import values
 from streamnb.model.state import State
 
-_TALLY_1 = np.dtype([(name, "<f8") for name in ("total", "recent", "seen", "time")])
+_State = TypeVar("_State", bound=State)
+_TALLY_1 = floats("total", "recent", "seen", "time")
 _PROGRESS_1 = np.dtype(
     [(name, "<i8") for name in ("frozen_at", "due", "run_label", "run_length")]
     + [(name, "<f8") for name in ("rate", "mean_weight", "log_scale", "scale_squares")]
 )
-_PROGRESS_2 = np.dtype(
-    [*_PROGRESS_1.descr, ("block_start", "<i8"), ("loss", "<f8"), ("latest_loss", "<f8")]
-)
+_PROGRESS_2 = np.dtype([*_PROGRESS_1.descr, ("block_start", "<i8"), ("losses", "<f8", 2)])
 
 
-def migrate(document: Document, version: int) -> None:
-    """Bring a document of format `version` up to the newest."""
+def opened(data: bytes, kind: type[_State]) -> _State:
+    """The state in a model file of any format."""
+    document, version = unseal(data)
     if version < 2:
         _from_format_1(document)
     if version < 3:
@@ -40,13 +38,13 @@ def migrate(document: Document, version: int) -> None:
         document.features = [it._replace(counts_time=it.is_numeric) for it in document.features]
         if document.options.calibrate and document.events:
             _weights_of_format_2(document)
-
-
-def finish(state: State, version: int) -> None:
+    state = kind(document.options)
+    state.restore(document)
     if version < 2:
         _keep_readings_of_format_1(state)
     if version < 3:
         _blur_kept_events(state)
+    return state
 
 
 def _put(document: Document, arrays: Arrays) -> None:
@@ -70,7 +68,7 @@ def _weights_of_format_1(document: Document) -> Arrays:
     old = take("progress", _PROGRESS_1, 1, within={"log_scale": (-10.0, 10.0)})
     scale = math.exp(old["log_scale"][0])
     arrays = {
-        "progress": np.array([(*old.item(), document.events, 32.0, 0.0)], _PROGRESS_2),
+        "progress": np.array([(*old.item(), document.events, (32.0, 0.0))], _PROGRESS_2),
         "stack.weights": scale * np.eye(5)[0],
         "stack.loss": np.array([30.0]),
         "stack.information": 30.0 * np.eye(5),
@@ -118,7 +116,7 @@ def _keep_readings_of_format_1(state: State) -> None:
         cells = statistics.cells_of(number)
         if feature.family == "categorical":
             codes = statistics.reservoir.sample(cells).values.tolist()
-            held = {state.spellings.get(code, "") for code in codes}
+            held = {state.common.spellings.get(code, "") for code in codes}
             aliases = {}
             for text in sorted(held - {""}):
                 if (usual := values.category("", text, declared=feature.declared)) != text:
@@ -137,22 +135,10 @@ def _blur_kept_events(state: State) -> None:
     statistics, features = state.statistics, np.arange(state.statistics.features)
     buffers = [state.recent, state.calibration.sample] if state.calibration else [state.recent]
     matrices = [events.matrix() for events in buffers]
-    table = _common_values(statistics, max(matrices, key=len))
-    for events, matrix in zip(buffers, matrices, strict=True):
-        labelled = events.slots.classes[: events.size], np.ones(events.size)
-        batch = statistics.pack(matrix, features, *labelled)
-        state.common.table = copy.deepcopy(table)  # These events are counted already.
-        state.common.blur(batch, events.size)
-        events.write(batch, 0)
-    state.common.table = table
-
-
-def _common_values(statistics: Statistics, kept: Floats) -> Table:
-    """Numbers are counted in the `kept` events, and categories in the reservoir."""
-    table = Table.empty(statistics.features)
-    for feature, column in enumerate(kept.T):
+    table = blank(Table, features=statistics.features)
+    for feature, column in enumerate(max(matrices, key=len).T):
         found, weights = column[~np.isnan(column)], None
-        if statistics.families.discrete[feature]:
+        if statistics.families.discrete[feature]:  # Categories are counted in the reservoir.
             _, found, weights = statistics.reservoir.sample(statistics.cells_of(feature))
             weights = weights / statistics.mean_weight
         points, places = np.unique(found, return_inverse=True)
@@ -162,4 +148,10 @@ def _common_values(statistics: Statistics, kept: Floats) -> Table:
         table.tallies[feature] = len(best), counts.sum(), np.count_nonzero(counts > 1)
         table.points[feature, : len(best)] = points[best]
         table.counts[feature, : len(best)] = counts[best]
-    return table
+    for events, matrix in zip(buffers, matrices, strict=True):
+        labelled = events.slots.classes[: events.size], np.ones(events.size)
+        batch = statistics.pack(matrix, features, *labelled)
+        state.common.table = copy.deepcopy(table)  # These events are counted already.
+        state.common.blur(batch, events.size)
+        events.write(batch, 0)
+    state.common.table = table

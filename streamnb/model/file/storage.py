@@ -5,6 +5,7 @@ are not stored: they follow from the names and counts, and must fit.
 """
 
 import io
+from typing import Any
 
 import msgspec
 import zstandard
@@ -12,35 +13,31 @@ import zstandard
 from streamnb.container import Container
 from streamnb.errors import Refused
 from streamnb.model.densities.registry import FAMILIES
-from streamnb.model.file import migrations
-from streamnb.model.file.arrays import ArrayReader, damaged, require
-from streamnb.model.file.document import Document
+from streamnb.model.file.arrays import damaged, require
 from streamnb.model.input import values
+from streamnb.model.input.feature import Feature
 from streamnb.model.input.vocabulary import Vocabulary
 from streamnb.model.limits import MAX_CLASSES, MAX_FEATURES, MAX_MODEL_BYTES
-from streamnb.model.state import State
+from streamnb.model.options import Options
+from streamnb.model.replacements import Tally
 
 CONTAINER = Container(b"STREAMNB", 3, "model", first_checked=3)
 
 
-def dump(state: State) -> bytes:
-    vocabulary, statistics = state.vocabulary, state.statistics
-    arrays = {name: array for part in state.parts for name, array in part.arrays().items()}
-    return seal(
-        Document(
-            statistics.options,
-            statistics.events,
-            list(vocabulary.classes),
-            vocabulary.features,
-            list(state.spellings_in_use().items()),
-            {name: memoryview(array.tobytes()) for name, array in arrays.items()},
-            adaptive=statistics.adaptive,
-            job=state.job,
-            origin=state.origin,
-            dropped=sorted(vocabulary.dropped),
-            replacements=list(state.replacements.items()),
-        )
-    )
+class Document(msgspec.Struct, forbid_unknown_fields=True):
+    """A field that an older format lacks has a default, which `migrations` may replace."""
+
+    options: Options
+    events: int
+    classes: list[str]
+    features: list[Feature]
+    spellings: list[tuple[float, str]]
+    arrays: dict[str, memoryview]
+    adaptive: bool = False  # Whether the densities allow for spikes and long tails.
+    job: dict[str, Any] | None = None
+    origin: str = ""
+    dropped: list[str] = []
+    replacements: list[tuple[tuple[str, str], Tally]] = []
 
 
 def seal(document: Document) -> bytes:
@@ -59,41 +56,10 @@ def unseal(data: bytes) -> tuple[Document, int]:
         raise damaged(ascii(str(error))) from None
 
 
-def parse(data: bytes) -> State:
-    document, version = unseal(data)
-    migrations.migrate(document, version)
-    state = State(document.options)
-    vocabulary, statistics = state.vocabulary, state.statistics
-    _check_names(document, vocabulary)
-    vocabulary.classes = {name: number for number, name in enumerate(document.classes)}
-    for feature in document.features:
-        vocabulary.put(feature._replace(declared=feature.name in (document.options.features or ())))
-    require(vocabulary.numbers.keys().isdisjoint(document.dropped), "a dropped feature is in use")
-    for name in document.dropped:
-        vocabulary.drop(name)
-    state.spellings = dict(document.spellings)
-    state.job, state.origin = document.job, document.origin
-    state.replacements.update(document.replacements)
-    statistics.events = document.events
-    statistics.adaptive &= document.adaptive
-    statistics.admit(vocabulary.features, len(vocabulary.classes))
-    for part in state.parts:
-        part.restore(ArrayReader(document.arrays))
-    require(not document.arrays, "it has arrays that belong to no model")
-    by_feature = dict(zip(vocabulary.numbers, statistics.seen().tolist(), strict=True))
-    vocabulary.count(statistics.events, float(statistics.tallies["total"].sum()), by_feature)
-    migrations.finish(state, version)
-    return state
-
-
-def _check_names(document: Document, empty: Vocabulary) -> None:
+def check_names(document: Document, empty: Vocabulary) -> None:
     classes, names = document.classes, [feature.name for feature in document.features]
-    require(
-        len(classes) <= MAX_CLASSES
-        and len(names) <= MAX_FEATURES
-        and len(classes) * len(names) <= empty.max_pairs,
-        "it has more classes or features than a model may",
-    )
+    fits = len(classes) <= MAX_CLASSES and len(names) <= MAX_FEATURES
+    require(fits and len(classes) * len(names) <= empty.max_pairs, "it has too many names")
     try:
         spelled = [*map(values.label, classes), *map(values.feature_name, names)]
     except Refused:

@@ -31,13 +31,14 @@ class Encoder:
     """Encodes events to score, with a column for each of `features`, which are among `known`."""
 
     def __init__(self, features: Sequence[Feature], known: Sequence[Feature]) -> None:
-        self._features, self._known = features, known
+        self.schema, self._known = tuple(features), known
+        self.features = tuple(feature.name for feature in features)
         # Within its limit a float stands for itself, but only in a numeric feature.
         self._readers = [(f.name, MAX_MAGNITUDE if f.is_numeric else -1.0, f) for f in features]
 
     def encode(self, events: Events) -> tuple[Floats, Refusals]:
         """The rows, and the refusals by row. A refused row is all NaN."""
-        rows, refusals = encode(events, self._features)
+        rows, refusals = encode(events, self.schema)
         if refusals:
             rows[list(refusals)] = np.nan
         if empty := empty_rows(rows):

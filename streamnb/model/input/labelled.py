@@ -25,7 +25,7 @@ FEW_ROWS = 16
 
 
 class EncodedRows(NamedTuple):
-    """Rows ready to learn. A row that must leave no trace has weight 0."""
+    """Rows ready to learn, each with a weight above 0."""
 
     matrix: Floats
     features: Ints  # Of each column, ascending.
@@ -62,11 +62,11 @@ def prepare(
             yield from portions(start, middle := (start + stop) // 2)
             yield from portions(middle, stop)
         else:
-            for row, (event, *rest) in enumerate(zip(_mappings(some), *parts, strict=True), start):
+            for row, rest in enumerate(zip(*parts, strict=True)):
                 try:
-                    yield prepare_one(vocabulary, event, *rest), {}
+                    yield prepare_one(vocabulary, _event(some, row), *rest), {}
                 except Refused as refusal:
-                    yield None, {row: refusal.with_traceback(None)}
+                    yield None, {start + row: refusal.with_traceback(None)}
 
     step = ROWS_AT_ONCE
     if isinstance(events, Columns):
@@ -77,13 +77,15 @@ def prepare(
 
 def prepare_one(
     vocabulary: Vocabulary, event: Mapping[str, object], y: object, weight: object, replaces: object
-) -> EncodedRows:
+) -> EncodedRows | None:
     """`prepare` for one event, without the fixed cost of bulk work; raises its refusal."""
     spellings: Spellings = {}
     name, amount = vocabulary.label(y), values.weight(weight)
     replaced = {0: earlier} if (earlier := replaced_label(replaces))[0] else {}
     numbers, codes, retyped = vocabulary.admit(event, name, amount, spellings)
-    labelled = np.array([vocabulary.classes.get(name, -1)]), np.array([amount])
+    if not amount:
+        return None
+    labelled = np.array([vocabulary.classes[name]]), np.array([amount])
     features = np.array(numbers, np.int64)
     return EncodedRows(np.array([codes]), features, *labelled, spellings, retyped, replaced)
 
@@ -106,8 +108,6 @@ def _in_bulk(
     distinct, which, bad_weights = apply_rule(values.weight, weights, 0.0)
     amounts = np.array(distinct)[which]
     earlier, which, bad_replaced = apply_rule(replaced_label, replaces, ("", 0.0))
-    rows = np.flatnonzero(np.array([bool(name) for name, _ in earlier])[which]).tolist()
-    replaced = {row: earlier[which[row]] for row in rows}
     refusals = bad_replaced | bad_weights | refusals
 
     classes = np.array([vocabulary.classes.get(name, -1) for name in names], np.int64)[places]
@@ -123,13 +123,14 @@ def _in_bulk(
     empty = {row: nothing_to_learn() for row in empty_rows(matrix) if amounts[row] > 0}
     refusals = empty | bad_values | refusals
     amounts[list(refusals)] = 0.0
-    is_learned = amounts > 0
-    by_feature = {
-        feature.name: int(np.count_nonzero(is_learned & ~np.isnan(column)))
-        for feature, column in zip(features, matrix.T, strict=True)
-        if feature.evidence is not None
-    }
-    vocabulary.count(int(is_learned.sum()), float(amounts.sum()), by_feature)
+    if not (is_learned := amounts > 0).all():
+        matrix, classes = matrix[is_learned], classes[is_learned]
+        amounts, which = amounts[is_learned], which[is_learned]
+    rows = np.flatnonzero(np.array([bool(name) for name, _ in earlier])[which]).tolist()
+    replaced = {row: earlier[which[row]] for row in rows}
+    pairs = zip(features, matrix.T, strict=True)
+    by_feature = {it.name: int((own == own).sum()) for it, own in pairs if it.evidence is not None}
+    vocabulary.count(len(amounts), float(amounts.sum()), by_feature)
     columns = np.array(numbers, np.int64)
     return EncodedRows(matrix, columns, classes, amounts, spellings, [], replaced), refusals
 
@@ -150,11 +151,9 @@ def _has_news(vocabulary: Vocabulary, events: Events) -> bool:
     return False
 
 
-def _mappings(events: Events) -> Iterator[Mapping[str, object]]:
+def _event(events: Events, row: int) -> Mapping[str, object]:
     if not isinstance(events, Columns):
-        yield from events
-        return
-    for row in range(len(events)):
-        # A wide table may be mostly NaN, which the rules would take much longer to dismiss.
-        cells = ((name, column[row]) for name, column in events.columns.items())
-        yield {name: x for name, x in cells if not isinstance(x, float) or x == x}
+        return events[row]
+    # A wide table may be mostly NaN, which the rules would take much longer to dismiss.
+    cells = ((name, column[row]) for name, column in events.columns.items())
+    return {name: x for name, x in cells if not isinstance(x, float) or x == x}

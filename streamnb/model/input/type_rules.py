@@ -6,13 +6,13 @@ to write that a number is missing, whereas many different words are categories. 
 stored with the model and moves one event at a time, so neither batching nor a restart changes it.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from streamnb.model.input import times, values
-from streamnb.model.input.cards import is_card_number
 from streamnb.model.input.feature import PLAIN_NUMBERS, Feature, mark_of
 from streamnb.model.limits import MAX_MAGNITUDE
 from streamnb.model.options import Family
@@ -29,6 +29,11 @@ VARIETY_TO_SETTLE, CODES_TO_SETTLE, VALUES_TO_SETTLE = 100, 1000, 2000
 USUAL_FROM = 6
 _MOST_MARKS = NUMBERS_TO_SETTLE + NUMBERS_FOR_A_WORD * VARIETY_TO_SETTLE
 _HASHABLE = PLAIN_NUMBERS | {str, bool}
+
+# Payment cards, by ISO/IEC 7812. No issuer's numbers start with 1, as times since 1970 do.
+_CARD = re.compile(r"[2-6][0-9]{12,18}")
+_SEPARATORS = re.compile(r"[ -]|\.0+\Z")
+_DOUBLED = str.maketrans("0123456789", "0246813579")
 
 
 class _Traits(NamedTuple):
@@ -144,3 +149,17 @@ def _traits(value: object) -> _Traits:
 
 
 _recent_traits = lru_cache(maxsize=4096, typed=True)(_traits)
+
+
+def is_card_number(value: object) -> bool:
+    """Whether a number or text passes Luhn's check, as one in ten others of its length does.
+
+    >>> [is_card_number(it) for it in ("4111 1111 1111 1111", 378282246310005.0, 4111111111111112)]
+    [True, True, False]
+    """
+    if isinstance(value, int) and value.bit_length() > 64:  # Too long, perhaps even for `str`.
+        return False
+    digits = _SEPARATORS.sub("", str(value))
+    if not _CARD.fullmatch(digits):
+        return False
+    return sum(map(int, digits[::-2] + digits[-2::-2].translate(_DOUBLED))) % 10 == 0

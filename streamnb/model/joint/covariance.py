@@ -10,20 +10,11 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, helper, loop
+from streamnb._jit import Floats, Ints, Reals, helper, kernel, loop
 from streamnb._lanes import Lanes, if_below, lanes
-from streamnb.model.file.arrays import Stored, blank
+from streamnb.model.file.arrays import COUNT, ArrayReader, Stored, blank, require_within
 from streamnb.model.joint.space import Points, Space
-from streamnb.model.joint.student import (
-    COUNT,
-    STUDENT,
-    TILE,
-    DensityTerm,
-    Reals,
-    add_contrast,
-    load_tile,
-)
-from streamnb.model.joint.term import Block
+from streamnb.model.joint.term import STUDENT, TILE, Block, DensityTerm, add_contrast, load_tile
 
 # Features that are functions of each other would otherwise have no variance left.
 RIDGE = 1e-5
@@ -39,38 +30,45 @@ class Moments(NamedTuple):
 
 
 class Covariance(DensityTerm):
-    name = "covariance"
+    name, faded = "covariance", ("counts", "m2")
     state: Moments
 
     def __init__(self, space: Space, classes: int, seed: tuple[int, int]) -> None:
-        super().__init__(space, classes, seed)
         self.sizes = {"numbers": len(space.coordinates), "classes": classes}
         self.state, self.lean = blank(Moments, **self.sizes), len(space.coordinates) + 2.0
 
     def update(self, block: Block) -> None:
         _update(self.state, block, np.empty(len(self.state.means)))
 
-    def fade(self, factor: float, reserve: float) -> None:
-        factors = self.fading(factor, reserve)
-        self.state.counts[...] *= factors
-        self.state.m2[...] *= factors
-
     def fit(self, prior: Floats, precision: Any) -> None:
-        size, classes = self.state.counts.shape
-        self.events = self.state.counts.max(axis=0, initial=0.0)
-        whitening, heights = np.zeros((classes, size, size + 1)), np.ones(classes)
-        pooled, lower = np.zeros((2, size, size + 1))
-        _factorise(self.state, self.lean, pooled, lower, whitening, heights)
-        self._whitening, self._scales = whitening.astype(precision), heights ** (-2 / STUDENT)
-        self._beliefs = self.beliefs(prior, precision)
+        """Find each class's inverse Cholesky factor. A last column takes away the mean."""
+        (counts, means, m2), unit = self.state, np.eye(len(self.state.counts))
+        total, own = np.sqrt(1.0 + counts.sum(axis=1)), np.sqrt(counts + self.lean)
+        pooled = (unit + m2.sum(axis=2)) / (total[:, None] * total)
+        matrices = ((m2 + self.lean * pooled[..., None]) / (own[:, None] * own)).transpose(2, 0, 1)
+        inverse = np.linalg.inv(np.linalg.cholesky(matrices + RIDGE * unit))
+        centres = inverse @ means.T[..., None]
+        self._whitening = np.concatenate([inverse, -centres], axis=2, dtype=precision)
+        self._scales = inverse.diagonal(0, 1, 2).prod(axis=1) ** (-2 / STUDENT)
+        self.events = counts.max(axis=0, initial=0.0)
+        super().fit(prior, precision)
+
+    def restore(self, reader: ArrayReader) -> None:
+        """`fit` needs variances that coordinates could have, with none below 0."""
+        super().restore(reader)
+        own = np.sqrt(self.state.counts + self.lean)
+        variances = np.linalg.eigvalsh((self.state.m2 / (own[:, None] * own)).transpose(2, 0, 1))
+        require_within("covariance.m2", variances, (-RIDGE / 100, 1e6))
 
     def add_evidence(self, points: Points, weight: float, logits: Floats) -> None:
-        self._measure(points, weight, logits, np.empty((0, 0)))
+        fitted = self._whitening, self._scales, self.beliefs
+        _measure(fitted, points.coordinates, weight, logits, np.empty((0, 0)))
 
     def distances(self, points: Points) -> Floats:
         """Squared Mahalanobis distances by event and class; NaN where too much is missing."""
-        logits, distances = np.zeros((2, len(points.levels), len(self._scales)))
-        self._measure(points, 0.0, logits, distances)
+        logits, distances = np.full((2, len(points.levels), len(self._scales)), np.nan)
+        fitted = self._whitening, self._scales, self.beliefs
+        _measure(fitted, points.coordinates, 0.0, logits, distances)
         return np.asarray(distances)
 
     def attribute(self, points: Points, first: Ints, second: Ints) -> Floats:
@@ -81,16 +79,6 @@ class Covariance(DensityTerm):
             gaps = np.nan_to_num(points.coordinates - self.state.means.T[classes])
             out[:, : gaps.shape[1]] += sign * gaps * (precisions[classes] @ gaps[..., None])[..., 0]
         return out
-
-    def _measure(self, points: Points, weight: float, logits: Floats, distances: Floats) -> None:
-        (classes, size, _), precision = self._whitening.shape, self._whitening.dtype
-        if size < 2:
-            distances[:] = np.nan
-            return
-        vectors = np.empty((MOST_MISSING + 2, size, TILE), precision)
-        fitted = self._whitening, self._scales, self._beliefs
-        room = vectors, np.empty((classes, TILE), precision), np.empty((TILE, size), np.int64)
-        _measure(*fitted, points.coordinates, weight, *room, logits, distances)
 
 
 @loop
@@ -108,42 +96,6 @@ def _update(state: Moments, block: Block, deltas: Floats) -> None:
             deltas[i] = delta * math.sqrt(count * share)
             for j in range(i + 1):
                 m2[i, j, label] += deltas[i] * deltas[j]
-
-
-@loop
-def _factorise(
-    state: Moments, lean: float, pooled: Floats, lower: Floats, whitening: Floats, heights: Floats
-) -> None:
-    """Fill in each class's inverse Cholesky factor, and multiply `heights` by its determinant.
-
-    The last column of `whitening` takes away the mean. That of `lower` holds roots of counts.
-    """
-    (counts, means, m2), (size, classes) = state, state.counts.shape
-    for i in range(size):
-        total = 1.0
-        for label in range(classes):
-            total += counts[i, label]
-        lower[i, size] = math.sqrt(total)
-        for j in range(i + 1):
-            pooled[i, j] = i == j
-            for label in range(classes):
-                pooled[i, j] += m2[i, j, label]
-            pooled[i, j] /= lower[i, size] * lower[j, size]
-    for label, inverse in enumerate(whitening):
-        for i in range(size):
-            lower[i, size] = math.sqrt(counts[i, label] + lean)
-            for j in range(i + 1):
-                rest = (m2[i, j, label] + lean * pooled[i, j]) / (lower[i, size] * lower[j, size])
-                for k in range(j):
-                    rest -= lower[i, k] * lower[j, k]
-                lower[i, j] = rest / lower[j, j] if j < i else math.sqrt(max(rest, 0.0) + RIDGE)
-            heights[label] /= lower[i, i]
-            for j in range(i + 1):
-                rest = 1.0 * (i == j)
-                for k in range(j, i):
-                    rest -= lower[i, k] * inverse[k, j]
-                inverse[i, j] = rest / lower[i, i]
-                inverse[i, size] -= inverse[i, j] * means[j, label]
 
 
 @helper
@@ -175,23 +127,15 @@ def _marginalise(inverse: Reals, missing: Ints, count: int, vectors: Reals) -> L
     return factor
 
 
-@loop
-def _measure(
-    whitening: Reals,
-    scales: Floats,
-    beliefs: Reals,
-    points: Floats,
-    weight: float,
-    vectors: Reals,
-    roots: Reals,
-    missing: Ints,
-    logits: Floats,
-    distances: Floats,
-) -> None:
+@kernel
+def _measure(fitted: Any, points: Floats, weight: float, logits: Floats, distances: Floats) -> None:
     """Add to `logits`, and fill `distances` unless it is empty."""
-    size, tile, own = points.shape[1], vectors[-1], lanes(vectors, TILE)
-    values, most = lanes(tile, TILE), min(MOST_MISSING, points.shape[1] - 2)
-    for start in range(0, len(points), TILE):
+    (whitening, scales, beliefs), size = fitted, points.shape[1]
+    vectors = np.empty((MOST_MISSING + 2, size, TILE), beliefs.dtype)
+    roots, missing = np.empty((len(scales), TILE), beliefs.dtype), np.empty((TILE, size), np.int64)
+    tile, own = vectors[-1], lanes(vectors, TILE)
+    values, most = lanes(tile, TILE), min(MOST_MISSING, size - 2)
+    for start in range(0, len(points) if size > 1 else 0, TILE):
         present, count = load_tile(points, start, tile), 0
         lanes(roots, TILE)[0] = present
         for lane in range(TILE):

@@ -7,7 +7,7 @@ AdaGrad. A group says nothing about an event that lacks one of its features.
 """
 
 import math
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,8 +57,7 @@ class Groups(JointTerm):
     state: Logits
 
     def __init__(self, space: Space, classes: int, seed: tuple[int, int]) -> None:
-        super().__init__(space, classes, seed)
-        count = min(GROUPS, ALL_GROUPS // classes)
+        self._space, count = space, min(GROUPS, ALL_GROUPS // classes)
         self._lay_out(_draw(space, count, np.random.default_rng(seed)))
         self.sizes = {"groups": count, "features": len(space.features), "cells": count * CELLS + 1}
         self.state = blank(Logits, **self.sizes, classes=1)
@@ -79,9 +78,6 @@ class Groups(JointTerm):
     def fade(self, factor: float, reserve: float) -> None:
         for array in self.state:
             array *= factor
-
-    def fit(self, prior: Floats, precision: Any) -> None:
-        """There is nothing to fit, since the logits are used as they are."""
 
     def add_evidence(self, points: Points, weight: float, logits: Floats) -> None:
         _add_logits(self.state.logits, self._cells(points.levels), weight, logits)
@@ -111,14 +107,14 @@ class Groups(JointTerm):
     def _cells(self, levels: Levels) -> Numbers:
         """By event and group. Groups beyond those in use, up to a whole quad, get the last cell."""
         cells = np.empty((len(levels), GROUPS), np.uint16)
-        _find_cells(self._offsets, levels, len(self.state.logits) - 1, cells)
+        _find_cells(self.offsets, levels, len(self.state.logits) - 1, cells)
         return cells
 
     def _lay_out(self, cuts: Cuts) -> None:
         """Work out what each level of each feature adds to the number of each group's cell."""
         self.cuts, (count, features) = cuts, cuts.bins.shape
-        coordinates = np.clip(self.space.coordinates, -SPAN, SPAN) / SPAN
-        self._offsets = np.zeros((features, MISSING + 1, GROUPS), np.uint16)
+        coordinates = np.clip(self._space.coordinates, -SPAN, SPAN) / SPAN
+        self.offsets = np.zeros((features, MISSING + 1, GROUPS), np.uint16)
         strides = np.ones(count, np.int64)
         for feature, sizes in enumerate(cuts.bins.T):
             own = np.flatnonzero(sizes)
@@ -128,8 +124,8 @@ class Groups(JointTerm):
                 digits = np.cumsum(np.diff(bins, axis=0, prepend=bins[:1]) > 0, axis=0)
             else:
                 digits = np.minimum(np.arange(KNOTS)[:, None], sizes[own].astype(np.int64))
-            self._offsets[feature][:MISSING, own] = digits * strides[own] % CELLS
-            self._offsets[feature, MISSING, own] = _ABSENT
+            self.offsets[feature][:MISSING, own] = digits * strides[own] % CELLS
+            self.offsets[feature, MISSING, own] = _ABSENT
             # An odd stride reaches every cell of the table, where an even one soon repeats.
             strides[own] = strides[own] * (digits[OTHER] + 1) | 1
 

@@ -11,20 +11,11 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, loop
+from streamnb._jit import Floats, Ints, kernel, loop
 from streamnb._lanes import if_below, lanes
-from streamnb.model.file.arrays import Stored, blank
+from streamnb.model.file.arrays import COUNT, Stored, blank
 from streamnb.model.joint.space import Points, Space
-from streamnb.model.joint.student import (
-    COUNT,
-    STUDENT,
-    TILE,
-    DensityTerm,
-    Reals,
-    add_contrast,
-    load_tile,
-)
-from streamnb.model.joint.term import Block
+from streamnb.model.joint.term import STUDENT, TILE, Block, DensityTerm, add_contrast, load_tile
 
 COMPONENTS = 32
 ALL_COMPONENTS = 1024
@@ -44,11 +35,10 @@ class Clusters(NamedTuple):
 
 
 class Mixture(DensityTerm):
-    name = "mixture"
+    name, faded = "mixture", ("counts",)
     state: Clusters
 
     def __init__(self, space: Space, classes: int, seed: tuple[int, int]) -> None:
-        super().__init__(space, classes, seed)
         size, components = len(space.coordinates), min(COMPONENTS, ALL_COMPONENTS // classes)
         self._metric = np.sqrt(space.relevance[:size] / space.relevance[:size].max(initial=1e-9))
         self.sizes = {"numbers": size, "components": components, "classes": classes}
@@ -56,9 +46,6 @@ class Mixture(DensityTerm):
 
     def update(self, block: Block) -> None:
         _update(self.state, self._metric, block, np.empty(len(self.state.counts)))
-
-    def fade(self, factor: float, reserve: float) -> None:
-        self.state.counts[...] *= self.fading(factor, reserve)
 
     def fit(self, prior: Floats, precision: Any) -> None:
         """Smooth the variances, and lay all classes' components along one axis for `_measure`."""
@@ -72,29 +59,24 @@ class Mixture(DensityTerm):
         shares = (counts / (self.events + 1e-30)).ravel() + 1e-300
         scales = shares ** (-2 / STUDENT) * roots.prod(axis=0)
         slopes = np.sqrt(scales / self._variances)
-        self._fitted = np.array([slopes, slopes * self._means, 1.0 / roots], precision)
-        self._bases = scales * (STUDENT - len(means))
-        self._beliefs = self.beliefs(prior, precision)
+        super().fit(prior, precision)
+        terms = np.array([slopes, slopes * self._means, 1.0 / roots], precision)
+        self._fitted = terms, scales * (STUDENT - len(means)), self.beliefs
 
     def add_evidence(self, points: Points, weight: float, logits: Floats) -> None:
-        self._measure(points, weight, logits, np.empty((0, 0), np.int64))
+        _measure(self._fitted, points.coordinates, weight, logits, np.empty((0, 0), np.int64))
 
     def attribute(self, points: Points, first: Ints, second: Ints) -> Floats:
         """Each class is stood for by its most probable component."""
         out, shape = np.zeros(points.levels.shape), (len(first), len(self.events))
-        self._measure(points, 0.0, np.zeros(shape), nearest := np.zeros(shape, np.int64))
+        nearest = np.zeros(shape, np.int64)
+        _measure(self._fitted, points.coordinates, 0.0, np.zeros(shape), nearest)
         for classes, sign in ((first, -0.5), (second, 0.5)):
             own = nearest[np.arange(len(first)), classes]
             variances, gaps = self._variances.T[own], points.coordinates - self._means.T[own]
             costs = np.nan_to_num(np.log(variances) + gaps**2 / variances)
             out[:, : len(self._means)] += sign * costs
         return out
-
-    def _measure(self, points: Points, weight: float, logits: Floats, nearest: Ints) -> None:
-        if len(self._means) > 1:
-            tile, roots = (np.empty((n, TILE), self._beliefs.dtype) for n in self._means.shape)
-            at = points.coordinates, weight, tile, roots
-            _measure(self._fitted, self._bases, self._beliefs, *at, logits, nearest)
 
 
 @loop
@@ -123,26 +105,19 @@ def _update(state: Clusters, metric: Floats, block: Block, distances: Floats) ->
                 variances[j, nearest, label] *= 1.0 - share
 
 
-@loop
-def _measure(
-    fitted: Reals,
-    bases: Floats,
-    beliefs: Reals,
-    points: Floats,
-    weight: float,
-    tile: Reals,
-    roots: Reals,
-    logits: Floats,
-    nearest: Ints,
-) -> None:
+@kernel
+def _measure(fitted: Any, points: Floats, weight: float, logits: Floats, nearest: Ints) -> None:
     """Add to `logits`, and unless `nearest` is empty fill it with each class's likeliest component.
 
     A root is its base plus the squares of value · slope - shift. A missing value adds no square,
     and multiplies the root by a factor that takes its deviation out of the component's height.
     """
-    slopes, shifts, factors = fitted[0], fitted[1], fitted[2]
+    terms, bases, beliefs = fitted
+    slopes, shifts, factors = terms[0], terms[1], terms[2]
+    tile = np.empty((len(slopes), TILE), terms.dtype)
+    roots = np.empty((len(bases), TILE), terms.dtype)
     values, own, classes = lanes(tile, TILE), lanes(roots, TILE), beliefs.shape[1]
-    for start in range(0, len(points), TILE):
+    for start in range(0, len(points) if len(tile) > 1 else 0, TILE):
         own[0] = present = load_tile(points, start, tile)
         is_whole = True
         for count in roots[0]:

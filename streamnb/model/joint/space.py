@@ -1,4 +1,8 @@
-"""The features that the joint terms read, on one scale.
+"""The features that the joint terms read: which are relevant, and their common scale.
+
+Relevance is a feature's mutual information with the class over a few bins, less what chance would
+give. A feature that says nothing alone, like a coordinate of a checkerboard, also gets half of what
+it adds to its best partner.
 
 A number's coordinate is the mean of its rank and its standard score, each with variance 1. The rank
 spreads out spikes and long tails, and the score, softened beyond two deviations, keeps linear
@@ -6,17 +10,17 @@ relations and distances. Both are read from knots, which are quantiles of a samp
 is the knot at or below it, or its category.
 """
 
+import itertools
 import math
 from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb._jit import Floats, Ints, loop
-from streamnb.model.bins import Bins, Numbers, indexed, locate, midranks, quantiles
+from streamnb._jit import Flags, Floats, Ints, kernel, loop
+from streamnb.model.bins import Bins, indexed, locate, midranks, quantiles
 from streamnb.model.densities.statistics import Families
-from streamnb.model.file.arrays import ArrayReader, Stored, require
-from streamnb.model.limits import MAX_MAGNITUDE
+from streamnb.model.file.arrays import FENCES, ArrayReader, Stored, require
 
 KNOTS = 256
 # The levels of a category that has no knot, and of a missing value.
@@ -30,6 +34,12 @@ _ROWS = 256  # Located together, so that they stay in the first cache.
 
 Levels = NDArray[np.uint16]
 
+BINS = 8
+# Pairs are tried among this many features.
+SCREENED = 48
+# In nats. Every feature that varies has some chance to be used.
+LEAST = 0.002
+
 
 class Points(NamedTuple):
     coordinates: Floats  # By event and numeric feature; NaN for missing.
@@ -40,9 +50,7 @@ class Scales(NamedTuple):
     """By feature, with the numeric ones first. Knots are sorted, and padded with infinity."""
 
     relevance: Annotated[Floats, Stored(float, "features", within=(1e-9, 1e3))]
-    knots: Annotated[
-        Floats, Stored(float, "features", KNOTS, within=(-1e3 * MAX_MAGNITUDE, math.inf))
-    ]
+    knots: Annotated[Floats, Stored(float, "features", KNOTS, within=(FENCES[0], math.inf))]
     coordinates: Annotated[Floats, Stored(float, "numbers", KNOTS, within=(-100.0, 100.0))]
 
 
@@ -55,12 +63,12 @@ class Space:
         self._periods = families.periods[features]
         self._bins = indexed(list(self.knots))
 
-    def locate(self, rows: Floats, columns: Ints) -> Points:
-        """`columns` says where each of the space's features is in `rows`."""
+    def locate(self, rows: Floats, columns: Ints | None = None) -> Points:
+        """`columns` says where each of its features is in `rows`, unless those have no others."""
+        columns = np.arange(len(self.knots)) if columns is None else columns
         levels = np.empty((len(rows), len(self.knots)), np.uint16)
         points = Points(np.empty((len(rows), len(self.coordinates))), levels)
-        room = np.empty(_ROWS), np.empty(_ROWS, np.uint32)
-        _locate(self._bins, self._periods, self.coordinates, rows, columns, *room, points)
+        _locate(self._bins, self._periods, self.coordinates, rows, columns, points)
         return points
 
     @classmethod
@@ -106,17 +114,11 @@ def _scale(values: Floats) -> tuple[Floats, Floats]:
     return knots, np.arcsinh(scores / 2) + (midranks(values, knots) - 0.5) * SPAN / 2
 
 
-@loop
+@kernel
 def _locate(
-    bins: Bins,
-    periods: Floats,
-    heights: Floats,
-    rows: Floats,
-    columns: Ints,
-    room: Floats,
-    found: Numbers,
-    out: Points,
+    bins: Bins, periods: Floats, heights: Floats, rows: Floats, columns: Ints, out: Points
 ) -> None:
+    room, found = np.empty(_ROWS), np.empty(_ROWS, np.uint32)
     for start in range(0, len(rows), _ROWS):
         some, points, own = rows[start : start + _ROWS], out.coordinates[start:], out.levels[start:]
         along = room[: len(some)]
@@ -136,3 +138,67 @@ def _locate(
                 value = some[row, column]
                 level = found[row] & (KNOTS - 1) if bins.knots[found[row]] == value else OTHER
                 own[row, place] = MISSING if np.isnan(value) else level
+
+
+def relevance(sample: Floats, classes: Ints, discrete: Flags) -> Floats:
+    """For each column; 0 for one that is constant, or is a category that hardly ever repeats."""
+    bins = np.array([_binned(*each) for each in zip(sample.T, discrete, strict=True)])
+    usable = np.flatnonzero(bins.max(axis=1) > 0)
+    alone = np.zeros(len(bins))
+    alone[usable] = _information(bins, np.c_[usable, usable], classes, 0.0).clip(0.0)
+    screened = usable[np.argsort(-alone[usable], kind="stable")[:SCREENED]]
+    pairs = np.array([*itertools.combinations(screened, 2)], np.int64).reshape(-1, 2)
+    # Of so many pairs some are bound to look good, so a gain must stand out from chance.
+    gains = _information(bins, pairs, classes, 3.0) - alone[pairs].sum(axis=1)
+    together = np.zeros(len(bins))
+    np.maximum.at(together, pairs, gains[:, None] / 2)
+    return np.where(bins.max(axis=1) > 0, alone + together + LEAST, 0.0)
+
+
+def _binned(column: Floats, is_discrete: bool) -> Ints:
+    """Quantiles, or the commonest categories; -1 for missing."""
+    out, present = np.full(len(column), -1), ~np.isnan(column)
+    values = column[present]
+    if not is_discrete:
+        bins = (midranks(np.sort(values), values) * BINS).astype(np.int64)
+        out[present] = bins - bins.min()
+        return out
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    if 2 * (counts == 1).sum() < len(places):
+        ranks = np.argsort(np.argsort(-counts, kind="stable"))
+        out[present] = np.minimum(ranks, BINS - 1)[places]
+    return out
+
+
+def _information(bins: Ints, pairs: Ints, classes: Ints, caution: float) -> Floats:
+    """Nats an event that each pair tells of the class, less its bias and `caution` deviations."""
+    nats, bias = np.zeros((2, len(pairs)))
+    table = np.zeros((BINS**2 + 1, classes.max() + 1), np.int64)
+    counts = np.arange(len(classes) + 1)
+    _entropies(bins, pairs, classes, counts * np.log(counts.clip(1)), table, nats, bias)
+    return np.asarray((nats - bias - caution * np.sqrt(bias)) / len(classes))
+
+
+@loop
+def _entropies(
+    bins: Ints, pairs: Ints, classes: Ints, n_log_n: Floats, table: Ints, nats: Floats, bias: Floats
+) -> None:
+    """`table` is room for counts by cell and class. Its last row is totals."""
+    cells, labels = table.shape[0] - 1, table.shape[1]
+    for pair in range(len(pairs)):
+        first, second = bins[pairs[pair, 0]], bins[pairs[pair, 1]]
+        for row, label in enumerate(classes):
+            if first[row] >= 0 and second[row] >= 0:
+                table[first[row] * BINS + second[row], label] += 1
+        rows = columns = -1
+        for cell in range(cells + 1):
+            sign, total = 1.0 if cell < cells else -1.0, 0
+            for label in range(labels):
+                count, table[cell, label] = table[cell, label], 0
+                table[cells, label] += count * (cell < cells)
+                nats[pair] += sign * n_log_n[count]
+                columns, total = columns + (cell == cells and count > 0), total + count
+            nats[pair] -= sign * n_log_n[total]
+            rows += cell < cells and total > 0
+        # By chance alone, twice the nats follow a chi-squared distribution.
+        bias[pair] = max(rows, 0) * max(columns, 0) / 2

@@ -7,22 +7,19 @@ when the buffer no longer resembles the sample that the space was chosen on.
 
 import copy
 import math
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
 from streamnb._jit import Floats, Ints
 from streamnb._lanes import padded
-from streamnb.model.densities.moments import RESERVE
 from streamnb.model.densities.statistics import Statistics
 from streamnb.model.file.arrays import MOST_EVENTS, ArrayReader, Arrays, named, require
 from streamnb.model.joint.covariance import Covariance
 from streamnb.model.joint.groups import Groups
 from streamnb.model.joint.mixture import Mixture
-from streamnb.model.joint.relevance import relevance
-from streamnb.model.joint.space import KNOTS, Points, Space
+from streamnb.model.joint.space import KNOTS, Points, Space, relevance
 from streamnb.model.joint.term import JointTerm
-from streamnb.model.limits import MAX_CLASSES
 from streamnb.model.samples import RESERVED, ReplayBuffer
 
 TERMS: tuple[type[JointTerm], ...] = (Covariance, Mixture, Groups)
@@ -86,9 +83,8 @@ class JointTerms:
         self.space, self.terms = None, []
         if len(best) > 1:
             space = Space.fit(sample[:, best], candidates[best], scores[best], families)
-            self._start(space)
+            self._start(space, len(classes))
             self._shares, self._levels = self._profile(space)
-            self.select(np.full(len(classes), -1))
         return bool(self.terms)
 
     def keep_times_from_groups(self) -> None:
@@ -100,11 +96,6 @@ class JointTerms:
         if self.space is not None and isinstance(groups := self.terms[-1], Groups):
             groups.leave_out(self._statistics.families.periods[self.space.features] > 0)
 
-    def locate(self, rows: Floats) -> Points:
-        """`rows` has a column for each of the space's features."""
-        assert self.space is not None
-        return self.space.locate(rows, np.arange(rows.shape[1]))
-
     def select(self, places: Ints) -> None:
         """Keep these of the terms' classes, in this order. -1 stands for a new one."""
         if not len(places):
@@ -112,10 +103,6 @@ class JointTerms:
         for term in self.terms:
             if places.tolist() != list(range(term.sizes["classes"])):
                 term.select(places)
-
-    def fade(self, factor: float, reserve: float) -> None:
-        for term in self.terms:
-            term.fade(factor, min(reserve, RESERVE))
 
     def forget(self, feature: int) -> None:
         if self.space is not None and feature in self.space.features:
@@ -136,31 +123,28 @@ class JointTerms:
         features = reader.take("joint.features", np.int64, within=within)
         if not len(features):
             return
-        require(
-            1 < len(features) <= MOST_FEATURES
-            and 1 < self._choice["classes"][0] <= min(classes, MAX_CLASSES),
-            "the joint terms have an impossible size",
-        )
-        self._start(Space.restore(reader, features, self._statistics.families))
+        fits = 1 < len(features) <= MOST_FEATURES and 1 < self._choice["classes"][0] <= classes
+        require(fits, "the joint terms have an impossible size")
+        self._start(Space.restore(reader, features, self._statistics.families), classes)
         self._shares = reader.take("joint.shares", float, within=(0.0, 1.0))
         require(len(self._shares) <= self._statistics.classes, "joint.shares is too long")
         self._levels = reader.take("joint.levels", float, len(features), KNOTS + 1, within=(0, 1))
-        self.select(np.full(classes, -1))
         for term in self.terms:
             term.restore(reader)
 
     def _clear(self) -> None:
         self.space, self.terms, self._choice[0] = None, [], 0
 
-    def _start(self, space: Space) -> None:
-        choice = self._choice[0]
-        seed = self._statistics.options.seed, int(choice["events"])
-        self.space = space
-        self.terms = [kind(space, int(choice["classes"]), seed) for kind in TERMS]
+    def _start(self, space: Space, classes: int) -> None:
+        """Make empty terms. Their sizes and draws follow from the choice, which is stored."""
+        events, _, chosen_for, _ = self._choice[0].item()
+        self.space, seed = space, (self._statistics.options.seed, events)
+        self.terms = [kind(space, chosen_for, seed) for kind in TERMS]
+        self.select(np.full(classes, -1))
 
     def _profile(self, space: Space) -> tuple[Floats, Floats]:
         size = self._sample.size
-        levels = self.locate(self._sample.matrix(features=space.features)).levels
+        levels = space.locate(self._sample.matrix(features=space.features)).levels
         counts = np.array([np.bincount(own, minlength=KNOTS + 1) for own in levels.T])
         return np.bincount(self._sample.slots.classes[:size]) / size, counts / size
 
@@ -174,11 +158,6 @@ class JointTerms:
         return bool(moved > MOVED + 1 / math.sqrt(self._sample.size))
 
 
-class JointEvidence(NamedTuple):
-    points: Points
-    logits: list[Floats]  # For each term, by row and class.
-
-
 class JointPredictor:
     """An immutable copy of the terms that have any weight."""
 
@@ -188,19 +167,14 @@ class JointPredictor:
         self.space, self.columns = joint.space, joint.space.features
         self._count, self._covered = len(places), np.flatnonzero(places >= 0)
         self._ranks = (np.cumsum(places >= 0) - 1).clip(0) * (places >= 0)
-        self._prior = prior[places[self._covered]]
-        pairs = zip(joint.terms, weights.tolist(), strict=True)
-        self.terms = [(copy.copy(term), weight) for term, weight in pairs if weight]
-        for term, _ in self.terms:
-            term.select(places[self._covered])
-            term.fit(self._prior, np.float64)
+        places = places[self._covered]
+        self._prior, pairs = prior[places], zip(joint.terms, weights.tolist(), strict=True)
+        self.terms = [(it.snapshot(places, self._prior, np.float64), w) for it, w in pairs if w]
 
     def in_single_precision(self) -> Self:
         """A copy that is twice as fast, and whose logits are off by about 1e-5."""
-        twin = copy.copy(self)
-        twin.terms = [(copy.copy(term), weight) for term, weight in self.terms]
-        for term, _ in twin.terms:
-            term.fit(self._prior, np.float32)
+        twin, places = copy.copy(self), np.arange(len(self._prior))
+        twin.terms = [(it.snapshot(places, self._prior, np.float32), w) for it, w in self.terms]
         return twin
 
     def logits(self, rows: Floats) -> Floats:
@@ -210,18 +184,15 @@ class JointPredictor:
     def padded_logits(self, rows: Floats) -> Floats:
         return self._sum(self.space.locate(rows, self.columns), self.terms)
 
-    def evidence(self, rows: Floats) -> JointEvidence:
-        points = self.space.locate(rows, self.columns)
-        return JointEvidence(points, [self._sum(points, [t])[:, : self._count] for t in self.terms])
-
-    def divide(self, evidence: JointEvidence, first: Ints, second: Ints, shares: Floats) -> None:
+    def divide(self, rows: Floats, first: Ints, second: Ints, shares: Floats) -> None:
         """Add the terms' log-odds of `first` over `second` to `shares`, by row and feature.
 
         A term's log-odds go to the features that favour the same class, in proportion.
         """
-        points, rows = evidence.points, np.arange(len(first))
-        for (term, _), logits in zip(self.terms, evidence.logits, strict=True):
-            odds = (logits[rows, first] - logits[rows, second])[:, None]
+        points, every = self.space.locate(rows, self.columns), np.arange(len(rows))
+        for term, weight in self.terms:
+            logits = self._sum(points, [(term, weight)])
+            odds = (logits[every, first] - logits[every, second])[:, None]
             parts = term.attribute(points, self._ranks[first], self._ranks[second])
             parts = np.maximum(parts * np.sign(odds), 1e-12) * (points.levels < KNOTS)
             shares[:, self.columns] += parts * (odds / parts.sum(axis=1, keepdims=True).clip(1e-12))

@@ -1,26 +1,49 @@
 """Scoring from lookup tables, which costs the same for every family and reservoir size.
 
-Each bin of a feature holds a quadratic for each class, and the classes go through vector lanes four
-at a time. A row that meets a NaN bin is scored again, with the exact term for that one value.
+Each feature's term of the logit is approximated by quadratic pieces. They start out as fine as the
+narrowest bump near them, so that no spike falls between samples, and break where a compact kernel
+does. Each is fitted through three exact values, checked at two more, and halved until it fits. One
+that never does is left NaN, as are the least frequent features if there is no room for all. A row
+that meets such a piece is scored again, with the exact term for that one value.
+
+Posteriors depend only on differences between classes, so the first class's term is subtracted.
 """
 
-from typing import Any, Self
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from streamnb._jit import Floats, Ints, inlined, kernel
+from streamnb._jit import Floats, Ints, Reals, inlined, kernel
 from streamnb._lanes import in_double, padded, quads, softmax
 from streamnb.model.bins import Bins, Numbers, indexed, locate
-from streamnb.model.scoring.exact import Predictor
-from streamnb.model.scoring.tabulation import precision, tabulate
+from streamnb.model.densities.fitted import Densities
+from streamnb.model.scoring.exact import BLOCK, Predictor
 
 # The rows whose logits are worked out together have about this many, which stay in cache.
 LOGITS = 2**13
 # Rows that go through each feature's table together.
 _ROWS = 256
 
-Coefficients = NDArray[Any]  # By knot, power and padded class.
+# The error allowed in the log-odds of a whole event; a posterior's is at most a quarter of it.
+TOLERANCE = 2e-3
+MOST_HALVINGS = 24
+# Beside a larger term, as only the textbook classifier has, rounding would swallow the others.
+LARGEST_TERM = 1e10
+# Smooth densities need fewer pieces than this, even with hundreds of classes.
+PIECES = 768
+TABLE_BYTES = 256 * 2**20
+# A piece is sampled this far inside its ends, which may lie on a step.
+INSET = 1e-7
+
+
+class Pieces(NamedTuple):
+    """From `left` on, a term is c0 + c1·d + c2·d², where d goes from 0 to 1 at the next piece."""
+
+    features: Ints
+    left: Floats
+    coefficients: Reals  # By piece, power and class after the first.
 
 
 class CompiledPredictor(Predictor):
@@ -45,9 +68,8 @@ class CompiledPredictor(Predictor):
             some, found = rows[start : start + step], out[start : start + step]
             shape = len(some), len(bias)
             sums = self.joint.padded_logits(some) if self.joint else np.zeros(shape)
-            if self.presence:
-                self.presence.add(some, self.numbers, sums)
-            if _score(self.bins, self.coefficients, self._places, bias, some, sums, found):
+            tables = self.bins, self.coefficients, self._places, self.presence, bias
+            if _score(tables, some, sums, found):
                 missed = np.isnan(found[:, 0])
                 found[missed] = super().raw_posteriors(some[missed])
         return out
@@ -67,10 +89,10 @@ class CompiledPredictor(Predictor):
         return self.terms(features, rows.ravel()).reshape(*rows.shape, len(self.classes))
 
 
-def _tables(exact: Predictor) -> tuple[Ints, Bins, Coefficients]:
-    """The features that have a table, and the tables."""
+def _tables(exact: Predictor) -> tuple[Ints, Bins, Reals]:
+    """The features that have a table, their bins, and coefficients by knot, power and class."""
     with np.errstate(all="ignore"):
-        parts = list(tabulate(exact))
+        parts = list(_tabulate(exact))
     owners = np.concatenate([np.zeros(0, np.int64), *(part.features for part in parts)])
     left = np.concatenate([np.zeros(0), *(part.left for part in parts)])
     order = np.lexsort((left, owners))
@@ -78,7 +100,7 @@ def _tables(exact: Predictor) -> tuple[Ints, Bins, Coefficients]:
     edges = owners[order].searchsorted(features)
     bins = indexed([np.append(own, np.inf) for own in np.split(left[order], edges)[1:]])
     knots, count = np.argsort(order) + tables, len(exact.classes)
-    coefficients = np.zeros((len(bins.knots), 3, padded(count)), precision(exact.densities))
+    coefficients = np.zeros((len(bins.knots), 3, padded(count)), _precision(exact.densities))
     while parts:  # Each is let go once it is copied.
         own = parts.pop().coefficients
         own[~np.isfinite(own).all(axis=(1, 2))] = np.nan
@@ -87,8 +109,101 @@ def _tables(exact: Predictor) -> tuple[Ints, Bins, Coefficients]:
     return features, bins, coefficients
 
 
+def _precision(densities: Densities) -> np.dtype[Any]:
+    """Bounded evidence loses nothing that matters in single precision, at half the memory."""
+    return np.dtype(np.float32 if densities.bounded else np.float64)
+
+
+def rooms(densities: Densities) -> Ints:
+    """The most pieces that each feature may have; 0 if it says nothing or is scored exactly."""
+    points = np.append(np.diff(densities.sample.starts), 0)[densities.index].sum(axis=1)
+    # A compact kernel has two edges for each support point.
+    needs = (PIECES + 3 * points * (densities.options.kernel != "gaussian")) * densities.informative
+    for feature in np.flatnonzero(densities.informative & densities.families.discrete).tolist():
+        needs[feature] = 2 * len(densities.categories(feature)[0]) + 1
+    budget = TABLE_BYTES // (16 + 3 * _precision(densities).itemsize * padded(len(densities.prior)))
+    left = budget
+    for feature in np.lexsort((needs, -densities.spreads["seen"])).tolist():
+        needs[feature] *= needs[feature] <= left
+        left -= needs[feature]
+    return np.asarray(needs * budget // max(needs.sum(), 1))
+
+
+def _tabulate(exact: Predictor) -> Iterator[Pieces]:
+    """The informative features' pieces. Each feature's first also covers all below it."""
+    densities, room = exact.densities, rooms(exact.densities)
+    pending: dict[int, Floats] = {}
+    for feature in np.flatnonzero(densities.informative).tolist():
+        left, heights = np.zeros(1), np.full((1, len(exact.classes) - 1), np.nan)
+        if room[feature] and densities.families.discrete[feature]:
+            # Codes are whole numbers, so the half after each stands for every unknown one.
+            codes, _ = densities.categories(feature)
+            left = np.concatenate([codes, codes + 0.5, [-1.0]])
+            heights = _differences(exact, np.full(len(codes), feature), codes)
+        elif room[feature] and len(knots := densities.knots(feature)) <= room[feature]:
+            # Beyond its fences a term is level, except in the textbook classifier.
+            pending[feature], left = knots, np.array([np.nextafter(knots[0], -np.inf), knots[-1]])
+            heights = _differences(exact, np.full(2, feature), left)
+            heights *= 1.0 if densities.bounded else np.nan
+        level = np.zeros((len(left), 3, heights.shape[1]), _precision(densities))
+        level[: len(heights), 0] = heights
+        yield Pieces(np.full(len(left), feature), left, level)
+        # Features are refined together to share the calls, but few enough to bound memory.
+        if sum(map(len, pending.values())) * len(exact.classes) > BLOCK:
+            yield from _refine(exact, pending, room)
+            pending = {}
+    if pending:
+        yield from _refine(exact, pending, room)
+
+
+def _differences(exact: Predictor, features: Ints, values: Floats) -> Floats:
+    out = np.empty((len(values), len(exact.classes) - 1))
+    step = max(BLOCK // len(exact.classes), 1)
+    for start in range(0, len(values), step):
+        terms = exact.terms(features[start : start + step], values[start : start + step])
+        out[start : start + step] = terms[:, 1:] - terms[:, :1]
+    out[np.abs(out) > LARGEST_TERM] = np.nan
+    return out
+
+
+def _refine(exact: Predictor, knots: dict[int, Floats], room: Ints) -> Iterator[Pieces]:
+    tolerance = TOLERANCE / math.sqrt(exact.densities.breadth)
+    features = np.repeat(list(knots), [len(some) - 1 for some in knots.values()])
+    left = np.concatenate([some[:-1] for some in knots.values()])
+    width = np.concatenate([np.diff(some) for some in knots.values()])
+    used = np.bincount(features, minlength=len(exact.features))
+
+    def sample(*shares: float) -> Floats:
+        values = (left[:, None] + width[:, None] * shares).ravel()
+        found = _differences(exact, np.repeat(features, len(shares)), values)
+        return found.reshape(len(left), len(shares), -1).transpose(1, 0, 2)
+
+    start, middle, end = sample(INSET, 0.5, 1 - INSET)
+    for halvings in range(MOST_HALVINGS + 1):
+        early, late = sample(0.25, 0.75)
+        slope, bend = 4 * middle - 3 * start - end, 2 * (start + end) - 4 * middle
+        fitted = start + slope / 4 + bend / 16, start + slope * 3 / 4 + bend * 9 / 16
+        errors = np.subtract(fitted, (early, late))
+        error = (errors.max(axis=2, initial=0.0) - errors.min(axis=2, initial=0.0)).max(axis=0)
+        fits = error <= tolerance
+        # A piece with no term at its middle will not mend; nor one that floats cannot halve.
+        halve = ~fits & np.isfinite(middle).all(axis=1) & (left + width / 8 > left)
+        used += np.bincount(features[halve], minlength=len(used))
+        halve &= (used[features] <= room[features]) & (halvings < MOST_HALVINGS)
+
+        coefficients = np.stack([start, slope, bend], axis=1).astype(_precision(exact.densities))
+        coefficients[~fits] = np.nan
+        yield Pieces(features[~halve], left[~halve], coefficients[~halve])
+        if not halve.any():
+            return
+        features, width = np.tile(features[halve], 2), np.tile(width[halve] / 2, 2)
+        left = np.concatenate([left[halve], left[halve] + width[: halve.sum()]])
+        halves = (start, middle), (early, late), (middle, end)
+        start, middle, end = (np.concatenate([a[halve], b[halve]]) for a, b in halves)
+
+
 @inlined
-def _add_terms(terms: Coefficients, found: Numbers, along: Floats, logits: Floats) -> None:
+def _add_terms(terms: Reals, found: Numbers, along: Floats, logits: Floats) -> None:
     own, sums = quads(terms), quads(logits)
     for q in range(sums.shape[1]):
         for row in range(len(along)):
@@ -99,7 +214,7 @@ def _add_terms(terms: Coefficients, found: Numbers, along: Floats, logits: Float
 
 
 @kernel
-def _look_up(bins: Bins, terms: Coefficients, tables: Ints, values: Floats, out: Floats) -> None:
+def _look_up(bins: Bins, terms: Reals, tables: Ints, values: Floats, out: Floats) -> None:
     along, found = np.empty(1), np.empty(1, np.uint32)
     for point, table in enumerate(tables):
         if table >= 0:
@@ -109,17 +224,9 @@ def _look_up(bins: Bins, terms: Coefficients, tables: Ints, values: Floats, out:
 
 
 @kernel
-def _score(
-    bins: Bins,
-    terms: Coefficients,
-    tables: Ints,
-    bias: Floats,
-    rows: Floats,
-    logits: Floats,
-    out: Floats,
-) -> int:
+def _score(model: Any, rows: Floats, logits: Floats, out: Floats) -> int:
     """Add to the joint terms' `logits`, and normalise into `out`; returns how many rows are NaN."""
-    sums, missed = quads(logits), 0
+    (bins, terms, tables, presence, bias), sums, missed = model, quads(logits), 0
     room, found = np.empty(_ROWS), np.empty(_ROWS, np.uint32)
     for start in range(0, len(rows), _ROWS):
         some = rows[start : start + _ROWS]
@@ -131,6 +238,9 @@ def _score(
                 locate(bins, tables[feature], along, found)
                 _add_terms(terms, found, along, logits[start:])
     for row in range(len(rows)):
+        for feature, added in enumerate(presence):
+            for label in range(0 if np.isnan(rows[row, feature]) else len(added)):
+                logits[row, label] += added[label]
         for quad in range(sums.shape[1]):
             sums[row, quad] += quads(bias)[quad]
         softmax(sums[row], sums[row])

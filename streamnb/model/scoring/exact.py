@@ -13,11 +13,12 @@ import numpy as np
 
 from streamnb._jit import Floats, Ints, loop
 from streamnb.model.densities.fitted import Densities
+from streamnb.model.densities.statistics import CHANNELS
 from streamnb.model.input.encoding import Encoder
-from streamnb.model.input.feature import Feature
-from streamnb.model.replacements import Correction
-from streamnb.model.scoring.decision import Decision
+from streamnb.model.options import Options
+from streamnb.model.state import State
 from streamnb.model.weights.calibration import EffectiveWeights
+from streamnb.model.weights.descent import LEAST_LOG_PRIOR
 
 # Terms (values times classes) computed at once, which keeps the working set in cache.
 BLOCK = 2**15
@@ -36,34 +37,53 @@ class Explanations(NamedTuple):
     counts: Ints
 
 
-class Predictor:
-    def __init__(
-        self,
-        classes: Sequence[str],
-        features: Sequence[Feature],
-        densities: Densities,
-        weights: EffectiveWeights,
-        correction: Correction | None = None,
-    ) -> None:
-        self.correction = correction
-        self.classes = tuple(classes)
-        self._lay_out(features, features, np.arange(len(features)))
-        self.densities = densities
-        self.weights, self.joint, self.presence = weights, weights.joint, weights.presence
-        self.prior: Floats = self.corrected(np.exp(densities.log_prior)[None])[0]
-        self.bias = weights.bias
-        options = densities.options
-        if options.priors:
-            given = np.array([options.priors[name] for name in classes])
-            self.prior = given / given.sum()
-            seen = np.isfinite(weights.bias)
-            raw = self.prior.copy()  # As if the replaced events had been learned twice.
-            if correction:
-                raw[correction.replaced] += self.prior @ correction.shares
-            self.bias = np.log(raw)
-            if options.calibrate:
-                self.bias[seen] += weights.bias[seen] - weights.log_prior[seen]
+class Decision:
+    """Gives each row's class: the most probable, or with costs the one of least expected cost.
+
+    A class with a `threshold` is chosen exactly when its posterior reaches it.
+    """
+
+    def __init__(self, classes: Sequence[str], options: Options) -> None:
+        self._classes, self.threshold, self._costs = classes, options.threshold, None
+        if costs := options.costs:
+            table = [[costs.get(a, {}).get(p, float(a != p)) for p in classes] for a in classes]
+            self._costs = np.array(table)
+
+    def __call__(self, posteriors: Floats) -> Ints:
+        merits = posteriors if self._costs is None else -(posteriors @ self._costs)
+        for name, least in (self.threshold or {}).items():
+            if name in self._classes:
+                place, merits = self._classes.index(name), merits.copy()
+                merits[:, place] = np.where(posteriors[:, place] >= least, np.inf, -np.inf)
+        return np.asarray(merits.argmax(axis=1))
+
+
+class Predictor(Encoder):
+    def __init__(self, state: State, densities: Densities) -> None:
+        features, options = tuple(state.vocabulary.features), state.options
+        super().__init__(features, features)
+        self.numbers = np.arange(len(features))  # By column, its feature's number.
+        self.classes, self.densities, log_prior = state.classes, densities, densities.log_prior
         self.decide = Decision(self.classes, options)
+        tallies, decay = state.statistics.tallies[densities.classes], state.statistics.decay
+        self.correction = state.replacements.correction(self.classes, tallies, decay)
+        self.prior: Floats = self.corrected(np.exp(log_prior)[None])[0]
+        is_learned = log_prior > -np.inf
+        if state.calibration:
+            self.weights = state.calibration.effective(densities)
+            log_prior = np.where(is_learned, np.maximum(log_prior, LEAST_LOG_PRIOR), -np.inf)
+        else:
+            own = np.zeros((len(densities.normals), CHANNELS))
+            self.weights = EffectiveWeights(np.zeros(len(log_prior)), densities.trust, own)
+        self.joint, self.presence = self.weights.joint, self.weights.presence
+        if options.priors:
+            given = np.array([options.priors[name] for name in self.classes])
+            self.prior = given / given.sum()
+            raw = self.prior.copy()  # As if the replaced events had been learned twice.
+            if self.correction:
+                raw[self.correction.replaced] += self.prior @ self.correction.shares
+            log_prior = np.log(raw)
+        self.bias: Floats = log_prior + self.weights.bias * is_learned
 
     def narrowed(self, numbers: Ints) -> Self:
         """A predictor for rows with only these features, and those that the joint terms read.
@@ -72,7 +92,9 @@ class Predictor:
         """
         numbers = np.union1d(numbers, self.joint.columns if self.joint else [0])
         narrow = copy.copy(self)
-        narrow._lay_out([self.schema[number] for number in numbers.tolist()], self.schema, numbers)
+        Encoder.__init__(narrow, [self.schema[number] for number in numbers.tolist()], self.schema)
+        narrow.numbers = numbers
+        narrow.presence = self.presence[numbers] if len(self.presence) else self.presence
         if self.joint is not None:
             narrow.joint = copy.copy(self.joint)
             narrow.joint.columns = numbers.searchsorted(self.joint.columns)
@@ -103,8 +125,8 @@ class Predictor:
             sums = np.zeros((2, block.shape[1], len(self.classes)))
             if self.joint is not None:
                 sums[0] = self.joint.logits(rows[start : start + step])
-            if self.presence:
-                self.presence.add(rows[start : start + step], self.numbers, sums[0])
+            if len(self.presence):
+                terms += self.presence[features]
             _posteriors(self.bias, owners, terms, sums, out[start : start + step])
         return out
 
@@ -141,28 +163,25 @@ class Predictor:
         terms[owners, features] = self.terms(features, rows[owners, features])
         return terms
 
-    def _lay_out(
-        self, features: Sequence[Feature], known: Sequence[Feature], numbers: Ints
-    ) -> None:
-        self.schema, self.numbers = tuple(features), numbers  # By column, its feature's number.
-        self.features = tuple(feature.name for feature in features)
-        encoder = Encoder(self.schema, known)
-        self.encode, self.encode_one = encoder.encode, encoder.encode_one
-
     def _explain(self, rows: Floats, top: int | None) -> Explanations:
         terms, every = self.terms_by_row(rows), np.arange(len(rows))
-        if self.presence:
-            terms += ~np.isnan(rows)[..., None] * self.presence.table[self.numbers]
+        if len(self.presence):
+            terms += ~np.isnan(rows)[..., None] * self.presence
         biases = np.tile(np.maximum(self.bias, -CERTAIN * (rows.shape[1] + 1)), (len(rows), 1))
         if self.correction:  # It is of no one feature, so it joins the bias.
             factors = self.correction.kept(self.raw_posteriors(rows))
             biases[:, self.correction.replaced] += np.log(factors)
-        evidence = self.joint.evidence(rows) if self.joint else None
-        best, second = _likeliest(sum(evidence.logits if evidence else (), biases), terms)
+        others = biases + self.joint.logits(rows) if self.joint else biases
+        # As for the posteriors, the number of zero densities counts before any logit.
+        zeros, finite = np.where(others > -CERTAIN, 0.0, np.inf), terms
+        if (is_zero := terms == -np.inf).any():
+            zeros, finite = zeros + is_zero.sum(axis=1), np.where(is_zero, 0.0, terms)
+        likeliest = np.lexsort((-others - np.einsum("rfc->rc", finite), zeros))[:, :2]
+        best, second = likeliest[:, 0], likeliest[:, -1]
         firsts, seconds = (terms[every, :, classes] for classes in (best, second))
         shares = np.nan_to_num(firsts, neginf=-CERTAIN) - np.nan_to_num(seconds, neginf=-CERTAIN)
-        if self.joint and evidence:
-            self.joint.divide(evidence, best, second, shares)
+        if self.joint:
+            self.joint.divide(rows, best, second, shares)
         is_present = ~np.isnan(rows)
         order = np.argsort(np.where(is_present, -np.abs(shares), 1.0), kind="stable")[:, :top]
         counts = np.minimum(is_present.sum(axis=1), order.shape[1])
@@ -201,8 +220,7 @@ def _posteriors(bias: Floats, owners: Ints, terms: Floats, sums: Floats, out: Fl
     for row in range(len(out)):
         fewest, top, total = math.inf, -math.inf, 0.0
         for label in range(len(bias)):
-            if bias[label] > -math.inf:
-                fewest = min(fewest, zeros[row, label])
+            fewest = min(fewest, zeros[row, label] if bias[label] > -math.inf else math.inf)
         for label in range(len(bias)):
             logit = logits[row, label] + bias[label]
             out[row, label] = logit if zeros[row, label] == fewest else -math.inf
@@ -212,15 +230,3 @@ def _posteriors(bias: Floats, owners: Ints, terms: Floats, sums: Floats, out: Fl
             total += out[row, label]
         for label in range(len(bias)):
             out[row, label] /= total
-
-
-def _likeliest(others: Floats, terms: Floats) -> tuple[Ints, Ints]:
-    """Each row's two most probable classes, given its logits from all else than `terms`.
-
-    As for the posteriors, the number of zero densities counts before any logit.
-    """
-    zeros = np.where(others > -CERTAIN, 0.0, np.inf)  # A class with no prior comes last.
-    if (is_zero := terms == -np.inf).any():
-        zeros, terms = zeros + is_zero.sum(axis=1), np.where(is_zero, 0.0, terms)
-    order = np.lexsort((-others - np.einsum("rfc->rc", terms), zeros))
-    return order[:, 0], order[:, :2][:, -1]

@@ -9,18 +9,18 @@ The recent events have been learned, so each one's own part in its class is firs
 Otherwise new events would seem more unusual than they are.
 """
 
-import copy
 from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, Structured, loop
+from streamnb._jit import Flags, Floats, Ints, loop
+from streamnb.model.densities.density import CellSummaries
 from streamnb.model.joint.covariance import Covariance
 from streamnb.model.samples import EventBuffer
 from streamnb.model.scoring.exact import BLOCK, Predictor
 from streamnb.model.state import State
-from streamnb.model.weights.frozen import ESTABLISHED
+from streamnb.model.weights.feature_weights import ESTABLISHED
 
 # The covariance term's scale softens far values, so a squared score beyond this counts again.
 FAR = 16.0
@@ -36,17 +36,16 @@ class Novelty:
     def __init__(self, state: State, predictor: Predictor) -> None:
         statistics, calibration = state.statistics, state.calibration
         self._densities, self._numeric = predictor.densities, statistics.families.numeric
-        numbers = state.class_numbers()
+        numbers = predictor.densities.classes
         seen = statistics.tallies["seen"][numbers]
         self._candidates = np.flatnonzero(seen >= min(ESTABLISHED, seen.max()))
         self._covariance: Covariance | None = None
-        for term in calibration.joint.terms if calibration else ():
-            if calibration and isinstance(term, Covariance):
-                places = calibration.features.places[numbers]
-                self._candidates = np.flatnonzero(places >= 0)
-                self._covariance = copy.copy(term)
-                self._covariance.select(places[self._candidates])
-                self._covariance.fit(predictor.prior[self._candidates], np.float64)
+        if calibration and (space := calibration.joint.space):
+            places, term = calibration.features.places[numbers], calibration.joint.terms[0]
+            assert isinstance(term, Covariance)
+            self._space, self._candidates = space, np.flatnonzero(places >= 0)
+            prior = predictor.prior[self._candidates]
+            self._covariance = term.snapshot(places[self._candidates], prior, np.float64)
 
         events: EventBuffer = state.recent
         if calibration and events.size < min(FEWEST, calibration.sample.size):
@@ -54,8 +53,7 @@ class Novelty:
         slots = np.flatnonzero(events.slots.lengths[: events.size])
         columns = np.full(statistics.classes, -1)
         columns[numbers[self._candidates]] = np.arange(len(self._candidates))
-        self._rows = events.matrix(slots)
-        self._own = columns[events.slots.classes[slots]]
+        self._rows, self._own = events.matrix(slots), columns[events.slots.classes[slots]]
         # The covariance term has yet to learn the open block.
         pending = state.recent.latest(calibration.pending if calibration else 0)
         self._is_in_covariance = ~np.isin(slots, pending)
@@ -90,70 +88,49 @@ class Novelty:
 
     def _least_distances(self, rows: Floats, own: Ints, is_in_covariance: Flags) -> Floats:
         """`own` is each learned row's place among the candidates, and otherwise -1."""
-        out = np.empty(len(rows))
-        for some in self._blocks(len(rows)):
-            distances = self._distances(rows[some].copy(), own[some], is_in_covariance[some])
-            out[some] = distances.min(axis=1)
-        return out
+        parts = ((rows[at].copy(), own[at], is_in_covariance[at]) for at in self._blocks(len(rows)))
+        return np.concatenate([np.zeros(0), *(self._distances(*it).min(axis=1) for it in parts)])
 
     def _distances(self, rows: Floats, own: Ints, is_in_covariance: Flags) -> Floats:
         """By row and candidate, less what a typical event would get for the values present."""
-        densities, covariance = self._densities, self._covariance
         out, read = np.zeros((len(rows), len(self._candidates))), np.zeros(rows.shape, bool)
-        if covariance is not None:
-            space = covariance.space
-            out = covariance.distances(space.locate(rows, space.features))
-            learned = np.flatnonzero(is_in_covariance & (own >= 0))
-            places = own[learned]
+        if covariance := self._covariance:
+            space, learned = self._space, np.flatnonzero(is_in_covariance & (own >= 0))
+            out, places = covariance.distances(space.locate(rows, space.features)), own[learned]
             leverage = out[learned, places] / (covariance.events + covariance.lean)[places]
             out[learned, places] /= 1.0 - np.minimum(leverage, MOST_LEVERAGE)
             read[:, space.features[: len(space.coordinates)]] = ~np.isnan(out[:, :1])
             out[np.isnan(out)] = 0.0
-        index = densities.index.take(self._candidates, axis=1)
-        at = self._numeric, rows, read, own
-        _add_scores(densities.normals, densities.spreads, index, *at, out)
-
         if not self._numeric.all():
             owners, features, costs = self._category_costs(rows, own)
             np.add.at(out, owners, np.nan_to_num(costs - self._typical_costs[features, None]))
+            rows[:, ~self._numeric] = np.nan
+        _add_scores(self._densities.cells, self._candidates, rows, read, own, out)
         return out
 
     def _category_costs(self, rows: Floats, own: Ints) -> tuple[Ints, Ints, Floats]:
         """Each category's row and feature, and twice its log improbability by candidate."""
         owners, features = (axis.copy() for axis in np.nonzero(~np.isnan(rows) & ~self._numeric))
-        values, learned = rows[owners, features], np.flatnonzero(own[owners] >= 0)
-        logs = self._log_densities(features, values, left_out=False)
-        if len(learned):
-            logs[learned] = self._log_densities(features[learned], values[learned], left_out=True)
+        densities, values, known = self._densities, rows[owners, features], own[owners] >= 0
+        logs = densities.log_densities(features, values)
+        logs[:, known] = densities.log_densities(features[known], values[known], left_out=True)
+        logs = logs.sum(axis=0)[:, self._candidates]  # Each of their channels has a share of 1.
         # A class that never had the feature is as unlikely as the least likely that did.
-        logs[self._densities.index[np.ix_(features, self._candidates)] < 0] = np.nan
+        logs[densities.index[np.ix_(features, self._candidates)] < 0] = np.nan
         logs = np.where(np.isnan(logs), np.fmin.reduce(logs, axis=1)[:, None], logs)
         return owners, features, -2.0 * np.nan_to_num(logs, neginf=-1e3)
-
-    def _log_densities(self, features: Ints, values: Floats, *, left_out: bool) -> Floats:
-        densities = self._densities
-        logs = densities.log_densities(features, values, left_out=left_out)
-        shares = densities.families.shares[features].T[:, :, None]
-        return np.asarray((logs * shares).sum(axis=0)[:, self._candidates])
 
 
 @loop
 def _add_scores(
-    normals: Structured,
-    spreads: Structured,
-    index: Ints,
-    numeric: Flags,
-    rows: Floats,
-    read: Flags,
-    own: Ints,
-    out: Floats,
+    cells: CellSummaries, candidates: Ints, rows: Floats, read: Flags, own: Ints, out: Floats
 ) -> None:
+    normals = cells.normals
     for row in range(len(rows)):
         for feature, value in enumerate(rows[row]):
-            spread = spreads[feature]
-            if np.isnan(value) or not numeric[feature] or spread.seen == 0:
-                continue
-            for place, cell in enumerate(index[feature]):
+            spread = cells.spreads[feature]
+            for place in range(0 if np.isnan(value) or spread.seen == 0 else len(candidates)):
+                cell = cells.cell_of[feature, candidates[place]]
                 mean = normals[cell].mean if cell >= 0 else spread.mean
                 variance = normals[cell].variance if cell >= 0 else spread.variance
                 squared = min((value - mean) ** 2 / variance, 1e100)

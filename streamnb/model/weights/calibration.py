@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from streamnb._jit import Floats, Ints
-from streamnb._lanes import padded
 from streamnb.model.densities.fitted import Densities
-from streamnb.model.densities.statistics import CHANNELS, Statistics
+from streamnb.model.densities.moments import RESERVE
+from streamnb.model.densities.statistics import Statistics
 from streamnb.model.file.arrays import ArrayReader, Arrays, require
 from streamnb.model.joint.term import Block
 from streamnb.model.joint.terms import TERMS, JointPredictor, JointTerms
-from streamnb.model.presence import Presence, Rates
+from streamnb.model.presence import Presence
 from streamnb.model.samples import EventBuffer, RecentEvents, ReplayBuffer
+from streamnb.model.weights.descent import MEAN, VALUE
 from streamnb.model.weights.feature_weights import FeatureWeights
-from streamnb.model.weights.frozen import LEAST_LOG_PRIOR, initial
 from streamnb.model.weights.stack import Stack
 
 SHORTEST_BLOCK, LONGEST_BLOCK = 32, 512
@@ -45,25 +45,17 @@ STEADY, DRIFTING = Pace(1 / 50, 1 / 10, 1 / 2), Pace(0, 1 / 24, 1 / 8)
 # would learn where a spate of one class began, be tested on its end, and earn a weight for that.
 GROUPS_WAIT, GROUPS_WAIT_HORIZON = 1 / 100, 1 / 32
 _ALL, _GROUPS, _BUT_GROUPS = slice(None), slice(-1, None), slice(-1)
+_Tested = tuple[Ints, Floats, Floats]  # Events' slots, their evidence by term, and importances.
 
 
 class EffectiveWeights(NamedTuple):
-    """What turns evidence into logits: bias + Σ (shared + own) · evidence + the other terms."""
+    """What turns evidence into logits: log prior + bias + Σ (shared + own) · evidence + others."""
 
     bias: Floats  # By class.
-    log_prior: Floats  # The prior that `bias` was trained under.
     shared: Floats  # By feature and channel.
     own: Floats  # By cell and channel.
     joint: JointPredictor | None = None
-    presence: Presence | None = None
-
-
-def fixed_weights(densities: Densities) -> EffectiveWeights:
-    """Plain naive Bayes."""
-    own = np.zeros((len(densities.normals), CHANNELS))
-    return EffectiveWeights(
-        densities.log_prior, densities.log_prior, densities.families.shares, own
-    )
+    presence: Floats = np.zeros((0, 0))  # By feature and class, or empty.
 
 
 class Calibration:
@@ -96,18 +88,24 @@ class Calibration:
         """How many of the next events, which have these labels, the open block takes."""
         return self.features.admit(labels[: self.room])
 
-    def effective(self, densities: Densities, classes: Ints) -> EffectiveWeights:
-        sizes = densities.index.shape, len(densities.normals)
+    def effective(self, densities: Densities) -> EffectiveWeights:
+        classes, sizes = densities.classes, (densities.index.shape, len(densities.normals))
         if self._served is None or self._served[0] != sizes:
-            self._served = sizes, *self._serve(classes)
-        _, weights, (bias, _, shared, own, joint, _) = self._served
-        log_prior = np.maximum(densities.log_prior, LEAST_LOG_PRIOR)
-        log_prior[densities.log_prior == -np.inf] = -np.inf
-        shared = shared + weights[0] * initial(densities)
-        rates = Rates.of(self._statistics, classes) if weights[-1] else None
-        presence = rates.weighted(weights[-1]) if rates else None
-        bias = bias + presence.bias if presence else bias
-        return EffectiveWeights(log_prior + bias, log_prior, shared, own, joint, presence)
+            (weights, biases), joint = self.stack.served(classes), None
+            if self.joint.terms and weights[_JOINT].any():
+                places = self.features.places[classes]
+                joint = JointPredictor(self.joint, weights[_JOINT], places, self._prior)
+            shared, own, bias = (
+                (weights[0] - weights[1]) * each[:, MEAN] + weights[1] * each[:, VALUE]
+                for each in self.features.weights
+            )
+            served = EffectiveWeights(biases + bias[classes, 0], shared, own, joint)
+            self._served = sizes, weights, served
+        _, weights, (bias, shared, own, joint, table) = self._served
+        if weights[-1] and (presence := Presence.of(self._statistics, classes)):
+            table, always = presence.weighted(weights[-1])
+            bias = bias + always
+        return EffectiveWeights(bias, shared + weights[0] * densities.trust, own, joint, table)
 
     def forget(self, feature: int) -> None:
         for part in (self.features, self.sample, self.joint):
@@ -117,13 +115,8 @@ class Calibration:
     def arrays(self) -> Arrays:
         if not self._statistics.events:
             return {}
-        self.stack.reserve(self._statistics.classes)
-        return (
-            self.features.arrays()
-            | self.sample.arrays()
-            | self.joint.arrays()
-            | self.stack.arrays(self._statistics.classes)
-        )
+        own = self.features.arrays() | self.sample.arrays() | self.joint.arrays()
+        return own | self.stack.arrays(self._statistics.classes)
 
     def restore(self, reader: ArrayReader) -> None:
         statistics = self._statistics
@@ -134,18 +127,8 @@ class Calibration:
         self.joint.restore(reader, len(self.features.frozen.classes))
         self.stack.restore(reader, statistics.classes)
         self._open_block()
-        require(
-            self.pending <= min(self._recent.size, LONGEST_BLOCK - 1), "the open block is too long"
-        )
-
-    def _serve(self, classes: Ints) -> tuple[Floats, EffectiveWeights]:
-        self.stack.reserve(self._statistics.classes)
-        (weights, biases), joint = self.stack.served(classes), None
-        if self.joint.terms and weights[_JOINT].any():
-            places = self.features.places[classes]
-            joint = JointPredictor(self.joint, weights[_JOINT], places, self._prior)
-        shared, own, bias = self.features.blended(weights[0], weights[1])
-        return weights, EffectiveWeights(biases + bias[classes, 0], biases, shared, own, joint)
+        longest = min(self._recent.size, LONGEST_BLOCK - 1)
+        require(self.pending <= longest, "the open block is too long")
 
     def _pace(self) -> Pace:
         return DRIFTING if self.stack.earns(1) else STEADY
@@ -165,28 +148,27 @@ class Calibration:
         """Learn the open block, which must be full and among the recent events."""
         statistics, recent, count = self._statistics, self._recent, self.pending
         slots = recent.latest(count)
-        self.stack.reserve(statistics.classes)
-        evidence = self._tested(recent, slots)
-        importances = self.features.learn(slots, self._importances())
-        if statistics.decay:
-            self.joint.fade(math.exp(-statistics.decay * count), self._horizon / 10)
+        evidence = self.features.test(recent, slots, len(STACKED))
+        importances = self.features.learn(slots)
+        for term in self.joint.terms if statistics.decay else ():
+            term.fade(math.exp(-statistics.decay * count), min(self._horizon / 10, RESERVE))
         is_burst = bool(2 * np.count_nonzero(importances) < count)
         shares = statistics.events * GROUPS_WAIT, self._horizon * GROUPS_WAIT_HORIZON
         wait = _block_length(min(*shares, recent.size))
         is_waiting = wait > SHORTEST_BLOCK and count <= SHORTEST_BLOCK and self._pace() is DRIFTING
         learners = _BUT_GROUPS if is_waiting else _ALL
-        self._learn_block(recent, slots, evidence, importances, learners, tests=True)
+        self._learn_block(recent, (slots, evidence, importances), learners, tests=True)
         if is_waiting and self.joint.terms and not is_burst and not statistics.events % wait:
             late = recent.latest(wait)
-            tested = self._tested(recent, late), self.features.importances(late)
-            self._learn_block(recent, late, *tested, _GROUPS, tests=False)
+            evidence = self.features.test(recent, late, len(STACKED))
+            tested = late, evidence, self.features.importances(late)
+            self._learn_block(recent, tested, _GROUPS, tests=False)
         self.sample.offer(recent, slots, self.features.frozen.classes)
 
         self.features.progress["block_start"] = statistics.events
         places, pace = self.features.places, self._pace()
-        if self.features.refresh(
-            min(statistics.events * pace.tables, self._horizon * pace.horizon)
-        ):
+        interval = min(statistics.events * pace.tables, self._horizon * pace.horizon)
+        if self.features.refresh(interval):
             self.joint.select(places[self.features.frozen.classes])
         classes = self.features.frozen.classes
         is_wanted = statistics.options.interactions and len(classes)
@@ -200,26 +182,14 @@ class Calibration:
             self.stack.classes[:] = 0.0
         self._open_block()
 
-    def _importances(self) -> Floats:
-        """Of each event in the sample."""
-        by_class = np.zeros(self._statistics.classes)
-        by_class[self.features.frozen.classes] = self._prior
-        return self.sample.importances(by_class)
-
-    def _tested(self, events: EventBuffer, slots: Ints) -> Floats:
-        """Room for the stack's evidence, with the features' two terms filled in."""
-        evidence = np.zeros((len(STACKED), len(slots), padded(len(self._prior))))
-        self.features.test(events, slots, evidence)
-        return evidence
-
     def _seed_joint_terms(self, *, tests: bool) -> None:
         self._open_block()
         seed = self._statistics.options.seed, self._statistics.events
         order = np.argsort(np.random.default_rng(seed).random(self.sample.size))
-        importances = self._importances()
+        importances = self.features.sample_importances()
         for slots in np.array_split(order, math.ceil(len(order) / 128)):
-            evidence = self._tested(self.sample, slots)
-            self._learn_block(self.sample, slots, evidence, importances[slots], _ALL, tests=tests)
+            evidence = self.features.test(self.sample, slots, len(STACKED))
+            self._learn_block(self.sample, (slots, evidence, importances[slots]), _ALL, tests=tests)
             for term in self.joint.terms:
                 term.fit(self._prior, np.float32)
 
@@ -234,16 +204,10 @@ class Calibration:
         return np.asarray(typical)
 
     def _learn_block(
-        self,
-        events: EventBuffer,
-        slots: Ints,
-        evidence: Floats,
-        importances: Floats,
-        learners: slice,
-        *,
-        tests: bool,
+        self, events: EventBuffer, tested: _Tested, learners: slice, *, tests: bool
     ) -> None:
         """These joint terms learn the events, and with `tests` so does the stack."""
+        slots, evidence, importances = tested
         tables, labels = self.features.frozen, events.slots.classes[slots]
         places = self.features.places[labels]
         if (known := places >= 0).sum() < len(slots):
@@ -254,11 +218,11 @@ class Calibration:
         importances = np.minimum(importances, _HEAVIEST)
         space, terms = self.joint.space, self.joint.terms
         if space is not None:
-            points = self.joint.locate(events.matrix(slots, space.features))
+            points = space.locate(events.matrix(slots, space.features))
             for term, own in zip(terms, evidence[_JOINT], strict=True):
                 term.add_evidence(points, 1.0, own)
-        if rates := Rates.of(self._statistics, tables.classes):
-            rates.test(events, slots, places, evidence[-1, :, : len(tables.classes)])
+        if presence := Presence.of(self._statistics, tables.classes):
+            presence.test(events, slots, places, evidence[-1, :, : len(tables.classes)])
         else:  # A field that comes later is more often new than optional, so it must earn trust.
             self.stack.weights[-1] = 0.0
         weights = self.stack.weights

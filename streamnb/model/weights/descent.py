@@ -12,14 +12,14 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, Record, Structured, inlined, loop
+from streamnb._jit import Bytes, Floats, Ints, Reals, Record, Structured, inlined, loop
 from streamnb._lanes import Lanes, if_below, in_double, lanes, quad_sum, quads, softmax
 from streamnb.model.bins import search
-from streamnb.model.densities.sparse_rows import uniform
+from streamnb.model.densities.reservoir import uniform
 from streamnb.model.densities.statistics import CHANNELS
-from streamnb.model.file.arrays import Stored
+from streamnb.model.file.arrays import FENCES, Stored
+from streamnb.model.limits import MAX_CLASSES
 from streamnb.model.samples import Slots
-from streamnb.model.weights.frozen import Frozen
 
 # Step sizes by channel. Those of a feature's weights are divided by the root of the number of
 # features. The last channel, the slope, is the same for every class, so it has no shared weight.
@@ -36,11 +36,35 @@ NEGLIGIBLE = 1e-3
 # log probability under the prior this low.
 BURST_LENGTH = 64
 BURST_SURPRISE = -14.0
+# The prior is evidence too, and is bounded like the rest.
+LEAST_LOG_PRIOR = -20.0
 
 # What is kept of each weight: its latest value, AdaGrad's sum, and its running mean.
 KINDS = 3
 VALUE, SQUARES, MEAN = range(KINDS)
 _RANGE = (-1e15, 1e15)
+
+
+class Frozen(NamedTuple):
+    """Evidence at knots, for the classes and features that have been seen often enough.
+
+    A class's place is where it stands in `classes`.
+    """
+
+    classes: Annotated[Ints, Stored(np.int64, "places", within=(0, MAX_CLASSES))]
+    log_prior: Annotated[Floats, Stored(float, "places", within=(LEAST_LOG_PRIOR, 0.0))]
+    # The evidence that an event lends itself.
+    optimism: Annotated[Floats, Stored(float, "places", CHANNELS, within=(0.0, 1.0))]
+    # By class: its further events until the tables are due.
+    patience: Annotated[Ints, Stored(np.int64, MAX_CLASSES)]
+    # By feature, and one more: where its knots start.
+    starts: Annotated[Ints, Stored(np.int64, "edges", within=(0, math.inf))]
+    categorical: Annotated[Bytes, Stored(np.uint8, "features")]
+    initial: Annotated[Floats, Stored(float, "features", CHANNELS, within=(0.0, 10.0))]
+    cells: Annotated[Ints, Stored(np.int64, "features", "places", within=(-1, math.inf))]
+    knots: Annotated[Floats, Stored(float, "knots", within=FENCES)]
+    # A category's second channel is its first with one event of that class left out.
+    evidence: Annotated[Reals, Stored(np.float32, "knots", "places", CHANNELS, within=(-1e3, 1e3))]
 
 
 class Weights(NamedTuple):
@@ -65,14 +89,12 @@ def _look_up(frozen: Frozen, events: Slots, slot: int, replayed: int, scratch: S
     `replayed` is the place of its class if the tables have already counted it, else -1. Its own
     part in them is then discounted, or the weights would learn to trust a rare class's noise.
     """
-    table, kept = lanes(frozen.evidence, CHANNELS), 0
+    table, starts, kept = lanes(frozen.evidence, CHANNELS), frozen.starts, 0
     for entry in range(events.lengths[slot]):
         feature, value = np.int64(events.features[slot, entry]), events.values[slot, entry]
-        if feature >= len(frozen.categorical):
+        if feature >= len(starts) - 1 or starts[feature] >= starts[feature + 1]:
             continue
-        first, end = frozen.starts[feature], frozen.starts[feature + 1]
-        if first >= end:
-            continue
+        first, end = starts[feature], starts[feature + 1]
         knot = np.uint64(search(frozen.knots, first, end - first, value))
         out = lanes(scratch.evidence, CHANNELS)[kept]
         if frozen.categorical[feature]:
@@ -85,8 +107,7 @@ def _look_up(frozen: Frozen, events: Slots, slot: int, replayed: int, scratch: S
         else:
             after = knot + np.uint64(np.int64(knot) + 1 < end)
             gap = frozen.knots[after] - frozen.knots[knot]
-            along = (value - frozen.knots[knot]) / gap if gap > 0.0 else 0.0
-            along = along if along > 0.0 else 0.0
+            along = max((value - frozen.knots[knot]) / gap, 0.0) if gap > 0.0 else 0.0
             for place in range(len(out)):
                 low = in_double(table[knot, place])
                 out[place] = low + along * (in_double(table[after, place]) - low)
@@ -160,16 +181,9 @@ def _temper(progress: Record, scratch: Scratch, truth: int, importance: float) -
 
 
 @loop
-def test(
-    frozen: Frozen,
-    weights: Weights,
-    scratch: Scratch,
-    events: Slots,
-    slots: Ints,
-    are_learned: bool,
-    sums: Floats,
-) -> None:
+def test(model: Any, events: Slots, slots: Ints, are_learned: bool, sums: Floats) -> None:
     """Fill `sums`, by event and place: under the mean weights, and then under the latest."""
+    frozen, weights, scratch = model
     for row, slot in enumerate(slots):
         replayed = scratch.places[events.classes[slot]] if are_learned else -1
         length = _look_up(frozen, events, slot, replayed, scratch)
@@ -178,34 +192,19 @@ def test(
 
 
 @loop
-def learn(
-    state: Structured,
-    frozen: Frozen,
-    weights: Weights,
-    scratch: Scratch,
-    recent: Slots,
-    slots: Ints,
-    importances: Floats,
-    sample: Slots,
-    shares: Floats,
-    seed: int,
-    clock: int,
-    tempers: bool,
-) -> float:
-    """Step on the events in `slots`, and on as many from the `sample`; returns their loss.
+def learn(state: Structured, model: Any, fresh: Any, past: Any, tempers: bool) -> float:
+    """Step on the `fresh` events, and on as many drawn from the `past`; returns their loss.
 
     `shares` is the importance of each event in `sample`. That of a fresh one in a burst becomes 0.
     """
+    frozen, weights, scratch = model
+    (recent, slots, importances), (sample, shares, seed, clock) = fresh, past
     progress, logits, errors, loss = state[0], scratch.logits, scratch.errors, 0.0
     for row, newest in enumerate(slots):
         label = recent.classes[newest]
-        progress.run_length = progress.run_length + 1 if label == progress.run_label else 1
-        progress.run_label = label
-        truth = scratch.places[label]
-        if truth < 0 or (
-            progress.run_length > BURST_LENGTH
-            and progress.run_length * frozen.log_prior[truth] < BURST_SURPRISE
-        ):
+        run = progress.run_length + 1 if label == progress.run_label else 1
+        progress.run_label, progress.run_length, truth = label, run, scratch.places[label]
+        if truth < 0 or (run > BURST_LENGTH and run * frozen.log_prior[truth] < BURST_SURPRISE):
             importances[row] = 0.0
         for turn in range(1 + REPLAYS if len(frozen.classes) > 1 else 0):
             is_fresh = turn == 0 and importances[row] > 0.0

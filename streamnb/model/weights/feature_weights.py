@@ -1,6 +1,7 @@
-"""The weight of each feature's evidence, as `descent` learns it against the `frozen` tables.
+"""The weight of each feature's evidence, and the tables against which `descent` learns it.
 
-The steps follow a drift quickly, and so jitter when there is none. The stack therefore gets two
+The tables are coarse and frozen for a while, since scoring each event exactly would dwarf learning
+it. The steps follow a drift quickly, and so jitter when there is none. The stack therefore gets two
 terms: the sum under the weights' running mean, and what the latest weights add to that.
 """
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from streamnb._jit import Floats, Ints, Structured, loop
 from streamnb._lanes import padded
+from streamnb.model.bins import quantiles
 from streamnb.model.densities.fitted import Densities
 from streamnb.model.densities.statistics import CHANNELS, Statistics
 from streamnb.model.file.arrays import (
@@ -19,13 +21,22 @@ from streamnb.model.file.arrays import (
     blank,
     grown,
     named,
+    require,
     require_within,
 )
 from streamnb.model.limits import MAX_CLASSES, MAX_WEIGHT, MIN_WEIGHT
 from streamnb.model.samples import EventBuffer, RecentEvents, ReplayBuffer
-from streamnb.model.weights import descent, frozen
-from streamnb.model.weights.descent import MEAN, MOST_SQUARES, SQUARES, VALUE, Scratch, Weights
-from streamnb.model.weights.frozen import ESTABLISHED
+from streamnb.model.weights import descent
+from streamnb.model.weights.descent import (
+    LEAST_LOG_PRIOR,
+    MEAN,
+    MOST_SQUARES,
+    SQUARES,
+    VALUE,
+    Frozen,
+    Scratch,
+    Weights,
+)
 
 # Bounds on the events between two freezes.
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 8, 4096
@@ -44,6 +55,20 @@ PROGRESS = np.dtype(
     + [("block_start", "<i8"), ("loss", "<f8")]
 )
 
+# The most knots of a number, and of any other feature.
+KNOTS, CATEGORIES = 64, 256
+# Knots times classes in all tables together; a larger model gets coarser ones.
+TABLE_BUDGET = 2**22
+# About how many parameters a KDE amounts to: the kernel's height times the bandwidths it spans.
+KDE_FREEDOM = 5.0
+# A class or feature takes part once it has been seen this often, so a flood of names costs no time.
+ESTABLISHED = 4
+
+_DEVIATIONS = np.array([-6.0, -4.0, -3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 6.0])
+
+
+_NO_TABLES = blank(Frozen, edges=1)
+
 
 class FeatureWeights:
     def __init__(self, statistics: Statistics, recent: RecentEvents, sample: ReplayBuffer) -> None:
@@ -51,7 +76,7 @@ class FeatureWeights:
         self.progress = np.zeros(1, PROGRESS)
         self.progress["due"], self.progress["mean_weight"] = SHORTEST_INTERVAL, 1.0
         self._weights = blank(Weights)
-        self._use(frozen.nothing(np.full(MAX_CLASSES, ESTABLISHED)))
+        self._use(_NO_TABLES._replace(patience=np.full(MAX_CLASSES, ESTABLISHED)))
 
     @property
     def weights(self) -> Weights:
@@ -62,27 +87,29 @@ class FeatureWeights:
             self._weights = Weights(*(grown(array, size)[:size] for array, size in own))
         return self._weights
 
-    def test(self, events: EventBuffer, slots: Ints, sums: Floats) -> None:
-        """Fill `sums` with the stack's two terms, by event and place."""
-        state, are_learned = (self.frozen, self.weights, self._scratch()), events is self._sample
-        descent.test(*state, events.slots, slots, are_learned, sums)
+    def test(self, events: EventBuffer, slots: Ints, terms: int) -> Floats:
+        """The stack's evidence by term, event and padded place, with the first two filled in."""
+        sums = np.zeros((terms, len(slots), padded(len(self.frozen.classes))))
+        descent.test(self._model(), events.slots, slots, events is self._sample, sums)
         sums[1] -= sums[0]
+        return sums
+
+    def sample_importances(self) -> Floats:
+        by_class = np.zeros(self._statistics.classes)
+        by_class[self.frozen.classes] = np.exp(self.frozen.log_prior)
+        return self._sample.importances(by_class)
 
     def importances(self, slots: Ints) -> Floats:
         """Of recent events: each one's weight over the mean."""
         return np.asarray(self._recent.slots.weights[slots] / self.progress["mean_weight"][0])
 
-    def learn(self, slots: Ints, shares: Floats) -> Floats:
-        """Step on the latest events; returns their importances, with 0 for one in a burst.
-
-        `shares` has the importance of each event in the sample.
-        """
+    def learn(self, slots: Ints) -> Floats:
+        """Step on the latest events; returns their importances, with 0 for one in a burst."""
         statistics, progress, weights = self._statistics, self.progress[0], self.weights
-        importances = self.importances(slots)
-        clock = statistics.events - len(slots)
-        state = self.frozen, weights, self._scratch(), self._recent.slots, slots, importances
-        past = self._sample.slots, shares, statistics.options.seed, clock, statistics.decay > 0
-        if loss := descent.learn(self.progress, *state, *past):
+        importances, shares = self.importances(slots), self.sample_importances()
+        fresh = self._recent.slots, slots, importances
+        past = self._sample.slots, shares, statistics.options.seed, statistics.events - len(slots)
+        if loss := descent.learn(self.progress, self._model(), fresh, past, statistics.decay > 0):
             progress["loss"] = min(progress["loss"] + loss / 2, MEAN_SPAN)
             share = loss / max(progress["loss"], loss)
             for own in weights:
@@ -100,35 +127,32 @@ class FeatureWeights:
         events = statistics.events
         if events < progress["due"]:
             return False
-        self._fade(events - progress["frozen_at"])
-        interval = min(interval, LONGEST_INTERVAL)
-        progress["frozen_at"] = events
-        progress["due"] = events + max(int(interval), self._shortest_interval())
-        progress["mean_weight"] = statistics.mean_weight
+        # After a drift, small steps would take many half-lives to undo the weights, so they fade
+        # and their steps grow again. Fading them at all times would cost accuracy.
+        shortfall, age = CONTRADICTED - progress["log_scale"], events - progress["frozen_at"]
+        for weights in self.weights if shortfall > 0.0 else ():
+            weights *= math.exp(-FADING * shortfall * statistics.decay * age)
+        progress["frozen_at"], progress["mean_weight"] = events, statistics.mean_weight
+        interval = max(int(min(interval, LONGEST_INTERVAL)), self._shortest_interval())
+        progress["due"] = events + interval
         # Classes yet to come have a place too, or the first of them would wait out the interval.
         seen, counts = np.zeros(MAX_CLASSES, np.int64), statistics.tallies["seen"][:MAX_CLASSES]
         seen[: len(counts)] = counts
-        patience, classes = np.maximum(seen // 2, ESTABLISHED), np.flatnonzero(seen >= ESTABLISHED)
-        if len(classes) < 2:
-            self._use(frozen.nothing(patience))
-            return True
-        densities, features = Densities(statistics, classes), np.arange(statistics.features)
-        progress["rate"] = 1.0 / math.sqrt(densities.breadth)
-        kept = [
-            each.matrix(np.arange(0, each.size, each.size // KNOT_EVENTS + 1), features)
-            for each in (self._recent, self._sample)
-        ]
-        self._use(frozen.freeze(densities, classes, patience, np.concatenate(kept)))
+        classes, tables = np.flatnonzero(seen >= ESTABLISHED), _NO_TABLES
+        if len(classes) > 1:
+            densities, buffers = Densities(statistics, classes), (self._recent, self._sample)
+            progress["rate"] = 1.0 / math.sqrt(densities.breadth)
+            kept = [it.matrix(np.arange(0, it.size, it.size // KNOT_EVENTS + 1)) for it in buffers]
+            tables = freeze(densities, np.concatenate(kept))
+        self._use(tables._replace(patience=np.maximum(seen // 2, ESTABLISHED)))
         return True
-
-    def blended(self, of_mean: float, of_latest: float) -> list[Floats]:
-        """The shared weights, the own ones and the biases, given the stack's for the two sums."""
-        return [(of_mean - of_latest) * w[:, MEAN] + of_latest * w[:, VALUE] for w in self.weights]
 
     def forget(self, feature: int) -> None:
         cells, weights = self._statistics.index[feature], self.weights
         weights.shared[feature], weights.own[cells[cells >= 0]] = 0, 0
-        self._use(frozen.without(self.frozen, feature))
+        if feature < len((tables := self.frozen).categorical):
+            knots = slice(*tables.starts[feature : feature + 2])
+            tables.initial[feature] = tables.knots[knots] = tables.evidence[knots] = 0
 
     def arrays(self) -> Arrays:
         arrays = named("weights", self.weights) | named("frozen", self.frozen)
@@ -153,35 +177,31 @@ class FeatureWeights:
         self._weights = reader.read(Weights, "weights", **sizes)
         for own in self._weights:
             require_within("weights", own[:, SQUARES], (0.0, MOST_SQUARES))
-        self._use(frozen.restore(reader, statistics))
+        tables = reader.read(Frozen, "frozen")
+        require(
+            (np.diff(tables.classes, append=statistics.classes) > 0).all()
+            and (np.diff(tables.starts, append=len(tables.knots)) >= 0).all()
+            and len(tables.starts) - 1 == len(tables.categorical) <= statistics.features
+            and (tables.cells < statistics.cells).all(),
+            "the frozen tables are out of bounds",
+        )
+        self._use(tables)
 
     def _shortest_interval(self) -> int:
         """Large tables take long to freeze, and a few events change little in them."""
         tables = self.frozen
         return max(SHORTEST_INTERVAL, len(tables.classes), min(tables.cells.size // 24, 512))
 
-    def _use(self, tables: frozen.Frozen) -> None:
+    def _use(self, tables: Frozen) -> None:
         self.frozen, self.places = tables, np.full(MAX_CLASSES, -1)  # By class; -1 for none.
         self.places[tables.classes] = np.arange(len(tables.classes))
 
-    def _scratch(self) -> Scratch:
+    def _model(self) -> tuple[Frozen, Weights, Scratch]:
         width = max(each.slots.values.shape[1] for each in (self._recent, self._sample))
         count = len(self.frozen.classes)
-        evidence = np.empty((width + 1, count, CHANNELS))
-        logits = np.full(padded(count), -np.inf)
-        entries = np.empty(width, np.int64), evidence[1:]
-        return Scratch(self.places, *entries, evidence[0], logits, np.empty(len(logits)))
-
-    def _fade(self, events: int) -> None:
-        """Forget weights that have stopped working, and let their steps grow again.
-
-        After a drift, small steps would take many half-lives to undo them. Fading them at all
-        times would cost accuracy on a stable stream.
-        """
-        shortfall = CONTRADICTED - self.progress["log_scale"][0]
-        if self._statistics.decay and shortfall > 0.0:
-            for weights in self.weights:
-                weights *= math.exp(-FADING * shortfall * self._statistics.decay * events)
+        room, logits = np.empty((width + 1, count, CHANNELS)), np.full((2, padded(count)), -np.inf)
+        scratch = Scratch(self.places, np.empty(width, np.int64), room[1:], room[0], *logits)
+        return self.frozen, self.weights, scratch
 
 
 @loop
@@ -195,3 +215,63 @@ def _admit(state: Structured, patience: Ints, labels: Ints, shortest: int, clock
         if clock + row + 1 >= progress.due:
             return row + 1
     return len(labels)
+
+
+def freeze(densities: Densities, events: Floats) -> Frozen:
+    """`events` has a row for each of some kept events, and a column for each feature."""
+    chosen = np.flatnonzero(densities.informative & (densities.spreads["seen"] >= 2 * ESTABLISHED))
+    if not len(chosen):
+        return _NO_TABLES
+    classes, count = densities.classes, chosen[-1] + 1
+    knots = _knots(densities, chosen, events, max(TABLE_BUDGET // (len(chosen) * len(classes)), 8))
+    is_new = knots > np.pad(knots[:, :-1], ((0, 0), (1, 0)), constant_values=-np.inf)
+    features, values = chosen[np.nonzero(is_new)[0]], knots[is_new]
+
+    evidence = np.empty((len(values), len(classes), CHANNELS), np.float32)
+    step = max(2**14 // len(classes), 1)
+    for start in range(0, len(values), step):
+        at = features[start : start + step], values[start : start + step]
+        block = densities.evidence(*at)
+        if (counted := densities.families.discrete[at[0]]).any():
+            block[1, counted] = densities.evidence(at[0][counted], at[1][counted], left_out=True)[0]
+        evidence[start : start + step] = block.transpose(1, 2, 0)
+    # A density with k parameters overrates each of its own n events by k/n nats (Akaike, 1974).
+    freedom = np.array([2.0, 3.0 * densities.options.components, KDE_FREEDOM, 0.0])
+    sizes = np.where(densities.index >= 0, densities.normals["events"][densities.index], 1.0)
+    return Frozen(
+        classes,
+        np.maximum(densities.log_prior, LEAST_LOG_PRIOR),
+        freedom / (freedom + sizes.max(axis=0, initial=1.0)[:, None]),
+        _NO_TABLES.patience,
+        features.searchsorted(np.arange(count + 1)),
+        densities.families.discrete[:count].astype(np.uint8),
+        densities.trust[:count],
+        densities.index[:count],
+        values,
+        evidence,
+    )
+
+
+def _knots(densities: Densities, chosen: Ints, events: Floats, most: int) -> Floats:
+    """By chosen feature, sorted and padded with NaN.
+
+    A number's are quantiles of the events, which find its spikes, and of marks around each class's
+    mean, which find a rare class and the tails.
+    """
+    index, spreads = densities.index[chosen], densities.spreads[chosen]
+    normals, count = densities.normals[index], min(KNOTS, most)
+    deviations = np.where(index >= 0, np.sqrt(normals["variance"]), np.nan)
+    marks = normals["mean"][..., None] + deviations[..., None] * _DEVIATIONS
+    fences = spreads["low"][:, None], spreads["high"][:, None]
+    own = quantiles(marks.reshape(len(chosen), -1), count * 3 // 8)
+    kept = quantiles(events.T[chosen], count - own.shape[1] - 2)
+    knots = np.full((len(chosen), min(CATEGORIES, most)), np.nan)
+    knots[:, :count] = np.sort(np.clip(np.hstack([*fences, own, kept]), *fences))
+    for row in np.flatnonzero(~densities.families.numeric[chosen]).tolist():
+        if densities.families.discrete[chosen[row]]:
+            codes, weights = densities.categories(chosen[row])
+            own = np.sort(codes[np.argsort(-weights, kind="stable")[: knots.shape[1]]])
+        else:
+            own = quantiles(densities.knots(chosen[row]), knots.shape[1])
+        knots[row] = np.append(own, np.full(knots.shape[1] - len(own), np.nan))
+    return knots

@@ -18,7 +18,8 @@ import numpy as np
 
 from streamnb._jit import Floats, Ints, loop
 from streamnb._lanes import quad_sum, quads, softmax
-from streamnb.model.file.arrays import ArrayReader, Arrays, Stored, grown, named, require
+from streamnb.model.file.arrays import ArrayReader, Arrays, Stored, named, require
+from streamnb.model.limits import MAX_CLASSES
 
 # The information that a weight starts with, which bounds its first steps.
 RIDGE = 30.0
@@ -47,13 +48,8 @@ class _Stored(NamedTuple):
 class Stack:
     """The first term is always served, and the others only while they earn it."""
 
-    def __init__(
-        self, weights: Floats, costly: Sequence[int] = (), horizon: float = math.inf
-    ) -> None:
-        """`costly` names the terms that take far longer to score than the others.
-
-        `horizon` is how many events the densities remember.
-        """
+    def __init__(self, weights: Floats, costly: Sequence[int], horizon: float) -> None:
+        """The `costly` terms are slow to score. The densities remember `horizon` events."""
         self._memory = min(max(horizon / 6, SHORTEST_MEMORY), MEMORY)
         self.weights, self._costly = weights, list(costly)
         # The nats that one costly term must save, and all together. A step sets them.
@@ -61,10 +57,7 @@ class Stack:
         self.loss = np.array([RIDGE])
         self.information = RIDGE * np.eye(len(weights))
         # By class: its bias, its information beyond the ridge, and that shared with each term.
-        self.classes = np.zeros((0, 2 + len(weights)))
-
-    def reserve(self, classes: int) -> None:
-        self.classes = grown(self.classes, classes)
+        self.classes = np.zeros((MAX_CLASSES, 2 + len(weights)))
 
     def step(
         self, classes: Ints, log_prior: Floats, evidence: Floats, truths: Ints, importances: Floats
@@ -74,15 +67,24 @@ class Stack:
         Returns the logits from before the step, by event and padded place.
         """
         terms, _, width = evidence.shape
-        biases, logits = np.full(width, -np.inf), np.empty(evidence.shape[1:])
+        biases = np.full(width, -np.inf)
         biases[: len(classes)] = log_prior + self.classes[classes, 0]
+        logits: Floats = biases + np.einsum("t,trc->rc", self.weights, evidence)
         room, sums = np.ones((terms + 3, width)), np.zeros((terms + 1, terms + 2, width))
-        loss = _gather(self.weights, biases, evidence, truths, importances, room, logits, sums)
+        loss = _gather(logits, evidence, truths, importances, room, sums)
         self.loss[0] = remembered = min(self.loss[0] + loss, self._memory)
         self.bars[:] = OWN_CHANCE, CHANCE + WORTHWHILE * remembered
-        self.weights, kept = self.weights.copy(), max(math.exp(-loss / remembered), 0.5)
-        system = np.zeros((terms, terms + 1))
-        _newton(self.weights, self.information, self.classes, classes, sums, kept, system)
+
+        kept, unit = max(math.exp(-loss / remembered), 0.5), np.eye(terms)
+        by_term, by_class = sums[:terms].sum(axis=2), sums[terms, :, : len(classes)].T
+        gained = np.where(unit, by_term[:, :terms], by_term[:, :terms] + by_term[:, :terms].T)
+        self.information = kept * (self.information + gained) + (1.0 - kept) * RIDGE * unit
+        self.classes[classes, 1:] += by_class[:, [terms, *range(terms)]]
+        self.classes[:, 1:] *= kept
+        (shared, reduced), pulls = self._reduced(classes), by_class[:, -1]
+        step = np.linalg.solve(reduced, pulls @ shared - by_term[:, -1])
+        self.classes[classes, 0] -= pulls / (self.classes[classes, 1] + RIDGE) + shared @ step
+        self.weights = self.weights + step
         return logits
 
     def served(self, classes: Ints) -> tuple[Floats, Floats]:
@@ -100,9 +102,8 @@ class Stack:
             weights -= covariance[:, costly] @ pull * min(max(3 - 2 * worth / self.bars[1], 0), 1)
         unsettled = list(range(1, len(weights)))
         while unsettled:
-            worths = [
-                max(weights[t], 0) ** 2 / (2 * covariance[t, t] * chances[t]) for t in unsettled
-            ]
+            variances = covariance.diagonal()
+            worths = [max(weights[t], 0) ** 2 / (2 * variances[t] * chances[t]) for t in unsettled]
             term = unsettled.pop(worths.index(min(worths)))
             along = covariance[term] / covariance[term, term]
             along[[t for t in range(1, len(weights)) if t not in (term, *unsettled)]] = 0.0
@@ -124,7 +125,7 @@ class Stack:
     def restore(self, reader: ArrayReader, classes: int) -> None:
         terms = len(self.weights)
         own = reader.read(_Stored, "stack", terms=terms, classes=classes, columns=2 + terms)
-        self.weights, self.bars, self.loss, self.information, self.classes = own
+        self.weights, self.bars, self.loss, self.information, self.classes[:classes] = own
         is_symmetric = (self.information == self.information.T).all()
         is_positive = (self.classes[:, 1] >= 0).all() and self.bars[0] >= OWN_CHANCE
         require(is_symmetric and is_positive, "the stack is impossible")
@@ -140,27 +141,15 @@ class Stack:
 
 @loop
 def _gather(
-    weights: Floats,
-    biases: Floats,
-    evidence: Floats,
-    truths: Ints,
-    importances: Floats,
-    room: Floats,
-    logits: Floats,
-    sums: Floats,
+    logits: Floats, evidence: Floats, truths: Ints, importances: Floats, room: Floats, sums: Floats
 ) -> float:
-    """Fill in the events' logits and return their loss. The bias is one more term, which is 1.
+    """Returns the events' loss. The bias is one more term, which is 1.
 
     `sums` gets the information's lower triangle by class, with the gradient as its last column.
     """
-    terms, values, own, loss = len(weights), quads(evidence), quads(room), 0.0
+    terms, values, own, loss = len(evidence), quads(evidence), quads(room), 0.0
     centred, errors, shares, totals = own[: terms + 1], own[-2], own[-1], quads(sums)
     for row, truth in enumerate(truths):
-        for quad in range(len(errors)):
-            logit = quads(biases)[quad]
-            for t in range(terms):
-                logit += weights[t] * values[t, row, quad]
-            quads(logits)[row, quad] = logit
         softmax(quads(logits)[row], errors)
         loss -= importances[row] * math.log(room[-2, truth] + math.exp(-MOST_LOSS))
         for t in range(terms):
@@ -180,49 +169,3 @@ def _gather(
                 for u in range(t + 1):
                     totals[t, u, quad] += share * centred[t, quad] * centred[u, quad]
     return loss
-
-
-@loop
-def _newton(
-    weights: Floats,
-    information: Floats,
-    by_class: Floats,
-    classes: Ints,
-    sums: Floats,
-    kept: float,
-    system: Floats,
-) -> None:
-    """Add `sums` to the information, keep that share of it, and step. `system` starts as zeros."""
-    terms = len(weights)
-    for place, label in enumerate(classes):
-        by_class[label, 1] += sums[terms, terms, place]
-        for t in range(terms):
-            by_class[label, 2 + t] += sums[terms, t, place]
-            for u in range(terms):
-                information[t, u] += sums[t, u, place] if u < t else sums[u, t, place]
-    for own in by_class:
-        for column in range(1, len(own)):
-            own[column] *= kept
-    # The biases are eliminated first, as in `Stack._reduced`, and then each weight in turn.
-    for t in range(terms):
-        for u in range(terms):
-            information[t, u] = kept * information[t, u] + (1.0 - kept) * RIDGE * (t == u)
-            system[t, u] = information[t, u]
-        for place, label in enumerate(classes):
-            follows = by_class[label, 2 + t] / (by_class[label, 1] + RIDGE)
-            system[t, terms] += follows * sums[terms, -1, place] - sums[t, -1, place]
-            for u in range(terms):
-                system[t, u] -= follows * by_class[label, 2 + u]
-    for pivot in range(terms):
-        for t in range(terms):
-            factor = system[t, pivot] / system[pivot, pivot] * (t != pivot)
-            for u in range(terms + 1):
-                system[t, u] -= factor * system[pivot, u]
-    for t in range(terms):
-        system[t, terms] /= system[t, t]
-        weights[t] += system[t, terms]
-    for place, label in enumerate(classes):
-        pull = sums[terms, -1, place]
-        for t in range(terms):
-            pull += by_class[label, 2 + t] * system[t, terms]
-        by_class[label, 0] -= pull / (by_class[label, 1] + RIDGE)

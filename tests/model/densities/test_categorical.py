@@ -47,7 +47,7 @@ def test_frequent_categories_survive_a_flood_of_rare_ones():
     assert len(engine.predictor(exact=True).densities.sample.of(0)[0]) == MAX_CATEGORIES
     shares = engine.summary().features[0].classes["a"].categories
     assert shares["often"] == pytest.approx(0.1, rel=0.01)
-    assert len(engine.state.spellings) < 8 * MAX_CATEGORIES
+    assert len(engine.common.spellings) < 8 * MAX_CATEGORIES
 
 
 def test_spellings_of_one_category_get_one_code():

@@ -7,7 +7,7 @@ from sklearn.datasets import load_iris, load_wine
 from sklearn.naive_bayes import GaussianNB
 
 from streamnb.model.densities import moments
-from tests.model.samples import TEXTBOOK, engine_of, learned, one_feature
+from tests.model.samples import TEXTBOOK, engine_of, learned, one_feature, opened
 
 PLAIN = {"density": "gaussian"} | TEXTBOOK
 
@@ -49,7 +49,7 @@ def test_moments_and_priors_are_decayed_weighted_averages(half_life):
 
 def test_a_missing_value_counts_for_its_class_but_not_for_its_feature():
     X = np.array([[0, 1], [2, np.nan], [4, 3], [9, 9], [8, 7]])
-    engine = learned(X, list("aaabb"), **PLAIN)._engine
+    engine = opened(learned(X, list("aaabb"), **PLAIN))
     assert engine.class_counts["a"] == 3
     found = engine.summary().features[1].classes["a"]
     assert (found.count, found.mean, found.std) == (2, 2, 1)

@@ -46,7 +46,7 @@ def test_the_density_is_the_weighted_sum_of_its_components():
 
 def test_steps_and_merges_conserve_the_first_two_moments():
     x = np.random.default_rng(0).standard_t(2, size=2000)
-    parts = one_feature({"a": x}, **PLAIN).state.statistics.records["components"][0]
+    parts = one_feature({"a": x}, **PLAIN).statistics.records["components"][0]
     assert parts["count"].sum() == pytest.approx(len(x))
     assert parts["count"] @ parts["mean"] == pytest.approx(x.sum())
     assert parts["m2"].sum() + parts["count"] @ parts["mean"] ** 2 == pytest.approx(x @ x)
@@ -54,7 +54,7 @@ def test_steps_and_merges_conserve_the_first_two_moments():
 
 def test_an_ordinary_value_is_shared_out_by_responsibility():
     engine = one_feature({"a": modes(np.random.default_rng(0), 500, 2)}, **PLAIN)
-    parts, value = engine.state.statistics.records["components"][0], 0.4
+    parts, value = engine.statistics.records["components"][0], 0.4
     before = parts.copy()
     engine.learn([{"x": value}], ["a"])
     typical = (before["m2"].sum() - before["m2"].max()) / before["count"].sum()
@@ -66,7 +66,7 @@ def test_an_ordinary_value_is_shared_out_by_responsibility():
 def test_a_stray_value_does_not_merge_two_real_modes():
     x = np.random.default_rng(0).normal(np.tile([0, 15], 500))
     engine = one_feature({"a": [*x[:500], 1e3, *x[500:]]}, **PLAIN | {"components": 2})
-    parts = engine.state.statistics.records["components"][0]
+    parts = engine.statistics.records["components"][0]
     assert len(parts) == 2 + mixture.SPARE
     assert not ((parts["mean"] > 4) & (parts["mean"] < 11)).any()
 

@@ -80,7 +80,7 @@ resumed.learn_many(X[300:], y[300:])
 assert resumed.__getstate__() == whole.__getstate__()
 assert (whole.predict_many(X) == y.astype(str)).mean() > 0.88
 assert np.abs(whole.compile().predict_proba_many(X) - whole.predict_proba_many(X)).max() < 1e-3
-assert whole._engine.summary().features[0].weights["poisson"] > 0.5
+assert Engine.from_bytes(whole.__getstate__()).summary().features[0].weights["poisson"] > 0.5
 
 document = storage.unseal(whole.__getstate__())[0]
 document.arrays["arrivals"] = memoryview(b"\\xff" * len(document.arrays["arrivals"]))

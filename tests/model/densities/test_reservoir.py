@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from streamnb._jit import loop
-from streamnb.model.densities.sparse_rows import uniform
+from streamnb.model.densities.reservoir import uniform
 from streamnb.model.input.columns import Columns
 from tests.model.samples import TEXTBOOK, engine_of
 

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from streamnb import NaiveBayes
-from tests.model.samples import learned, one_feature
+from tests.model.samples import learned, one_feature, opened
 
 FLEXIBLE = pytest.mark.parametrize("density", ["auto", "kde", "mixture"])
 
@@ -92,7 +92,13 @@ def test_a_kde_over_ranks_is_a_density_close_to_the_true_one(kernel):
 def test_bells_and_small_whole_numbers_keep_their_own_scale(count):
     random = np.random.default_rng(count)
     X = np.c_[random.normal(size=(count, 20)), random.poisson(2, count), random.random(count) < 0.1]
-    assert learned(X, ["a"] * count)._predictor().densities.fitted["kde"].crowded.sum() == 0
+    assert (
+        opened(learned(X, ["a"] * count))
+        .predictor(exact=True)
+        .densities.fitted["kde"]
+        .crowded.sum()
+        == 0
+    )
 
 
 def test_a_model_of_format_1_keeps_its_way_of_fitting(tmp_path):
@@ -101,7 +107,7 @@ def test_a_model_of_format_1_keeps_its_way_of_fitting(tmp_path):
     model.learn_many(X, y)
     model.save(tmp_path / "later.snb")
     later = NaiveBayes.load(tmp_path / "later.snb")
-    assert later._predictor().densities.fitted["kde"].crowded.sum() == 0
+    assert opened(later).predictor(exact=True).densities.fitted["kde"].crowded.sum() == 0
     np.testing.assert_array_equal(later.predict_proba_many(X), model.predict_proba_many(X))
 
 
@@ -116,5 +122,8 @@ def test_refitting_only_what_changed_gives_the_posteriors_of_a_whole_fit(half_li
         found = model.predict_proba_many(X[:20])
         if row % 10 == 0:
             np.testing.assert_array_equal(found, copy.copy(model).predict_proba_many(X[:20]))
-        if row == 799:
-            assert model._predictor().densities.fitted["kde"].cells.changed.sum() == 2
+
+    engine = opened(learned(X[:700], y[:700], half_life=half_life))
+    engine.predictor(exact=True)
+    engine.learn_one({"x0": X[1, 0], "x1": X[1, 1]}, y[1], 1.0)
+    assert engine.predictor(exact=True).densities.cells.changed.sum() == 2

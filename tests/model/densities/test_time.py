@@ -11,7 +11,7 @@ import pytest
 from streamnb import NaiveBayes, Refused
 from streamnb.model.densities import time
 from streamnb.model.engine import Engine
-from tests.model.samples import MODES, TEXTBOOK, engine_of, learned
+from tests.model.samples import MODES, TEXTBOOK, engine_of, learned, opened
 
 MONDAY = int(datetime(2026, 1, 5, tzinfo=UTC).timestamp())
 DECLARED = {"features": {"t": "time"}}
@@ -94,7 +94,11 @@ def test_a_matrix_of_numbers_is_read_as_times_too():
 def test_the_evidence_is_a_ratio_of_kernel_sums_around_the_clock():
     seconds, labels = stream(500)
     seconds -= seconds % 900
-    densities = learned({"t": seconds}, labels, **DECLARED, **TEXTBOOK)._predictor().densities
+    densities = (
+        opened(learned({"t": seconds}, labels, **DECLARED, **TEXTBOOK))
+        .predictor(exact=True)
+        .densities
+    )
     queries = np.arange(0, time.WEEK, 900.0 * 7)
     found = np.exp(densities.log_densities(np.zeros(len(queries), np.int64), queries))
     gaps = ((queries[:, None] - (seconds - MONDAY)) / time.DAY + 0.5) % 1 - 0.5

@@ -15,6 +15,7 @@ import pytest
 
 from streamnb import ModelFileError, NaiveBayes, Refused
 from streamnb.events.connect import converter
+from streamnb.model.engine import Engine
 from streamnb.model.file import storage
 from tests.model.samples import accuracy, mixed_events
 
@@ -116,9 +117,9 @@ def test_it_goes_on_reading_numpys_times_as_the_nanoseconds_that_it_learned(kind
 
 
 def test_a_new_threshold_leaves_the_way_that_a_declared_feature_is_read():
-    engine = NaiveBayes.load(FIXTURE)._engine
+    engine = Engine.load(FIXTURE)
     engine.change(features={"x": "gaussian"})
-    vocabulary = engine.state.vocabulary
+    vocabulary = engine.vocabulary
     vocabulary.put(vocabulary.features[vocabulary.numbers["x"]]._replace(counts_time=True))
     before = list(vocabulary.features)
     engine.change(threshold={engine.classes[0]: 0.1})

@@ -58,7 +58,8 @@ def test_a_saved_model_answers_as_the_original(tmp_path):
     loaded = NaiveBayes.load(tmp_path / "model.snb")
     assert repr(loaded) == repr(model)
     assert loaded.predict_proba_many(EVENTS).tolist() == model.predict_proba_many(EVENTS).tolist()
-    assert loaded._engine.summary() == model._engine.summary()
+    original = engine_of(EVENTS, LABELS, costs={"a": {"b": 9}}, half_life=30)
+    assert Engine.load(tmp_path / "model.snb").summary() == original.summary()
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

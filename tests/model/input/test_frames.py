@@ -13,7 +13,7 @@ from scipy import sparse
 
 from streamnb import NaiveBayes, Refused, river, sklearn
 from streamnb.model import engine
-from tests.model.samples import accuracy, learned
+from tests.model.samples import accuracy, learned, opened
 
 RANDOM = np.random.default_rng(0)
 Y = RANDOM.integers(2, size=600)
@@ -42,7 +42,7 @@ every_library = pytest.mark.parametrize("convert", LIBRARIES.values(), ids=LIBRA
 def test_every_library_gives_the_same_model_with_the_frames_own_types(convert):
     model = learned(convert(MIXED), convert(pd.DataFrame({"y": Y})))
     assert model.__getstate__() == learned(MIXED, Y).__getstate__()
-    features = {feature.name: feature for feature in model._engine.summary().features}
+    features = {feature.name: feature for feature in opened(model).summary().features}
     counted = {name for name, feature in features.items() if feature.family == "categorical"}
     assert counted == {"flag", "gappy flag", "text", "code"}
     assert features["wait"].classes["0"].mean == pytest.approx(4.5, abs=0.5)

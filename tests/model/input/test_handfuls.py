@@ -10,18 +10,18 @@ import pytest
 
 from streamnb import History, NaiveBayes, Refused, SettingsError
 from streamnb.model.engine import Engine
-from streamnb.model.input.cards import is_card_number
+from streamnb.model.input.type_rules import is_card_number
 from streamnb.model.limits import MAX_FEATURES
 from streamnb.model.options import Options
 from tests.harness.ordinary import decided_by, two_classes
-from tests.model.samples import accuracy, learned
+from tests.model.samples import accuracy, learned, opened
 
 pytestmark = pytest.mark.filterwarnings("ignore::streamnb.HealthWarning")
 PLAIN = {"density": "gaussian", "calibrate": False}
 
 
 def family(model, name="x"):
-    return next(each.family for each in model._engine.summary().features if each.name == name)
+    return next(each.family for each in opened(model).summary().features if each.name == name)
 
 
 def after(start, events, labels):
@@ -157,7 +157,7 @@ def test_ambiguous_dates_stop_until_a_value_or_a_format_tells_the_order():
 
 
 def test_a_model_that_has_learned_can_be_given_a_time_format():
-    engine, stream = learned(*two_classes())._engine, decided_by([20160201], [20160102])
+    engine, stream = opened(learned(*two_classes())), decided_by([20160201], [20160102])
     engine.change(time_formats={"x": "%Y%m%d", "not yet met": "days"})
     engine = Engine.from_bytes(engine.to_bytes())
     assert engine.learn(*stream) == {}

@@ -22,13 +22,13 @@ from tests.harness.ordinary import (
     starting_with,
     two_classes,
 )
-from tests.model.samples import FAMILIES, accuracy, engine_of, learned
+from tests.model.samples import FAMILIES, accuracy, engine_of, learned, opened
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 def summary_of(model, name="x"):
-    return next(feature for feature in model._engine.summary().features if feature.name == name)
+    return next(feature for feature in opened(model).summary().features if feature.name == name)
 
 
 @pytest.mark.parametrize("start", STARTS, ids=str)

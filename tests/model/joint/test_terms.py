@@ -8,9 +8,8 @@ import pytest
 from sklearn.metrics import average_precision_score
 
 from streamnb import NaiveBayes
-from streamnb.model.engine import Engine
 from streamnb.model.weights import calibration
-from tests.model.samples import accuracy, blobs, learned
+from tests.model.samples import accuracy, blobs, learned, opened
 
 
 def crossed(random, count, noise=0):
@@ -63,7 +62,7 @@ def test_a_wide_model_finds_the_pair_among_the_noise(random):
     X, y = crossed(random, 6000, noise=40)
     model = learned(X[:4000, ::-1], y[:4000])
     assert accuracy(model, X[4000:, ::-1], y[4000:]) > 0.9
-    assert len(model._predictor().joint.space.features) == 32
+    assert len(opened(model).predictor(exact=True).joint.space.features) == 32
 
 
 def test_missing_values_cost_only_the_events_that_lack_them(random):
@@ -124,7 +123,7 @@ def test_a_half_life_forgets_an_interaction(random, shift):
 
 def test_terms_that_earn_nothing_are_not_scored(random):
     model = learned(*blobs(random, 30_000, np.array([[0.0, 0, 0], [1, 1, 1]])))
-    assert model._predictor().joint is None
+    assert opened(model).predictor(exact=True).joint is None
 
 
 def test_an_explanation_adds_up_and_names_the_pair(random, veteran):
@@ -142,7 +141,7 @@ def test_an_explanation_adds_up_and_names_the_pair(random, veteran):
 
 
 def test_only_the_pair_is_said_to_act_together(veteran):
-    assert [each.features for each in veteran._engine.interactions()] == [("x0", "x1")]
+    assert [each.features for each in opened(veteran).summary().interactions] == [("x0", "x1")]
 
 
 @pytest.mark.parametrize("half_life", [None, 700])
@@ -154,9 +153,9 @@ def test_batching_reloading_and_units_change_nothing(random, half_life):
     whole, parts = learned(X, y, half_life=half_life), NaiveBayes(half_life=half_life)
     for rows in np.split(np.arange(len(y)), np.sort(random.integers(len(y), size=12))):
         parts.learn_many(X[rows], y[rows])
-        parts._engine = Engine.from_bytes(parts._engine.to_bytes())
-    assert parts._engine.to_bytes() == whole._engine.to_bytes()
-    assert whole._predictor().joint is not None
+        parts = copy.copy(parts)  # Saved and loaded.
+    assert parts.__getstate__() == whole.__getstate__()
+    assert opened(whole).predictor(exact=True).joint is not None
     moved = learned(X * 1e6 - 7, y, half_life=half_life).predict_proba_many(X[-500:] * 1e6 - 7)
     np.testing.assert_allclose(moved, whole.predict_proba_many(X[-500:]), atol=1e-4)
 
@@ -172,7 +171,7 @@ def test_a_compiled_copy_never_changes(random, veteran):
 
 def test_their_size_is_bounded_however_many_classes(random):
     X, y = random.normal(size=(6000, 40)), random.integers(300, size=6000)
-    arrays = learned(X, y, density="gaussian")._engine.state.calibration.joint.arrays()
+    arrays = opened(learned(X, y, density="gaussian")).calibration.joint.arrays()
     assert 0 < sum(array.nbytes for array in arrays.values()) < 2**25
 
 

@@ -8,10 +8,9 @@ from scipy.special import softmax
 from sklearn.metrics import mutual_info_score
 
 from streamnb._lanes import padded
-from streamnb.model.joint import covariance, groups, mixture, relevance, space
+from streamnb.model.joint import covariance, groups, mixture, space
 from streamnb.model.joint.space import Space
-from streamnb.model.joint.student import STUDENT, SUREST
-from streamnb.model.joint.term import Block
+from streamnb.model.joint.term import STUDENT, SUREST, Block
 
 SIZE, CLASSES, EVENTS = 5, 5, 500
 PRIOR = np.array([0.3, 0.25, 0.2, 0.15, 0.1])
@@ -121,7 +120,7 @@ def test_group_tables_take_adagrad_steps_on_the_cells_that_an_event_falls_in():
 
     def cells(levels):
         whole = ~((term.cuts.bins > 0) & (levels == space.MISSING)).any(axis=1)
-        numbers = term._offsets[np.arange(SIZE), levels].sum(axis=0) % groups.CELLS
+        numbers = term.offsets[np.arange(SIZE), levels].sum(axis=0) % groups.CELLS
         return np.flatnonzero(whole), numbers[whole]
 
     for levels, truth, weight in zip(POINTS.levels, Y, WEIGHTS, strict=True):
@@ -136,8 +135,8 @@ def test_group_tables_take_adagrad_steps_on_the_cells_that_an_event_falls_in():
 
 def test_relevance_is_mutual_information_less_its_bias():
     bins = X[:, 0].argsort().argsort() * 2 + 1
-    bias = (relevance.BINS - 1) * (CLASSES - 1) / 2 / EVENTS
-    expected = mutual_info_score(Y, bins * relevance.BINS // (2 * EVENTS)) - bias + relevance.LEAST
+    bias = (space.BINS - 1) * (CLASSES - 1) / 2 / EVENTS
+    expected = mutual_info_score(Y, bins * space.BINS // (2 * EVENTS)) - bias + space.LEAST
     sample = np.c_[X[:, 0], np.ones(EVENTS), np.arange(EVENTS)]
-    found = relevance.relevance(sample, Y, np.array([False, False, True]))
+    found = space.relevance(sample, Y, np.array([False, False, True]))
     assert found == pytest.approx([expected, 0, 0])

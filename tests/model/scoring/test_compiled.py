@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from streamnb.model.scoring import tabulation
+from streamnb.model.scoring.compiled import PIECES
 from tests.model.samples import (
     MODES,
     TEXTBOOK,
@@ -14,6 +14,7 @@ from tests.model.samples import (
     engine_of,
     learned,
     mixed_events,
+    opened,
 )
 
 
@@ -62,16 +63,16 @@ def test_tables_answer_and_explain_mixed_events_alike(options):
 
 
 def test_the_default_model_needs_no_exact_scoring():
-    predictor = learned(*awkward(900, seed=0))._engine.predictor(exact=False)
+    predictor = opened(learned(*awkward(900, seed=0))).predictor(exact=False)
     assert not np.isnan(predictor.coefficients).any()
 
 
 def test_a_model_too_large_for_tables_is_scored_exactly(monkeypatch):
-    monkeypatch.setattr(tabulation, "TABLE_BYTES", 100)
+    monkeypatch.setattr("streamnb.model.scoring.compiled.TABLE_BYTES", 100)
     events, labels = mixed_events(300)
     model = learned(events, labels)
     compiled = model.compile()
-    assert compiled._predictor().coefficients.nbytes < 1500
+    assert opened(model).predictor(exact=False).coefficients.nbytes < 1500
     np.testing.assert_allclose(
         compiled.predict_proba_many(events), model.predict_proba_many(events)
     )
@@ -83,11 +84,11 @@ def test_the_rarest_features_are_the_first_to_lose_their_tables_and_are_named(mo
     X[1::2, 1] = np.nan
     model = learned(X, y)
     assert model.health() == []
-    monkeypatch.setattr(tabulation, "TABLE_BYTES", 3 * tabulation.PIECES * 64)
+    monkeypatch.setattr("streamnb.model.scoring.compiled.TABLE_BYTES", 3 * PIECES * 64)
     (finding,) = model.health()
     assert (finding.reason, finding.names) == ("scored_exactly", ("x1",))
     fast = model.compile()
-    tables = fast._predictor()
+    tables = opened(model).predictor(exact=False)
     is_exact = np.isnan(tables.coefficients[tables.bins.grid, 0, 1])
     assert is_exact.any(axis=1).tolist() == [False, True, False, False]
     np.testing.assert_allclose(fast.predict_proba_many(X), model.predict_proba_many(X), atol=1e-3)
@@ -107,7 +108,7 @@ def test_tables_agree_with_exact_scoring_for_many_classes(mode):
 def test_terms_beyond_the_reach_of_rounding_are_not_refined_in_vain():
     model = learned(np.c_[[1e100, 0, 1, 3, 2, 5]], list("abbccc"), density="gaussian", **TEXTBOOK)
     compiled, queries = model.compile(), np.c_[[0.5, 2, 4, 1e100]]
-    assert len(compiled._predictor().coefficients) < 1000
+    assert len(opened(model).predictor(exact=False).coefficients) < 1000
     np.testing.assert_allclose(
         compiled.predict_proba_many(queries), model.predict_proba_many(queries), atol=1e-3
     )

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_breast_cancer, load_digits
 
+from streamnb import NaiveBayes
 from streamnb.model.weights import descent
-from tests.model.samples import accuracy, blobs, configurations, learned
+from tests.model.samples import accuracy, blobs, configurations, learned, opened
 
 CENTRES = np.array([[0.0, 0, 1], [2, 0, -1], [0, 2, 0]])
 
@@ -67,15 +68,17 @@ def test_a_late_class_is_recognised_within_100_of_its_events(veterans, half_life
     assert accuracy(model, centres[3] + random.normal(size=(1000, 3)), [3] * 1000) > least
 
 
-def test_the_weights_still_adapt_when_steps_have_stopped_shrinking(veterans):
+def test_the_weights_still_adapt_when_steps_have_stopped_shrinking(veterans, tmp_path):
     """A feature turns to noise, which without forgetting only the weights can notice.
 
     Every other step replays the past, so they cannot go all the way.
     """
-    random, model = np.random.default_rng(1), copy.deepcopy(veterans[None])
-    for weights in model._engine.state.calibration.features.weights:
+    random, engine = np.random.default_rng(1), opened(veterans[None])
+    for weights in engine.calibration.features.weights:
         assert weights[:, descent.SQUARES].max() == descent.MOST_SQUARES
         weights[:, descent.SQUARES] = descent.MOST_SQUARES  # As after any number of events.
+    engine.save(tmp_path / "old.snb")
+    model = NaiveBayes.load(tmp_path / "old.snb")
     X, y = blobs(random, 25_000, CENTRES)
     X[:, 0] = random.permutation(X[:, 0])
     before, ideal = log_loss(model, X, y), log_loss(learned(X[:, 1:], y), X[:, 1:], y)
@@ -124,7 +127,7 @@ def test_with_two_positives_in_a_thousand_it_beats_the_prior(half_life):
 
 def test_four_events_of_a_rare_class_are_little_evidence_against_it():
     X, y = np.r_[np.linspace(-1, 1, 1996), 5, 6, 7, 8][:, None], [0] * 1996 + [1] * 4
-    densities = learned(X, y)._predictor().densities
+    densities = opened(learned(X, y)).predictor(exact=True).densities
     at_common, at_rare = densities.evidence(np.zeros(2, int), np.array([0.0, 6.5]))[0]
     assert at_common[1] == pytest.approx(np.log(8 / 12), abs=0.01)
     assert at_rare[0] == pytest.approx(-5, abs=0.01)

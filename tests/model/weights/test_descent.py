@@ -7,10 +7,11 @@ import pytest
 from scipy.special import softmax
 
 from streamnb._jit import loop
-from streamnb.model.densities.sparse_rows import uniform
+from streamnb.model.densities.reservoir import uniform
+from streamnb.model.input import frames
 from streamnb.model.weights import descent
 from streamnb.model.weights.descent import MEAN, SQUARES, VALUE
-from tests.model.samples import blobs, learned
+from tests.model.samples import blobs, learned, opened
 
 
 @loop
@@ -57,13 +58,13 @@ def step(features, evidence, truth, importance):
 def test_each_event_of_a_block_steps_on_itself_and_on_one_replayed_event():
     X, y = blobs(np.random.default_rng(0), 640, np.array([[0.0, 0], [1, 0], [0, 1]]))
     y[:3] = 0, 1, 2  # So that the classes' numbers are their labels.
-    model, start = learned(X[:576], y[:576], half_life=1e9), 576
-    calibration = model._engine.state.calibration
+    engine, start = opened(learned(X[:576], y[:576], half_life=1e9)), 576
+    calibration = engine.calibration
     twin, end = copy.deepcopy(calibration.features), start + calibration.room
     assert (calibration.pending, calibration.sample.size) == (0, start)
-    model.learn_many(X[start:end], y[start:end])
+    engine.learn(frames.events(X[start:end]), y[start:end])
 
-    kept, _ = model._engine.recent()  # The weights learn from rounded events.
+    kept = engine.recent.matrix()  # The weights learn from rounded events.
     scale = np.array([twin.progress["log_scale"], twin.progress["scale_squares"]])
     for row in range(start, end):
         evidence = evidence_of(twin.frozen, kept[row])
@@ -85,9 +86,10 @@ def test_scoring_applies_the_weights_that_the_steps_trained():
     X, y = blobs(np.random.default_rng(0), 600, np.array([[0.0, 0], [1, 0], [0, 1]]))
     y[:3] = 0, 1, 2
     model = learned(X[:400], y[:400], interactions=False)
-    calibration = model._engine.state.calibration
-    features, due = calibration.features, int(calibration.features.progress["due"][0])
+    due = int(opened(model).calibration.features.progress["due"][0])
     model.learn_many(X[400:due], y[400:due])
+    calibration = opened(model).calibration
+    features = calibration.features
     (of_mean, of_latest, *_), biases = calibration.stack.served(np.arange(3))
     for event in zip(*np.split(features.frozen.knots, features.frozen.starts[1:2]), strict=False):
         evidence = evidence_of(features.frozen, event)

@@ -16,8 +16,7 @@ def test_it_finds_the_best_weights_and_serves_only_those_that_earn_it():
     evidence[3] = evidence[0]
     odds = softmax(LOG_PRIOR + np.array([0.3, 0, 0]) + 0.6 * evidence[0] + evidence[1], axis=1)
     truths = (odds.cumsum(axis=1) < random.random((events, 1))).sum(axis=1)
-    stack = Stack(np.array([1.0, 0, 0, 0]))
-    stack.reserve(3)
+    stack = Stack(np.array([1.0, 0, 0, 0]), [], np.inf)
     for rows in np.split(np.arange(events), 200):
         stack.step(
             CLASSES,
@@ -44,8 +43,7 @@ def test_a_costly_term_is_served_only_if_it_saves_a_fair_share_of_the_loss(stren
     odds = softmax(LOG_PRIOR + (evidence[0] + strength * evidence[1])[:, :3], axis=1)
     truths = (odds.cumsum(axis=1) < random.random((events, 1))).sum(axis=1)
     served = []
-    for stack in (Stack(np.array([1.0, 0])), Stack(np.array([1.0, 0]), costly=[1])):
-        stack.reserve(3)
+    for stack in (Stack(np.array([1.0, 0]), costly, np.inf) for costly in ([], [1])):
         for rows in np.split(np.arange(events), 200):
             stack.step(CLASSES, LOG_PRIOR, evidence[:, rows].copy(), truths[rows], np.ones(32))
         served.append(stack.served(CLASSES)[0][1] > 0)
