@@ -7,17 +7,28 @@ A value that is not what its schema says is left as it came, for the value rules
 """
 
 import base64
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 from functools import partial
 from typing import Any
 
-Convert = Callable[[Any], object]
-
+# The decimals of each type of time.
+TIMES = {
+    "org.apache.kafka.connect.data.Date": 0,
+    "org.apache.kafka.connect.data.Timestamp": 3,
+    "io.debezium.time.Date": 0,
+    "io.debezium.time.Timestamp": 3,
+    "io.debezium.time.MicroTimestamp": 6,
+    "io.debezium.time.NanoTimestamp": 9,
+}
+VARIABLE_DECIMAL = "io.debezium.data.VariableScaleDecimal"
+_DECIMAL = "org.apache.kafka.connect.data.Decimal"
+_ANY_NAME = re.compile("|".join([*TIMES, VARIABLE_DECIMAL, _DECIMAL]))
 _MOST_DECIMAL_BYTES, _MOST_SCALE = 127, 1000  # Any number of this many bytes fits a float.
-_LISTS = ("array", "map")
 _EPOCH = datetime(1970, 1, 1)
-_MISFITS = (ArithmeticError, LookupError, TypeError, ValueError)
+_MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 def decimal(data: bytes, scale: int) -> int | float:
@@ -48,81 +59,51 @@ def typed_time(decimals: int, count: int) -> str:
     return f"{(_EPOCH + timedelta(seconds=seconds)).isoformat()}.{rest:0{decimals}d}"
 
 
-# The decimals of each type of time.
-TIMES = {
-    "org.apache.kafka.connect.data.Date": 0,
-    "org.apache.kafka.connect.data.Timestamp": 3,
-    "io.debezium.time.Date": 0,
-    "io.debezium.time.Timestamp": 3,
-    "io.debezium.time.MicroTimestamp": 6,
-    "io.debezium.time.NanoTimestamp": 9,
-}
-_BY_NAME: dict[str, Convert] = {
-    "io.debezium.data.VariableScaleDecimal": lambda it: _base64(it["scale"], it["value"]),
-    **{name: partial(typed_time, decimals) for name, decimals in TIMES.items()},
-}
-
-
-def _base64(scale: Any, text: str) -> object:
-    return decimal(base64.b64decode(text, validate=True), int(scale))
-
-
 def open_envelope(document: Any) -> None:
     """Decodes the logical types of `document` in place, if it is an envelope."""
-    if is_envelope(document) and (convert := converter(document["schema"])):
-        document["payload"] = convert(document["payload"])
+    if is_envelope(document):
+        document["payload"] = _decoded(document["schema"], document["payload"])
 
 
 def is_envelope(document: object) -> bool:
     return isinstance(document, dict) and "payload" in document and "schema" in document
 
 
-def converter(schema: Any, path: tuple[str | int, ...] = ()) -> Convert | None:
+def converter(schema: Any, path: tuple[str | int, ...] = ()) -> Callable[[Any], object] | None:
     """What decodes the value at `path` in a payload; None if it holds no logical type."""
-    try:
+    with suppress(*_MISFITS):  # Not Connect's schema, or not one with this path.
         for step in path:
-            if schema.get("name") in _BY_NAME:  # It becomes one value, with nothing inside.
+            if schema.get("name") == VARIABLE_DECIMAL:  # It becomes one value, with nothing inside.
                 return lambda _: None
             if schema["type"] == "struct":
                 schema = {field["field"]: field for field in schema["fields"]}[str(step)]
             else:
                 schema = schema["items" if schema["type"] == "array" else "values"]
-        convert = _converter(schema)
-    except (AttributeError, *_MISFITS):  # Not Connect's schema, or not one with this path.
-        return None
-
-    def leniently(value: Any) -> object:
-        try:
-            return convert(value) if convert and value is not None else value
-        except (AttributeError, *_MISFITS):
-            return value
-
-    return leniently if convert else None
+        if _ANY_NAME.search(str(schema)):
+            return partial(_decoded, schema)
+    return None
 
 
-def _converter(schema: dict[str, Any]) -> Convert | None:
-    name, kind = schema.get("name"), schema["type"]
-    if name == "org.apache.kafka.connect.data.Decimal":
-        return partial(_base64, schema["parameters"]["scale"])
-    if name in _BY_NAME:
-        return _BY_NAME[name]
-    if kind == "struct":
-        fields = {
-            field["field"]: convert
-            for field in schema["fields"]
-            if ("name" in field or field["type"] in ("struct", *_LISTS))
-            and (convert := converter(field))
-        }
-        return partial(_members, fields) if fields else None
-    item = converter(schema["items" if kind == "array" else "values"]) if kind in _LISTS else None
-    return partial(_items, item) if item else None
+def _decoded(schema: Any, value: Any) -> object:
+    try:
+        name, kind = schema.get("name"), schema["type"]
+        if name in TIMES:
+            return typed_time(TIMES[name], value)
+        if name == _DECIMAL:
+            return _base64(schema["parameters"]["scale"], value)
+        if name == VARIABLE_DECIMAL:
+            return _base64(value["scale"], value["value"])
+        if kind == "struct":
+            fields = (it for it in schema["fields"] if value.get(it["field"]) is not None)
+            return value | {it["field"]: _decoded(it, value[it["field"]]) for it in fields}
+        if kind == "array" and isinstance(value, list):
+            return [_decoded(schema["items"], item) for item in value]
+        if kind == "map":
+            return {key: _decoded(schema["values"], item) for key, item in value.items()}
+    except _MISFITS:
+        pass
+    return value
 
 
-def _items(convert: Convert, items: Any) -> object:
-    if isinstance(items, list):
-        return [*map(convert, items)]
-    return {name: convert(value) for name, value in items.items()}
-
-
-def _members(converters: dict[str, Convert], members: dict[str, Any]) -> object:
-    return members | {name: it(members[name]) for name, it in converters.items() if name in members}
+def _base64(scale: Any, text: str) -> object:
+    return decimal(base64.b64decode(text, validate=True), int(scale))

@@ -57,7 +57,7 @@ def load(text: str, imports: Mapping[str, str]) -> tuple[FileDescriptorProto, De
     pool, files, begun = DescriptorPool(), FileDescriptorSet(), set()
 
     def add(name: str) -> None:
-        """One that is unknown is passed over, and the library then names it."""
+        """Adds a file after its imports. An unknown one is left for the library to name."""
         if name in begun:
             return
         begun.add(name)

@@ -6,21 +6,21 @@ the schema that wrote it, into the same kind of document as JSON, and the mappin
 
 import importlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
 from streamnb._jit import Bytes, Ints
 from streamnb.errors import Refused, SettingsError
-from streamnb.events.documents import check_size, parse_json
-from streamnb.events.programs import Program
-from streamnb.events.transcoder import DEEPEST, MOST_HEADER_BYTES, ROOM, Op, transcode
+from streamnb.events.buffers import read_only
+from streamnb.events.documents import MAX_RECORD_BYTES, check_size, parse_json
+from streamnb.events.transcoder import ROOM, STACK, Op, transcode
 
 _MAGIC, _HEADER_BYTES = b"\0", 5
-_CACHED_SCHEMAS, _CACHED_PROGRAMS = 1024, 64
+_CACHED_SCHEMAS = 1024
 _EXTRAS = {"AVRO": "avro", "PROTOBUF": "protobuf"}  # Each also names its module here.
+_COPY = np.array([[Op.COPY, 0, 0, 0, 0]], np.int64)
 
 
 class Schema(NamedTuple):
@@ -35,10 +35,10 @@ class Codec(Protocol):
     """Reads what follows the id of one schema."""
 
     def decode(self, payload: bytes) -> object:
-        """The general way."""
+        """The general way, which words the refusals."""
 
-    def compile(self, payload: bytes, program: Program) -> int:
-        """Adds the fast way for payloads that start as this does. Returns that start's size."""
+    def program(self, payload: bytes) -> tuple[int, Ints]:
+        """The fast way for payloads that start as this does, after that start's size."""
 
 
 class _Json:
@@ -46,9 +46,8 @@ class _Json:
 
     decode = staticmethod(parse_json)
 
-    def compile(self, payload: bytes, program: Program) -> int:
-        program.add(Op.COPY)
-        return 0
+    def program(self, payload: bytes) -> tuple[int, Ints]:
+        return 0, _COPY
 
 
 def parse_without_registry(value: bytes) -> object:
@@ -66,13 +65,6 @@ class FramedParser:
 
     def __init__(self, find: Callable[[int], Schema]) -> None:
         self._cached = lru_cache(_CACHED_SCHEMAS)(lambda number: _codec(number, find(number)))
-        self._forget_programs()
-
-    def _forget_programs(self) -> None:
-        plain = Program()
-        plain.add(Op.COPY)
-        self._headers = np.empty((0, 2 + MOST_HEADER_BYTES), np.int64)
-        self._program = plain.finished()
 
     def parse(self, value: bytes) -> object:
         if value[:1] != _MAGIC:
@@ -82,23 +74,33 @@ class FramedParser:
 
     def as_json(self, data: Bytes, values: Ints) -> tuple[Bytes, Ints] | None:
         """A batch for the scanner, unless it is all plain JSON. For one thread at a time."""
-        if not len(data) or data.take(values[:, 0], mode="clip").all(where=values[:, 1] > 0):
+        starts, sizes = values.T
+        is_read = (sizes > 0) & (sizes <= MAX_RECORD_BYTES)
+        is_framed = is_read & (data.take(starts, mode="clip") == 0) if len(data) else is_read
+        if not is_framed.any():
             return None
-        data = data.view()
-        data.flags.writeable = False  # Numba would compile again for a writable one.
-        text = np.empty(3 * int(values[:, 1].sum() + len(values)) + ROOM, np.uint8)
-        spans, stack = np.zeros_like(values), np.empty((DEEPEST, 3), np.int64)
-        row = 0
-        while True:
-            row = transcode(data, values, row, self._headers, self._program, stack, text, spans)
-            if row == len(values):
-                return text, spans
-            start, size = values[row]
-            used = spans[row - 1].sum() + 1 if row else 0
-            if len(text) - used < ROOM:
-                text = np.concatenate([text, np.empty_like(text)])
-            elif not self._add_program(data[start : start + size].tobytes()):
-                spans[row, 0], row = used, row + 1
+        data, text = read_only(data), np.empty(3 * int(sizes.sum(where=is_read)) + ROOM, np.uint8)
+        # The first byte stays free, for the empty spans of the values that are not rewritten.
+        spans, stack, to = np.zeros_like(values), np.empty(STACK, np.int64), 1
+        for rows in map(np.flatnonzero, (is_framed, is_read & ~is_framed)):
+            while len(rows):
+                if len(text) - to < ROOM:
+                    text = np.concatenate([text, np.empty_like(text)])
+                try:
+                    header, program = self._program(data[starts[rows[0]] :][: sizes[rows[0]]])
+                except Refused:
+                    rows = rows[1:]
+                    continue
+                left, to = transcode(data, values, rows, header, program, stack, text, to, spans)
+                rows = rows[:left]
+        return text, spans
+
+    def _program(self, value: Bytes) -> tuple[Bytes, Ints]:
+        """The header that `value` starts with, and the program for what follows it."""
+        if value[0]:
+            return value[:0], _COPY
+        size, program = self._codec(value.tobytes()).program(value[_HEADER_BYTES:].tobytes())
+        return value[: _HEADER_BYTES + size], program
 
     def _codec(self, value: bytes) -> Codec:
         schema_id = _schema_id(value)
@@ -108,30 +110,16 @@ class FramedParser:
             raise Refused("bad_schema", codec)
         return codec
 
-    def _add_program(self, value: bytes) -> bool:
-        if len(self._headers) == _CACHED_PROGRAMS:
-            self._forget_programs()
-        with suppress(Refused):
-            codec, program = self._codec(value), Program()
-            size = _HEADER_BYTES + codec.compile(value[_HEADER_BYTES:], program)
-            header = [size, len(self._program), *value[:size].ljust(MOST_HEADER_BYTES, b"\0")]
-            if size <= MOST_HEADER_BYTES:
-                self._headers = np.vstack([self._headers, np.array(header)])
-                self._program = np.vstack([self._program, program.finished()])
-                return True
-        return False
-
 
 def _codec(schema_id: int, schema: Schema) -> Codec | str:
-    """Or else what is wrong with the schema."""
+    """The schema's reader, or else what is wrong with it, so that the cache keeps that too."""
     if schema.format == "JSON":
         return _Json()
     if (extra := _EXTRAS.get(schema.format)) is None:
         return f"schema {schema_id} must be Avro, Protobuf or JSON Schema, got {schema.format!r}"
     try:
-        codec: Codec = importlib.import_module(f"streamnb.events.{extra}").Decoder(
-            schema_id, schema
-        )
+        module = importlib.import_module(f"streamnb.events.{extra}")
+        return cast(Codec, module.Decoder(schema_id, schema))
     except ModuleNotFoundError as error:
         raise SettingsError(
             f"schema {schema_id} is {extra.title()}, but {error.name} is not installed; "
@@ -139,7 +127,6 @@ def _codec(schema_id: int, schema: Schema) -> Codec | str:
         ) from None
     except Refused as refusal:
         return refusal.message
-    return codec
 
 
 def _schema_id(value: bytes) -> int:

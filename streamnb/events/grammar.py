@@ -17,7 +17,8 @@ from fractions import Fraction
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from streamnb._jit import Bytes, Flags, Floats, Ints, helper, inlined, kernel, loop
+from streamnb._jit import Bytes, Flags, Floats, Ints, helper, inlined, loop
+from streamnb.events.buffers import byte_at, word_at
 
 PARENT, NAME, CHILD = range(3)  # Columns of `keys`. NAME is a span.
 COLUMN, LAST_ROW, IS_MIXED = range(3)  # Columns of `nodes`.
@@ -27,14 +28,14 @@ INDEX_BITS = 32  # An item's key has no name; its index, plus 1, is in the high 
 DOUBLE, MISSING = 1, 2
 PADDING = 16  # Zero bytes at the end of `text`, since words are read whole.
 
-_SIZE = 2**SIZE_BITS - 1
+SIZE = 2**SIZE_BITS - 1
 _DEEPEST, _GUESSES = 64, 1024
 _MOST_DIGITS, _MOST_POWER = 9 * 10**18, 120
 _EXACT_POWERS = [Fraction(10) ** power for power in range(-_MOST_POWER, _MOST_POWER + 1)]
 _POWERS = np.array([(float(each), float(each - Fraction(float(each)))) for each in _EXACT_POWERS])
 _QUOTE, _BACKSLASH, _PLUS, _MINUS, _POINT, _ZERO, _E, _U, _COMMA, _COLON = b'"\\+-.0eu,:'
-_OPEN_OBJECT, _CLOSE_OBJECT, _NEWLINE = b"{}\n"
-_NULL, _TRUE, _FALSE, _NAN, _BYTE_ORDER_MARK = (
+_OPEN_OBJECT, _CLOSE_OBJECT = b"{}"
+NULL, _TRUE, _FALSE, _NAN, _BYTE_ORDER_MARK = (
     int.from_bytes(word, "little") for word in (b"null", b"true", b"false", b"NaN", BOM_UTF8)
 )
 _IS_SPACE, _IS_ESCAPE, _IS_HEX = (
@@ -76,12 +77,12 @@ def scan(
     guesses = scratch[_DEEPEST:]
     for row in range(len(values)):
         at = values[row] >> SIZE_BITS
-        at = _after_space(text, at + 3 * (np.int64(_word(text, at)) & 0xFFFFFF == _BYTE_ORDER_MARK))
-        at = at if _byte(text, at) == _OPEN_OBJECT else 0
+        at = _after_space(text, at + 3 * (np.int64(word_at(text, at, 3)) == _BYTE_ORDER_MARK))
+        at = at if byte_at(text, at) == _OPEN_OBJECT else 0
         depth = node = items = before = 0
         parent = closer = NONE
         while at:
-            start, byte = at, _byte(text, at)
+            start, byte = at, byte_at(text, at)
             is_first = byte | 0x20 == _OPEN_OBJECT  # Or a list. Either closes with `byte + 2`.
             if is_first:
                 if depth == _DEEPEST:
@@ -105,13 +106,13 @@ def scan(
                         spans[cell, np.uint64(state[COLUMN])] = (start << SIZE_BITS) + at - start
                         numbers[cell, np.uint64(state[COLUMN])] = number
                 at = _after_space(text, at)
-                if _byte(text, at) != closer:
+                if byte_at(text, at) != closer:
                     break
                 depth, node, at, is_first = depth - 1, parent, at + 1, False
                 parent, closer = outer[depth, 0], outer[depth, 1]
                 items, start, number, is_plain = outer[depth, 2], outer[depth, 3], np.inf, False
             if depth == 0:
-                fits[row] = at == (values[row] >> SIZE_BITS) + (values[row] & _SIZE)
+                fits[row] = at == (values[row] >> SIZE_BITS) + (values[row] & SIZE)
                 break
             guess, place, start = np.uint64(before), 2 * parent + 3 + is_first, at
             if (
@@ -119,17 +120,17 @@ def scan(
                 and guesses[guess, PARENT] == place
                 and _is_at(text, at, guesses[guess, NAME])
             ):
-                at, node = at + (guesses[guess, NAME] & _SIZE), guesses[guess, CHILD]
+                at, node = at + (guesses[guess, NAME] & SIZE), guesses[guess, CHILD]
             else:
                 if not is_first:
-                    at = _after_space(text, at + 1) if _byte(text, at) == _COMMA else 0
+                    at = _after_space(text, at + 1) if byte_at(text, at) == _COMMA else 0
                 items += 1
                 owner, name, is_asked, node = parent + (items << INDEX_BITS), 0, False, NONE
                 if closer == _CLOSE_OBJECT:
                     end, is_asked = _after_string(text, at)
                     owner, name = parent, (at + 1 << SIZE_BITS) + end - at - 2
                     at = _after_space(text, end)
-                    at = _after_space(text, at + 1) if _byte(text, at) == _COLON else 0
+                    at = _after_space(text, at + 1) if byte_at(text, at) == _COLON else 0
                     is_asked |= parent == open_node
                 if at and parent != NONE:
                     slot = _slot(text, table, keys, owner, name)
@@ -158,42 +159,19 @@ def index(text: Bytes, table: Ints, keys: Ints, firsts: Ints) -> None:
         firsts[key] = table[slot]
 
 
-@kernel
-def join(text: Bytes, spans: Ints, bounds: Ints) -> Bytes:
-    """A line for each row of `spans`. `bounds` gets where each ends, after its first entry."""
-    room = len(spans) + PADDING
-    for row in range(len(spans)):
-        for column in range(spans.shape[1]):
-            room += max(spans[row, column] & _SIZE, 4)
-    lines, at = np.empty(room, np.uint8), 0
-    for row in range(len(spans)):
-        for column in range(spans.shape[1]):
-            span, offset = spans[row, column], 0
-            size = span & _SIZE if span else 4
-            while offset < size:
-                word = _word(text, (span >> SIZE_BITS) + offset) if span else np.uint64(_NULL)
-                for byte in range(8):  # Compiles to one store.
-                    lines[np.uint64(at + offset + byte)] = word >> np.uint64(8 * byte)
-                offset += 8
-            at += size
-        lines[np.uint64(at)], at = _NEWLINE, at + 1
-        bounds[row + 1] = at
-    return lines[:at]
-
-
 @helper
 def _slot(text: Bytes, table: Ints, keys: Ints, parent: int, name: int) -> np.uint64:
     """Where in `table` this key is, or else belongs."""
-    start, size, mask = name >> SIZE_BITS, name & _SIZE, np.uint64(len(table) - 1)
+    start, size, mask = name >> SIZE_BITS, name & SIZE, np.uint64(len(table) - 1)
     code = np.uint64(parent)
     for offset in range(0, size + 1, 8):
-        part = _word(text, start + offset) & _MASKS[np.uint64(min(size - offset, 8))]
+        part = word_at(text, start + offset) & _MASKS[np.uint64(min(size - offset, 8))]
         code = (code * _SCATTER ^ part) * _SCATTER
         code ^= code >> np.uint64(32)
     slot = code * _SCATTER >> np.uint64(32) & mask
     while table[slot] != NONE:
         key = keys[np.uint64(table[slot])]
-        if key[PARENT] == parent and key[NAME] & _SIZE == size and _is_at(text, start, key[NAME]):
+        if key[PARENT] == parent and key[NAME] & SIZE == size and _is_at(text, start, key[NAME]):
             break
         slot = (slot + np.uint64(1)) & mask
     return slot
@@ -202,25 +180,12 @@ def _slot(text: Bytes, table: Ints, keys: Ints, parent: int, name: int) -> np.ui
 @inlined
 def _is_at(text: Bytes, at: int, span: int) -> bool:
     """Whether the text of `span` comes at `at` too."""
-    start, size = span >> SIZE_BITS, span & _SIZE
+    start, size = span >> SIZE_BITS, span & SIZE
     while True:
-        difference = _word(text, at) ^ _word(text, start)
+        difference = word_at(text, at) ^ word_at(text, start)
         if size <= 8 or difference:
             return not difference & _MASKS[np.uint64(min(size, 8))]
         at, start, size = at + 8, start + 8, size - 8
-
-
-@inlined
-def _byte(text: Bytes, at: int) -> int:
-    return int(np.int64(text[np.uint64(at)]))  # An unsigned index is quicker.
-
-
-@inlined
-def _word(text: Bytes, at: int) -> np.uint64:
-    word = np.uint64(0)
-    for offset in range(8):  # Compiles to one load.
-        word |= np.uint64(text[np.uint64(at + offset)]) << np.uint64(8 * offset)
-    return word
 
 
 @inlined
@@ -234,7 +199,7 @@ def _after_space(text: Bytes, at: int) -> int:
 def _scalar(text: Bytes, at: int, has_doubles: bool) -> tuple[int, float, bool]:
     """Its end; the number that it spells, NaN for none and infinity for anything else; and
     whether that number says all that there is to say."""
-    is_quoted = _byte(text, at) == _QUOTE
+    is_quoted = byte_at(text, at) == _QUOTE
     end, number = _number(text, at + is_quoted)
     if is_quoted:
         after = _after_string(text, at)[0]
@@ -243,14 +208,14 @@ def _scalar(text: Bytes, at: int, has_doubles: bool) -> tuple[int, float, bool]:
         return after, number if after == end + 1 else np.inf, False
     if end:
         return end, number, abs(number) < 2.0**53
-    word = np.int64(_word(text, at))
+    word = np.int64(word_at(text, at))
     if word & 0xFF == DOUBLE and has_doubles:
-        number = float(np.uint64(_word(text, at + 1)).view(np.float64))
-        return at + 9, number, abs(number) < 2.0**53
+        number = float(np.uint64(word_at(text, at + 1)).view(np.float64))
+        return at + 9 if abs(number) != np.inf else 0, number, not abs(number) >= 2.0**53
     if word & 0xFFFFFF == _NAN:
         text[at] = MISSING
         return at + 3, np.nan, True
-    if word & 0xFFFFFFFF == _NULL:
+    if word & 0xFFFFFFFF == NULL:
         return at + 4, np.nan, True
     if word & 0xFFFFFFFF == _TRUE:
         return at + 4, np.inf, False
@@ -259,10 +224,10 @@ def _scalar(text: Bytes, at: int, has_doubles: bool) -> tuple[int, float, bool]:
 
 @inlined
 def _after_string(text: Bytes, at: int) -> tuple[int, bool]:
-    """And whether it has an escape."""
-    at, is_escaped = at + 1 if _byte(text, at) == _QUOTE else 0, False
+    """The end of the string at `at`, and whether it has an escape."""
+    at, is_escaped = at + 1 if byte_at(text, at) == _QUOTE else 0, False
     while at:
-        word = _word(text, at)
+        word = word_at(text, at)
         # The lowest bit that is set marks the first byte that is not plain ASCII text.
         stops = (word ^ _QUOTES) - _ONES | (word ^ _BACKSLASHES) - _ONES | word - _SPACES | word
         stops &= _HIGHS
@@ -270,17 +235,17 @@ def _after_string(text: Bytes, at: int) -> tuple[int, bool]:
             at += 8
             continue
         at += int(np.int64(trailing_zeros(stops))) >> 3
-        if _byte(text, at) == _QUOTE:
+        if byte_at(text, at) == _QUOTE:
             return at + 1, is_escaped
-        is_escaped |= _byte(text, at) == _BACKSLASH
+        is_escaped |= byte_at(text, at) == _BACKSLASH
         at = _after_character(text, at)
     return 0, False
 
 
 @helper
 def _after_character(text: Bytes, at: int) -> int:
-    """For an escape, or UTF-8 beyond ASCII (RFC 3629). A surrogate must be escaped, in a pair."""
-    word = np.int64(_word(text, at))
+    """The end of an escape or of a UTF-8 sequence (RFC 3629). Surrogates come escaped, in pairs."""
+    word = np.int64(word_at(text, at))
     if word & 0xFF == _BACKSLASH:
         if _IS_ESCAPE[word >> 8 & 0xFF]:
             return at + 2
@@ -298,9 +263,9 @@ def _after_character(text: Bytes, at: int) -> int:
 
 @helper
 def _escaped_unit(text: Bytes, at: int) -> int:
-    unit, is_sound = 0, _byte(text, at) == _BACKSLASH and _byte(text, at + 1) == _U
+    unit, is_sound = 0, byte_at(text, at) == _BACKSLASH and byte_at(text, at + 1) == _U
     for offset in range(2, 6):
-        byte = _byte(text, at + offset)
+        byte = byte_at(text, at + offset)
         unit, is_sound = 16 * unit + (byte & 15) + 9 * (byte >> 6), is_sound and _IS_HEX[byte]
     return unit if is_sound else NONE
 
@@ -309,16 +274,16 @@ def _escaped_unit(text: Bytes, at: int) -> int:
 def _digits(text: Bytes, at: int) -> tuple[int, int]:
     """Their end and value, which stays just above _MOST_DIGITS rather than overflow."""
     number = 0
-    while np.uint64(_byte(text, at) - _ZERO) < np.uint64(10):
-        number, at = 10 * min(number, _MOST_DIGITS // 10) + _byte(text, at) - _ZERO, at + 1
+    while np.uint64(byte_at(text, at) - _ZERO) < np.uint64(10):
+        number, at = 10 * min(number, _MOST_DIGITS // 10) + byte_at(text, at) - _ZERO, at + 1
     return at, number
 
 
 @inlined
 def _decimals(text: Bytes, at: int, number: int) -> tuple[int, int]:
-    """The same for a longer run, which it appends to `number`."""
+    """`_digits` for a run that is likely to be long, which it appends to `number`."""
     while True:
-        word = _word(text, at) ^ _ZEROS
+        word = word_at(text, at) ^ _ZEROS
         count = int(np.int64(trailing_zeros((word + _OVER_NINE | word) & _HIGHS))) >> 3
         # Eight at once, by joining neighbours into pairs, fours and an eight.
         word = word << np.uint64(32 - 4 * count) << np.uint64(32 - 4 * count)
@@ -333,19 +298,19 @@ def _decimals(text: Bytes, at: int, number: int) -> tuple[int, int]:
 
 @inlined
 def _number(text: Bytes, start: int) -> tuple[int, float]:
-    """Infinity for one that is sound, but too long or too extreme to be rounded here."""
-    is_negative = _byte(text, start) == _MINUS
+    """Its end and value, which is infinity if it is too long or extreme to be rounded here."""
+    is_negative = byte_at(text, start) == _MINUS
     first = start + is_negative
     at, digits = _digits(text, first)
-    if at == first or (at > first + 1 and _byte(text, first) == _ZERO):
+    if at == first or (at > first + 1 and byte_at(text, first) == _ZERO):
         return 0, 0.0
     power = exponent = 0
-    if _byte(text, at) == _POINT:
+    if byte_at(text, at) == _POINT:
         first = at + 1
         at, digits = _decimals(text, first, digits)
         power = first - at
-    if at > first and _byte(text, at) | 0x20 == _E:
-        sign = _byte(text, at + 1)
+    if at > first and byte_at(text, at) | 0x20 == _E:
+        sign = byte_at(text, at + 1)
         first = at + 1 + (sign == _MINUS) + (sign == _PLUS)
         at, exponent = _digits(text, first)
         power += -exponent if sign == _MINUS else exponent

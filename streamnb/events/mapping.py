@@ -174,7 +174,7 @@ class Mapper:
         return event
 
     def alias(self, label: object) -> object:
-        """A bad label is passed on, since only an event that is learned needs a good one."""
+        """The class that `label` stands for. A bad one is kept, since only learning refuses it."""
         if self._aliases and label is not None:
             with suppress(Refused):
                 return self._aliases.get(values.label(label), label)

@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from streamnb._jit import Bytes, Floats, Ints
-from streamnb.events.lines import NOTHING, Pieces
+from streamnb.events.lines import NOTHING, Pieces, lines_of, rounded
 from streamnb.events.mapping import Event
-from streamnb.events.probabilities import prefixes, rounded_json, rounded_rows
 from streamnb.model.scoring.compiled import CompiledPredictor
 from streamnb.model.scoring.exact import Predictor
 
 _Columns = list[Ints | np.int64]
-_encode = msgspec.json.Encoder().encode
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode_lines
 
 
 class Posteriors(NamedTuple):
@@ -39,6 +39,8 @@ class PosteriorWriter:
     ) -> None:
         self._predictor, self._version = predictor, version
         self._explain, self._novelty = explain, novelty
+        # A posterior from lookup tables has no more than 12 digits to keep.
+        self._is_rounded = isinstance(predictor, CompiledPredictor)
         pieces, names = Pieces(), [_encode(name) for name in predictor.classes]
 
         def each(template: bytes, names: Sequence[bytes] = names) -> Ints:
@@ -46,7 +48,7 @@ class PosteriorWriter:
 
         self._predictions = each(b',"prediction":%s,"posteriors":')
         members = [b"%s%s:" % (b"," if n else b"{", name) for n, name in enumerate(names)]
-        self._classes, self._prefixes = pieces.texts(*members), prefixes(members)
+        self._classes = pieces.texts(*members)
         self._id, self._model, self._end = pieces.texts(b'{"id":', b'},"model":%d' % version, b"}")
         self._before_novelty, self._before_fields = pieces.texts(b',"novelty":', b',"fields":')
         if explain:
@@ -71,10 +73,11 @@ class PosteriorWriter:
         posteriors = self._predictor.posteriors(rows)
         predictions = np.asarray(self._predictor.decide(posteriors), dtype=np.int64)
         columns: _Columns = [self._id, id_spans, self._predictions[predictions]]
-        columns += [self._probabilities(posteriors, pieces), self._model]
+        numbers = rounded(posteriors) if self._is_rounded else _spelled(posteriors, pieces)
+        columns += [*chain(*zip(self._classes, numbers.T, strict=True)), self._model]
         novelty = self._novelty(rows) if self._novelty else None
         if novelty is not None:
-            columns += [self._before_novelty, pieces.values(novelty.tolist())]
+            columns += [self._before_novelty, _spelled(novelty, pieces)]
         if fields:
             columns += [self._before_fields, pieces.values([passed or {} for passed in fields])]
         if self._explain:
@@ -85,7 +88,8 @@ class PosteriorWriter:
         """What `write` gives, decoded, and the predictions. For a few rows it is far quicker."""
         posteriors = self._predictor.posteriors(rows)
         predictions, classes = self._predictor.decide(posteriors), self._predictor.classes
-        numbers = iter(msgspec.json.decode(self._numbers(posteriors.ravel()).data))
+        flat = posteriors.ravel()
+        numbers = iter(_decode(lines_of(rounded(flat)).data) if self._is_rounded else flat.tolist())
         messages = [
             {
                 "id": event.id,
@@ -107,26 +111,17 @@ class PosteriorWriter:
                 message["explanation"] = explanation
         return messages, predictions
 
-    def _numbers(self, posteriors: Floats) -> Bytes:
-        """As a JSON array."""
-        if isinstance(self._predictor, CompiledPredictor):
-            return rounded_json(posteriors)
-        return np.frombuffer(_encode(posteriors.tolist()), np.uint8)
-
-    def _probabilities(self, posteriors: Floats, pieces: Pieces) -> Ints:
-        if isinstance(self._predictor, CompiledPredictor):
-            return pieces.cut(*rounded_rows(posteriors, *self._prefixes))
-        numbers = pieces.values(posteriors.ravel().tolist()).reshape(posteriors.shape)
-        pairs: Ints = np.dstack([np.broadcast_to(self._classes, numbers.shape), numbers])
-        return pairs.reshape(len(posteriors), 2 * len(self._classes))
-
     def _explanations(self, rows: Floats, pieces: Pieces) -> _Columns:
         found = self._predictor.explanations(rows, self._explain)
-        shares = pieces.values(found.shares.ravel().tolist()).reshape(found.shares.shape)
+        shares = _spelled(found.shares, pieces)
         columns: _Columns = [self._best[found.best], self._versus[found.second]]
-        columns += [pieces.values(found.bias.tolist()), self._shares[0]]
+        columns += [_spelled(found.bias, pieces), self._shares[0]]
         for place in range(found.shares.shape[1]):
             names, is_present = self._features[min(place, 1)], place < found.counts
             columns.append(np.where(is_present, names[found.features[:, place]], NOTHING))
             columns.append(np.where(is_present, shares[:, place], NOTHING))
         return [*columns, self._shares[1]]
+
+
+def _spelled(numbers: Floats, pieces: Pieces) -> Ints:
+    return pieces.values(numbers.ravel().tolist()).reshape(numbers.shape)

@@ -1,8 +1,8 @@
 """Programs that rewrite a binary value as JSON, so that one scanner serves every format.
 
 A schema becomes a list of instructions, which `transcoder` runs on each value. Every value is
-written with a comma after it, and CLOSE takes the last one back. A program decides nothing: where
-it fails, the format's library reads the value, or says what is wrong with it.
+written with a comma after it, and CLOSE takes the last one back. Each type that holds others is a
+subroutine, so a program grows only with its schema's text, and a type may hold itself.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,16 +12,14 @@ import msgspec
 import numpy as np
 
 from streamnb._jit import Ints
-from streamnb.events.transcoder import DEEPEST, JUMP, Op
-
-_MOST_INSTRUCTIONS = 50_000
+from streamnb.events.transcoder import ARGUMENT, JUMP, Op
 
 
 class Program:
     def __init__(self) -> None:
         self._rows: list[list[int]] = []
         self._text = b""
-        self._within: list[str | None] = []
+        self._calls: list[tuple[int, object, Callable[[], object]]] = []
 
     def write(self, text: bytes) -> None:
         self._text += text
@@ -39,51 +37,48 @@ class Program:
         self._rows[-1][:JUMP] = op, argument
         return len(self._rows) - 1
 
-    @contextmanager
-    def unless(self, op: Op, argument: int = 0) -> Iterator[None]:
-        """Instructions that `op` may jump over."""
-        start = self.add(op, argument)
-        yield
-        self._land(start)
+    def quoted(self, op: Op) -> None:
+        self.write(b'"')
+        self.add(op)
+        self.write(b'"')
 
     @contextmanager
-    def until(self, op: Op, argument: int = 0) -> Iterator[None]:
-        """Instructions that are repeated until `op` jumps over them."""
-        start = self._here()
-        with self.unless(op, argument):
-            yield
-            back = self.add(Op.GO)
-            self._rows[back][JUMP] = start - back
+    def unless(self, op: Op, argument: int = 0, *, repeat: bool = False) -> Iterator[None]:
+        """Instructions that `op` may jump over. With `repeat` they run until it does."""
+        start = self._here() if repeat else None
+        test = self.add(op, argument)
+        yield
+        if start is not None:
+            self._rows[self.add(Op.GO)][JUMP] = start
+        self._rows[test][JUMP] = self._here()
 
     def switch(self, cases: Sequence[Callable[[], object]]) -> None:
         """The case whose index was last read."""
         self.add(Op.SWITCH, len(cases))
         ends = []
         for entry, case in zip([self.add(Op.GO) for _ in cases], cases, strict=True):
-            self._land(entry)
+            self._rows[entry][JUMP] = self._here()
             case()
             ends.append(self.add(Op.GO))
         for end in ends:
-            self._land(end)
+            self._rows[end][JUMP] = self._here()
 
-    def nest(self, name: str | None, contents: Callable[[], object]) -> None:
-        """Leaves to the library a type within itself, and a schema that is too deep or too long."""
-        is_too_much = len(self._within) >= DEEPEST // 2 or len(self._rows) > _MOST_INSTRUCTIONS
-        if is_too_much or (name and name in self._within):
-            self.add(Op.FAIL)
-            return
-        self._within.append(name)
-        contents()
-        self._within.pop()
+    def call(self, name: object, contents: Callable[[], object], *, is_sized: bool = False) -> None:
+        """Run the subroutine `name`. If it `is_sized`, it takes as many bytes as was last read."""
+        self._calls.append((self.add(Op.CALL, is_sized), name, contents))
 
     def finished(self) -> Ints:
         self.add(Op.END)
+        starts: dict[object, int] = {}
+        for call, name, contents in self._calls:  # The subroutines add their own calls to it.
+            if name not in starts:
+                starts[name] = self._here()
+                contents()
+                self.add(Op.RETURN, self._rows[call][ARGUMENT])
+            self._rows[call][JUMP] = starts[name]
         return np.array(self._rows, np.int64)
 
     def _here(self) -> int:
         if self._text:
             self.add(Op.TEXT)
         return len(self._rows)
-
-    def _land(self, instruction: int) -> None:
-        self._rows[instruction][JUMP] = self._here() - instruction

@@ -6,7 +6,7 @@ among those of the schema's file, as zigzag varints. A lone 0 stands for the fir
 
 import base64
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from google.protobuf import json_format, message_factory
@@ -14,6 +14,7 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message import DecodeError
 
+from streamnb._jit import Ints
 from streamnb.errors import Refused
 from streamnb.events import descriptors
 from streamnb.events.connect import decimal
@@ -40,7 +41,7 @@ _SCALARS = {
     Field.TYPE_BYTES: (_DELIMITED, (Op.VARINT, 0), (Op.BASE64, 0)),
     Field.TYPE_BOOL: (_VARINT, (Op.VARINT, 0), (Op.SWITCH, 0)),
     Field.TYPE_ENUM: (_VARINT, (Op.VARINT, 0), (Op.SWITCH, 0)),
-    Field.TYPE_MESSAGE: (_DELIMITED, (Op.VARINT, 0), (Op.ENTER, 1)),
+    Field.TYPE_MESSAGE: (_DELIMITED, (Op.VARINT, 0), (Op.CALL, 1)),
     Field.TYPE_GROUP: (3, (Op.FAIL, 0), (Op.FAIL, 0)),
 }
 _WRAPPERS, _TIMESTAMP = "google/protobuf/wrappers.proto", "google.protobuf.Timestamp"
@@ -59,7 +60,7 @@ class Decoder:
     """For one writer's schema, which may define several messages."""
 
     def __init__(self, schema_id: int, schema: Schema) -> None:
-        self._id = schema_id
+        self._id, self._programs = schema_id, cache(_program)
         try:
             imports = dict(zip(schema.names, schema.texts, strict=False))
             self._file, self._pool = descriptors.load(schema.texts[-1], imports)
@@ -73,10 +74,9 @@ class Decoder:
         except (DecodeError, json_format.Error, OverflowError, ValueError) as error:
             raise self._mismatch(str(error)) from None
 
-    def compile(self, payload: bytes, program: Program) -> int:
+    def program(self, payload: bytes) -> tuple[int, Ints]:
         kind, size = self._indexed(payload)
-        _add_message(program, kind)
-        return size
+        return size, self._programs(kind)
 
     def _indexed(self, payload: bytes) -> tuple[Descriptor, int]:
         """The message that the indexes lead to, and their size."""
@@ -142,18 +142,31 @@ def _is_map(field: Any) -> bool:
     return bool(field.message_type and field.message_type.GetOptions().map_entry)
 
 
+def _program(kind: Any) -> Ints:
+    """It fails on what is rare, which the library then reads."""
+    program = Program()
+    _add_message(program, kind)
+    return program.finished()
+
+
 def _add_message(program: Program, kind: Any) -> None:
     """Fields must come as serialisers write them: by number, or with each `oneof` at the end."""
     if kind.full_name == _TIMESTAMP:
         _add_read(program, kind.fields_by_number[1])
         program.add(Op.KEEP)
         _add_read(program, kind.fields_by_number[2])
-        program.write(b'"')
-        program.add(Op.TIME)
-        program.write(b'"')
+        program.quoted(Op.TIME)
     elif kind.file.name == _WRAPPERS:
-        _add_read(program, kind.fields[0])
-        _add_write(program, kind.fields[0])
+        _add_value(program, kind.fields[0])
+    elif kind.GetOptions().map_entry:
+        key, value = kind.fields
+        quote = b'"' * (key.type != Field.TYPE_STRING)
+        program.write(quote)
+        _add_value(program, key)
+        program.write(quote + b":")
+        _add_value(program, value)
+        if key.type == Field.TYPE_BOOL:  # Whose text is Python's.
+            program.add(Op.FAIL)
     elif kind.full_name in _AS_ONE_VALUE:
         program.add(Op.FAIL)
     else:
@@ -180,23 +193,29 @@ def _add_field(program: Program, field: Any, choice: int | None) -> None:
         if _SCALARS[field.type][0] in (_VARINT, _FOUR_BYTES, _EIGHT_BYTES):
             with program.unless(Op.FIELD, field.number << 3 | _DELIMITED):  # Packed.
                 program.add(Op.VARINT)
-                program.add(Op.ENTER, 1)
-                with program.until(Op.EMPTY):
-                    _add_item(program, field)
-                program.add(Op.LEAVE, 1)
-        with program.until(Op.FIELD, _tag(field)):
+                program.call(field, partial(_add_packed, program, field), is_sized=True)
+        with program.unless(Op.FIELD, _tag(field), repeat=True):
             _add_item(program, field)
         program.add(Op.CLOSE, ord("}" if _is_map(field) else "]"))
     else:
-        _add_read(program, field)
-        _add_write(program, field)
+        _add_value(program, field)
     program.write(b",")
+
+
+def _add_packed(program: Program, field: Any) -> None:
+    with program.unless(Op.EMPTY, repeat=True):
+        _add_item(program, field)
 
 
 def _add_item(program: Program, field: Any) -> None:
     program.add(*_SCALARS[field.type][1])
     _add_write(program, field)
     program.write(b",")
+
+
+def _add_value(program: Program, field: Any) -> None:
+    _add_read(program, field)
+    _add_write(program, field)
 
 
 def _add_read(program: Program, field: Any) -> None:
@@ -216,28 +235,13 @@ def _add_write(program: Program, field: Any) -> None:
         program.switch(
             [partial(program.write_json, names[n]) if n in names else fail for n in cases]
         )
-        return
-    quote = b'"' * (op in (Op.STRING, Op.BASE64))
-    program.write(quote)
-    program.add(op, argument)
-    program.write(quote)
-    if op == Op.ENTER:
-        contents = _add_entry if _is_map(field) else _add_message
-        program.nest(field.message_type.full_name, partial(contents, program, field.message_type))
-        program.add(Op.LEAVE, 1)
-
-
-def _add_entry(program: Program, kind: Any) -> None:
-    key, value = kind.fields
-    if key.type == Field.TYPE_BOOL:
-        program.add(Op.FAIL)
-    quote = b'"' * (key.type != Field.TYPE_STRING)
-    _add_read(program, key)
-    program.write(quote)
-    _add_write(program, key)
-    program.write(quote + b":")
-    _add_read(program, value)
-    _add_write(program, value)
+    elif op == Op.CALL:
+        kind = field.message_type
+        program.call(kind, partial(_add_message, program, kind), is_sized=True)
+    elif op in (Op.STRING, Op.BASE64):
+        program.quoted(op)
+    else:
+        program.add(op, argument)
 
 
 def _tag(field: Any) -> int:

@@ -1,7 +1,7 @@
 """The fast way from JSON values to columns: one compiled pass, and no object for an event.
 
-It decides nothing. A value that is malformed, or in any way doubtful, does not fit, and is left to
-the general way, which words the refusal.
+It refuses nothing. A value that is malformed, or in any way doubtful, does not fit, and is left to
+the general way, which reads it or words the refusal.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +17,7 @@ from streamnb.events import grammar
 from streamnb.events.connect import converter
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.events.grammar import CHILD, COLUMN, IS_MIXED, LAST_ROW, NAME, NONE, PARENT, SIZE_BITS
-from streamnb.events.lines import NOTHING, Pieces, scanned_lines, unmarked
+from streamnb.events.lines import NOTHING, Pieces, lines_of, unmarked
 from streamnb.events.mapping import FirstOf, Path
 from streamnb.model.input.columns import DictionaryColumn
 from streamnb.model.limits import MAX_FEATURES
@@ -55,7 +55,7 @@ class ScannedColumn(DictionaryColumn):
         keys[:, NAME] = np.maximum(self._spans, 0)
         firsts = _indexed(self._text, keys, len(keys))[1]
         is_first = firsts == np.arange(len(self))
-        values = _decode_lines(scanned_lines(self._text, keys[is_first, NAME]).data)
+        values = _values(self._text, keys[is_first, NAME])
         places = is_first.cumsum()[firsts] - 1
         others = np.flatnonzero(self._spans < 0)
         places[others] = len(values) + np.arange(len(others))
@@ -100,7 +100,7 @@ class Scan(NamedTuple):
 
     def lines(self, path: Path | None) -> Bytes:
         """Each value as it was written, and a newline."""
-        return scanned_lines(self.text, np.maximum(self.spans[:, self.place(path)], 0))
+        return unmarked(lines_of(np.maximum(self.spans[:, self.place(path)], 0), self.text))
 
     def objects(self, paths: Mapping[str, Path]) -> Bytes:
         """A line for each row: an object of those values that it has, by these names."""
@@ -156,11 +156,11 @@ class Scanner:
         self._table = _indexed(text, self._keys[: self._count], len(self._keys))[0]
 
     def scan(self, data: Bytes, values: Ints, has_doubles: bool = False) -> Scan:
-        """`values` holds the start and size of each in `data`, in order, with bytes between."""
+        """`values` holds the start and size of each in `data`, with bytes between."""
         if self._count == len(self._keys) or len(self._names) > self._most_names:
             self._forget()
         sizes = np.where(values[:, 1] > MAX_RECORD_BYTES, 0, np.maximum(values[:, 1], 0))
-        first, last = (values[0, 0], values[-1, 0] + sizes[-1]) if len(values) else (0, 0)
+        first, last = values[:, 0].min(initial=len(data)), (values[:, 0] + sizes).max(initial=0)
         while True:
             names, padding = np.frombuffer(self._names, np.uint8), np.zeros(grammar.PADDING, "u1")
             text = np.concatenate([names, data[first:last], padding])
@@ -172,7 +172,7 @@ class Scanner:
                 return reduce(Scan.with_first_of, self._choices, scan)
 
     def _attempt(self, text: Bytes, values: Ints, has_doubles: bool) -> Scan | None:
-        """None if it met a name that was new, or had no column: the next attempt is ready."""
+        """One pass of the kernel. None if it must be repeated, with a new name or a new column."""
         columns, known = self._columns, self._count
         # Finding every name must not make a few values in each event into a vast table.
         is_vast = self._open != NONE and is_sparse(len(values), len(columns), len(text))
@@ -211,8 +211,7 @@ class Scanner:
             if path in scan.columns and (convert := converter(schema, path[1:])):
                 place = scan.columns[path]
                 rows = np.flatnonzero((schemas.places == kind) & (scan.spans[:, place] > 0))
-                values = _decode_lines(scanned_lines(scan.text, scan.spans[rows, place]).data)
-                values = [*map(convert, values)]
+                values = [*map(convert, _values(scan.text, scan.spans[rows, place]))]
                 scan.spans[rows, place] = pieces.values(values) * [it is not None for it in values]
                 scan.numbers[rows, place] = [*map(plain_number, values)]
                 scan.is_mixed[place] |= any(np.isinf(scan.numbers[rows, place]))
@@ -259,6 +258,10 @@ def _as_text(path: Path) -> Path:
 @cache
 def _is_among(marks: bytes) -> Flags:
     return np.isin(np.arange(256), list(marks))
+
+
+def _values(text: Bytes, spans: Ints) -> list[object]:
+    return _decode_lines(unmarked(lines_of(spans, text)).data)
 
 
 def _indexed(text: Bytes, keys: Ints, room: int) -> tuple[Ints, Ints]:

@@ -1,6 +1,5 @@
 """kafka-python's settings, and what its errors mean to the service."""
 
-import copy
 import difflib
 import logging
 import re
@@ -15,7 +14,7 @@ from typing import Any, cast
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, errors
 
 from streamnb.errors import ServiceError, SettingsError
-from streamnb.transport import connections, msk, oauth
+from streamnb.transport import kafka_internals, tokens
 from streamnb.transport.ports import Interrupted, Unavailable
 from streamnb.transport.records import Corrupt
 
@@ -73,7 +72,7 @@ _ABSENT = re.compile("no answer|ECONNREFUSED|EHOSTUNREACH|ETIMEDOUT|DNS")
 _TIMEOUTS = (errors.KafkaTimeoutError, errors.RequestTimedOutError)
 _KNOWN = (
     KafkaAdminClient.DEFAULT_CONFIG | KafkaConsumer.DEFAULT_CONFIG | KafkaProducer.DEFAULT_CONFIG
-) | dict.fromkeys(oauth.SETTINGS)
+) | dict.fromkeys(tokens.SETTINGS)
 log = logging.getLogger(__name__)
 
 
@@ -91,30 +90,18 @@ class ClientSettings:
         if str(chosen.get("sasl_mechanism")).startswith(("PLAIN", "SCRAM")):
             for name in sorted({"sasl_plain_username", "sasl_plain_password"} - chosen.keys()):
                 raise SettingsError(f"sasl_mechanism {chosen['sasl_mechanism']} needs {name}")
-        self._tokens: oauth.ClientCredentials | None = None
+        self._tokens: tokens.ClientCredentials | None = None
         if chosen.get("sasl_mechanism") == "AWS_MSK_IAM":
-            chosen |= {"sasl_mechanism": "OAUTHBEARER", _PROVIDER: msk.SignedTokens(chosen)}
+            chosen |= {"sasl_mechanism": "OAUTHBEARER", _PROVIDER: tokens.SignedTokens(chosen)}
         elif chosen.get("sasl_mechanism") == "OAUTHBEARER" and _PROVIDER not in chosen:
-            own = {name: str(chosen[name]) for name in oauth.SETTINGS if name in chosen}
-            self._tokens = chosen[_PROVIDER] = oauth.ClientCredentials(own)
+            own = {name: str(chosen[name]) for name in tokens.SETTINGS if name in chosen}
+            self._tokens = chosen[_PROVIDER] = tokens.ClientCredentials(own)
         self._chosen = chosen | _FIXED | {"bootstrap_servers": bootstrap.split(",")}
         is_event_hubs = chosen.get("sasl_plain_username") == "$ConnectionString"
         is_event_hubs |= ".servicebus." in bootstrap.lower()
         self._all = _DEFAULTS | (_EVENT_HUBS if is_event_hubs else {}) | self._chosen
-
-    def with_defaults(self, **defaults: object) -> "ClientSettings":
-        changed = copy.copy(self)
-        changed._all = self._all | defaults | self._chosen
-        return changed
-
-    @property
-    def patience(self) -> float:
-        """Seconds to wait for any one answer."""
-        return cast(int, self._all["request_timeout_ms"]) / 1000
-
-    @property
-    def request_size(self) -> int:
-        return cast(int, self._all["max_request_size"])
+        self.patience = cast(int, self._all["request_timeout_ms"]) / 1000  # For any one answer.
+        self.request_size = cast(int, self._all["max_request_size"])
 
     def open_patiently(self, client: Any, seconds: float) -> Any:
         """`open`, trying for this long while no broker is there, unless the user has set a time."""
@@ -128,11 +115,12 @@ class ClientSettings:
                 log.warning("%s; trying again", error)
                 time.sleep(1)
 
-    def open(self, client: Any, **extra: object) -> Any:
-        """A connected client of the given class."""
-        config = {key: value for key, value in self._all.items() if key in client.DEFAULT_CONFIG}
+    def open(self, client: Any, usual: dict[str, int] | None = None, **extra: object) -> Any:
+        """A connected client of the given class. The user may override `usual`, but not `extra`."""
+        merged = self._all | (usual or {}) | self._chosen
+        config = {key: value for key, value in merged.items() if key in client.DEFAULT_CONFIG}
         failures: deque[Exception] = deque(maxlen=100)
-        config["kafka_client"] = partial(connections.network_client, failures.append)
+        config["kafka_client"] = partial(kafka_internals.network_client, failures.append)
         with translated():
             if self._tokens is not None:
                 self._tokens.token()  # Within a connection, a refusal would be retried in silence.
@@ -178,22 +166,18 @@ def _checked(key: str, value: object) -> tuple[str, object]:
 def translated(subject: str = "") -> Iterator[None]:
     """Sort the library's errors into those to wait out, to retry, and to stop for."""
     try:
-        try:
-            yield
-        except errors.KafkaError as error:
-            # By its text, since the library wraps this one when it asks for a producer's id.
-            if "ClusterAuthorizationFailed" not in str(error):
-                raise
+        yield
+    except (errors.KafkaError, Corrupt) as error:
+        # By its text, since the library wraps this one when it asks for a producer's id.
+        if "ClusterAuthorizationFailed" in str(error):
             right = "IdempotentWrite, which MSK calls WriteDataIdempotently"
             raise ServiceError(f"Kafka denied access to the cluster; grant {right}") from None
-    except (errors.AuthorizationError, errors.SaslAuthenticationFailedError) as error:
-        raise ServiceError(f"Kafka denied access{subject and ' to '}{subject}: {error}") from None
-    except errors.UnsupportedVersionError as error:
-        raise ServiceError(f"{TOO_OLD} ({error})") from None
-    except (errors.RetriableError, errors.CommitFailedError) as error:
-        raise Unavailable(str(error)) from error
-    except (errors.KafkaError, Corrupt) as error:
-        raise Interrupted(str(error)) from error
+        if isinstance(error, errors.AuthorizationError | errors.SaslAuthenticationFailedError):
+            raise ServiceError(f"Kafka denied access{subject}: {error}") from None
+        if isinstance(error, errors.UnsupportedVersionError):
+            raise ServiceError(f"{TOO_OLD} ({error})") from None
+        is_passing = isinstance(error, errors.RetriableError | errors.CommitFailedError)
+        raise (Unavailable if is_passing else Interrupted)(str(error)) from error
 
 
 class _Secret(str):

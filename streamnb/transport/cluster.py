@@ -13,20 +13,12 @@ from streamnb.errors import ServiceError, SettingsError
 from streamnb.transport import kafka_internals
 from streamnb.transport.client import TOO_OLD, ClientSettings, translated
 from streamnb.transport.consumer import KafkaMember, KafkaReader
-from streamnb.transport.ports import (
-    NO_ID,
-    UNTOLD,
-    Missing,
-    Offsets,
-    Topic,
-    TopicNeed,
-    Unavailable,
-    Writer,
-)
-from streamnb.transport.producer import PlainWriter, TransactionalWriter
+from streamnb.transport.ports import NO_ID, UNTOLD, Missing, Offsets, Topic, TopicNeed, Unavailable
+from streamnb.transport.producer import KafkaWriter
 from streamnb.transport.records import Partition
 
 _USUAL_SIZE_LIMIT = 1_000_000
+_TXN_OFFSET_COMMIT, _DESCRIBE_CONFIGS = 28, 32  # The requests' keys in Kafka's protocol.
 log = logging.getLogger(__name__)
 
 
@@ -39,12 +31,14 @@ class KafkaCluster:
         if not bootstrap:
             raise SettingsError("no broker is set; pass -b HOST:PORT or set STREAMNB_BOOTSTRAP")
         self._settings = ClientSettings(bootstrap, overrides)
-        self._admin = self._settings.open_patiently(KafkaAdminClient, patience)
-        if not kafka_internals.fences_by_generation(self._admin):
-            self._admin.close()
+        self.admin = self._settings.open_patiently(KafkaAdminClient, patience)
+        versions = kafka_internals.newest_versions(self.admin)
+        # To an older broker the library sends a transaction's offsets without their generation.
+        if versions.get(_TXN_OFFSET_COMMIT, 0) < 3:
+            self.admin.close()
             raise ServiceError(f"{TOO_OLD} (transactions that check a group's generation)")
         self._size_limits: dict[str, int] = {}
-        self._describes_configs = kafka_internals.describes_configs(self._admin)
+        self._describes_configs = _DESCRIBE_CONFIGS in versions
         if not self._describes_configs:
             log.warning("this broker cannot say if a topic is compacted; see that state topics are")
 
@@ -59,7 +53,7 @@ class KafkaCluster:
                 raise _denied(name, " and ".join(sorted(denied)))
 
     def grow(self, topic: str, partitions: int) -> None:
-        grow = partial(self._admin.create_partitions, {topic: partitions}, raise_errors=False)
+        grow = partial(self.admin.create_partitions, {topic: partitions}, raise_errors=False)
         (answer,) = self._ask(grow).results
         error = errors.for_code(answer.error_code)
         if issubclass(error, errors.RetriableError):
@@ -72,7 +66,7 @@ class KafkaCluster:
         self._until(lambda: len(self._describe([topic])[topic]["partitions"]) >= partitions)
 
     def existing(self, *names: str) -> dict[str, Topic]:
-        found = self._ask(lambda: self._admin.describe_topics(list(names)))
+        found = self._ask(lambda: self.admin.describe_topics(list(names)))
         return {topic["name"]: _topic(topic) for topic in found if not topic["error_code"]}
 
     def topics(self, *names: str) -> dict[str, Topic]:
@@ -88,7 +82,7 @@ class KafkaCluster:
         if not self._describes_configs:
             return {"cleanup.policy": UNTOLD}
         resources = [ConfigResource("TOPIC", topic)]
-        found = self._ask(lambda: self._admin.describe_configs(resources, config_filter="all"))
+        found = self._ask(lambda: self.admin.describe_configs(resources, config_filter="all"))
         return {name: entry["value"] for name, entry in found["topic"][topic].items()}
 
     def size_limit(self, topic: str) -> int:
@@ -109,11 +103,11 @@ class KafkaCluster:
         return {each: offset if offset >= 0 else ends[each] for each, offset in found.items()}
 
     def group_offsets(self, group: str) -> Offsets:
-        found = self._ask(lambda: kafka_internals.group_offsets(self._admin, group))
+        found = self._ask(lambda: kafka_internals.group_offsets(self.admin, group))
         return {Partition(*tp): each.offset for tp, each in found.items() if each.offset >= 0}
 
     def group_notes(self, group: str) -> set[str]:
-        found = self._ask(lambda: kafka_internals.group_offsets(self._admin, group))
+        found = self._ask(lambda: kafka_internals.group_offsets(self.admin, group))
         return {each.metadata for each in found.values() if each.metadata}
 
     def reader(self) -> KafkaReader:
@@ -122,20 +116,15 @@ class KafkaCluster:
     def member(self, group: str, topic: str) -> KafkaMember:
         return KafkaMember(self._settings, group, topic, lambda: self.group_offsets(group))
 
-    def writer(self, transactional_id: str | None, timeout_seconds: float | None = None) -> Writer:
+    def writer(self, transactional_id: str | None, seconds: float | None = None) -> KafkaWriter:
         self._size_limits.clear()  # A limit that was lowered is one reason for a new writer.
-        if transactional_id is None:
-            return PlainWriter(self._settings, self.size_limit)
-        settings = self._settings
-        if timeout_seconds is not None:
-            settings = settings.with_defaults(transaction_timeout_ms=round(1000 * timeout_seconds))
-        return TransactionalWriter(settings, self.size_limit, transactional_id)
+        return KafkaWriter(self._settings, self.size_limit, transactional_id, seconds)
 
     def close(self) -> None:
-        self._admin.close()
+        self.admin.close()
 
     def _describe(self, names: Collection[str]) -> dict[str, Any]:
-        found = self._ask(lambda: self._admin.describe_topics(list(names)))
+        found = self._ask(lambda: self.admin.describe_topics(list(names)))
         topics = {topic["name"]: topic for topic in found}
         for name, topic in topics.items():
             if errors.for_code(topic["error_code"]) is errors.TopicAuthorizationFailedError:
@@ -149,7 +138,7 @@ class KafkaCluster:
 
         def refusal(config: dict[str, str], *, validate_only: bool = False) -> str | None:
             layout = {name: {"num_partitions": need.partitions, "configs": config}}
-            create = partial(self._admin.create_topics, layout, None, validate_only, False)
+            create = partial(self.admin.create_topics, layout, None, validate_only, False)
             (answer,) = self._ask(create)["topics"]
             error = errors.for_code(answer["error_code"])
             if error in (errors.NoError, errors.TopicAlreadyExistsError):
@@ -179,7 +168,7 @@ class KafkaCluster:
 
     def _offsets(self, partitions: Collection[Partition], which: int) -> Offsets:
         wanted = {TopicPartition(*partition): which for partition in partitions}
-        found = self._ask(lambda: self._admin.list_partition_offsets(wanted, "read_committed"))
+        found = self._ask(lambda: self.admin.list_partition_offsets(wanted, "read_committed"))
         return {Partition(*tp): each.offset for tp, each in found.items()}
 
     def _ask(self, question: Callable[[], Any]) -> Any:
@@ -196,11 +185,8 @@ class KafkaCluster:
 
 
 def _topic(described: Any) -> Topic:
-    numbers = range(len(described["partitions"]))
-    return Topic(
-        str(described.get("topic_id") or NO_ID + described["name"]),
-        tuple(Partition(described["name"], n) for n in numbers),
-    )
+    name, partitions = described["name"], described["partitions"]
+    return Topic.of(str(described.get("topic_id") or NO_ID + name), name, len(partitions))
 
 
 def _denied(topic: str, operation: str) -> ServiceError:

@@ -1,25 +1,31 @@
-"""With `connections`, every use of kafka-python's private parts. Its tests fail if they move.
+"""Every use of kafka-python's private parts. Its tests fail if they move.
 
 The public API handles a record at a time, at about ten times the cost of the rest of the job. Here
 whole batches go in and out, while the library keeps its sessions, positions, sequence numbers,
 compression and retries. The other functions close gaps that would break exactly-once.
+Each change is made on an instance, so that the clients of a program that imports streamnb stay as
+they are.
 """
 
 import time
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
-from kafka import TopicPartition
+from kafka import TopicPartition, errors
 from kafka.consumer.fetcher import Fetcher
-from kafka.errors import KafkaTimeoutError
+from kafka.net.compat import KafkaNetClient
+from kafka.net.connection import SaslReauthenticator
+from kafka.net.manager import KafkaConnectionManager
+from kafka.net.selector import NetworkSelector
 from kafka.producer.producer_batch import ProducerBatch
 from kafka.record.memory_records import MemoryRecordsBuilder
 
-from streamnb.transport.fetched import Fetched
+from streamnb.transport.fetched import committed_records
 from streamnb.transport.outgoing import Batch
 from streamnb.transport.records import Partition, Records
 
-_TXN_OFFSET_COMMIT, _DESCRIBE_CONFIGS = 28, 32  # The requests' keys in Kafka's protocol.
+_READ_BYTES = 4 * 1024 * 1024
 
 
 class _WholeBatches(Fetcher.PartitionRecords):  # type: ignore[misc]
@@ -30,10 +36,10 @@ class _WholeBatches(Fetcher.PartitionRecords):  # type: ignore[misc]
 
     def _unpack_records(self, tp: Any, records: Any, *_deserializers: object) -> Iterator[Records]:
         aborted = [(each.first_offset, each.producer_id) for each in self.aborted_transactions]
-        fetched = Fetched(Partition(*tp), records._buffer, self.fetch_offset, aborted)
         self.bytes_read = records.size_in_bytes()
-        for piece in fetched:
-            self.leader_epoch, self.next_fetch_offset = fetched.leader_epoch, piece.next_offset
+        pieces = committed_records(Partition(*tp), records._buffer, self.fetch_offset, aborted)
+        for piece, epoch in pieces:
+            self.leader_epoch, self.next_fetch_offset = epoch, piece.next_offset
             yield piece
         self.drain()
 
@@ -73,14 +79,10 @@ def group_offsets(admin: Any, group: str) -> dict[Any, Any]:
     return dict(admin.list_group_offsets(group)[group])
 
 
-def fences_by_generation(admin: Any) -> bool:
-    """To an older broker the library sends a transaction's offsets without their generation."""
-    _, newest = admin._manager.broker_version_data.api_versions.get(_TXN_OFFSET_COMMIT, (0, 0))
-    return bool(newest >= 3)
-
-
-def describes_configs(admin: Any) -> bool:
-    return _DESCRIBE_CONFIGS in admin._manager.broker_version_data.api_versions
+def newest_versions(admin: Any) -> dict[int, int]:
+    """Of each request that the broker knows, by its key in Kafka's protocol."""
+    known = admin._manager.broker_version_data.api_versions
+    return {key: newest for key, (_, newest) in known.items()}
 
 
 def send_whole_batches(producer: Any) -> None:
@@ -93,10 +95,9 @@ def send_batch(producer: Any, partition: Partition, batch: Batch) -> Callable[[f
     tp, accumulator = TopicPartition(*partition), producer._accumulator
     records = MemoryRecordsBuilder(2, producer.config["compression_attrs"], batch_size=0)
     builder = records._builder
-    for part in batch.parts:
-        builder._buffer += part
-    now = int(time.time() * 1000)
-    builder._first_timestamp, builder._max_timestamp = batch.times or (now, now)
+    builder._buffer += batch.room.data[: batch.size]
+    builder._max_timestamp = batch.latest_time or int(time.time() * 1000)
+    builder._first_timestamp = batch.first_time if batch.latest_time else builder._max_timestamp
     builder._last_offset = batch.records - 1
     builder._num_records = records._next_offset = batch.records
     queued = ProducerBatch(tp, records)
@@ -111,7 +112,7 @@ def send_batch(producer: Any, partition: Partition, batch: Batch) -> Callable[[f
 
     def confirm(seconds: float) -> int:
         if not future.wait(seconds):
-            raise KafkaTimeoutError(f"{partition} did not acknowledge a write")
+            raise errors.KafkaTimeoutError(f"{partition} did not acknowledge a write")
         base_offset, _, error_of = future.value
         if error_of is not None:
             raise error_of(0)
@@ -152,10 +153,56 @@ def _wait(producer: Any, request: Any, seconds: float) -> None:
     """The public methods wait without a deadline."""
     producer._sender.wakeup()
     if not request.wait(timeout_ms=seconds * 1000):
-        raise KafkaTimeoutError("the transaction coordinator did not answer")
+        raise errors.KafkaTimeoutError("the transaction coordinator did not answer")
 
 
 def _raise_last_error(producer: Any) -> None:
     """The library would wrap it in text, and a denied permission must be told from the rest."""
     if (error := producer._transaction_manager.last_error) is not None:
         raise error
+
+
+def network_client(on_failure: Callable[[Exception], None], **config: Any) -> Any:
+    """For the setting `kafka_client`. `on_failure` hears why each connection was lost."""
+    net = NetworkSelector(**config)
+    manager = _Manager(net, **config)
+    manager.on_failure = on_failure
+    return KafkaNetClient(net, manager)
+
+
+class _Manager(KafkaConnectionManager):  # type: ignore[misc]
+    async def _connect(self, node: Any, conn: Any, **options: Any) -> None:
+        # The library reports any failure to connect as a timeout, and only logs why.
+        conn.close_future.add_errback(self.on_failure)
+        conn._reauth = _Reauthenticator(conn)
+        await super()._connect(node, conn, **options)
+
+    async def _build_transport(self, node: Any, **options: Any) -> Any:
+        transport = await super()._build_transport(node, **options)
+        if not self.ssl_enabled:
+            transport._sock_recv = partial(_read_in_bulk, transport._sock)
+        return transport
+
+
+class _Reauthenticator(SaslReauthenticator):  # type: ignore[misc]
+    async def _do_reauth(self) -> None:
+        """Treat a refusal as a lost connection. If the new one is refused too, that is final.
+
+        A broker refuses to change a connection's principal, and on Amazon MSK that of an assumed
+        role may change whenever its credentials are renewed.
+        """
+        try:
+            await super()._do_reauth()
+        except errors.SaslAuthenticationFailedError as error:
+            raise errors.KafkaConnectionError(f"cannot authenticate again: {error}") from None
+
+
+def _read_in_bulk(socket: Any) -> tuple[bytes, Exception | None]:
+    """The library reads 4 KB at a time, and waits for the GIL after each read."""
+    try:
+        data = socket.recv(_READ_BYTES)
+    except (BlockingIOError, InterruptedError):
+        return b"", None
+    except OSError as error:
+        return b"", errors.KafkaConnectionError(error)
+    return data, None if data else errors.KafkaConnectionError("socket disconnected")

@@ -5,7 +5,6 @@ offsets, and fencing by id and by generation. A group deals its partitions to it
 """
 
 import bisect
-import sys
 import threading
 import time
 import uuid
@@ -13,57 +12,54 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, cast
+from typing import cast
 
-from streamnb.transport import records
-from streamnb.transport.outgoing import Batch, BatchBuilder, Outgoing
-from streamnb.transport.ports import (
-    Assignment,
-    Interrupted,
-    Missing,
-    Offsets,
-    Topic,
-    TopicNeed,
-    Unavailable,
-)
-from streamnb.transport.records import Extent, Partition, Records
+from streamnb.transport import ports
+from streamnb.transport.outgoing import BatchBuilder, Outgoing
+from streamnb.transport.ports import Assignment, Offsets, Topic, TopicNeed
+from streamnb.transport.records import Extent, Partition, Records, split
 
 _SIZE_LIMIT = 1_000_000
 
 
 @dataclass
-class _Log:
+class Log:
+    """One partition."""
+
     batches: list[tuple[Extent, bytes]] = field(default_factory=list)
     end: int = 0
 
-    def append(self, batch: Batch, milliseconds: int) -> None:
-        body = b"".join(batch.parts)
-        first = batch.times[0] if batch.times else milliseconds
-        self.batches.append((Extent(len(body), batch.records, self.end, first, False), body))
-        self.end += batch.records
+    def append(self, records: Outgoing, milliseconds: int) -> None:
+        builder = BatchBuilder(_SIZE_LIMIT)
+        for batch in builder.add(records) + builder.flush():
+            first = batch.first_time if batch.latest_time else milliseconds
+            extent = Extent(batch.size, batch.records, self.end, first, False)
+            self.batches.append((extent, batch.room[: batch.size].tobytes()))
+            self.end += batch.records
 
     def read(self, partition: Partition, offset: int) -> Records:
+        """The rest of the batch that holds `offset`, or else the next."""
         index = bisect.bisect(self.batches, offset, key=lambda b: b[0].base_offset + b[0].records)
-        if index == len(self.batches):
-            return records.split(partition, b"", [], offset, self.end)
-        extent, body = self.batches[index]
-        return records.split(partition, body, [extent], offset, extent.base_offset + extent.records)
+        batches = self.batches[index : index + 1]
+        end = next((extent.base_offset + extent.records for extent, _ in batches), self.end)
+        return split(partition, batches, offset, end)
+
+
+_Log = Log  # The name by which the recorded topics are restored.
 
 
 def as_records(outgoing: Outgoing) -> Records:
     """What a reader would get if `outgoing` were all of a partition."""
-    builder, log = BatchBuilder(sys.maxsize), _Log()
-    for batch in builder.add(outgoing) + builder.flush():
-        log.append(batch, 0)
-    return log.read(Partition("memory", 0), 0)
+    (log := Log()).append(outgoing, 0)
+    return split(Partition("memory", 0), log.batches, 0, log.end)
 
 
 class MemoryCluster:
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self.logs: dict[Partition, _Log] = {}
+        self.logs: dict[Partition, Log] = {}
         self.offsets: defaultdict[str, Offsets] = defaultdict(dict)
-        self.notes: defaultdict[str, set[str]] = defaultdict(set)
+        self.notes: dict[str, set[str]] = {}
         self.members: defaultdict[str, list[_Member]] = defaultdict(list)
         self.generations: Counter[str] = Counter()
         self.epochs: Counter[str | None] = Counter()
@@ -76,23 +72,22 @@ class MemoryCluster:
     def prepare(self, needs: Mapping[str, TopicNeed]) -> None:
         with self.changed:
             for name in needs.keys() - self._topics.keys():
-                partitions = tuple(Partition(name, n) for n in range(needs[name].partitions))
-                self._topics[name] = Topic(uuid.uuid4().hex, partitions), needs[name].config
-                self.logs.update({partition: _Log() for partition in partitions})
+                topic = Topic.of(uuid.uuid4().hex, name, needs[name].partitions)
+                self._topics[name] = topic, needs[name].config
+                self.logs.update({partition: Log() for partition in topic.partitions})
 
     def grow(self, topic: str, partitions: int) -> None:
-        with self.changed:
-            (id_, _), config = self._topics[topic]
-            grown = tuple(Partition(topic, n) for n in range(partitions))
-            self._topics[topic] = Topic(id_, grown), config
-            self.logs.update({each: _Log() for each in grown if each not in self.logs})
+        (id_, _), config = self._topics[topic]
+        grown = Topic.of(id_, topic, partitions)
+        self.logs.update({each: Log() for each in grown.partitions if each not in self.logs})
+        self._topics[topic] = grown, config
 
     def existing(self, *names: str) -> dict[str, Topic]:
         return self.topics(*self._topics.keys() & names)
 
     def topics(self, *names: str) -> dict[str, Topic]:
         for name in set(names) - self._topics.keys():
-            raise Missing(f"topic {name!r} is not there")
+            raise ports.Missing(f"topic {name!r} is not there")
         return {name: self._topics[name][0] for name in names}
 
     def config(self, topic: str) -> Mapping[str, str]:
@@ -110,11 +105,9 @@ class MemoryCluster:
 
     def offsets_at(self, partitions: Collection[Partition], milliseconds: int) -> Offsets:
         found = self.ends(partitions)
-        for partition in partitions:
-            for extent, body in reversed(self.logs[partition].batches):
-                batch = records.split(partition, body, [extent], 0, 0)
-                if len(late := batch.offsets[batch.timestamps >= milliseconds]):
-                    found[partition] = int(late[0])
+        for each, end in found.items():
+            records = split(each, [*self.logs[each].batches], 0, end)
+            found[each] = int(records.offsets[records.timestamps >= milliseconds].min(initial=end))
         return found
 
     def group_offsets(self, group: str) -> Offsets:
@@ -122,136 +115,124 @@ class MemoryCluster:
             return dict(self.offsets[group])
 
     def group_notes(self, group: str) -> set[str]:
-        return set(self.notes[group])
+        return self.notes.get(group, set())
 
-    def reader(self) -> "_Reader":
+    def reader(self) -> ports.Reader:
         return _Reader(self)
 
-    def member(self, group: str, topic: str) -> "_Member":
+    def member(self, group: str, topic: str) -> ports.Member:
         return _Member(self, group, topic)
 
-    def writer(
-        self, transactional_id: str | None, timeout_seconds: float | None = None
-    ) -> "_Writer":
-        return _Writer(self, transactional_id)
+    def writer(self, transactional_id: str | None, seconds: float | None = None) -> ports.Writer:
+        self.epochs[transactional_id] += 1
+        return _Writer(self, transactional_id, self.epochs[transactional_id])
 
     def close(self) -> None:
         """Each loop closes its cluster, while this one is shared; so it stays open."""
 
 
+@dataclass
 class _Reader:
-    def __init__(self, cluster: MemoryCluster) -> None:
-        self._cluster = cluster
-        self._positions: Offsets = {}
-        self._held: Collection[Partition] = ()
+    cluster: MemoryCluster
+    positions: Offsets = field(default_factory=dict)
+    held: Collection[Partition] = ()
 
     def seek(self, positions: Offsets) -> None:
-        self._positions = dict(positions)
+        self.positions = dict(positions)
 
     def hold(self, partitions: Collection[Partition]) -> None:
-        self._held = partitions
+        self.held = partitions
 
     def poll(self, timeout: float) -> list[Records]:
-        logs = self._cluster.logs
-        with self._cluster.changed:
-            behind = self._cluster.changed.wait_for(self._behind, timeout)
-            polled = [logs[each].read(each, self._positions[each]) for each in behind]
-        self._positions.update({piece.partition: piece.next_offset for piece in polled})
+        with self.cluster.changed:
+            behind = self.cluster.changed.wait_for(self._behind, timeout)
+            polled = [self.cluster.logs[each].read(each, self.positions[each]) for each in behind]
+        self.positions.update({piece.partition: piece.next_offset for piece in polled})
         return polled
 
     def ends(self) -> Offsets:
-        return self._cluster.ends(self._positions)
+        return self.cluster.ends(self.positions)
 
     def close(self) -> None:
-        self._positions = {}
+        self.positions = {}
 
     def _behind(self) -> list[Partition]:
         ends = self.ends()
-        return [
-            p for p, offset in self._positions.items() if offset < ends[p] and p not in self._held
-        ]
+        return [it for it, at in self.positions.items() if at < ends[it] and it not in self.held]
 
 
-class _Generation(NamedTuple):
-    group: str
-    number: int
-    partitions: int
-
-
+@dataclass(eq=False)
 class _Member:
-    def __init__(self, cluster: MemoryCluster, group: str, topic: str) -> None:
-        self._cluster, self._group, self._topic = cluster, group, topic
+    cluster: MemoryCluster
+    group: str
+    topic: str
 
     def assignment(self) -> Assignment:
-        partitions = self._cluster.topics(self._topic)[self._topic].partitions
-        members = self._cluster.members[self._group]
-        if self not in members:
+        partitions = self.cluster.topics(self.topic)[self.topic].partitions
+        if self not in (members := self.cluster.members[self.group]):
             members.append(self)
-            self._cluster.generations[self._group] += 1
-        own = partitions[members.index(self) :: len(members)]
-        generation = _Generation(
-            self._group, self._cluster.generations[self._group], len(partitions)
-        )
-        return Assignment(frozenset(own), generation, partial(self._commit, generation.number))
+            self.cluster.generations[self.group] += 1
+        own = frozenset(partitions[members.index(self) :: len(members)])
+        number = self.cluster.generations[self.group]
+        return Assignment(own, (self.group, number, len(partitions)), partial(self._commit, number))
 
     def must_rejoin(self) -> bool:
         return False
 
     def committed(self, partitions: Collection[Partition]) -> Offsets:
-        offsets = self._cluster.group_offsets(self._group)
+        offsets = self.cluster.group_offsets(self.group)
         return {partition: offsets[partition] for partition in partitions if partition in offsets}
 
     def close(self) -> None:
-        if self in (members := self._cluster.members[self._group]):
+        if self in (members := self.cluster.members[self.group]):
             members.remove(self)
-            self._cluster.generations[self._group] += 1
+            self.cluster.generations[self.group] += 1
 
     def _commit(self, generation: int, offsets: Offsets) -> None:
-        if generation != self._cluster.generations[self._group]:
-            raise Unavailable("the group has moved on to another generation")
-        self._cluster.offsets[self._group].update(offsets)
+        if generation != self.cluster.generations[self.group]:
+            raise ports.Unavailable("the group has moved on to another generation")
+        self.cluster.offsets[self.group].update(offsets)
 
 
+@dataclass
 class _Writer:
-    def __init__(self, cluster: MemoryCluster, transactional_id: str | None) -> None:
-        cluster.epochs[transactional_id] += 1
-        self._cluster, self._id = cluster, transactional_id
-        self._epoch = cluster.epochs[transactional_id]
-        self._pending: list[tuple[Partition, Batch]] = []
-        self._written: Offsets = {}
+    cluster: MemoryCluster
+    id: str | None
+    epoch: int
+    pending: list[tuple[Partition, Outgoing]] = field(default_factory=list)
+    written: Offsets = field(default_factory=dict)
 
     def send(self, partition: Partition, records: Outgoing) -> None:
-        builder = BatchBuilder(_SIZE_LIMIT)
-        self._pending += [(partition, batch) for batch in builder.add(records) + builder.flush()]
-        if self._id is None:
+        self.pending += [(partition, records)] if len(records.table) else []
+        if self.id is None:
             self._append_pending()
 
     def flush(self) -> None:
         """Nothing here takes time."""
 
     def commit(self, offsets: Offsets, assignment: Assignment | None, note: str = "") -> Offsets:
-        with self._cluster.changed:
-            if self._id is not None and self._epoch != self._cluster.epochs[self._id]:
-                raise Interrupted(f"a newer writer has fenced {self._id!r}")
+        with self.cluster.changed:
+            if self.id is not None and self.epoch != self.cluster.epochs[self.id]:
+                raise ports.Interrupted(f"a newer writer has fenced {self.id!r}")
             if assignment is not None:
                 assignment.commit(offsets)
-                self._cluster.notes[cast(_Generation, assignment.generation).group] = {note}
+                self.cluster.notes[cast(tuple[str], assignment.generation)[0]] = {note}
             self._append_pending()
-            written, self._written = self._written, {}
-            for partition in written if self._id is not None else ():
-                self._cluster.logs[partition].end += 1  # The commit marker.
+            written, self.written = self.written, {}
+            for partition in written if self.id is not None else ():
+                self.cluster.logs[partition].end += 1  # The commit marker.
         return written
 
     def was_throttled(self) -> bool:
         return False
 
     def close(self) -> None:
-        self._pending = []
+        self.pending = []
 
     def _append_pending(self) -> None:
-        with self._cluster.changed:
-            for partition, batch in self._pending:
-                self._cluster.logs[partition].append(batch, self._cluster.now())
-                self._written[partition] = self._cluster.logs[partition].end - 1
-            self._pending = []
-            self._cluster.changed.notify_all()
+        with self.cluster.changed:
+            for partition, records in self.pending:
+                self.cluster.logs[partition].append(records, self.cluster.now())
+                self.written[partition] = self.cluster.logs[partition].end - 1
+            self.pending = []
+            self.cluster.changed.notify_all()

@@ -43,6 +43,10 @@ class Topic(NamedTuple):
     id: str
     partitions: tuple[Partition, ...]
 
+    @classmethod
+    def of(cls, id_: str, name: str, partitions: int) -> "Topic":
+        return cls(id_, tuple(Partition(name, number) for number in range(partitions)))
+
     def beside(self, source: Partition) -> Partition:
         """Where output from `source` goes, so that it keeps its order."""
         return self.partitions[source.number % len(self.partitions)]
@@ -151,10 +155,10 @@ class Cluster(Protocol):
 
     def member(self, group: str, topic: str) -> Member: ...
 
-    def writer(self, transactional_id: str | None, timeout_seconds: float | None = None) -> Writer:
+    def writer(self, transactional_id: str | None, seconds: float | None = None) -> Writer:
         """Fences the last writer of the same id. Without an id, what is sent is final at once.
 
-        `timeout_seconds` is how long a transaction may last, unless the user has set that.
+        `seconds` is how long a transaction may last, unless the user has set that.
         """
 
     def close(self) -> None: ...

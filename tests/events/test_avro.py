@@ -1,11 +1,15 @@
+import base64
+import io
 import json
 import math
 import random
 import sys
 import uuid
+from contextlib import suppress
 from datetime import date
 from decimal import Decimal
 
+import fastavro
 import msgspec
 import numpy as np
 import pytest
@@ -13,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamnb.errors import Refused, SettingsError
+from streamnb.events.connect import typed_time
 from streamnb.events.documents import MAX_DEPTH, MAX_RECORD_BYTES, parse_json
 from streamnb.events.framed import FramedParser, Schema, parse_without_registry
 from streamnb.events.mapping import FieldMap, Mapper, key_id
@@ -219,6 +224,7 @@ def test_the_size_limit_is_that_of_json():
 _GOOD, _PARSE = written(PAYMENT, A_PAYMENT), parser(PAYMENT)
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(at=st.integers(0, len(_GOOD)), dropped=st.integers(0, 3), noise=st.binary(max_size=12))
 def test_damage_gives_a_refusal_or_a_document_that_json_can_hold(at, dropped, noise):
@@ -247,7 +253,19 @@ EVERY_TYPE = record(
 )
 
 
-def test_the_fast_way_reads_every_type_as_fastavro_does():
+def by_fastavro(schema, value):
+    """With the types that JSON lacks as the manual gives them."""
+
+    def plain(it):
+        if isinstance(it, Decimal):
+            return float(it) if it.as_tuple().exponent else int(it)
+        return base64.b64encode(it).decode() if isinstance(it, bytes) else str(it)
+
+    read = fastavro.schemaless_reader(io.BytesIO(value[5:]), json.loads(json.dumps(schema)))
+    return json.loads(json.dumps(read, default=plain), parse_constant=lambda _: None)
+
+
+def test_both_ways_read_every_type_as_fastavro_does():
     draw, write = random.Random(0), serializer(mock_registry(), EVERY_TYPE)
     values = [
         write(
@@ -265,27 +283,48 @@ def test_the_fast_way_reads_every_type_as_fastavro_does():
                 "text": "".join(draw.choices('a"\\\n\0\x01é😀,', k=draw.randrange(12))),
                 "counts": [[], [-(2**63), 2**63 - 1, draw.getrandbits(draw.randrange(60))]],
                 "nothing": None,
-                "chain": draw.choice([None, {"next": None}]),
+                "chain": draw.choice([None, {"next": None}, {"next": {"next": None}}]),
             }
         )
         for _ in range(300)
     ]
     assert assert_both_ways_agree(framed(EVERY_TYPE), values).all()
+    expected = [by_fastavro(EVERY_TYPE, value) for value in values]
+    assert read_quickly(framed(EVERY_TYPE), values)[1] == expected
     fits = assert_both_ways_agree(framed(EVERY_TYPE), damaged(values, 5000))
     assert 200 < fits.sum() < 4000
 
 
 @pytest.mark.parametrize(
-    ("name", "most"),
-    [("date", 10**7), ("timestamp-millis", 10**15), ("local-timestamp-micros", 10**18)],
+    ("name", "decimals", "zone"),
+    [("date", 0, ""), ("timestamp-millis", 3, "Z"), ("local-timestamp-micros", 6, "")],
 )
-def test_the_fast_way_writes_times_as_the_general_way_does(name, most):
+def test_times_are_written_as_connects_are_or_are_missing(name, decimals, zone):
+    def expected(count):
+        with suppress(OverflowError, ValueError):
+            return typed_time(decimals, count) + zone
+
+    most = 10 ** (12 + decimals if decimals else 7)
     kind = "int" if name == "date" else "long"
     draw, write = random.Random(0), serializer(mock_registry(), record("Event", at=kind))
     counts = [0, -1, 1000, *(draw.randrange(-most, most) for _ in range(500))]
     parser = framed(record("Event", at=logical(kind, name)))
-    fits = assert_both_ways_agree(parser, [write({"at": count}) for count in counts])
-    assert fits.tolist() == [parser.parse(write({"at": n}))["at"] is not None for n in counts]
+    values = [write({"at": count}) for count in counts]
+    assert assert_both_ways_agree(parser, values).all()
+    assert [parser.parse(value)["at"] for value in values] == [*map(expected, counts)]
+
+
+def test_an_infinite_number_is_left_for_the_value_rules_to_refuse():
+    schema = record("Event", x="double", y="float")
+    values = [written(schema, {"x": x, "y": y}) for x, y in ((math.inf, 0), (0, -math.inf), (1, 2))]
+    assert assert_both_ways_agree(framed(schema), values).tolist() == [False, False, True]
+    assert parser(schema)(values[1]) == {"x": 0, "y": -math.inf}
+
+
+def test_a_value_may_not_grow_without_bound():
+    schema = record("Event", x={"type": "array", "items": record("Item", **{"y" * 200: "long"})})
+    value = written(schema, {"x": [{"y" * 200: 0}] * 10_000})
+    assert "times as long in JSON" in refusal(parser(schema), value).message
 
 
 def test_the_fast_way_takes_json_and_blocks_with_sizes_and_leaves_the_rest():
@@ -293,7 +332,7 @@ def test_the_fast_way_takes_json_and_blocks_with_sizes_and_leaves_the_rest():
     sized, recursive = HEADER + b"\x03\x04\x02\x04\0\0", HEADER + b"\0\x02\0"
     values = [sized, b'{"x": 1}', recursive, None, b"\0", b'{"x": \x0112345678}', sized]
     fits = assert_both_ways_agree(framed(schema), values)
-    assert np.flatnonzero(fits).tolist() == [0, 1, 6]
+    assert np.flatnonzero(fits).tolist() == [0, 1, 2, 6]
     assert read_quickly(framed(schema), values)[1][0]["x"] == [1, 2]
 
 

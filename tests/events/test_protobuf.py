@@ -151,7 +151,7 @@ def test_fields_in_another_order_mean_what_the_library_says(parser, write):
         joined({"amount": 1}, {"amount": 2}),
         write({"refund_of": {"refund_of": {}}}),
     ]
-    assert assert_both_ways_agree(parser, values).tolist() == [True, False, False, False]
+    assert assert_both_ways_agree(parser, values).tolist() == [True, False, False, True]
     assert parser.parse(values[2])["amount"] == 2
 
 

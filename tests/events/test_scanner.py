@@ -24,6 +24,7 @@ def read(spellings):
     return scan.fits, scan.numbers[:, scan.place(("x",))].tolist()
 
 
+@pytest.mark.slow
 def test_numbers_are_read_to_the_last_bit():
     random = np.random.default_rng(0)
     floats = random.choice([-1, 1], 50_000) * 10 ** random.uniform(-5, 15, 50_000)

@@ -55,10 +55,10 @@ class Gateway:
         self.requests = []
         self.address = free_address()
         self.url = f"{'https' if tls else 'http'}://{self.address}"
-        self._authorization = (
+        self.authorization = (
             credentials and f"Basic {base64.b64encode(credentials.encode()).decode()}"
         )
-        self._tls = tls
+        self.tls = tls
 
     def __enter__(self):
         gateway = self
@@ -66,7 +66,7 @@ class Gateway:
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 gateway.requests.append(self.path)
-                is_allowed = self.headers["Authorization"] == gateway._authorization
+                is_allowed = self.headers["Authorization"] == gateway.authorization
                 status, text = gateway.answer(self.path) if is_allowed else (401, "Unauthorized")
                 self.send_response(status)
                 self.send_header("Location", "/elsewhere")
@@ -79,7 +79,7 @@ class Gateway:
         class TlsServer(ThreadingHTTPServer):
             def finish_request(self, request, client):
                 try:
-                    with gateway._tls.wrap_socket(request.dup(), server_side=True) as secured:
+                    with gateway.tls.wrap_socket(request.dup(), server_side=True) as secured:
                         super().finish_request(secured, client)
                 except ssl.SSLError:
                     with suppress(ConnectionError):
@@ -87,7 +87,7 @@ class Gateway:
                             pass
 
         host, port = self.address.split(":")
-        self._server = (TlsServer if self._tls else ThreadingHTTPServer)((host, int(port)), Handler)
+        self._server = (TlsServer if self.tls else ThreadingHTTPServer)((host, int(port)), Handler)
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
         return self
 

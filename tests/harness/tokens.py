@@ -24,7 +24,7 @@ class TokenServer:
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 form = self.rfile.read(int(self.headers["Content-Length"])).decode()
-                status, answer = tokens._answer(self.headers["Authorization"], form)
+                status, answer = tokens.answer(self.headers["Authorization"], form)
                 self.send_response(status)
                 self.end_headers()
                 self.wfile.write(json.dumps(answer).encode())
@@ -43,7 +43,7 @@ class TokenServer:
         self._server.shutdown()
         self._server.server_close()
 
-    def _answer(self, authorization, form):
+    def answer(self, authorization, form):
         self.forms.append(dict(parse_qsl(form)))
         given = base64.b64decode(authorization.removeprefix("Basic ")).decode().split(":")
         given = list(map(unquote_plus, given))

@@ -5,7 +5,7 @@ import struct
 from crc32c import crc32c
 from kafka.record.default_records import DefaultRecordBatchBuilder
 
-from streamnb.transport.fetched import Fetched
+from streamnb.transport.fetched import committed_records
 from streamnb.transport.records import Partition
 
 PARTITION = Partition("topic", 0)
@@ -41,7 +41,7 @@ def resealed(data):
 
 
 def fetch(data, offset=0, aborted=()):
-    return list(Fetched(PARTITION, data, offset, aborted))
+    return [piece for piece, _ in committed_records(PARTITION, data, offset, aborted)]
 
 
 def contents(pieces):

@@ -60,6 +60,7 @@ def test_every_flipped_byte_under_the_checksum_is_noticed():
             fetch(data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :])
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(some=records, codec=codecs, data=st.data())
 def test_damage_with_a_valid_checksum_is_refused_or_stays_within_bounds(some, codec, data):

@@ -152,7 +152,7 @@ def test_a_rejoin_for_new_partitions_is_completed_after_the_poll_that_began_it(
     eventually(member.assignment)
     kafka.grow(name, 2)
     eventually(member.must_rejoin, "the new partition to be noticed")
-    kafka_internals.join_group(member._consumer, seconds=0)
+    kafka_internals.join_group(member.consumer, seconds=0)
     eventually(lambda: not member.must_rejoin(), "the library to assign it in the background")
     assert eventually(member.assignment, "an assignment", 30).partitions == {
         partition,
@@ -165,21 +165,24 @@ def test_offsets_are_read_only_once_a_pending_transaction_is_decided(name, parti
     member, writer = own(cluster.member(name, name)), own(cluster.writer(name))
     assignment = eventually(member.assignment)
     kafka_internals.send_offsets(
-        writer._producer, producer.to_commit({partition: 5}), assignment.generation, 10
+        writer.producer, producer.to_commit({partition: 5}), assignment.generation, 10
     )
-    commit = threading.Timer(0.5, kafka_internals.commit, (writer._producer, 10))
+    commit = threading.Timer(0.5, kafka_internals.commit, (writer.producer, 10))
     commit.start()
     assert member.committed([partition]) == {partition: 5}
     commit.join()
 
 
-def test_a_commit_that_gets_no_answer_has_a_deadline(name, partition, connect, own, monkeypatch):
+def test_a_commit_that_gets_no_answer_has_a_deadline(
+    kafka, name, partition, connect, own, monkeypatch
+):
     writer = own(connect(request_timeout_ms=2000).writer(name))
     writer.send(partition, ONE)
-    writer._confirm_sends()
-    monkeypatch.setattr(writer._producer._sender, "run_once", lambda: time.sleep(0.01))
+    writer.flush()
+    eventually(lambda: not kafka.is_settled(name))
+    monkeypatch.setattr(writer.producer._sender, "run_once", lambda: time.sleep(0.01))
     time.sleep(0.2)
-    writer._producer._sender.wakeup()
+    writer.producer._sender.wakeup()
     time.sleep(0.2)
     with pytest.raises(Interrupted, match="the transaction coordinator did not answer"):
         writer.commit({}, None)
@@ -188,7 +191,7 @@ def test_a_commit_that_gets_no_answer_has_a_deadline(name, partition, connect, o
 def test_a_coordinator_that_has_moved_is_found_again(connect, name):
     cluster = connect()
     assert cluster.group_offsets(name) == {}
-    remembered = cluster._admin._manager.cluster._coordinators
+    remembered = cluster.admin._manager.cluster._coordinators
     assert remembered
     remembered.update(dict.fromkeys(remembered, 99))
     assert cluster.group_offsets(name) == {}

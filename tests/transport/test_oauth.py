@@ -4,7 +4,7 @@ import pytest
 from kafka import errors
 
 from streamnb import SettingsError
-from streamnb.transport import oauth
+from streamnb.transport import tokens
 from streamnb.transport.client import ClientSettings
 from tests.harness.tokens import TokenServer
 
@@ -20,36 +20,36 @@ SECRET = "a:b &c+é"
 )
 def test_a_token_is_kept_then_renewed_and_serves_until_it_expires(monkeypatch, status, error):
     now = 0
-    monkeypatch.setattr(oauth, "time", SimpleNamespace(time=lambda: now))
+    monkeypatch.setattr(tokens, "time", SimpleNamespace(time=lambda: now))
     with TokenServer("ann", SECRET, seconds=100) as server:
-        given = {oauth.URL: server.url, oauth.CLIENT: "ann", oauth.SECRET: SECRET}
-        tokens = oauth.ClientCredentials(
-            given | {oauth.SCOPE: "a b", oauth.EXTENSIONS: "logicalCluster=c1, pool=p=1"}
+        given = {tokens.URL: server.url, tokens.CLIENT: "ann", tokens.SECRET: SECRET}
+        provider = tokens.ClientCredentials(
+            given | {tokens.SCOPE: "a b", tokens.EXTENSIONS: "logicalCluster=c1, pool=p=1"}
         )
-        first, now = tokens.token(), 79
-        assert [tokens.token()] == [first] == server.issued
+        first, now = provider.token(), 79
+        assert [provider.token()] == [first] == server.issued
         now = 81
-        second = tokens.token()
+        second = provider.token()
         assert [first, second] == server.issued
         server.status, now = status, 180
-        assert tokens.token() == second
+        assert provider.token() == second
         now = 182
         with pytest.raises(error, match=str(status)):
-            tokens.token()
+            provider.token()
     assert server.forms[0] == {"grant_type": "client_credentials", "scope": "a b"}
-    assert tokens.extensions() == {"logicalCluster": "c1", "pool": "p=1"}
+    assert provider.extensions() == {"logicalCluster": "c1", "pool": "p=1"}
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({oauth.SECRET: None}, f"needs {oauth.SECRET}"),
-        ({oauth.URL: "127.0.0.1/token"}, "must start with https"),
-        ({oauth.EXTENSIONS: "pool"}, "KEY=VALUE"),
+        ({tokens.SECRET: None}, f"needs {tokens.SECRET}"),
+        ({tokens.URL: "127.0.0.1/token"}, "must start with https"),
+        ({tokens.EXTENSIONS: "pool"}, "KEY=VALUE"),
     ],
 )
 def test_a_bad_setting_is_named(changes, cause):
-    usual = {oauth.URL: "https://127.0.0.1/", oauth.CLIENT: "ann", oauth.SECRET: SECRET}
+    usual = {tokens.URL: "https://127.0.0.1/", tokens.CLIENT: "ann", tokens.SECRET: SECRET}
     chosen = {key: value for key, value in (usual | changes).items() if value}
     with pytest.raises(SettingsError, match=cause):
         ClientSettings(

@@ -2,6 +2,7 @@
 
 import struct
 
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 from kafka.record.default_records import DefaultRecordBatch
@@ -16,7 +17,7 @@ records = st.lists(st.tuples(blobs, blobs, headers), max_size=80)
 
 def framed(batch):
     header = of_values(b"")[:57] + struct.pack(">i", batch.records)
-    return resealed(header + b"".join(batch.parts))
+    return resealed(header + batch.room[: batch.size].tobytes())
 
 
 @given(sends=st.lists(records, max_size=4), limit=st.integers(100, 20_000))
@@ -32,3 +33,15 @@ def test_records_are_packed_in_order_into_batches_within_the_limit(sends, limit)
         assert [record.offset for record in inside] == list(range(batch.records))
         read += [(record.key, record.value, record.headers) for record in inside]
     assert read == [record for some in sends for record in some]
+
+
+def test_timestamps_are_kept_across_sends_and_batches():
+    times, builder, batches = np.array([5000, 1000, 9000, 0, 7000] * 10), BatchBuilder(400), []
+    for some in np.split(times, 10):
+        batches += builder.add(Outgoing.of([bytes(20)] * 5)._replace(timestamps=some))
+    read = []
+    for batch in batches + builder.flush():
+        own = [batch.first_time + it.timestamp for it in DefaultRecordBatch(framed(batch))]
+        assert batch.latest_time == max(own)
+        read += own
+    assert read == times.tolist()

@@ -1,9 +1,10 @@
-"""OAuth's client credentials grant (RFC 6749, section 4.4), for SASL's OAUTHBEARER.
+"""Tokens for SASL's OAUTHBEARER. Errors are kafka-python's, which asks within a connection.
 
-kafka-python asks for a token on each connection, and again when 85 to 95% of a session has passed.
+It asks for a token on each connection, and again when 85 to 95% of a session has passed.
 A session ends no later than its token, so by then a token that is kept for 80% of its life is new.
 """
 
+import base64
 import math
 import threading
 import time
@@ -24,7 +25,8 @@ SETTINGS = URL, CLIENT, SECRET, SCOPE, EXTENSIONS = tuple(
     f"sasl_oauthbearer_{name}"
     for name in ("token_endpoint_url", "client_id", "client_secret", "scope", "extensions")
 )
-_KEPT_SHARE = 0.8
+_NEEDS = "sasl_mechanism AWS_MSK_IAM needs"
+_KEPT_SHARE, _SIGNED_SECONDS = 0.8, 900
 _SECONDS = 3.0  # The wait holds up a client's heartbeats, so it must be well within a session.
 
 
@@ -38,7 +40,7 @@ class _Denial(Struct):
 
 
 class ClientCredentials(AbstractTokenProvider):  # type: ignore[misc]
-    """Its errors are kafka-python's, since the library calls it within a connection."""
+    """OAuth's client credentials grant (RFC 6749, section 4.4)."""
 
     def __init__(self, settings: Mapping[str, str]) -> None:
         for name in sorted({URL, CLIENT, SECRET} - settings.keys()):
@@ -92,3 +94,46 @@ class ClientCredentials(AbstractTokenProvider):  # type: ignore[misc]
         raise errors.SaslAuthenticationFailedError(
             f"the token server answered {reply.status}{cause}"
         )
+
+
+class SignedTokens(AbstractTokenProvider):  # type: ignore[misc]
+    """Amazon MSK's IAM. The token is a signed URL, as AWS's own signers make it.
+
+    kafka-python's `AWS_MSK_IAM` fetches new credentials within each connection, which blocks its
+    client and gives an assumed role a new name. Here botocore keeps them until it must renew them.
+    """
+
+    def __init__(self, settings: Mapping[str, object]) -> None:
+        if settings.get("security_protocol") != "SASL_SSL":
+            raise SettingsError(f"{_NEEDS} security_protocol=SASL_SSL")
+        try:
+            from botocore.exceptions import BotoCoreError, ClientError
+            from botocore.session import Session
+        except ImportError:
+            raise SettingsError(f"{_NEEDS} botocore; run `pip install 'streamnb[msk]'`") from None
+        try:
+            session = Session()
+            self._region = session.get_config_variable("region")
+            if not self._region:
+                raise SettingsError(f"{_NEEDS} the cluster's region; set AWS_DEFAULT_REGION")
+            self._credentials = session.get_credentials()
+            if self._credentials is None:
+                raise SettingsError(f"{_NEEDS} AWS credentials, and botocore has found none")
+            self._credentials.get_frozen_credentials()
+        except (BotoCoreError, ClientError) as error:
+            raise SettingsError(f"{_NEEDS} AWS credentials: {error}") from None
+
+    def token(self) -> str:
+        from botocore.auth import SigV4QueryAuth
+        from botocore.awsrequest import AWSRequest
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        try:
+            keys = self._credentials.get_frozen_credentials()
+        except (BotoCoreError, ClientError, RuntimeError) as error:
+            raise errors.KafkaConnectionError(f"cannot renew AWS credentials: {error}") from None
+        url = f"https://kafka.{self._region}.amazonaws.com/?Action=kafka-cluster%3AConnect"
+        request = AWSRequest("GET", url)  # It is signed, and never sent.
+        SigV4QueryAuth(keys, "kafka-cluster", self._region, _SIGNED_SECONDS).add_auth(request)
+        signed = f"{request.url}&User-Agent=streamnb"
+        return base64.urlsafe_b64encode(signed.encode()).decode().rstrip("=")
