@@ -1,7 +1,9 @@
 """`History`, the public face of this package."""
 
+import copy
 import io
 import os
+import sys
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -16,8 +18,8 @@ from streamnb.atomic import write_atomically
 from streamnb.durations import Duration
 from streamnb.errors import HealthWarning, ModelFileError, Refused, SettingsError
 from streamnb.history import fields, storage
-from streamnb.history.pipelines import PipelineStep
 from streamnb.history.rates import Labels
+from streamnb.history.recent import REMEMBERED
 from streamnb.history.spec import DEFAULT_EXPIRE, DEFAULT_MAX_KEYS, HistorySpec
 from streamnb.history.tracker import ENOUGH_TO_JUDGE, ID, Tracker
 from streamnb.model.input import frames
@@ -26,7 +28,7 @@ from streamnb.model.input.encoding import raise_first
 from streamnb.model.input.values import shown
 
 
-class History(PipelineStep):
+class History:
     """Adds to each event some statistics of the events before it that had the same key.
 
     >>> history = History(time="time", drop=["card"], features={
@@ -42,7 +44,8 @@ class History(PipelineStep):
     rates_of: the classes whose share among its labels each of `keys` gets. See `label_many`.
     numbers, categories: the fields that `keys` are compared with; by default the first that come.
     features: by name, the `statistic` (count, sum, mean, deviation, since_last or rate), the field
-        or fields that it is `by`, the field or class that it is `of`, a `half_life` and `log`.
+        or fields that it is `by`, the field or class that it is `of`, a `half_life`, `log` and
+        for a count the other count that it is `over`.
     time: the field that holds each event's time. Without it nothing fades or expires.
     time_format: how that field is written, if it could be read in two ways, as in "%d/%m/%Y".
     expire: how long a key may go unseen before it is dropped.
@@ -133,15 +136,12 @@ class History(PipelineStep):
         raise_first(refused | refusals, allow_empty=False)
         tracker.tell(told.arriving(-np.inf) if times is None else told)
 
-    def _own_times(self, frame: Any) -> Any:
-        """The events' times, as those of labels that come at once."""
-        if (field := self._tracker.spec.time) is None and self._tracker.rates:
-            raise SettingsError("to fit rates, the history needs a time, or labels would leak")
-        return field and fields.column(self._events(frame, ()), field)
-
     def _take(self, tracker: Tracker, params: dict[str, Any] | None = None) -> None:
-        super().__init__(params or msgspec.to_builtins(tracker.declared))
         self._tracker, self._counted = tracker, 0
+        self._params = params or msgspec.to_builtins(tracker.declared)
+        self._unlabelled: dict[str, dict[str, Any]] = {}  # River's events, by their text.
+        if river := sys.modules.get("river.base"):
+            river.Transformer.register(type(self))
 
     def _events(self, frame: Any, needed: Collection[str]) -> Events:
         """Of a data frame only the columns that may be read, since converting them takes time."""
@@ -203,6 +203,73 @@ class History(PipelineStep):
 
     def __repr__(self) -> str:
         return f"<History of {list(self._tracker.spec.features)} with {self.key_count} keys>"
+
+    # A step of a scikit-learn or River pipeline. Neither need be installed, so it has no base.
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The arguments that it was made with."""
+        return dict(self._params)
+
+    def set_params(self, **params: Any) -> Self:
+        """Start afresh with other arguments."""
+        vars(self).update(vars(self.clone(params)))
+        return self
+
+    def clone(self, new_params: Mapping[str, Any] | None = None, **_: Any) -> Self:
+        """One like it with no past."""
+        return type(self)(**self._params | dict(new_params or {}))
+
+    def fit_transform(self, X: Any, y: Any = None, label_times: Any = None) -> Any:
+        """Start afresh, and extend `X`. A label counts from its time, or else from its event's."""
+        self.set_params()
+        if y is not None:
+            if label_times is None and (field := self._tracker.spec.time):
+                label_times = fields.column(self._events(X, ()), field)
+            elif label_times is None and self._tracker.rates:
+                raise SettingsError("to fit rates, the history needs a time, or labels would leak")
+            self.label_many(X, y, label_times)
+        return self.extend_many(X)
+
+    def fit(self, X: Any, y: Any = None, label_times: Any = None) -> Self:
+        self.fit_transform(X, y, label_times)
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """`extend_many` on a copy: the rows see each other, and the next call sees none of them."""
+        return copy.deepcopy(self).extend_many(X)
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import Tags, TargetTags, TransformerTags
+
+        return Tags(None, TargetTags(required=False), TransformerTags(), requires_fit=False)
+
+    def transform_one(self, x: Mapping[str, object]) -> dict[str, Any]:
+        """`extend_one`. Until it is learned, the same event gets the same features again."""
+        if (text := repr(x)) not in self._unlabelled:
+            self._unlabelled[text] = self.extend_one(x)
+            if len(self._unlabelled) > REMEMBERED:
+                del self._unlabelled[next(iter(self._unlabelled))]
+        return dict(self._unlabelled[text])
+
+    def learn_one(self, x: Mapping[str, object], y: object) -> None:
+        """`label_one`, for an event that River has transformed."""
+        self.label_one(x, y)
+        self._unlabelled.pop(repr(x), None)
+
+    def __or__(self, other: Any) -> Any:
+        from river import base, compose
+
+        base.Transformer.register(type(self))
+        return compose.Pipeline(self, other)
+
+    @property
+    def _supervised(self) -> bool:
+        """River asks once it has decided what kind of step this is."""
+        if (river := sys.modules.get("river.base")) and not isinstance(self, river.Transformer):
+            raise TypeError("join a History to a River pipeline with |, as in history | model")
+        return True
+
+    _get_params = get_params  # River's name.
 
 
 def _spec(keys: Mapping[str, object]) -> HistorySpec:

@@ -27,6 +27,7 @@ class Statistic(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     of: Label | None = None
     half_life: Duration | None = None
     log: bool = False
+    over: Name | None = None  # Of a count: another count, of which it is given as the log share.
 
     def __post_init__(self) -> None:
         kind = self.statistic
@@ -90,6 +91,19 @@ class HistorySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
                 f"history feature {name!r} has the name of a field that is read or dropped; "
                 "give it a name of its own"
             )
+        if not self.keys:
+            self._check_shares()
+        elif self.features:
+            self.expanded()
+
+    def _check_shares(self) -> None:
+        counts = {name: it for name, it in self.features.items() if it.statistic == "count"}
+        for name, each in self.features.items():
+            if each.over and not (name in counts and counts.get(each.over, each).over is None):
+                raise SettingsError(
+                    f"history feature {name!r} is over {each.over!r}; both must be counts, and "
+                    "the second over nothing"
+                )
 
     def expanded(
         self, numbers: tuple[str, ...] = (), categories: tuple[str, ...] = ()
@@ -100,8 +114,8 @@ class HistorySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
         >>> spec = HistorySpec(keys=("card",), rates_of=("fraud",)).expanded(("amount",), ("city",))
         >>> print(*spec.features)  # doctest: +NORMALIZE_WHITESPACE
-        card.gap card.count_1h card.count_30d card.fraud_rate_2h card.fraud_rate
-        card.amount_deviation card.count_with_city
+        card.gap card.count_1h card.count_30d card.fraud_rate_2h card.fraud_rate_1d
+        card.fraud_rate card.amount_deviation card.city_share
         """
         features: dict[str, Statistic] = {}
         others = (categories if self.categories is None else self.categories) + self.keys
@@ -110,17 +124,20 @@ class HistorySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
             for life in ("1h", "30d"):
                 own[f"count_{life}"] = Statistic(statistic="count", by=key, half_life=life)
             for name in self.rates_of:
-                own[f"{name}_rate_2h"] = Statistic(
-                    statistic="rate", of=name, by=key, half_life="2h"
-                )
-                own[f"{name}_rate"] = Statistic(statistic="rate", of=name, by=key)
+                for ending, fading in (("_2h", "2h"), ("_1d", "1d"), ("", None)):
+                    own[f"{name}_rate{ending}"] = Statistic(
+                        statistic="rate", of=name, by=key, half_life=fading
+                    )
             for name in numbers if self.numbers is None else self.numbers:
                 own[f"{name}_deviation"] = Statistic(
                     statistic="deviation", of=name, by=key, log=True
                 )
             for name in others:
                 if name not in self.keys[: place + 1]:
-                    own[f"count_with_{name}"] = Statistic(statistic="count", by=(key, name))
+                    # A busy key's counts keep rising, so a model would meet only new values.
+                    own[f"{name}_share"] = Statistic(
+                        statistic="count", by=(key, name), half_life="30d", over=f"{key}.count_30d"
+                    )
             features |= {f"{key}.{name}": each for name, each in own.items()}
         features |= self.features
         return replace(self, features=features, keys=(), rates_of=(), numbers=None, categories=None)
@@ -131,7 +148,7 @@ class HistorySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
             return {*self.features[feature].key}
         named = {field for each in self.features.values() for field in each.key}
         own = {key for key in self.keys if feature.startswith(f"{key}.")}
-        paired = {key for key in self.keys if own and feature.endswith(f".count_with_{key}")}
+        paired = {key for key in self.keys if own and feature.endswith(f".{key}_share")}
         return own | paired | ({feature} & {*named, *self.keys})
 
     @property

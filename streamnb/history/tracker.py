@@ -209,6 +209,9 @@ class Tracker:
             for place, table in enumerate(self.tables):
                 given = arrivals if table.role == "labels" else values
                 table.advance(by_table[:, place].copy(), instants, given, features, count)
+            if self._shares:
+                parts, wholes = features[:, self._shares], features[:, self._wholes]
+                features[:, self._shares] = np.log((1.0 + parts) / (1.0 + wholes))
             if may_repeat:
                 self._recent.exchange(hashes, numbers, repeats, features)
             if count and has_keys.any():
@@ -292,6 +295,9 @@ class Tracker:
             self.stores.append(made[role, key] if (role, key) in made else _TABLES[role](spec, own))
         self.tables, self._recent = self.stores[:-1], cast(Recent, self.stores[-1])
         self.rates = [table for table in self.tables if isinstance(table, Rates)]  # They are last.
+        names, overs = [*spec.features], [each.over for each in spec.features.values()]
+        self._shares = [place for place, over in enumerate(overs) if over]
+        self._wholes = [names.index(over) for over in overs if over]
         self._key_fields = spec.key_fields
         self._numeric = [Feature(name, "gaussian", True) for name in spec.value_fields]
         # A field that nobody named refuses no event: what does not fit it is missing.
