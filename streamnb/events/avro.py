@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any
 
 import fastavro
+import msgspec
 import numpy as np
 from fastavro.schema import SchemaParseException
 
@@ -27,12 +28,12 @@ from streamnb.events.documents import too_deep
 from streamnb.events.framed import Schema
 from streamnb.events.grammar import DOUBLE
 from streamnb.events.programs import Program
-from streamnb.events.transcoder import ROOM, STACK, Op, run
+from streamnb.events.transcoder import STACK, Op, run
 
 _Type = Any  # A name, a list for a union, or a dictionary.
 
 _MOST_FAST_SCALE = 100
-_MOST_GROWTH = 64  # Bytes of JSON for each of Avro.
+_LEAST_ROOM, _MOST_GROWTH = 2**16, 64  # Bytes of JSON for any value, and for each byte of Avro.
 _DECIMAL, _MARK = "unchecked-decimal", b"\3"
 _MARKS = re.compile(b'%c(.{8})|%b(-?[0-9]*)"([^"]*)"' % (DOUBLE, _MARK), re.DOTALL)
 # The decimals of each type of time, by its logical type or by its name in Kafka Connect.
@@ -73,13 +74,13 @@ class Decoder:
 
     def decode(self, payload: bytes) -> object:
         data = np.frombuffer(b"\0" + payload, np.uint8)  # To ITEM, position 0 means none.
-        text = np.empty(ROOM + _MOST_GROWTH * len(data), np.uint8)
+        text = np.empty(_LEAST_ROOM + _MOST_GROWTH * len(data), np.uint8)
         size = run(data, 1, len(data), self._general, np.empty(STACK, np.int64), text)
         if ~size == Op.CALL:
             raise too_deep()
         try:
             if size >= 0:
-                return json.loads(_MARKS.sub(_spelled, text[:size].tobytes()).decode())
+                return _parsed(_MARKS.sub(_spelled, text[:size].tobytes()))
             problem = _PROBLEMS.get(~size, "it ends too soon")
         except (OverflowError, ValueError) as error:
             problem = str(error)
@@ -180,6 +181,13 @@ def _leniently(node: dict[str, object]) -> dict[str, object]:
     if node.get("logicalType") == "decimal":
         node["logicalType"] = _DECIMAL
     return node
+
+
+def _parsed(text: bytes) -> object:
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:  # The slower parser knows NaN and Infinity.
+        return json.loads(text.decode())
 
 
 def _spelled(mark: re.Match[bytes]) -> bytes:
