@@ -13,7 +13,7 @@ from platformdirs import user_cache_path
 
 from streamnb.errors import ServiceError
 
-_POM = Path(__file__).with_name("pom.xml")
+POM = Path(__file__).with_name("pom.xml")
 _JAVA_VERSION = 17
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def _java() -> str:
 
 
 def _jars() -> Path:
-    digest = hashlib.sha256(_POM.read_bytes()).hexdigest()
+    digest = hashlib.sha256(POM.read_bytes()).hexdigest()
     folder = user_cache_path("streamnb") / f"kafka-{digest[:12]}"
     if folder.is_dir():
         return folder
@@ -56,7 +56,7 @@ def _jars() -> Path:
     except OSError as error:
         raise NoBroker(f"a local broker needs a cache folder: {error}") from None
     with scratch:
-        shutil.copy(_POM, scratch.name)
+        shutil.copy(POM, scratch.name)
         goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", "-DoutputDirectory=jars"]
         line = [maven, "--batch-mode", "--quiet", *goal]
         done = subprocess.run(line, cwd=scratch.name, capture_output=True, text=True)

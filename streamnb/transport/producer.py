@@ -52,7 +52,7 @@ class KafkaWriter:
 
     @translated()
     def commit(self, offsets: Offsets, assignment: Assignment | None, note: str = "") -> Offsets:
-        written = self._confirm_sends()
+        written = self.confirm_sends()
         if assignment is not None and offsets:
             if self._id is None:
                 assignment.commit(offsets)
@@ -82,14 +82,11 @@ class KafkaWriter:
             confirm = kafka_internals.send_batch(self.producer, partition, batch)
             self._sent.append((partition, confirm))
 
-    def _confirm_sends(self) -> Offsets:
+    def confirm_sends(self) -> Offsets:
         """The library lets a transaction commit although one of its batches has failed."""
         self.flush()
         sent, self._sent = self._sent, []
         return {partition: confirm(self._patience) for partition, confirm in sent}
-
-
-_Writer = KafkaWriter  # The name by which the fault runs patch it.
 
 
 def to_commit(offsets: Offsets, note: str = "") -> dict[object, object]:

@@ -29,7 +29,7 @@ def main():
     from streamnb.transport import kafka_internals, producer
 
     confirm_sends, commit, send_batch = (
-        producer._Writer._confirm_sends,
+        producer.KafkaWriter.confirm_sends,
         kafka_internals.commit,
         kafka_internals.send_batch,
     )
@@ -54,7 +54,7 @@ def main():
 
         return flush_only
 
-    producer._Writer._confirm_sends, kafka_internals.commit = (
+    producer.KafkaWriter.confirm_sends, kafka_internals.commit = (
         confirm_sends_and_freeze,
         freeze_and_commit,
     )

@@ -17,8 +17,8 @@ def old_broker(folder, properties):
     """Yields the address."""
     pom = folder / "pom.xml"
     version = r"(kafka_2\.13</artifactId>\s*<version>)[^<]+"
-    pom.write_text(re.sub(version, rf"\g<1>{OLDEST}", jars._POM.read_text()))
-    with patch.object(jars, "_POM", pom):
+    pom.write_text(re.sub(version, rf"\g<1>{OLDEST}", jars.POM.read_text()))
+    with patch.object(jars, "POM", pom):
         java = [*jars.java_command(), "-Xmx512m", "-XX:+UseSerialGC"]
     keeper, address = free_address(), free_address()
     host, port = keeper.split(":")
