@@ -56,6 +56,15 @@ def quantiles(rows: Floats, count: int) -> Floats:
     return np.take_along_axis(ordered, places, axis=-1)
 
 
+def around(centres: Floats, widths: Floats) -> Floats:
+    """Knots about each bump, on grids of powers of two, so that neighbours share theirs.
+
+    The outer ones keep a narrow bump's flank from hiding at the end of a wide piece.
+    """
+    pitch = np.exp2(np.ceil(np.log2(widths)))
+    return np.asarray((np.rint(centres / pitch) + np.c_[[-8, -4, -2, -1, 0, 1, 2, 4, 8]]) * pitch)
+
+
 @inlined
 def search(knots: Floats, first: Any, count: Any, value: float, strictly: bool = False) -> int:
     """The last of `count` knots from `first` that is up to, or `strictly` below, `value`.

@@ -7,8 +7,7 @@ version's level: a high quantile of what that version gives to a steady sample o
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints
-from streamnb.model.densities.fitted import Densities
+from streamnb._jit import Floats
 from streamnb.model.samples import RECENT
 from streamnb.model.scoring.exact import Predictor
 from streamnb.model.state import BUDGET_BINS, State
@@ -38,11 +37,18 @@ def threshold(state: State, predictor: Predictor, name: str, share: float) -> fl
 
 
 def _recent_counts(state: State, predictor: Predictor, name: str, level: float) -> Floats:
-    recent, densities = state.recent, predictor.densities
+    recent, densities, is_old = state.recent, predictor.densities, len(state.budget_counts) > 0
     places = np.argsort(densities.classes)[recent.slots.classes[: recent.size]]
     rows, weights = recent.matrix(), recent.slots.weights[: recent.size]
-    if len(state.budget_counts):  # At first these events are all that the model knows.
-        _hide_memorised(rows, places, weights, densities)
+    # The model knows an event by heart, as by its card, if its class has learned a category mostly
+    # from these events. None to come will score so well, so that is hidden, except at the start.
+    for feature in np.flatnonzero(densities.families.discrete & is_old).tolist():
+        for place in np.unique(places[~np.isnan(rows[:, feature])]).tolist():
+            codes, learned = densities.sample.of(densities.index[feature, place])
+            own = np.flatnonzero((places == place) & np.isin(rows[:, feature], codes))
+            at = np.searchsorted(codes, rows[own, feature])
+            is_memorised = np.bincount(at, weights[own], len(codes)) > learned / 2
+            rows[own[is_memorised[at]], feature] = np.nan
     if predictor.correction:  # An event whose label was replaced is there twice.
         weights = weights * (1.0 - predictor.correction.shares.sum(axis=1)).clip(0.0)[places]
     bins = np.searchsorted(_EDGES, _log_odds(predictor, rows, name) - level)
@@ -55,20 +61,6 @@ def _level(state: State, predictor: Predictor, name: str) -> float:
     classes = sample.slots.classes[: min(sample.size, _REFERENCE_EVENTS)]
     rows = sample.matrix(np.flatnonzero(classes == np.bincount(classes).argmax()))
     return float(np.quantile(_log_odds(predictor, rows, name), _LEVEL))
-
-
-def _hide_memorised(rows: Floats, places: Ints, weights: Floats, densities: Densities) -> None:
-    """Blank each category that its class has learned mostly from these events.
-
-    The model knows such an event by heart, as by its card, and no event to come will score so well.
-    """
-    for feature in np.flatnonzero(densities.families.discrete).tolist():
-        for place in np.unique(places[~np.isnan(rows[:, feature])]).tolist():
-            codes, learned = densities.sample.of(densities.index[feature, place])
-            own = np.flatnonzero((places == place) & np.isin(rows[:, feature], codes))
-            at = np.searchsorted(codes, rows[own, feature])
-            is_memorised = np.bincount(at, weights[own], len(codes)) > learned / 2
-            rows[own[is_memorised[at]], feature] = np.nan
 
 
 def _log_odds(predictor: Predictor, rows: Floats, name: str) -> Floats:

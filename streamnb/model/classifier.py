@@ -32,18 +32,14 @@ class _Classifier:
     """
 
     __slots__ = ()
+    _predictor: Callable[[], Predictor]
+    _novelty: Callable[[], Novelty]
     _monitor: Monitor
-    _job: Mapping[str, Any] | None  # The job that the model learned under.
+    _job: dict[str, Any] | None  # The job that the model learned under.
 
-    def _predictor(self) -> Predictor:
-        raise NotImplementedError
-
-    def _novelty(self) -> Novelty:
-        raise NotImplementedError
-
-    def _event(self, x: Mapping[str, object]) -> Mapping[str, object]:
+    def _row(self, x: Mapping[str, object], allow_empty: bool = False) -> Floats:
         self._require_history(event := frames.event(x))
-        return event
+        return self._predictor().encode_one(event, allow_empty)
 
     def _require_history(self, names: Iterable[str]) -> None:
         """Refuse a raw event, whose posterior would be wrong without any sign of it."""
@@ -56,22 +52,20 @@ class _Classifier:
                     "`History.load` of the .snbh file beside the model first",
                 )
 
-    def _posteriors(self, predictor: Predictor, rows: Floats, depth: int = 4) -> Floats:
-        _warn(self._monitor.after_scoring(predictor, rows), depth)
+    def _posteriors(self, rows: Floats, depth: int = 4) -> Floats:
+        _warn(self._monitor.after_scoring(predictor := self._predictor(), rows), depth)
         return predictor.posteriors(rows)
 
     def predict_proba_one(
         self, x: Mapping[str, object], *, allow_empty: bool = False
     ) -> dict[str, float]:
         """The posterior of each class for one event."""
-        predictor = self._predictor()
-        posteriors = self._posteriors(predictor, predictor.encode_one(self._event(x), allow_empty))
-        return dict(zip(predictor.classes, posteriors[0].tolist(), strict=True))
+        posteriors = self._posteriors(self._row(x, allow_empty))
+        return dict(zip(self._predictor().classes, posteriors[0].tolist(), strict=True))
 
     def predict_one(self, x: Mapping[str, object], *, allow_empty: bool = False) -> str:
         """The most probable class, unless `costs` or `threshold` decide otherwise."""
-        predictor = self._predictor()
-        posteriors = self._posteriors(predictor, predictor.encode_one(self._event(x), allow_empty))
+        predictor, posteriors = self._predictor(), self._posteriors(self._row(x, allow_empty))
         return predictor.classes[int(predictor.decide(posteriors)[0])]
 
     def predict_proba_many(self, X: Any, *, allow_empty: bool = False) -> Floats:
@@ -89,8 +83,7 @@ class _Classifier:
 
         `bias` and the values of `features`, largest first, add up to the log-odds between the two.
         """
-        predictor = self._predictor()
-        return predictor.explain(predictor.encode_one(self._event(x)))[0]
+        return self._predictor().explain(self._row(x))[0]
 
     def density(self, feature: str, values: Any, *, log: bool = False) -> Floats:
         """p(x | c), or its `log`, by value and class; the columns follow `classes`.
@@ -105,22 +98,18 @@ class _Classifier:
 
         About one ordinary event in a hundred gets more than 0.99.
         """
-        predictor = self._predictor()
-        return float(self._measure_novelty(predictor, predictor.encode_one(self._event(x)))[0])
+        return float(self._measure_novelty(self._row(x))[0])
 
     def novelty_many(self, X: Any) -> Floats:
         """`novelty_one` for each row of a 2-D array or data frame."""
         return self._by_row(X, self._measure_novelty, False)
 
-    def _measure_novelty(self, _: Predictor, rows: Floats) -> Floats:
-        novelty = self._novelty()(rows)
-        if np.isnan(novelty).any():
+    def _measure_novelty(self, rows: Floats) -> Floats:
+        if np.isnan(novelty := self._novelty()(rows)).any():
             raise NotReady("the model holds no recent event to compare with; let it learn some")
         return novelty
 
-    def _by_row(
-        self, X: Any, measure: Callable[[Predictor, Floats], Floats], allow_empty: bool
-    ) -> Floats:
+    def _by_row(self, X: Any, measure: Callable[[Floats], Floats], allow_empty: bool) -> Floats:
         predictor, events, parts = self._predictor(), frames.events(X), []
         if len(events):
             self._require_history(events.columns if isinstance(events, Columns) else events[0])
@@ -129,7 +118,7 @@ class _Classifier:
         for start in range(0, max(len(events), 1), step):
             rows, refusals = predictor.encode(events[start : start + step])
             raise_first(refusals, allow_empty, start)
-            parts.append(measure(predictor, rows))
+            parts.append(measure(rows))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
@@ -236,7 +225,7 @@ class NaiveBayes(_Classifier):
         labels = frames.column("y", y, len(events))
         amounts = None if weights is None else frames.column("weights", weights, len(events))
         replaced = None if replaces is None else frames.column("replaces", replaces, len(events))
-        self._engine.learn_all(events, labels, amounts, allow_empty, replaced)
+        self._engine.learn_all(events, labels, amounts, replaced, allow_empty=allow_empty)
         _warn(self._monitor.after_learning(self._engine))
 
     def contributions(self) -> dict[str, float]:
@@ -289,9 +278,7 @@ class CompiledNaiveBayes(_Classifier):
 
     __slots__ = ("_job", "_monitor", "_recent", "_tables")
 
-    def __init__(
-        self, _tables: Predictor, _recent: Novelty, _job: Mapping[str, Any] | None
-    ) -> None:
+    def __init__(self, _tables: Predictor, _recent: Novelty, _job: dict[str, Any] | None) -> None:
         self._tables, self._recent, self._job, self._monitor = _tables, _recent, _job, Monitor()
 
     @property

@@ -11,7 +11,7 @@ from streamnb._jit import Floats
 from streamnb.atomic import write_atomically
 from streamnb.errors import ModelFileError, NotReady
 from streamnb.model import budget, health
-from streamnb.model.densities.fitted import Densities
+from streamnb.model.densities.statistics import Densities
 from streamnb.model.file import migrations
 from streamnb.model.input.columns import Column, Events
 from streamnb.model.input.encoding import Refusals, raise_first
@@ -28,6 +28,7 @@ VALUES_AT_ONCE = 2**15
 # A batch that encodes to more is not held while it is checked, but encoded a second time.
 ENCODED_BYTES = 2**26
 PORTION_BYTES = 2**10  # What a portion of it takes beside its values.
+_Given = Column | None
 
 
 class Engine(State):
@@ -38,11 +39,7 @@ class Engine(State):
     _novelty: tuple[Predictor, Novelty] | None = None
 
     def learn(
-        self,
-        events: Events,
-        labels: Column,
-        weights: Column | None = None,
-        replaces: Column | None = None,
+        self, events: Events, labels: _Given, weights: _Given = None, replaces: _Given = None
     ) -> Refusals:
         """Learn every acceptable row, in order; returns the refusals by row.
 
@@ -61,17 +58,10 @@ class Engine(State):
         """Learn one event, or raise its refusal."""
         self._update(prepare_one(self.vocabulary, event, label, weight, replaces))
 
-    def learn_all(
-        self,
-        events: Events,
-        labels: Column,
-        weights: Column | None,
-        allow_empty: bool,
-        replaces: Column | None = None,
-    ) -> None:
-        """Learn every row, or else none and raise the first refusal."""
+    def learn_all(self, events: Events, *columns: Column | None, allow_empty: bool) -> None:
+        """`learn` every row, given all three columns; or else none, and raise the first refusal."""
         trial, portions, room = self.vocabulary.copy(), [], ENCODED_BYTES
-        for encoded, refusals in prepare(trial, events, labels, weights, replaces):
+        for encoded, refusals in prepare(trial, events, *columns):
             raise_first(refusals, allow_empty)
             if encoded and room >= 0:
                 portions.append(encoded)
@@ -79,7 +69,7 @@ class Engine(State):
                 room = -1 if encoded.retyped else room - encoded.matrix.nbytes - PORTION_BYTES
         if room < 0:
             portions.clear()
-            self.learn(events, labels, weights, replaces)
+            self.learn(events, *columns)
         else:
             self.vocabulary = trial
         for encoded in portions:
@@ -154,8 +144,8 @@ class Engine(State):
         while start < len(labels):
             # The budget counts, and the calibration closes its blocks, at fixed numbers of events.
             most = min(step, RECENT - self.events % RECENT) if self.options.budget else step
-            some = labels[start : start + most]
-            stop = start + (calibration.admit(some) if calibration else len(some))
+            some = labels[start : start + (min(most, calibration.room) if calibration else most)]
+            stop = start + (calibration.features.admit(some) if calibration else len(some))
             for row in filter(replaces.get, range(start, stop)) if replaces else ():
                 (replaced, before), now = replaces[row], self.events + row - start + 1
                 pair = list(vocabulary.classes)[labels[row]], replaced

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from streamnb._jit import Floats, Ints
 from streamnb._lanes import padded
-from streamnb.model.densities.fitted import Densities
+from streamnb.model.densities.statistics import Densities
 from streamnb.model.input import values
 from streamnb.model.input.feature import Feature
 from streamnb.model.input.type_rules import WORDS_TO_LEAD
@@ -75,7 +75,14 @@ class Finding(Struct, frozen=True):
 
 def examine(state: State) -> list[Finding]:
     """What the learned events show."""
-    return _grouped([*_of_features(state), *_of_options(state), *_of_tables(state)])
+    found, statistics = [*_of_features(state), *_of_options(state)], state.statistics
+    # A bound on the compiled tables, which spares most models the fitting.
+    pieces = statistics.features * compiled.PIECES + 3 * statistics.reservoir.blocks["size"].sum()
+    if pieces * (16 + 24 * padded(statistics.classes)) > compiled.TABLE_BYTES:
+        densities = Densities(statistics, np.arange(statistics.classes))
+        numbers = np.flatnonzero(densities.informative & (compiled.rooms(densities) == 0))
+        found += [("scored_exactly", state.vocabulary.features[n].name) for n in numbers]
+    return _grouped(found)
 
 
 def usual_presence(state: State) -> dict[str, float]:
@@ -146,16 +153,6 @@ def _grouped(found: Sequence[tuple[str, str]]) -> list[Finding]:
     return findings
 
 
-def _of_tables(state: State) -> Iterator[tuple[str, str]]:
-    statistics = state.statistics
-    # A bound that spares most models the fitting.
-    pieces = statistics.features * compiled.PIECES + 3 * statistics.reservoir.blocks["size"].sum()
-    if pieces * (16 + 24 * padded(statistics.classes)) > compiled.TABLE_BYTES:
-        densities = Densities(statistics, np.arange(statistics.classes))
-        for number in np.flatnonzero(densities.informative & (compiled.rooms(densities) == 0)):
-            yield "scored_exactly", state.vocabulary.features[number].name
-
-
 def _of_features(state: State) -> Iterator[tuple[str, str]]:
     statistics = state.statistics
     newest = max((feature.since for feature in state.vocabulary.features), default=0)
@@ -175,10 +172,11 @@ def _of_features(state: State) -> Iterator[tuple[str, str]]:
             if seen >= ENOUGH and not says_presence:
                 yield "one_value", feature.name
         elif feature.family == "categorical" and seen >= ENOUGH:
-            yield from ((why, feature.name) for why in _of_categories(state, feature, cells, seen))
+            yield _of_categories(state, feature, cells, seen), feature.name
 
 
-def _of_categories(state: State, feature: Feature, cells: Ints, seen: float) -> Iterator[str]:
+def _of_categories(state: State, feature: Feature, cells: Ints, seen: float) -> str:
+    """What is wrong with a categorical feature, if anything."""
     reservoir = state.statistics.reservoir
     sample, blocks = reservoir.sample(cells), reservoir.blocks[cells]
     codes, places = np.unique(sample.values, return_inverse=True)
@@ -190,8 +188,7 @@ def _of_categories(state: State, feature: Feature, cells: Ints, seen: float) -> 
         # Codes are often whole numbers, and seldom fractions.
         for chosen, share in ((~np.isnan(numbers), 0.5), (numbers > np.floor(numbers), 0.1)):
             if chosen.sum() >= 20 and shares[chosen].sum() > share:
-                yield "numbers_as_categories"
-                return
+                return "numbers_as_categories"
     new = len(codes) / seen
     if blocks["threshold"].any():
         # Only a sample is left. A value that has not recurred in it is stored with its own weight.
@@ -199,8 +196,7 @@ def _of_categories(state: State, feature: Feature, cells: Ints, seen: float) -> 
         stored *= np.repeat(blocks["scale"], blocks["size"])
         once = stored < 1.5 * state.statistics.mean_weight
         new = sample.weights[once].sum() / sample.weights.sum()
-    if new > (0.9 if is_stated else 2 / 3):
-        yield "no_repeats"
+    return "no_repeats" if new > (0.9 if is_stated else 2 / 3) else ""
 
 
 def _of_options(state: State) -> Iterator[tuple[str, str]]:

@@ -22,3 +22,9 @@ MAX_SUPPORT = 2**23  # Support points and categories in the whole model.
 
 # Above what the limits on pairs and support add up to; no larger model is ever decompressed.
 MAX_MODEL_BYTES = 2**31 - 1
+
+# What a stored count of events, value, knot and sum of weights may be.
+MOST_EVENTS = 2**53
+VALUE = (-2 * MAX_MAGNITUDE, 2 * MAX_MAGNITUDE)
+FENCES = (-1e3 * MAX_MAGNITUDE, 1e3 * MAX_MAGNITUDE)  # Knots may lie far beyond the values.
+COUNT = (0.0, MAX_WEIGHT * MOST_EVENTS)

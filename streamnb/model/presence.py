@@ -41,8 +41,7 @@ class Presence:
         weights = (cells["count"] + cells["low_weight"] + cells["high_weight"]) * (index >= 0)
         self._counts = np.minimum(remembered(weights, cells["time"]), events)
         self._events, self._leans = events, LEAN * events / events.sum()
-        rates = np.log1p(self._odds(self._counts)).sum(axis=0)
-        self._length = -np.log1p(rates / SHAPE)
+        self._length = -np.log1p(np.log1p(self._odds(self._counts)).sum(axis=0) / SHAPE)
 
     @classmethod
     def of(cls, statistics: Statistics, classes: Ints) -> Self | None:

@@ -39,12 +39,6 @@ class Correction(NamedTuple):
         own = np.maximum(raw[:, self.replaced], 1e-300)
         return np.maximum(1.0 - raw @ self.shares / own, LEAST_KEPT)
 
-    def __call__(self, raw: Floats) -> Floats:
-        """Correct posteriors in place."""
-        raw[:, self.replaced] *= self.kept(raw)
-        raw /= raw.sum(axis=1, keepdims=True)
-        return raw
-
 
 class Replacements(dict[tuple[str, str], Tally]):
     """By the real label and the one that it replaced."""

@@ -8,15 +8,14 @@ import numpy as np
 
 from streamnb._jit import Ints
 from streamnb.errors import SettingsError
-from streamnb.model.common_values import CommonValues
 from streamnb.model.densities.statistics import Statistics
-from streamnb.model.file.arrays import COUNT, ArrayReader, Part, require
-from streamnb.model.file.storage import Document, check_names, seal
+from streamnb.model.file.storage import ArrayReader, Document, check_names, require, seal
 from streamnb.model.input.values import shown
 from streamnb.model.input.vocabulary import DROPPED, Vocabulary
+from streamnb.model.limits import COUNT
 from streamnb.model.options import Options
 from streamnb.model.replacements import Replacements
-from streamnb.model.samples import RecentEvents
+from streamnb.model.samples import RECENT, CommonValues, RecentEvents
 from streamnb.model.weights.calibration import Calibration
 
 CHANGEABLE = ("threshold", "budget", "costs", "priors", "features", "time_formats")
@@ -26,11 +25,11 @@ BUDGET_BINS = 1502
 class State:
     def __init__(self, options: Options) -> None:
         self.vocabulary, self.statistics = Vocabulary(options), Statistics(options)
-        self.common, self.recent = CommonValues(self.statistics), RecentEvents(self.statistics)
+        self.common = CommonValues(self.statistics)
+        self.recent = RecentEvents("recent", RECENT, self.statistics)
         self.calibration = Calibration(self.statistics, self.recent) if options.calibrate else None
-        # In the order in which they are restored.
-        self._parts: list[Part] = [self.statistics, self.common, self.recent]
-        self._parts += [self.calibration] if self.calibration else []
+        parts = self.statistics, self.common, self.recent, self.calibration  # In order of need.
+        self._parts = [part for part in parts if part is not None]
         self.replacements = Replacements()
         self.budget_counts = np.zeros(0)  # Empty until `budget` has counted any events.
         self.job: dict[str, Any] | None = None  # What it learned under, as `Job.stored` gives it.
@@ -134,19 +133,12 @@ class State:
     def to_bytes(self) -> bytes:
         arrays = {name: array for part in self._parts for name, array in part.arrays().items()}
         arrays |= {"budget.counts": self.budget_counts} if len(self.budget_counts) else {}
-        document = Document(
-            self.options,
-            self.events,
-            list(self.vocabulary.classes),
-            self.vocabulary.features,
-            list(self.common.named(range(self.statistics.features)).items()),
-            {name: memoryview(array.tobytes()) for name, array in arrays.items()},
-            self.statistics.adaptive,
-            self.job,
-            self.origin,
-            sorted(self.dropped),
-            list(self.replacements.items()),
-        )
+        spellings = list(self.common.named(range(self.statistics.features)).items())
+        names = list(self.vocabulary.classes), self.vocabulary.features, spellings
+        document = Document(self.options, self.events, *names, {}, self.statistics.adaptive)
+        document.put(arrays)
+        document.job, document.origin = self.job, self.origin
+        document.dropped, document.replacements = sorted(self.dropped), [*self.replacements.items()]
         return seal(document)
 
     def restore(self, document: Document) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from streamnb._jit import Floats
-from streamnb.model.densities.fitted import Densities
+from streamnb.model.densities.statistics import Densities
 from streamnb.model.densities.time import Time
 from streamnb.model.input.columns import Column
 from streamnb.model.input.encoding import encode_column, raise_first
@@ -76,9 +76,8 @@ def _describe(state: State, predictor: Predictor, feature: int, moved: float) ->
     cells = densities.index[feature][present]
     labels = [label for label, has in zip(predictor.classes, present, strict=True) if has]
     normals = densities.normals[cells]
-    own = np.average(predictor.weights.own[cells], axis=0, weights=normals["count"])
-    trust = densities.maturity[feature] if densities.options.calibrate else 1.0
-    trusted = (trust * (predictor.weights.shared[feature] + own)).tolist()
+    own = np.average(predictor.weights.features[:, feature, present], 1, normals["count"])
+    trusted = (own * (densities.maturity[feature] if state.calibration else 1.0)).tolist()
     fitted, shares = densities.of(feature), densities.families.shares[feature]
     weights = {name: trusted[c] for one in fitted for name, c in one.channels.items() if shares[c]}
 
@@ -104,7 +103,7 @@ def _describe(state: State, predictor: Predictor, feature: int, moved: float) ->
 
 
 def log_density(predictor: Predictor, feature: str, column: Column) -> Floats:
-    """log p(x | c) of a number or a category, by value and class.
+    """log p(x | c) of a number or a category, by value and class. `auto` averages its three.
 
     A missing value gets NaN, as does every value of a feature that has just started afresh.
     """
@@ -115,24 +114,19 @@ def log_density(predictor: Predictor, feature: str, column: Column) -> Floats:
     raise_first(refusals, False)
     out, present = np.full((len(codes), len(predictor.classes)), np.nan), ~np.isnan(codes)
     number, densities = known[feature], predictor.densities
-    if len(densities.cells_of(number)):
-        out[present] = _log_density(densities, number, codes[present])
-        if densities.families.discrete[number]:
-            # Smoothing lays a floor under every category. -1 stands for all that were never seen.
-            every = np.append(densities.categories(number)[0], -1.0)
-            out -= np.logaddexp.reduce(_log_density(densities, number, every))
-    return out
-
-
-def _log_density(densities: Densities, feature: int, codes: Floats) -> Floats:
-    """By encoded value and class. Under `auto` the three densities are averaged."""
-    logs = densities.log_densities(np.full(len(codes), feature), codes)
-    shares, present = densities.families.shares[feature], densities.index[feature] >= 0
-    out = np.logaddexp.reduce(logs[shares > 0] + np.log(shares[shares > 0])[:, None, None])
+    if not len(densities.cells_of(number)):
+        return out
+    # Smoothing lays a floor under every category. -1 stands for all that were never seen.
+    every = [*densities.categories(number)[0], -1.0] if densities.families.discrete[number] else []
+    points = np.append(codes[present], every)
+    logs = densities.log_densities(np.full(len(points), number), points)
+    shares, has = densities.families.shares[number], densities.index[number] >= 0
+    logs = np.logaddexp.reduce(logs[shares > 0] + np.log(shares[shares > 0])[:, None, None])
     # A class that never had the feature gets the density of all the others.
-    prior = np.log(densities.prior[present] / densities.prior[present].sum())
-    out[:, ~present] = np.logaddexp.reduce(out[:, present] + prior, axis=1, keepdims=True)
-    return np.asarray(out)
+    prior = np.log(densities.prior[has] / densities.prior[has].sum())
+    logs[:, ~has] = np.logaddexp.reduce(logs[:, has] + prior, axis=1, keepdims=True)
+    out[present], of_every = np.split(logs, [present.sum()])
+    return out - np.logaddexp.reduce(of_every) if every else out
 
 
 def contributions(state: State, predictor: Predictor) -> dict[str, float]:
@@ -144,9 +138,9 @@ def contributions(state: State, predictor: Predictor) -> dict[str, float]:
     count = min(max(_MOST_SHARES // size, _FEWEST_EVENTS), _MOST_EVENTS)
     densities, joint = predictor.densities, predictor.joint
     if joint and state.calibration:  # Joint terms need real events.
-        sample, prior = state.calibration.sample, densities.prior[np.argsort(densities.classes)]
+        sample, prior = state.calibration.sample, (densities.classes, densities.prior)
         slots = np.arange(0, sample.size, sample.size // (count + 1) + 1)
-        rows, weights = sample.matrix(slots), sample.importances(prior)[slots]
+        rows, weights = sample.matrix(slots), sample.importances(*prior)[slots]
     else:
         rows, weights = _drawn(densities, count), np.ones(count)
     # A category that came once, such as an id, tells its own event's class but no other's.
@@ -212,12 +206,9 @@ def _interactions(state: State, predictor: Predictor) -> tuple[Interaction, ...]
     partners = np.empty_like(every)
     partners[np.argsort(truths, kind="stable")] = np.lexsort((random.random(len(rows)), truths))
     separate = np.log(predictor.raw_posteriors(rows) + 1e-300) - joint.logits(rows)
-    changes = {}  # By feature: what shuffling it does to its own term.
-    for feature in joint.space.features.tolist():
-        terms = np.zeros(separate.shape)
-        present = np.flatnonzero(~np.isnan(rows[:, feature]))
-        terms[present] = predictor.terms(np.full(len(present), feature), rows[present, feature])
-        changes[feature] = terms[partners] - terms
+    narrow = predictor.narrowed(joint.columns)
+    terms = narrow.terms_by_row(rows[:, narrow.numbers]).transpose(1, 0, 2)
+    changes = dict(zip(narrow.numbers.tolist(), terms[:, partners] - terms, strict=True))
 
     def loss(*features: int) -> float:
         shuffled = rows.copy()

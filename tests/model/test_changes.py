@@ -134,3 +134,15 @@ def test_a_restarted_feature_leaves_none_of_its_values_in_the_file():
     engine.change(features={"secret": "categorical"})
     assert not holds_one()
     assert reloaded(engine).learn([{"secret": "text"}] * 50, LABELS[:50]) == {}
+
+
+def test_a_feature_that_starts_afresh_is_served_as_after_a_reload():
+    events, labels = mixed_events(600)
+    engine = engine_of(events, labels)
+    engine.change(features={"x": "kde"})
+    for event, label in zip(events[:12], labels, strict=False):
+        predictors = [
+            it.predictor(exact=True) for it in (engine, Engine.from_bytes(engine.to_bytes()))
+        ]
+        np.testing.assert_array_equal(*(it.posteriors(it.encode(events)[0]) for it in predictors))
+        engine.learn_one(event, label, 1.0)

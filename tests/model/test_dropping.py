@@ -37,7 +37,7 @@ def test_it_is_gone_from_the_model_and_its_answers(dropped):
 def test_it_is_learned_again_only_once_it_is_given_a_family(dropped):
     engine, name = dropped
     engine.learn_one(EVENTS[0], "a", 1.0)
-    engine.learn_all(EVENTS, LABELS, None, allow_empty=False)
+    engine.learn_all(EVENTS, LABELS, None, None, allow_empty=False)
     assert name not in engine.features
     engine.change(features={name: "categorical"})
     engine.learn(EVENTS, LABELS)

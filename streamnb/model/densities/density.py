@@ -6,13 +6,12 @@ for one. A density that needs more declares a record, which is allocated, saved 
 The static methods learn; an instance is what was fitted at one moment.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, Record, Structured, helper, inlined, loop
+from streamnb._jit import Flags, Floats, Ints, Structured, inlined, loop
 from streamnb.model.options import Options
 
 # A feature has four channels of evidence, each with a weight of its own. A density picks its
@@ -109,15 +108,6 @@ class Density:
         return {}
 
 
-def around(centres: Floats, widths: Floats) -> Floats:
-    """Knots about each bump, on grids of powers of two, so that neighbours share theirs.
-
-    The outer ones keep a narrow bump's flank from hiding at the end of a wide piece.
-    """
-    pitch = np.exp2(np.ceil(np.log2(widths)))
-    return np.asarray((np.rint(centres / pitch) + np.c_[[-8, -4, -2, -1, 0, 1, 2, 4, 8]]) * pitch)
-
-
 def pointwise(formula: Callable[[Any, int, int, float], float]) -> Callable[..., None]:
     """A kernel that fills `out`, by point and class, from `formula(fitted, feature, cell, x)`."""
     at_cell = inlined(formula)
@@ -131,17 +121,3 @@ def pointwise(formula: Callable[[Any, int, int, float], float]) -> Callable[...,
     # Numba names machine code after the function, and two of one name could be mistaken.
     fill.__qualname__ = f"{formula.__module__}.{formula.__name__}.fill"
     return loop(fill)
-
-
-@helper
-def with_tails(log_density: float, normal: Record, value: float, smoothing: float) -> float:
-    """Mix in `smoothing` events' worth of Student's t with 3 degrees of freedom.
-
-    It is centred on the class, so that far from all data the nearest class still wins.
-    """
-    if not smoothing:
-        return log_density
-    share = smoothing / (min(normal.events, 1000.0) + 1.0 + smoothing)
-    width = 1.0 + (value - normal.mean) ** 2 / normal.variance
-    tail = 2.0 / (math.pi * math.sqrt(normal.variance) * width * width)
-    return math.log((1.0 - share) * math.exp(log_density) + share * tail)

@@ -17,18 +17,10 @@ import numpy as np
 
 from streamnb._jit import Flags, Floats, Ints, Structured, helper, loop, vectorised
 from streamnb._lanes import exp
-from streamnb.model.bins import below, midranks, search
-from streamnb.model.densities.density import (
-    SMOOTH,
-    CellSummaries,
-    Density,
-    Support,
-    around,
-    pointwise,
-    with_tails,
-)
-from streamnb.model.densities.moments import joined
-from streamnb.model.file.arrays import floats
+from streamnb.model.bins import around, below, midranks, search
+from streamnb.model.densities.density import SMOOTH, CellSummaries, Density, Support, pointwise
+from streamnb.model.densities.moments import joined, with_tails
+from streamnb.model.file.storage import floats
 from streamnb.model.options import Options
 
 GAUSSIAN, EPANECHNIKOV, BOX = range(3)
@@ -37,6 +29,7 @@ SILVERMAN, SCOTT = -1.0, -2.0
 RULES = {"silverman": SILVERMAN, "scott": SCOTT}
 # Bandwidths that smooth as much as the Gaussian's 1 (Marron and Nolan, 1988).
 EQUIVALENT = (1.0, (30.0 * math.sqrt(math.pi)) ** 0.2, (9.0 * math.sqrt(math.pi)) ** 0.2)
+HEIGHTS = (1.0 / math.sqrt(2.0 * math.pi), 0.75, 0.5)
 # A point this close to the edge is on it, whatever rounding made of the distance.
 EDGE = 1e-9
 # Terms below exp(-REACH) of the nearest point's are left out.
@@ -134,16 +127,6 @@ def _quantile(values: Floats, weights: Floats, share: float, total: float, event
     return result
 
 
-@vectorised
-def _totals(values: Floats, weights: Floats) -> tuple[float, float, float]:
-    """The sum of the weights, the least of them, and the least step between two values."""
-    total, least, step = weights[0], weights[0], math.inf
-    for i in range(1, len(values)):
-        gap, total = values[i] - values[i - 1], total + weights[i]
-        step, least = gap if gap < step else step, weights[i] if weights[i] < least else least
-    return total, least, step
-
-
 @loop
 def _survey(
     cells: CellSummaries, most: float, adapts: bool, surveys: Structured, crowded: Flags
@@ -159,11 +142,15 @@ def _survey(
             if cells.changed[number]:
                 values = sample.values[sample.starts[number] : sample.starts[number + 1]]
                 weights = sample.weights[sample.starts[number] : sample.starts[number + 1]]
-                survey.total, least, survey.step = _totals(values, weights)
-                survey.span = _densest_span(values, weights, survey.total, least, events)
+                total, least, gap = weights[0], weights[0], math.inf
+                for i in range(1, len(values)):
+                    total, least = total + weights[i], min(least, weights[i])
+                    gap = min(gap, values[i] - values[i - 1])
+                survey.total, survey.step = total, gap
+                survey.span = _densest_span(values, weights, total, least, events)
                 points = min(max(events, 1.0), most)
-                survey.quartiles = _quantile(values, weights, 0.75, survey.total, points)
-                survey.quartiles -= _quantile(values, weights, 0.25, survey.total, points)
+                survey.quartiles = _quantile(values, weights, 0.75, total, points)
+                survey.quartiles -= _quantile(values, weights, 0.25, total, points)
             step = min(step, survey.step)
         for number in row:
             if number >= 0:  # Whole numbers are a step wide.
@@ -204,23 +191,18 @@ def _fit(
 
 
 @vectorised
-def _bells(values: Floats, weights: Floats, value: float, scale: float, offset: float) -> float:
-    """Σ weight · exp(offset - u²/2), for exponents from -REACH to 0."""
-    total = 0.0
-    for i in range(len(values)):
+def _sum(
+    values: Floats, weights: Floats, value: float, width: float, shape: int, offset: float
+) -> float:
+    """Σ weight · kernel. The Gaussian's is exp(offset - u²/2), for exponents from -REACH to 0."""
+    total, scale = 0.0, 1.0 / width
+    for i in range(len(values) if shape == GAUSSIAN else 0):
         u = (values[i] - value) * scale
         total += weights[i] * exp(offset - 0.5 * u * u, 8)
-    return total
-
-
-@vectorised
-def _arches(values: Floats, weights: Floats, value: float, scale: float, bend: float) -> float:
-    """Σ weight · (1 - bend · u²)."""
-    total = 0.0
-    for i in range(len(values)):
+    for i in range(0 if shape == GAUSSIAN else len(values)):
         u = (values[i] - value) * scale
-        total += weights[i] * (1.0 - bend * u * u)
-    return total
+        total += weights[i] * (1.0 - (shape == EPANECHNIKOV) * u * u)
+    return total * HEIGHTS[shape]
 
 
 @helper
@@ -236,12 +218,7 @@ def _log_sum(values: Floats, weights: Floats, value: float, width: float, shape:
         offset, reach = 0.0, width * (1.0 + EDGE if shape == BOX else 1.0 - EDGE)
     first, last = below(values, value - reach), search(values, 0, len(values), value + reach)
     last += values[last] <= value + reach
-    values, weights = values[first:last], weights[first:last]
-    if shape == GAUSSIAN:
-        total = _bells(values, weights, value, 1.0 / width, offset) / math.sqrt(2.0 * math.pi)
-    else:
-        height, bend = (0.75, 1.0) if shape == EPANECHNIKOV else (0.5, 0.0)
-        total = height * _arches(values, weights, value, 1.0 / width, bend)
+    total = _sum(values[first:last], weights[first:last], value, width, shape, offset)
     return math.log(total / width) - offset if 0.0 < total < math.inf else -math.inf
 
 

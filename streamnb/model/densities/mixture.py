@@ -16,17 +16,11 @@ import numpy as np
 
 from streamnb._jit import Flags, Floats, Ints, Record, Structured, helper, inlined, loop
 from streamnb._lanes import exp, if_below, padded, quad_sum, quads
+from streamnb.model.bins import around
 from streamnb.model.densities import moments
-from streamnb.model.densities.density import (
-    DETAILED,
-    CellSummaries,
-    Density,
-    SparseRows,
-    around,
-    pointwise,
-    with_tails,
-)
-from streamnb.model.file.arrays import floats, require
+from streamnb.model.densities.density import DETAILED, CellSummaries, Density, SparseRows, pointwise
+from streamnb.model.densities.moments import with_tails
+from streamnb.model.file.storage import floats, require
 from streamnb.model.limits import MIN_WEIGHT
 from streamnb.model.options import Options
 
@@ -179,40 +173,32 @@ def _absorb(parts: Structured, value: float, weight: float, settled: float, room
     return True
 
 
-@helper
-def _start_component(
-    parts: Structured, value: float, weight: float, settled: float, room: Floats
-) -> None:
-    free = -1
-    for k in range(len(parts)):
-        if parts[k].count == 0.0:
-            free = k
-        elif parts[k].mean == value and parts[k].m2 == 0.0:
-            parts[k].count += weight
-            return
-    part = parts[free if free >= 0 else _merge_closest(parts, settled, room)]
-    part.count, part.mean, part.m2 = weight, value, 0.0
-
-
 @loop
 def _update(
     cells: Structured, batch: SparseRows, wanted: Flags, adaptive: bool, room: Floats
 ) -> None:
     """Learn `batch`. `room` is for one E step."""
-    for row in range(len(batch.classes)):
+    for row, weight in enumerate(batch.weights):
+        settled = SETTLED * weight if adaptive else math.inf
         for entry in range(batch.starts[row], batch.starts[row + 1]):
-            if wanted[batch.features[entry]]:
-                parts = cells[batch.cells[entry]]
-                if batch.fades[entry] < 1.0:
-                    for part in parts:
-                        part.count *= batch.fades[entry]
-                        part.m2 *= batch.fades[entry]
-                        if part.count < 1e-100:
-                            part.count = part.mean = part.m2 = 0.0
-                value, weight = batch.values[entry], batch.weights[row]
-                settled = SETTLED * weight if adaptive else math.inf
-                if not _absorb(parts, value, weight, settled, room):
-                    _start_component(parts, value, weight, settled, room[4])
+            if not wanted[batch.features[entry]]:
+                continue
+            parts, value, fade = cells[batch.cells[entry]], batch.values[entry], batch.fades[entry]
+            if fade < 1.0:
+                for part in parts:
+                    part.count, part.m2 = part.count * fade, part.m2 * fade
+                    if part.count < 1e-100:
+                        part.count = part.mean = part.m2 = 0.0
+            if _absorb(parts, value, weight, settled, room):
+                continue
+            place = -1  # Of a spike at this value, or else a free one.
+            for k, part in enumerate(parts):
+                is_spike = part.count > 0.0 and part.mean == value and part.m2 == 0.0
+                place = k if is_spike or part.count == 0.0 else place
+                if is_spike:
+                    break
+            part = parts[place if place >= 0 else _merge_closest(parts, settled, room[4])]
+            part.count, part.mean, part.m2 = part.count + weight, value, 0.0
 
 
 @loop

@@ -14,8 +14,8 @@ import numpy as np
 
 from streamnb._jit import Record, Structured, helper, inlined, loop
 from streamnb.model.densities.density import CellSummaries, SparseRows
-from streamnb.model.file.arrays import COUNT, VALUE, floats, require, require_within
-from streamnb.model.limits import MAX_MAGNITUDE
+from streamnb.model.file.storage import floats, require, require_within
+from streamnb.model.limits import COUNT, MAX_MAGNITUDE, VALUE
 
 FENCE = 20.0
 # The events it takes before a standard deviation is fit to judge by.
@@ -99,17 +99,6 @@ def joined(
     return count + other_count, mean + step, m2 + other_m2 + count * delta * step
 
 
-@helper
-def _whole(cell: Record, pooled: float) -> tuple[float, float, float]:
-    """A cell's moments with its extremes, which are clipped if `pooled` is positive."""
-    low, high = cell.low, cell.high
-    if pooled > 0.0 and cell.count > 0.0:
-        reach = FENCE * math.sqrt(max(pooled, cell.m2 / cell.count))
-        low, high = max(low, cell.mean - reach), min(high, cell.mean + reach)
-    count, mean, m2 = joined(cell.count, cell.mean, cell.m2, cell.low_weight, low - cell.mean, 0.0)
-    return joined(count, mean, m2, cell.high_weight, high - mean, 0.0)
-
-
 @loop
 def fit(cells: Structured, unit: float, out: CellSummaries) -> None:
     """Fill in the normals and spreads, and pass over empty cells. One event weighs `unit`."""
@@ -130,9 +119,14 @@ def fit(cells: Structured, unit: float, out: CellSummaries) -> None:
         for number in row:
             if number >= 0:
                 cell, normal = cells[number], normals[number]
-                normal.count, normal.mean, own = _whole(cell, core)
-                normal.observed = own / normal.count
-                count, mean, m2 = joined(count, mean, m2, normal.count, normal.mean - mean, own)
+                n, centre, own, reach = cell.count, cell.mean, cell.m2, math.inf
+                if core > 0.0 and n > 0.0:
+                    reach = FENCE * math.sqrt(max(core, own / n))
+                least, most = max(cell.low, centre - reach), min(cell.high, centre + reach)
+                n, centre, own = joined(n, centre, own, cell.low_weight, least - centre, 0.0)
+                n, centre, own = joined(n, centre, own, cell.high_weight, most - centre, 0.0)
+                normal.count, normal.mean, normal.observed = n, centre, own / n
+                count, mean, m2 = joined(count, mean, m2, n, centre - mean, own)
                 within += own
                 low, high = min(low, cell.low), max(high, cell.high)
                 spread.seen, classes = spread.seen + cell.seen, classes + 1.0
@@ -153,3 +147,17 @@ def fit(cells: Structured, unit: float, out: CellSummaries) -> None:
                 reach = FENCE * math.sqrt(max(normal.variance, pooled))
                 spread.low = min(spread.low, normal.mean - reach)
                 spread.high = max(spread.high, normal.mean + reach)
+
+
+@helper
+def with_tails(log_density: float, normal: Record, value: float, smoothing: float) -> float:
+    """Mix in `smoothing` events' worth of Student's t with 3 degrees of freedom.
+
+    It is centred on the class, so that far from all data the nearest class still wins.
+    """
+    if not smoothing:
+        return log_density
+    share = smoothing / (min(normal.events, 1000.0) + 1.0 + smoothing)
+    width = 1.0 + (value - normal.mean) ** 2 / normal.variance
+    tail = 2.0 / (math.pi * math.sqrt(normal.variance) * width * width)
+    return math.log((1.0 - share) * math.exp(log_density) + share * tail)

@@ -17,8 +17,8 @@ import numpy as np
 from streamnb._jit import Floats, Ints, Record, Structured, helper, inlined, loop, vectorised
 from streamnb.model.bins import below
 from streamnb.model.densities.density import SparseRows, Support
-from streamnb.model.file.arrays import VALUE, ArrayReader, Arrays, grown, require, require_within
-from streamnb.model.limits import MAX_SUPPORT
+from streamnb.model.file.storage import ArrayReader, Arrays, grown, require, require_within
+from streamnb.model.limits import MAX_SUPPORT, VALUE
 
 FIRST_CAPACITY = 2
 STRIDE = 64  # Points that a search passes over at once.
@@ -184,16 +184,6 @@ def _evict(block: Record, weights: Floats, weight: float, draw: float) -> int:
 
 
 @helper
-def _fade(block: Record, weights: Floats, factor: float) -> None:
-    block.scale *= factor
-    if block.scale < 1e-30:
-        for i in range(block["size"]):
-            weights[i] = max(weights[i] * block.scale, 1e-200)
-        block.threshold = max(block.threshold * block.scale, 1e-200) if block.threshold else 0.0
-        block.lightest, block.scale = 0.0, 1.0
-
-
-@helper
 def insert(points: Floats, counts: Any, gap: int, place: int, value: float, count: Any) -> None:
     """Move the gap in two sorted arrays to `place`, and fill it."""
     _shift(points, np.uint64(gap), np.uint64(place))
@@ -264,14 +254,17 @@ def _update(
     for row in range(len(batch.classes)):
         draw = uniform(batch.seed, batch.clock + row, 0)
         for entry in range(max(batch.starts[row], resume), batch.starts[row + 1]):
-            limit = limits[batch.features[entry]]
+            limit, block = limits[batch.features[entry]], blocks[batch.cells[entry]]
             if limit == 0:
                 continue
-            block = blocks[batch.cells[entry]]
             if block["size"] == block.capacity < limit and not _make_room(block, pool, limit):
                 return entry
-            if batch.fades[entry] < 1.0:
-                _fade(block, pool.weights[block.start :], batch.fades[entry])
+            block.scale *= batch.fades[entry]
+            if block.scale < 1e-30:  # The stored weights take the scale over before they overflow.
+                for i in range(block.start, block.start + block["size"]):
+                    pool.weights[i] = max(pool.weights[i] * block.scale, 1e-200)
+                block.threshold = max(block.threshold * block.scale, 1e-200 * (block.threshold > 0))
+                block.lightest, block.scale = 0.0, 1.0
             weight = batch.weights[row] / block.scale
             _add(block, pool, batch.values[entry], weight, draw, blur)
     return -1

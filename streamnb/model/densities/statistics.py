@@ -1,29 +1,40 @@
-"""Everything that is counted from the events themselves: the running state of every density."""
+"""The running state of every density, and the densities that are fitted from it at one moment.
+
+A value's evidence for a class is log p(x | c) - log p(x), where p(x) mixes the classes by their
+priors. The second term cancels in a posterior. It makes evidence independent of the feature's unit,
+and gives a class that has no data for the feature the pooled density, that is, evidence 0. Exact
+scoring, the weights' tables and the compiled tables all ask for it at pairs of feature and value.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
 from streamnb._jit import Flags, Floats, Ints, Structured, loop
+from streamnb.model.bins import around
 from streamnb.model.densities import moments
-from streamnb.model.densities.density import SparseRows
+from streamnb.model.densities.density import CellSummaries, Density, SparseRows
+from streamnb.model.densities.moments import NORMAL, SPREAD
 from streamnb.model.densities.registry import FAMILIES, density
 from streamnb.model.densities.reservoir import Reservoir
-from streamnb.model.file.arrays import (
-    COUNT,
-    MOST_EVENTS,
-    VALUE,
-    ArrayReader,
-    Arrays,
-    grown,
-    require,
-)
+from streamnb.model.file.storage import ArrayReader, Arrays, grown, require
 from streamnb.model.input.feature import Feature
-from streamnb.model.limits import MAX_WEIGHT, MIN_WEIGHT
+from streamnb.model.limits import COUNT, MAX_WEIGHT, MIN_WEIGHT, MOST_EVENTS, VALUE
 from streamnb.model.options import Options
 
 CHANNELS = 4
+
+# The share of the pooled density in each class's own, which bounds the evidence against it.
+CALIBRATED_DOUBT = math.exp(-5.0)
+SMOOTHED_DOUBT = math.exp(-40.0)
+# A rare class is doubted more, as if it had this many further events from the pooled density. Its
+# few events overfit its densities, and give the weights too few steps to find that out.
+RARE_DOUBT = 8.0
+# With calibration, a feature counts for half when it has been seen this often, unless the model is
+# as young. Its weights have had no time to learn what it is worth.
+MATURITY = 100.0
 
 
 class Families:
@@ -47,7 +58,6 @@ class Families:
                 self.discrete |= members & kind.discrete
                 self.periods[members] = kind.period
                 self.sample_sizes += members * kind.sample_size(options)
-        self.kinds = {name: density(name) for name in self.wanted}
         self.sampled = bool(self.sample_sizes.any())
 
 
@@ -56,7 +66,6 @@ class Statistics:
         self.options = options
         self.decay = math.log(2.0) / options.half_life if options.half_life else 0.0
         self.adaptive = options.smoothing > 0
-        self.families = Families((), options)
         self.events = self.features = self.classes = self.cells = 0
         self.index: Ints = np.zeros((0, 0), np.int64)  # By feature and class; -1 for no cell.
         self.tallies = np.zeros(0, moments.TALLY)
@@ -103,10 +112,9 @@ class Statistics:
     def update(self, batch: SparseRows) -> None:
         families, guarded = self.families, self.options.smoothing > 0
         moments.update(self.tallies, self.moments, batch, self.decay, guarded)
-        for name, kind in families.kinds.items():
-            if kind.stored_as:
-                records = self.records[kind.stored_as]
-                kind.update(records, batch, families.wanted[name], self.adaptive)
+        for name, wanted in families.wanted.items():
+            if (kind := density(name)).stored_as:
+                kind.update(self.records[kind.stored_as], batch, wanted, self.adaptive)
         if families.sampled:
             self.reservoir.update(batch, families.sample_sizes, guarded)
         self.events += len(batch.classes)
@@ -138,11 +146,9 @@ class Statistics:
         pairs = np.empty(self.cells, np.int64)
         pairs[index[index >= 0]] = np.flatnonzero(index >= 0)
         by_cell = {"moments": self.moments} | dict(sorted(self.records.items()))
-        return (
-            {"tallies": self.tallies[: self.classes], "pairs": pairs}
-            | {name: array[: self.cells] for name, array in by_cell.items()}
-            | self.reservoir.arrays(self.cells)
-        )
+        arrays = {name: array[: self.cells] for name, array in by_cell.items()}
+        arrays |= {"tallies": self.tallies[: self.classes], "pairs": pairs}
+        return arrays | self.reservoir.arrays(self.cells)
 
     def restore(self, reader: ArrayReader) -> None:
         index, clock = self.index, (0, self.events)
@@ -173,9 +179,9 @@ class Statistics:
             self.records[name] = reader.take(name, empty.dtype, cells, *empty.shape[1:])
         for name, records in {"moments": own, **self.records}.items():
             require(not records[~filled].tobytes().strip(b"\0"), f"an empty cell has {name}")
-        for name, kind in self.families.kinds.items():
-            if kind.stored_as:
-                kind.check(self.records[kind.stored_as][self.cells_of(self.families.wanted[name])])
+        for name, wanted in self.families.wanted.items():
+            if (kind := density(name)).stored_as:
+                kind.check(self.records[kind.stored_as][self.cells_of(wanted)])
         sizes = self.families.sample_sizes[pairs // max(self.classes, 1)]
         self.reservoir.restore(reader, sizes * filled)
 
@@ -196,3 +202,132 @@ def _fill(batch: SparseRows, matrix: Floats, features: Ints, index: Ints, cells:
             entry += 1
         batch.starts[row + 1] = entry
     return cells
+
+
+class Densities:
+    """An immutable copy of what `statistics` says about `classes`, in that order.
+
+    Given the `previous` one for all classes, it refits only the cells that have changed since.
+    """
+
+    def __init__(self, statistics: Statistics, classes: Ints, previous: Self | None = None) -> None:
+        self.options, self.families = options, families = statistics.options, statistics.families
+        self.classes, self.bounded = classes, options.calibrate or options.smoothing > 0
+        tallies = statistics.tallies[classes]
+        events, seen = math.fsum(tallies["seen"].tolist()), tallies["seen"]
+        logs = np.log(tallies["recent"], where=seen > 0, out=np.full(len(seen), -np.inf))
+        logs += statistics.decay * (tallies["time"] - statistics.events)
+        self.log_prior: Floats = logs - np.logaddexp.reduce(logs)
+        self.prior: Floats = np.maximum(np.exp(self.log_prior), 1e-12)
+        doubts = [SMOOTHED_DOUBT * self.bounded] * len(seen)
+        if options.calibrate:
+            rarity = ((1 - n / (events / len(seen))) / (n + RARE_DOUBT) for n in seen.tolist())
+            doubts = [max(each * RARE_DOUBT, CALIBRATED_DOUBT) for each in rarity]
+        self._beliefs = np.array([self.prior, doubts])
+
+        cells, weight = statistics.cells, statistics.mean_weight
+        self.index = statistics.index[: statistics.features].take(classes, axis=1)
+        self.normals, self.spreads = np.zeros(cells, NORMAL), np.zeros(len(self.index), SPREAD)
+        blocks = statistics.reservoir.blocks[:cells]
+        self.grains = np.maximum(blocks["threshold"] * blocks["scale"], weight)
+        self.sample = statistics.reservoir.sample(slice(cells))
+        self._basis = families, cells, min(weight, 1.0)
+        self._seen = statistics.moments["seen"][:cells].copy()
+        previous = previous if previous and previous._basis == self._basis else None
+        changed = self._seen != (previous._seen if previous else -1.0)
+        by_cell = self.normals, self.spreads, self.sample, self.grains, changed
+        self.cells = CellSummaries(options.smoothing, statistics.adaptive, self.index, *by_cell)
+        moments.fit(statistics.moments, min(weight, 1.0), self.cells)
+
+        self.informative: Flags = self.spreads["informative"] > 0
+        seen = self.spreads["seen"] * self.informative
+        # How many informative features a typical event has.
+        self.breadth = max(math.fsum(seen.tolist()) / events, 1.0)
+        # Features overlap, so the more there are, the less a calibrated model trusts each at first.
+        self.trust = families.shares / math.sqrt(self.breadth if options.calibrate else 1.0)
+        self.maturity: Floats = np.sign(seen)
+        if options.calibrate:
+            self.maturity = seen / (seen + MATURITY) * (1.0 + MATURITY / events)
+        self.fitted: dict[str, Density] = {}
+        for name, wanted in families.wanted.items():
+            kind, own = density(name), self.cells
+            if len(families.names) > 1:
+                own = own._replace(cell_of=np.where(wanted[:, None], self.index, -1))
+            self.fitted[name] = kind(options, own, wanted)
+            records = statistics.records.get(kind.stored_as, np.zeros(0))[:cells]
+            self.fitted[name].fit(records, previous.fitted[name] if previous else None)
+
+    def of(self, feature: int) -> list[Density]:
+        return [own for own in self.fitted.values() if own.wanted[feature]]
+
+    def cells_of(self, feature: int) -> Ints:
+        return np.asarray(self.index[feature][self.index[feature] >= 0])
+
+    def log_densities(self, features: Ints, values: Floats, *, left_out: bool = False) -> Floats:
+        """By channel, point and class; 0 where a feature or class has no such density."""
+        out = np.zeros((CHANNELS, len(values), self.index.shape[1]))
+        for own in self.fitted.values():
+            (own.log_density_left_out if left_out else own.log_density)(features, values, out)
+        return out
+
+    def evidence(self, features: Ints, values: Floats, *, left_out: bool = False) -> Floats:
+        """By channel, point and class. Only the textbook classifier's can be -inf."""
+        if self.bounded:
+            values = values.clip(self.spreads["low"][features], self.spreads["high"][features])
+        out = self.log_densities(features, values, left_out=left_out)
+        _contrast(self.index, self._beliefs, self.families.shares, self.maturity, features, out)
+        return out
+
+    def knots(self, feature: int) -> Floats:
+        """Distinct sorted values, fences included, as fine as the narrowest bump near them."""
+        cells = self.cells_of(feature)
+        normals = self.normals[cells if self.families.numeric[feature] else cells[:0]]
+        knots = around(normals["mean"], np.sqrt(normals["variance"]))
+        own = [each.knots(feature, cells) for each in self.of(feature)]
+        fences = self.spreads["low"][feature], self.spreads["high"][feature]
+        return np.unique(np.clip(np.concatenate([fences, knots, *own], axis=None), *fences))
+
+    def categories(self, feature: int, *, in_events: bool = False) -> tuple[Floats, Floats]:
+        """The sorted codes that any class has for a discrete feature, and their weights.
+
+        `in_events` counts each weight in the least that its cell can resolve.
+        """
+        cells = self.cells_of(feature)
+        values, weights = zip(*map(self.sample.of, cells.tolist()), strict=True)
+        weights = tuple(map(np.divide, weights, self.grains[cells])) if in_events else weights
+        codes, places = np.unique(np.concatenate(values), return_inverse=True)
+        return codes, np.bincount(places, np.concatenate(weights)).astype(np.float64)
+
+
+@loop
+def _contrast(
+    index: Ints, beliefs: Floats, shares: Floats, maturity: Floats, features: Ints, out: Floats
+) -> None:
+    """Turn log densities into evidence, in place."""
+    prior, doubts = beliefs[0], beliefs[1]
+    for channel in range(out.shape[0]):
+        for point, feature in enumerate(features):
+            logs, cells, trust = out[channel, point], index[feature], maturity[feature]
+            if shares[feature, channel] == 0.0:  # It is no density, and has no pooled one.
+                for label in range(len(logs)):
+                    logs[label] *= trust
+                continue
+            top = -math.inf
+            for label in range(len(logs)):
+                top = max(top, logs[label] if cells[label] >= 0 else top)
+            silent = top == -math.inf or not trust
+            pooled = present = 0.0
+            for label in range(len(logs)):
+                if cells[label] >= 0 and not silent:
+                    ratio = math.exp(logs[label] - top)
+                    pooled += prior[label] * ratio
+                    present += prior[label]
+                    logs[label] = ratio if doubts[label] > 0.0 else logs[label] - top
+            for label, doubt in enumerate(doubts):
+                if cells[label] < 0 or silent:
+                    logs[label] = 0.0
+                elif doubt > 0.0:
+                    ratio = logs[label] * present / pooled
+                    logs[label] = trust * math.log(doubt + (1.0 - doubt) * ratio)
+                else:
+                    logs[label] -= math.log(pooled / present)

@@ -5,16 +5,15 @@ A class's day is smoothed around the clock, more widely the fewer events it has,
 that of all classes smoothed just as widely. So a difference in width is never taken for evidence.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from streamnb._jit import Flags, Floats, Ints, Structured, loop
-from streamnb.model.densities.density import SIMPLE, SMOOTH, Density, SparseRows, pointwise
-from streamnb.model.file.arrays import COUNT, require, require_within
-from streamnb.model.limits import MIN_WEIGHT
+from streamnb.model.densities.density import SIMPLE, SMOOTH, Density, SparseRows
+from streamnb.model.file.storage import require, require_within
+from streamnb.model.limits import COUNT, MIN_WEIGHT
 from streamnb.model.options import Options
 
 DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
@@ -70,12 +69,15 @@ class Time(Density):
         lean = smoothing * LEAN / (events + smoothing * LEAN)
         floor = smoothing * FLOOR * totals[0] / (events * totals[1]) + 1e-9
         mine, usual = np.maximum(shares, 0.0) + floor / np.repeat([MARKS, 7], [MARKS, 7])
-        self.ratios = np.ascontiguousarray(lean + (1.0 - lean) * mine / usual)
+        self.ratios = lean + (1.0 - lean) * mine / usual
 
     def log_density(self, features: Ints, values: Floats, out: Floats) -> None:
-        at = (self.ratios, self.rows), self.cells.cell_of, features, values
-        _by_clock(*at, out[SMOOTH])
-        _by_day(*at, out[SIMPLE])
+        points, labels = np.nonzero((cells := self.cells.cell_of[features]) >= 0)
+        rows, seconds, ratios = self.rows[cells[points, labels]], values[points], self.ratios
+        marks, days = (seconds / STEP).astype(int), (seconds / DAY).astype(int)
+        before, after = ratios[rows, marks % MARKS], ratios[rows, (marks + 1) % MARKS]
+        out[SMOOTH, points, labels] = np.log(before + (seconds / STEP - marks) * (after - before))
+        out[SIMPLE, points, labels] = np.log(ratios[rows, MARKS + days % 7])
 
     def knots(self, feature: int, cells: Ints) -> Floats:
         return np.arange(0.0, WEEK, STEP)
@@ -106,16 +108,3 @@ def _update(records: Floats, batch: SparseRows, wanted: Flags) -> None:
                         counts[place] = faded if faded > 1e-100 else 0.0
                 counts[int(value / STEP + 0.5) % MARKS] += batch.weights[row]
                 counts[MARKS + int(value / DAY) % 7] += batch.weights[row]
-
-
-@pointwise
-def _by_clock(fitted: tuple[Floats, Ints], feature: int, cell: int, value: float) -> float:
-    (ratios, rows), mark = fitted, int(value / STEP)
-    before, after = ratios[rows[cell], mark % MARKS], ratios[rows[cell], (mark + 1) % MARKS]
-    return math.log(before + (value / STEP - mark) * (after - before))
-
-
-@pointwise
-def _by_day(fitted: tuple[Floats, Ints], feature: int, cell: int, value: float) -> float:
-    ratios, rows = fitted
-    return math.log(ratios[rows[cell], MARKS + int(value / DAY) % 7])

@@ -11,10 +11,10 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from streamnb.model.common_values import POINTS, Table
-from streamnb.model.file.arrays import COUNT, ArrayReader, Arrays, blank, floats
-from streamnb.model.file.storage import Document, unseal
+from streamnb.model.file.storage import ArrayReader, Arrays, Document, blank, floats, unseal
 from streamnb.model.input import values
+from streamnb.model.limits import COUNT
+from streamnb.model.samples import POINTS, Table
 from streamnb.model.state import State
 
 _State = TypeVar("_State", bound=State)
@@ -29,14 +29,21 @@ _PROGRESS_2 = np.dtype([*_PROGRESS_1.descr, ("block_start", "<i8"), ("losses", "
 def opened(data: bytes, kind: type[_State]) -> _State:
     """The state in a model file of any format."""
     document, version = unseal(data)
+    empty, has_weights = np.zeros(0), document.options.calibrate and document.events
     if version < 2:
-        _from_format_1(document)
+        # What format 1 lacks is empty or turned off, so that the model gives the same posteriors.
+        document.options = msgspec.structs.replace(document.options, interactions=False)
+        fields = "classes", "weights", "lengths", "features", "values"
+        document.put({f"recent.{name}": empty for name in fields} | {"recent.head": np.zeros(1)})
+        if has_weights:
+            document.put(_weights_of_format_1(document))
+            document.put({"joint.choice": np.zeros(4), "joint.features": empty})
     if version < 3:
-        empty, tallies = np.zeros(0), np.zeros((len(document.features), 3))
-        _put(document, {"common": tallies, "common.points": empty, "common.counts": empty})
+        tallies = np.zeros((len(document.features), 3))
+        document.put({"common": tallies, "common.points": empty, "common.counts": empty})
         # Avro's times, and in format 1 Connect's too, were learned as the counts that they hold.
         document.features = [it._replace(counts_time=it.is_numeric) for it in document.features]
-        if document.options.calibrate and document.events:
+        if has_weights:
             _weights_of_format_2(document)
     state = kind(document.options)
     state.restore(document)
@@ -45,21 +52,6 @@ def opened(data: bytes, kind: type[_State]) -> _State:
     if version < 3:
         _blur_kept_events(state)
     return state
-
-
-def _put(document: Document, arrays: Arrays) -> None:
-    document.arrays |= {name: memoryview(array.tobytes()) for name, array in arrays.items()}
-
-
-def _from_format_1(document: Document) -> None:
-    """Add what format 1 lacks, empty or turned off, so that the model gives the same posteriors."""
-    document.options = msgspec.structs.replace(document.options, interactions=False)
-    empty = np.zeros(0)
-    fields = "classes", "weights", "lengths", "features", "values"
-    _put(document, {f"recent.{name}": empty for name in fields} | {"recent.head": np.zeros(1)})
-    if document.options.calibrate and document.events:
-        _put(document, _weights_of_format_1(document))
-        _put(document, {"joint.choice": np.zeros(4), "joint.features": empty})
 
 
 def _weights_of_format_1(document: Document) -> Arrays:
@@ -106,7 +98,7 @@ def _weights_of_format_2(document: Document) -> None:
     arrays["stack.classes"] = np.pad(by_class, [(0, 0), (0, 1)])
     for name in ("tests.importances", "tests.sums"):
         document.arrays.pop(name, None)
-    _put(document, arrays)
+    document.put(arrays)
 
 
 def _keep_readings_of_format_1(state: State) -> None:

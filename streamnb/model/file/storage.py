@@ -1,19 +1,23 @@
 """The .snb format: a container whose body is one Zstandard frame of MessagePack, a `Document`.
 
-Each part of the state lists its own arrays, which are stored as little-endian bytes. Their shapes
-are not stored: they follow from the names and counts, and must fit.
+Each part of the state lists its own `arrays`, cut to what is in use, so that equal states give
+equal files. They are stored as little-endian bytes, and their shapes follow from the names and
+counts. A checksum shows only that a file is as it was written, and kernels check no bounds. So a
+part's `restore` must show that every index is in bounds, and that the arithmetic stays finite.
 """
 
 import io
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 import zstandard
+from numpy.typing import NDArray
 
 from streamnb.container import Container
-from streamnb.errors import Refused
+from streamnb.errors import ModelFileError, Refused
 from streamnb.model.densities.registry import FAMILIES
-from streamnb.model.file.arrays import damaged, require
 from streamnb.model.input import values
 from streamnb.model.input.feature import Feature
 from streamnb.model.input.vocabulary import Vocabulary
@@ -21,7 +25,106 @@ from streamnb.model.limits import MAX_CLASSES, MAX_FEATURES, MAX_MODEL_BYTES
 from streamnb.model.options import Options
 from streamnb.model.replacements import Tally
 
+Arrays = dict[str, NDArray[Any]]
+# One range for every element, or one for each named field.
+Ranges = tuple[float, float] | Mapping[str, tuple[float, float]]
+
+_Fields = TypeVar("_Fields", bound=NamedTuple)
+
 CONTAINER = Container(b"STREAMNB", 3, "model", first_checked=3)
+
+
+class Stored:
+    """Annotates a named tuple's field with its array's type, axes and range.
+
+    An axis is a length, or a name for one. Making, saving and checking follow from this.
+    """
+
+    def __init__(self, dtype: Any, *axes: int | str, within: Ranges | None = None) -> None:
+        self.dtype, self.axes, self.within = dtype, axes, within
+
+    def shape(self, sizes: Mapping[str, int]) -> list[int]:
+        return [sizes.get(axis, 0) if isinstance(axis, str) else axis for axis in self.axes]
+
+
+def floats(*names: str) -> np.dtype[Any]:
+    """The type of a record with these fields."""
+    return np.dtype([(name, "<f8") for name in names])
+
+
+def _declared(kind: type[Any]) -> dict[str, Stored]:
+    return {name: hint.__metadata__[0] for name, hint in kind.__annotations__.items()}
+
+
+def blank(kind: type[_Fields], **sizes: int) -> _Fields:
+    """Arrays of zeros. An axis that is not given is empty."""
+    return kind._make(np.zeros(each.shape(sizes), each.dtype) for each in _declared(kind).values())
+
+
+def named(prefix: str, fields: NamedTuple) -> Arrays:
+    return {f"{prefix}.{name}": array for name, array in fields._asdict().items()}
+
+
+class ArrayReader:
+    def __init__(self, arrays: dict[str, memoryview]) -> None:
+        self.unread = arrays
+
+    def take(
+        self, name: str, dtype: Any, *shape: int, within: Ranges | None = None
+    ) -> NDArray[Any]:
+        """The array `name`. Without a shape it may have any length."""
+        try:
+            flat = np.frombuffer(bytearray(self.unread.pop(name)), dtype)
+            require(min(shape, default=0) >= 0, f"the array {name} has no possible size")
+            array = flat.reshape(shape or -1)
+        except (KeyError, ValueError):
+            raise damaged(f"the array {name} is missing or has the wrong size") from None
+        require_within(name, array, within or {})
+        return array
+
+    def read(self, kind: type[_Fields], prefix: str, **sizes: int) -> _Fields:
+        """What `named` gave. An axis that is not given is as long as the first array along it."""
+        arrays = []
+        for name, each in _declared(kind).items():
+            is_open = isinstance(axis := each.axes[0], str) and axis not in sizes
+            shape = () if is_open else each.shape(sizes)
+            arrays.append(self.take(f"{prefix}.{name}", each.dtype, *shape, within=each.within))
+            sizes |= {str(axis): len(arrays[-1])}
+        return kind._make(arrays)
+
+
+def damaged(fault: str) -> ModelFileError:
+    return ModelFileError(f"the model is damaged: {fault}; restore a copy, or train it again")
+
+
+def require(condition: object, fault: str) -> None:
+    if not condition:
+        raise damaged(fault)
+
+
+def require_within(name: str, array: NDArray[Any], ranges: Ranges) -> None:
+    """NaN is within no range."""
+    if isinstance(ranges, Mapping):
+        for field, bounds in ranges.items():
+            require_within(f"{name}.{field}", array[field], bounds)
+    elif array.size:
+        require(ranges[0] <= array.min() and array.max() <= ranges[1], f"{name} is out of range")
+
+
+def grown(array: NDArray[Any], *shape: int, fill: int = 0) -> NDArray[Any]:
+    """`array`, or a roomier copy if its first axes are shorter than `shape`.
+
+    The room beyond what is in use never shows in a result or a saved model.
+    """
+    axes = list(zip(array.shape, shape, strict=False))
+    if all(have >= need for have, need in axes):
+        return array
+    sizes = [have if have >= need else max(need, have + have // 2) for have, need in axes]
+    roomier = np.zeros((*sizes, *array.shape[len(shape) :]), array.dtype)
+    if fill:
+        roomier.fill(fill)
+    roomier[tuple(map(slice, array.shape))] = array
+    return roomier
 
 
 class Document(msgspec.Struct, forbid_unknown_fields=True):
@@ -38,6 +141,9 @@ class Document(msgspec.Struct, forbid_unknown_fields=True):
     origin: str = ""
     dropped: list[str] = []
     replacements: list[tuple[tuple[str, str], Tally]] = []
+
+    def put(self, arrays: Arrays) -> None:
+        self.arrays |= {name: memoryview(array.tobytes()) for name, array in arrays.items()}
 
 
 def seal(document: Document) -> bytes:

@@ -38,8 +38,7 @@ class Columns:
         for name, column in columns.items():
             if len(column) != length:
                 raise ValueError(f"column {name!r} has {len(column)} rows, expected {length}")
-        self.columns = columns
-        self.length = length
+        self.columns, self.length = columns, length
         self.matrix: NDArray[np.float64] | None = None
 
     @classmethod

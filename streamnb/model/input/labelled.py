@@ -40,16 +40,13 @@ class EncodedRows(NamedTuple):
 Portion = tuple[EncodedRows | None, Refusals]
 
 
-def prepare(
-    vocabulary: Vocabulary,
-    events: Events,
-    labels: Column,
-    weights: Column | None,
-    replaces: Column | None,
-) -> Iterator[Portion]:
-    """Apply the rules and limits to a portion at a time, adding new names to `vocabulary`."""
+def prepare(vocabulary: Vocabulary, events: Events, *columns: Column | None) -> Iterator[Portion]:
+    """Apply the rules and limits to a portion at a time, adding new names to `vocabulary`.
+
+    The `columns` are the labels, the weights, and the labels that they replace.
+    """
     blank = DictionaryColumn([None], np.zeros(len(events), np.int64))
-    given = [blank if column is None else column for column in (labels, weights, replaces)]
+    given = [blank if column is None else column for column in columns]
     for name, column in zip(("labels", "weights", "replaces"), given, strict=True):
         if len(column) != len(events):
             raise ValueError(f"there are {len(events)} events but {len(column)} {name}")

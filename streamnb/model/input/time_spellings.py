@@ -5,6 +5,7 @@ only text that holds a whole date, and what could be read in two ways is `Ambigu
 """
 
 import re
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, tzinfo
 from functools import lru_cache
 
@@ -69,11 +70,9 @@ def checked_format(time_format: str) -> str:
     if time_format in UNITS or time_format in ORDERS:
         return time_format
     sample = datetime(2026, 11, 23, tzinfo=UTC)
-    try:
+    with suppress(ValueError, re.error):
         if datetime.strptime(sample.strftime(time_format), time_format).date() == sample.date():
             return time_format
-    except (ValueError, re.error):
-        pass
     raise SettingsError(
         "a time format must be a strptime format with the year, month and day, such as %d/%m/%Y, "
         f"or one of {', '.join([*UNITS, *ORDERS])}; got {time_format!r}"
@@ -113,11 +112,11 @@ def from_text(text: str, time_format: str | None = None) -> Time | None:
         try:
             return from_datetime(datetime.strptime(_ORDER.sub("", text.strip()), time_format))
         except ValueError:
-            return _from_iso(text.strip())
-    return _from_iso(text.strip()) or _from_plain(text.strip(), time_format)
+            return from_iso(text.strip())
+    return from_iso(text.strip()) or _from_plain(text.strip(), time_format)
 
 
-def _from_iso(text: str) -> Time | None:
+def from_iso(text: str) -> Time | None:
     if not (match := _ISO.fullmatch(text)):
         return None
     day, hour, minute, second, fraction, utc, sign, zone_hours, zone_minutes = match.groups("0")
@@ -130,7 +129,7 @@ def _from_iso(text: str) -> Time | None:
     if clock > 86_400 or int(minute) > 59 or int(second) > 60 or int(zone_hours) > 23:
         return None
     offset = (3600 * int(zone_hours) + 60 * int(zone_minutes)) * (-1 if sign == "-" else 1)
-    microseconds = (86_400 * days + clock - offset) * 10**6 + _microseconds(fraction)
+    microseconds = (86_400 * days + clock - offset) * 10**6 + int(fraction[:6].ljust(6, "0"))
     return microseconds / 1e6, NO_ZONE if utc == sign else float(offset)
 
 
@@ -148,14 +147,14 @@ def _from_plain(text: str, time_format: str | None) -> Time | None:
         raise Ambiguous("which part is the year")
     if match := _NAMED_ZONE.fullmatch(text):
         text = match[1] + match[2]
-    if (found := _from_iso(text)) or not _PLAIN.fullmatch(text):
+    if (found := from_iso(text)) or not _PLAIN.fullmatch(text):
         return found
     # dateutil is slow, so it reads each hour once, and the rest is added here.
     minute, second, fraction = match.groups("0") if (match := _MINUTES.search(text)) else "000"
     if (hour := _parsed(_MINUTES.sub(":00", text, count=1))) is None:
         return None
     whole = int(hour[0]) + 60 * int(minute) + int(second)
-    return (whole * 10**6 + _microseconds(fraction)) / 1e6, hour[1]
+    return (whole * 10**6 + int(fraction[:6].ljust(6, "0"))) / 1e6, hour[1]
 
 
 @lru_cache(maxsize=4096)
@@ -173,7 +172,3 @@ def _zone(name: str | None, offset: int | None) -> tzinfo | None:
     if name and offset is None:
         raise Ambiguous(f"which zone {name} is")
     return None if offset is None else tz.tzoffset(None, offset)
-
-
-def _microseconds(fraction: str) -> int:
-    return int(fraction[:6].ljust(6, "0"))

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Bytes, Floats, inlined, kernel
+from streamnb._jit import Bytes, Floats, inlined, loop
 from streamnb.errors import Refused
 from streamnb.model.input import time_spellings, values
 from streamnb.model.input.columns import Column, DictionaryColumn
@@ -29,7 +29,7 @@ _BARE_FROM, _BARE_UNTIL = 94_694_400.0, 7_258_118_400.0  # The years 1973 and 22
 _DIGITS_FROM, _DIGITS_UNTIL = 1900e8, 2200e8
 _DIGITS = re.compile(r"\d{4}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])[0-5]\d\.0")
 _WORTH_A_KERNEL = 32
-_NEWLINE, _ZERO, _DASH, _PLUS, _COLON, _POINT, _SPACE, _T, _Z = b"\n0-+:. TZ"
+_NEWLINE, _ZERO, _COLON, _POINT = b"\n0:."
 
 
 class Times(NamedTuple):
@@ -61,12 +61,17 @@ def read_one(feature: str, value: object, time_format: str | None = None) -> Tim
         return math.nan, 0.0
     try:
         found = _written(value, time_format) or _counted(value, time_format)
-    except Ambiguous as doubt:
-        raise _refusal(feature, value, f"which does not say {doubt}") from None
-    if found is None or not _EARLIEST <= found[0] < _LATEST:
+        if found is not None and _EARLIEST <= found[0] < _LATEST:
+            return found
         fault = f"which does not fit the format {time_format!r}" if time_format else "which is none"
-        raise _refusal(feature, value, fault)
-    return found
+    except Ambiguous as doubt:
+        fault = f"which does not say {doubt}"
+    raise Refused(
+        "bad_time",
+        f"feature {values.shown(feature)} must be a time, got {values.shown(value)}, {fault}; send "
+        "ISO 8601 text such as 2026-01-31T09:30:00Z, or give its format in time_formats (a "
+        "history's time_format): a strptime format such as %d/%m/%Y, seconds, days or spreadsheet",
+    )
 
 
 def read(
@@ -88,15 +93,6 @@ def read(
         except Refused as refusal:
             times.instants[row], refusals[row] = np.nan, refusal.with_traceback(None)
     return times, refusals
-
-
-def _refusal(feature: str, value: object, fault: str) -> Refused:
-    return Refused(
-        "bad_time",
-        f"feature {values.shown(feature)} must be a time, got {values.shown(value)}, {fault}; send "
-        "ISO 8601 text such as 2026-01-31T09:30:00Z, or give its format in time_formats (a "
-        "history's time_format): a strptime format such as %d/%m/%Y, seconds, days or spreadsheet",
-    )
 
 
 def _written(value: object, time_format: str | None) -> Time | None:
@@ -146,10 +142,15 @@ def _in_bulk(column: Column, time_format: str | None) -> Times:
         if kinds <= {int, float} and (array := np.array(column)).dtype.kind in "fi":
             return _in_bulk(array, time_format)
         texts: Any = column if kinds == {str} else [v if isinstance(v, str) else "" for v in column]
-        lines = ("\n".join(texts) + "\n").encode(errors="replace")
+        lines = bytearray(("\n".join(texts) + "\n").encode(errors="replace"))
         if lines.count(b"\n") == len(column):
-            # The padding lets the kernel look at fixed places in a line that is too short.
-            return Times(_parse(np.frombuffer(lines + bytes(32), np.uint8), offsets), offsets)
+            # Without their clocks most lines are alike, so each day and zone is read once.
+            _take_clocks(np.frombuffer(lines, np.uint8), clocks := np.zeros(len(column)))
+            days = lines.decode().split("\n")[:-1]
+            numbers = {day: number for number, day in enumerate(dict.fromkeys(days))}
+            found = np.array([time_spellings.from_iso(day) or (np.inf, 0.0) for day in numbers])
+            starts, offsets = found.T.take(np.fromiter(map(numbers.get, days), np.int64), axis=1)
+            return Times(np.where(clocks, (starts * 1e6 + clocks) / 1e6, starts), offsets)
     return Times(np.full(len(column), np.inf), offsets)
 
 
@@ -164,41 +165,25 @@ def _numbers_in_bulk(numbers: Floats, time_format: str | None) -> Times:
     return Times(instants, np.zeros(len(numbers)))
 
 
-@kernel
-def _parse(lines: Bytes, offsets: Floats) -> Floats:
-    """Lines such as 2026-01-31T09:30:00, with or without a fraction, and Z or +01:00."""
-    instants, start = np.empty(len(offsets)), 0
-    for row in range(len(offsets)):
-        year = _pair(lines, start, 99) * 100 + _pair(lines, start + 2, 99)
-        month, day = _pair(lines, start + 5, 12), _pair(lines, start + 8, 31)
-        clock = 3600 * _pair(lines, start + 11, 23) + 60 * _pair(lines, start + 14, 59)
-        clock += _pair(lines, start + 17, 59)
-        days = _days_before(year, month) + day - 1
-        fits = (year > 0) & (month > 0) & (day > 0) & (clock >= 0)
-        fits &= days < _days_before(year, month + 1)
-        fits &= (lines[start + 4] == _DASH) & (lines[start + 7] == _DASH)
-        fits &= (lines[start + 10] == _T) | (lines[start + 10] == _SPACE)
-        fits &= (lines[start + 13] == _COLON) & (lines[start + 16] == _COLON)
-        at, fraction, offset, zone = start + 19 * fits, 0, 0, NO_ZONE
-        if fits and lines[at] == _POINT and 0 <= lines[at + 1] - _ZERO <= 9:
-            at, place = at + 1, 100_000
-            while 0 <= lines[at] - _ZERO <= 9:
-                fraction += (lines[at] - _ZERO) * place
-                at, place = at + 1, place // 10
-        if lines[at] == _Z:
-            at, zone = at + 1, 0.0
-        elif (lines[at] == _PLUS or lines[at] == _DASH) and lines[at + 3] == _COLON:
-            size = 3600 * _pair(lines, at + 1, 23) + 60 * _pair(lines, at + 4, 59)
-            if size >= 0:
-                offset, at = size if lines[at] == _PLUS else -size, at + 6
-                zone = float(offset)
-        microseconds = (86_400 * days + clock - offset) * 1_000_000 + fraction
-        fits &= lines[at] == _NEWLINE
-        instants[row], offsets[row] = microseconds / 1e6 if fits else np.inf, zone
-        while lines[at] != _NEWLINE:
-            at += 1
-        start = at + 1
-    return instants
+@loop
+def _take_clocks(lines: Bytes, clocks: Floats) -> None:
+    """Set each line like 2026-01-31T09:30:00.5Z to midnight, and note its clock in microseconds."""
+    end = -1
+    for row in range(len(clocks)):
+        at, end = end + 12, end + 1
+        while lines[end] != _NEWLINE:
+            end += 1
+        if at + 8 > end or lines[at + 2] != _COLON or lines[at + 5] != _COLON:
+            continue
+        seconds = 3600 * _pair(lines, at, 23) + 60 * _pair(lines, at + 3, 59)
+        seconds += _pair(lines, at + 6, 59)
+        if seconds >= 0:
+            for digit in (0, 1, 3, 4, 6, 7):
+                lines[at + digit] = _ZERO
+            clocks[row], place, has_fraction = seconds * 1e6, 100_000, lines[at + 8] == _POINT
+            while has_fraction and 0 <= lines[at + 9] - _ZERO <= 9:
+                clocks[row] += (lines[at + 9] - _ZERO) * place
+                lines[at + 9], at, place = _ZERO, at + 1, place // 10
 
 
 @inlined
@@ -207,10 +192,3 @@ def _pair(lines: Bytes, at: int, most: int) -> int:
     tens, ones = int(lines[at] - _ZERO), int(lines[at + 1] - _ZERO)
     is_good = (tens >= 0) & (ones >= 0) & (ones <= 9) & (10 * tens + ones <= most)
     return 10 * tens + ones if is_good else -1_000_000
-
-
-@inlined
-def _days_before(year: int, month: int) -> int:
-    """From 1970 to the first of a month. Years are counted from March, so a leap day comes last."""
-    year, month = year - (month < 3), (month + 9) % 12
-    return 365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 - 719_468

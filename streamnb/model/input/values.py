@@ -58,14 +58,17 @@ def shown(value: object) -> str:
     return _short.repr(value)
 
 
-def is_missing(value: object) -> bool:
-    """Whether a value is missing in a feature of any type."""
-    return _is_among(MISSING, value)
+def is_missing(value: object, words: frozenset[str] = MISSING) -> bool:
+    """Whether a value is missing in a feature of any type, or is one of other such `words`."""
+    if not isinstance(value, str):
+        return _is_null(value)
+    text = value.strip().lower()
+    return text in words or _NO_TIME.fullmatch(text) is not None
 
 
 def is_placeholder(value: object) -> bool:
     """Whether a value is missing if its feature is numeric."""
-    return _is_among(PLACEHOLDERS, value)
+    return is_missing(value, PLACEHOLDERS)
 
 
 def bit(value: object) -> float | None:
@@ -138,17 +141,11 @@ def numeric(feature: str, value: object) -> float:
         return math.nan
     amount = as_number(value)
     if amount is None:
-        raise Refused(
-            "not_a_number",
-            f"feature {shown(feature)} must be a number, got {shown(value)}; "
-            "send a number, or null if it is missing",
-        )
+        expected, advice = "a number", "; send a number, or null if it is missing"
+        raise _refusal("not_a_number", feature, expected, value, advice)
     if abs(amount) > MAX_MAGNITUDE:
-        raise Refused(
-            "out_of_range",
-            f"feature {shown(feature)} must be finite and within ±{MAX_MAGNITUDE:g}, "
-            f"got {shown(value)}; send null if it is missing",
-        )
+        expected = f"finite and within ±{MAX_MAGNITUDE:g}"
+        raise _refusal("out_of_range", feature, expected, value, "; send null if it is missing")
     return amount
 
 
@@ -167,11 +164,7 @@ def category(
         return None
     text = spelling(value)
     if text is None or not _is_unicode(text := text[:MAX_NAME_LENGTH]):
-        raise Refused(
-            "bad_value",
-            f"feature {shown(feature)} must be text, a finite number or a boolean, "
-            f"got {shown(value)}",
-        )
+        raise _refusal("bad_value", feature, "text, a finite number or a boolean", value, "")
     folded = text.lower()
     usual = "" if folded in MISSING and not declared else _FLAGS.get(folded, text)
     return (aliases.get(text) or aliases.get(usual, usual) if aliases else usual) or None
@@ -190,13 +183,6 @@ def for_display(by_class: list[dict[str, float]]) -> list[dict[str, float]]:
         return by_class
     digits = {_FLAGS[digit]: digit for digit in {"0", "1"} - names}
     return [{digits.get(name, name): own[name] for name in own} for own in by_class]
-
-
-def _is_among(words: frozenset[str], value: object) -> bool:
-    if not isinstance(value, str):
-        return _is_null(value)
-    text = value.strip().lower()
-    return text in words or _NO_TIME.fullmatch(text) is not None
 
 
 def _is_null(value: object) -> bool:
@@ -247,6 +233,10 @@ def spelling(value: object) -> str | None:
     if isinstance(value, Decimal) and value == int(value):  # It may outdo a float's digits.
         return str(int(value))
     return str(int(amount)) if amount.is_integer() else repr(amount)
+
+
+def _refusal(reason: str, feature: str, expected: str, got: object, advice: str) -> Refused:
+    return Refused(reason, f"feature {shown(feature)} must be {expected}, got {shown(got)}{advice}")
 
 
 def _checked_name(text: str, what: str, reason: str) -> str:

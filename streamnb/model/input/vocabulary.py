@@ -106,9 +106,7 @@ class Vocabulary:
     def copy(self) -> Self:
         """A copy to try a batch on, which may yet be refused."""
         twin = copy.copy(self)
-        twin.classes, twin.numbers = dict(self.classes), dict(self.numbers)
-        twin.features, twin.settled = list(self.features), set(self.settled)
-        twin.counts = dict(self.counts)
+        vars(twin).update({k: it.copy() for k, it in vars(self).items() if hasattr(it, "copy")})
         return twin
 
     def is_news(self, name: str, value: object) -> bool:

@@ -12,9 +12,10 @@ import numpy as np
 
 from streamnb._jit import Floats, Ints, Reals, helper, kernel, loop
 from streamnb._lanes import Lanes, if_below, lanes
-from streamnb.model.file.arrays import COUNT, ArrayReader, Stored, blank, require_within
+from streamnb.model.file.storage import ArrayReader, Stored, blank, require_within
 from streamnb.model.joint.space import Points, Space
 from streamnb.model.joint.term import STUDENT, TILE, Block, DensityTerm, add_contrast, load_tile
+from streamnb.model.limits import COUNT
 
 # Features that are functions of each other would otherwise have no variance left.
 RIDGE = 1e-5

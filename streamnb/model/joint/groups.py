@@ -12,9 +12,9 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb._jit import Flags, Floats, Ints, inlined, loop
+from streamnb._jit import Floats, Ints, inlined, loop
 from streamnb._lanes import QUAD, Lanes, in_double, lanes, padded, quads, softmax
-from streamnb.model.file.arrays import ArrayReader, Arrays, Stored, blank, named, require
+from streamnb.model.file.storage import ArrayReader, Arrays, Stored, blank, named, require
 from streamnb.model.joint.space import KNOTS, MISSING, OTHER, SPAN, Levels, Points, Space
 from streamnb.model.joint.term import Block, JointTerm
 
@@ -68,8 +68,13 @@ class Groups(JointTerm):
         width = block.logits.shape[1]
         _update(self.state, cells, block, rate, np.empty(width), np.empty(width, np.float32))
 
-    def leave_out(self, features: Flags) -> None:
-        """Take these features out of every group that has others. If any had them, start afresh."""
+    def leave_out_times(self) -> None:
+        """Take times out of every group that has other features. If any had one, start afresh.
+
+        Where real labels replace provisional ones, a record with the present time of day always has
+        the default label. The groups would learn that at once, and it is no use in scoring.
+        """
+        features = self._space.periods > 0
         has_others = self.cuts.bins[:, ~features].any(axis=1, keepdims=True)
         if self.cuts.bins[gone := features & has_others].any():
             self._lay_out(Cuts(*(np.where(gone, 0.0, own) for own in self.cuts)))

@@ -13,9 +13,10 @@ import numpy as np
 
 from streamnb._jit import Floats, Ints, kernel, loop
 from streamnb._lanes import if_below, lanes
-from streamnb.model.file.arrays import COUNT, Stored, blank
+from streamnb.model.file.storage import Stored, blank
 from streamnb.model.joint.space import Points, Space
 from streamnb.model.joint.term import STUDENT, TILE, Block, DensityTerm, add_contrast, load_tile
+from streamnb.model.limits import COUNT
 
 COMPONENTS = 32
 ALL_COMPONENTS = 1024
@@ -48,7 +49,7 @@ class Mixture(DensityTerm):
         _update(self.state, self._metric, block, np.empty(len(self.state.counts)))
 
     def fit(self, prior: Floats, precision: Any) -> None:
-        """Smooth the variances, and lay all classes' components along one axis for `_measure`."""
+        """Smooth the variances, and lay all classes' components along one axis for the kernel."""
         (counts, means, variances), shape = self.state, (len(self._metric), self.state.counts.size)
         self.events, m2, freedom = counts.sum(axis=0), counts * variances, (counts - 1.0).clip(0.0)
         typical = (1.0 + m2.sum(axis=(1, 2), keepdims=True)) / (1.0 + freedom.sum())

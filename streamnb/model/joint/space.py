@@ -17,10 +17,11 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb._jit import Flags, Floats, Ints, kernel, loop
+from streamnb._jit import Flags, Floats, Ints, kernel
 from streamnb.model.bins import Bins, indexed, locate, midranks, quantiles
 from streamnb.model.densities.statistics import Families
-from streamnb.model.file.arrays import FENCES, ArrayReader, Stored, require
+from streamnb.model.file.storage import ArrayReader, Stored, require
+from streamnb.model.limits import FENCES
 
 KNOTS = 256
 # The levels of a category that has no knot, and of a missing value.
@@ -60,7 +61,7 @@ class Space:
     def __init__(self, features: Ints, scales: Scales, families: Families) -> None:
         self.features, self.scales = features, scales
         self.relevance, self.knots, self.coordinates = scales
-        self._periods = families.periods[features]
+        self.periods = families.periods[features]
         self._bins = indexed(list(self.knots))
 
     def locate(self, rows: Floats, columns: Ints | None = None) -> Points:
@@ -68,7 +69,7 @@ class Space:
         columns = np.arange(len(self.knots)) if columns is None else columns
         levels = np.empty((len(rows), len(self.knots)), np.uint16)
         points = Points(np.empty((len(rows), len(self.coordinates))), levels)
-        _locate(self._bins, self._periods, self.coordinates, rows, columns, points)
+        _locate(self._bins, self.periods, self.coordinates, rows, columns, points)
         return points
 
     @classmethod
@@ -172,33 +173,17 @@ def _binned(column: Floats, is_discrete: bool) -> Ints:
 
 def _information(bins: Ints, pairs: Ints, classes: Ints, caution: float) -> Floats:
     """Nats an event that each pair tells of the class, less its bias and `caution` deviations."""
-    nats, bias = np.zeros((2, len(pairs)))
-    table = np.zeros((BINS**2 + 1, classes.max() + 1), np.int64)
-    counts = np.arange(len(classes) + 1)
-    _entropies(bins, pairs, classes, counts * np.log(counts.clip(1)), table, nats, bias)
-    return np.asarray((nats - bias - caution * np.sqrt(bias)) / len(classes))
-
-
-@loop
-def _entropies(
-    bins: Ints, pairs: Ints, classes: Ints, n_log_n: Floats, table: Ints, nats: Floats, bias: Floats
-) -> None:
-    """`table` is room for counts by cell and class. Its last row is totals."""
-    cells, labels = table.shape[0] - 1, table.shape[1]
-    for pair in range(len(pairs)):
-        first, second = bins[pairs[pair, 0]], bins[pairs[pair, 1]]
-        for row, label in enumerate(classes):
-            if first[row] >= 0 and second[row] >= 0:
-                table[first[row] * BINS + second[row], label] += 1
-        rows = columns = -1
-        for cell in range(cells + 1):
-            sign, total = 1.0 if cell < cells else -1.0, 0
-            for label in range(labels):
-                count, table[cell, label] = table[cell, label], 0
-                table[cells, label] += count * (cell < cells)
-                nats[pair] += sign * n_log_n[count]
-                columns, total = columns + (cell == cells and count > 0), total + count
-            nats[pair] -= sign * n_log_n[total]
-            rows += cell < cells and total > 0
+    out, labels, counts = np.empty(len(pairs)), classes.max() + 1, np.arange(len(classes) + 1)
+    n_log_n = counts * np.log(counts.clip(1))
+    for start in range(0, len(pairs), 16):  # A few at a time, since there may be many classes.
+        first, second = bins[pairs[start : start + 16].T]
+        cells = (np.arange(len(first))[:, None] * BINS + first) * BINS + second
+        keys = (cells * labels + classes)[(first >= 0) & (second >= 0)]
+        table = np.bincount(keys, None, len(first) * BINS**2 * labels).reshape(-1, BINS**2, labels)
+        rows, columns = table.sum(axis=2), table.sum(axis=1)
+        nats = (n_log_n[table].sum(axis=2) - n_log_n[rows]).sum(axis=1)
+        nats += n_log_n[columns.sum(axis=1)] - n_log_n[columns].sum(axis=1)
         # By chance alone, twice the nats follow a chi-squared distribution.
-        bias[pair] = max(rows, 0) * max(columns, 0) / 2
+        bias = ((rows > 0).sum(axis=1) - 1).clip(0) * ((columns > 0).sum(axis=1) - 1).clip(0) / 2
+        out[start : start + 16] = nats - bias - caution * np.sqrt(bias)
+    return out / len(classes)

@@ -14,7 +14,7 @@ import numpy as np
 
 from streamnb._jit import Floats, Ints, Reals, helper
 from streamnb._lanes import Lanes, if_below, lanes
-from streamnb.model.file.arrays import ArrayReader, Arrays, named
+from streamnb.model.file.storage import ArrayReader, Arrays, named
 from streamnb.model.joint.space import Points, Space
 
 # The degrees of freedom and the dimensions add up to this, so that the power is five squarings.

@@ -14,12 +14,13 @@ import numpy as np
 from streamnb._jit import Floats, Ints
 from streamnb._lanes import padded
 from streamnb.model.densities.statistics import Statistics
-from streamnb.model.file.arrays import MOST_EVENTS, ArrayReader, Arrays, named, require
+from streamnb.model.file.storage import ArrayReader, Arrays, named, require
 from streamnb.model.joint.covariance import Covariance
 from streamnb.model.joint.groups import Groups
 from streamnb.model.joint.mixture import Mixture
 from streamnb.model.joint.space import KNOTS, Points, Space, relevance
 from streamnb.model.joint.term import JointTerm
+from streamnb.model.limits import MOST_EVENTS
 from streamnb.model.samples import RESERVED, ReplayBuffer
 
 TERMS: tuple[type[JointTerm], ...] = (Covariance, Mixture, Groups)
@@ -87,26 +88,17 @@ class JointTerms:
             self._shares, self._levels = self._profile(space)
         return bool(self.terms)
 
-    def keep_times_from_groups(self) -> None:
-        """For a stream in which real labels replace provisional ones.
-
-        There a record with the present time of day always has the default label, and one with an
-        earlier time a real one. The groups would learn that at once, and it is no use in scoring.
-        """
-        if self.space is not None and isinstance(groups := self.terms[-1], Groups):
-            groups.leave_out(self._statistics.families.periods[self.space.features] > 0)
-
     def select(self, places: Ints) -> None:
         """Keep these of the terms' classes, in this order. -1 stands for a new one."""
         if not len(places):
-            self._clear()
+            self.space, self.terms, self._choice[0] = None, [], 0
         for term in self.terms:
             if places.tolist() != list(range(term.sizes["classes"])):
                 term.select(places)
 
     def forget(self, feature: int) -> None:
         if self.space is not None and feature in self.space.features:
-            self._clear()
+            self.space, self.terms, self._choice[0] = None, [], 0
 
     def arrays(self) -> Arrays:
         arrays: Arrays = {"joint.choice": self._choice, "joint.features": np.zeros(0, np.int64)}
@@ -131,9 +123,6 @@ class JointTerms:
         self._levels = reader.take("joint.levels", float, len(features), KNOTS + 1, within=(0, 1))
         for term in self.terms:
             term.restore(reader)
-
-    def _clear(self) -> None:
-        self.space, self.terms, self._choice[0] = None, [], 0
 
     def _start(self, space: Space, classes: int) -> None:
         """Make empty terms. Their sizes and draws follow from the choice, which is stored."""

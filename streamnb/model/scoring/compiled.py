@@ -11,21 +11,20 @@ Posteriors depend only on differences between classes, so the first class's term
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, Reals, inlined, kernel
+from streamnb._jit import Floats, Ints, Reals, kernel, loop
 from streamnb._lanes import in_double, padded, quads, softmax
-from streamnb.model.bins import Bins, Numbers, indexed, locate
-from streamnb.model.densities.fitted import Densities
+from streamnb.model.bins import Bins, indexed, locate
+from streamnb.model.densities.statistics import Densities
 from streamnb.model.scoring.exact import BLOCK, Predictor
 
 # The rows whose logits are worked out together have about this many, which stay in cache.
 LOGITS = 2**13
 # Rows that go through each feature's table together.
 _ROWS = 256
-
 # The error allowed in the log-odds of a whole event; a posterior's is at most a quarter of it.
 TOLERANCE = 2e-3
 MOST_HALVINGS = 24
@@ -36,25 +35,34 @@ PIECES = 768
 TABLE_BYTES = 256 * 2**20
 # A piece is sampled this far inside its ends, which may lie on a step.
 INSET = 1e-7
-
-
-class Pieces(NamedTuple):
-    """From `left` on, a term is c0 + c1·d + c2·d², where d goes from 0 to 1 at the next piece."""
-
-    features: Ints
-    left: Floats
-    coefficients: Reals  # By piece, power and class after the first.
+# By whether evidence is bounded. Then single precision loses nothing that matters.
+_PRECISION = {True: "f4", False: "f8"}
+# By piece: its feature, its left end, and c0, c1 and c2 for each class after the first. The term is
+# c0 + c1·d + c2·d², where d goes from 0 to 1 at the next piece.
+Pieces = tuple[Ints, Floats, Reals]
 
 
 class CompiledPredictor(Predictor):
     def __init__(self, exact: Predictor) -> None:
         vars(self).update(vars(exact))
         self.joint = exact.joint and exact.joint.in_single_precision()
-        features, self.bins, self.coefficients = _tables(exact)
-        self._places = np.full(len(self.features), -1)  # A feature that says nothing has no table.
-        self._places[features] = np.arange(len(features))
-        self._padded_bias = np.full(padded(len(self.classes)), -np.inf)
-        self._padded_bias[: len(self.classes)] = self.bias
+        is_tabled, count = exact.densities.informative, len(self.classes)
+        self._places = np.where(is_tabled, np.cumsum(is_tabled) - 1, -1)  # By column, its table.
+        with np.errstate(all="ignore"):
+            parts = list(_tabulate(exact))
+        tables = self._places[np.concatenate([np.zeros(0, int), *(it[0] for it in parts)])]
+        left = np.concatenate([np.zeros(0), *(it[1] for it in parts)])
+        order = np.lexsort((left, tables))
+        by_table = np.split(left[order], np.cumsum(np.bincount(tables)))[:-1]
+        self.bins = indexed([np.append(own, np.inf) for own in by_table])
+        knots, shape = np.argsort(order) + tables, (len(self.bins.knots), 3, padded(count))
+        self.coefficients = np.zeros(shape, _PRECISION[exact.densities.bounded])
+        while parts:  # Each is let go once it is copied.
+            *_, own = parts.pop()
+            own[~np.isfinite(own).all(axis=(1, 2))] = np.nan
+            knots, places = np.split(knots, [len(knots) - len(own)])
+            self.coefficients[places, :, 1:count] = own
+        self._padded_bias = np.append(self.bias, np.full(padded(count) - count, -np.inf))
 
     def narrowed(self, numbers: Ints) -> Self:
         narrow = super().narrowed(numbers)
@@ -68,50 +76,19 @@ class CompiledPredictor(Predictor):
             some, found = rows[start : start + step], out[start : start + step]
             shape = len(some), len(bias)
             sums = self.joint.padded_logits(some) if self.joint else np.zeros(shape)
-            tables = self.bins, self.coefficients, self._places, self.presence, bias
-            if _score(tables, some, sums, found):
+            _look_up(self.bins, self.coefficients, self._places, some, sums[None])
+            if _normalise(some, self.presence, bias, sums, found):
                 missed = np.isnan(found[:, 0])
                 found[missed] = super().raw_posteriors(some[missed])
         return out
 
-    def terms(self, features: Ints, values: Floats) -> Floats:
-        out = np.zeros((len(values), len(self._padded_bias)))
-        _look_up(self.bins, self.coefficients, self._places[features], values, out)
-        out = np.ascontiguousarray(out[:, : len(self.classes)])
-        missed = np.isnan(out[:, -1])
-        if missed.any():
-            out[missed] = super().terms(features[missed], values[missed])
-        return out
-
     def terms_by_row(self, rows: Floats) -> Floats:
-        """The tables pass over a missing value, so the rows go through them as they are."""
-        features = np.tile(np.arange(len(self.features)), len(rows))
-        return self.terms(features, rows.ravel()).reshape(*rows.shape, len(self.classes))
-
-
-def _tables(exact: Predictor) -> tuple[Ints, Bins, Reals]:
-    """The features that have a table, their bins, and coefficients by knot, power and class."""
-    with np.errstate(all="ignore"):
-        parts = list(_tabulate(exact))
-    owners = np.concatenate([np.zeros(0, np.int64), *(part.features for part in parts)])
-    left = np.concatenate([np.zeros(0), *(part.left for part in parts)])
-    order = np.lexsort((left, owners))
-    features, tables = np.unique(owners, return_inverse=True)
-    edges = owners[order].searchsorted(features)
-    bins = indexed([np.append(own, np.inf) for own in np.split(left[order], edges)[1:]])
-    knots, count = np.argsort(order) + tables, len(exact.classes)
-    coefficients = np.zeros((len(bins.knots), 3, padded(count)), _precision(exact.densities))
-    while parts:  # Each is let go once it is copied.
-        own = parts.pop().coefficients
-        own[~np.isfinite(own).all(axis=(1, 2))] = np.nan
-        knots, places = np.split(knots, [len(knots) - len(own)])
-        coefficients[places, :, 1:count] = own
-    return features, bins, coefficients
-
-
-def _precision(densities: Densities) -> np.dtype[Any]:
-    """Bounded evidence loses nothing that matters in single precision, at half the memory."""
-    return np.dtype(np.float32 if densities.bounded else np.float64)
+        out = np.zeros((rows.shape[1], len(rows), len(self._padded_bias)))
+        _look_up(self.bins, self.coefficients, self._places, self._checked(rows), out)
+        terms = out.transpose(1, 0, 2)[..., : len(self.classes)]
+        if (missed := np.isnan(terms[..., -1])).any():
+            terms[missed] = self.terms(np.nonzero(missed)[1].copy(), rows[missed])
+        return terms
 
 
 def rooms(densities: Densities) -> Ints:
@@ -121,8 +98,8 @@ def rooms(densities: Densities) -> Ints:
     needs = (PIECES + 3 * points * (densities.options.kernel != "gaussian")) * densities.informative
     for feature in np.flatnonzero(densities.informative & densities.families.discrete).tolist():
         needs[feature] = 2 * len(densities.categories(feature)[0]) + 1
-    budget = TABLE_BYTES // (16 + 3 * _precision(densities).itemsize * padded(len(densities.prior)))
-    left = budget
+    size = 16 + 3 * np.dtype(_PRECISION[densities.bounded]).itemsize * padded(len(densities.prior))
+    left = budget = TABLE_BYTES // size
     for feature in np.lexsort((needs, -densities.spreads["seen"])).tolist():
         needs[feature] *= needs[feature] <= left
         left -= needs[feature]
@@ -145,9 +122,9 @@ def _tabulate(exact: Predictor) -> Iterator[Pieces]:
             pending[feature], left = knots, np.array([np.nextafter(knots[0], -np.inf), knots[-1]])
             heights = _differences(exact, np.full(2, feature), left)
             heights *= 1.0 if densities.bounded else np.nan
-        level = np.zeros((len(left), 3, heights.shape[1]), _precision(densities))
+        level = np.zeros((len(left), 3, heights.shape[1]), _PRECISION[densities.bounded])
         level[: len(heights), 0] = heights
-        yield Pieces(np.full(len(left), feature), left, level)
+        yield np.full(len(left), feature), left, level
         # Features are refined together to share the calls, but few enough to bound memory.
         if sum(map(len, pending.values())) * len(exact.classes) > BLOCK:
             yield from _refine(exact, pending, room)
@@ -191,9 +168,9 @@ def _refine(exact: Predictor, knots: dict[int, Floats], room: Ints) -> Iterator[
         used += np.bincount(features[halve], minlength=len(used))
         halve &= (used[features] <= room[features]) & (halvings < MOST_HALVINGS)
 
-        coefficients = np.stack([start, slope, bend], axis=1).astype(_precision(exact.densities))
+        coefficients = np.stack([start, slope, bend], 1, dtype=_PRECISION[exact.densities.bounded])
         coefficients[~fits] = np.nan
-        yield Pieces(features[~halve], left[~halve], coefficients[~halve])
+        yield features[~halve], left[~halve], coefficients[~halve]
         if not halve.any():
             return
         features, width = np.tile(features[halve], 2), np.tile(width[halve] / 2, 2)
@@ -202,41 +179,32 @@ def _refine(exact: Predictor, knots: dict[int, Floats], room: Ints) -> Iterator[
         start, middle, end = (np.concatenate([a[halve], b[halve]]) for a, b in halves)
 
 
-@inlined
-def _add_terms(terms: Reals, found: Numbers, along: Floats, logits: Floats) -> None:
-    own, sums = quads(terms), quads(logits)
-    for q in range(sums.shape[1]):
-        for row in range(len(along)):
-            knot, d = found[row], along[row]
-            if not np.isnan(d):
-                term = own[knot, 0, q] + d * (own[knot, 1, q] + d * own[knot, 2, q])
-                sums[row, q] += in_double(term)
-
-
 @kernel
-def _look_up(bins: Bins, terms: Reals, tables: Ints, values: Floats, out: Floats) -> None:
-    along, found = np.empty(1), np.empty(1, np.uint32)
-    for point, table in enumerate(tables):
-        if table >= 0:
-            along[0] = values[point]
-            locate(bins, table, along, found)
-            _add_terms(terms, found, along, out[point:])
-
-
-@kernel
-def _score(model: Any, rows: Floats, logits: Floats, out: Floats) -> int:
-    """Add to the joint terms' `logits`, and normalise into `out`; returns how many rows are NaN."""
-    (bins, terms, tables, presence, bias), sums, missed = model, quads(logits), 0
-    room, found = np.empty(_ROWS), np.empty(_ROWS, np.uint32)
+def _look_up(bins: Bins, terms: Reals, tables: Ints, rows: Floats, out: Floats) -> None:
+    """Add the terms to `out`, by feature, row and class. If it has one feature, that gets all."""
+    own, room, found = quads(terms), np.empty(_ROWS), np.empty(_ROWS, np.uint32)
     for start in range(0, len(rows), _ROWS):
         some = rows[start : start + _ROWS]
         along = room[: len(some)]
-        for feature in range(len(tables)):
-            if tables[feature] >= 0:
-                for row in range(len(some)):
-                    along[row] = some[row, feature]
-                locate(bins, tables[feature], along, found)
-                _add_terms(terms, found, along, logits[start:])
+        for feature, table in enumerate(tables):
+            if table < 0:
+                continue
+            for row in range(len(some)):
+                along[row] = some[row, feature]
+            locate(bins, table, along, found)
+            sums = quads(out)[min(feature, len(out) - 1)][start:]
+            for q in range(sums.shape[1]):
+                for row in range(len(along)):
+                    knot, d = found[row], along[row]
+                    if not np.isnan(d):
+                        term = own[knot, 0, q] + d * (own[knot, 1, q] + d * own[knot, 2, q])
+                        sums[row, q] += in_double(term)
+
+
+@loop
+def _normalise(rows: Floats, presence: Floats, bias: Floats, logits: Floats, out: Floats) -> bool:
+    """Add the rest to `logits`, and put the posteriors in `out`; returns whether any is NaN."""
+    sums, missed = quads(logits), False
     for row in range(len(rows)):
         for feature, added in enumerate(presence):
             for label in range(0 if np.isnan(rows[row, feature]) else len(added)):
@@ -247,6 +215,5 @@ def _score(model: Any, rows: Floats, logits: Floats, out: Floats) -> int:
     for label in range(out.shape[1]):
         for row in range(len(rows)):
             out[row, label] = logits[row, label]
-    for row in range(len(rows)):
-        missed += np.isnan(out[row, 0])
+            missed |= np.isnan(out[row, label])
     return missed

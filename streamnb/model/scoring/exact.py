@@ -5,15 +5,13 @@ terms, explaining lists them, and `compiled` stores the features' terms in table
 """
 
 import copy
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, loop
-from streamnb.model.densities.fitted import Densities
-from streamnb.model.densities.statistics import CHANNELS
+from streamnb._jit import Floats, Ints
+from streamnb.model.densities.statistics import Densities
 from streamnb.model.input.encoding import Encoder
 from streamnb.model.options import Options
 from streamnb.model.state import State
@@ -73,8 +71,8 @@ class Predictor(Encoder):
             self.weights = state.calibration.effective(densities)
             log_prior = np.where(is_learned, np.maximum(log_prior, LEAST_LOG_PRIOR), -np.inf)
         else:
-            own = np.zeros((len(densities.normals), CHANNELS))
-            self.weights = EffectiveWeights(np.zeros(len(log_prior)), densities.trust, own)
+            fixed = densities.trust.T[..., None].repeat(len(log_prior), axis=2)
+            self.weights = EffectiveWeights(np.zeros(len(log_prior)), fixed)
         self.joint, self.presence = self.weights.joint, self.weights.presence
         if options.priors:
             given = np.array([options.priors[name] for name in self.classes])
@@ -112,23 +110,25 @@ class Predictor(Encoder):
 
     def corrected(self, raw: Floats) -> Floats:
         """Take out, in place, what came of learning some events twice."""
-        return self.correction(raw) if self.correction else raw
+        if self.correction:
+            raw[:, self.correction.replaced] *= self.correction.kept(raw)
+            raw /= raw.sum(axis=1, keepdims=True)
+        return raw
 
     def raw_posteriors(self, rows: Floats) -> Floats:
-        rows = self._checked(rows)
-        out = np.empty((len(rows), len(self.classes)))
-        step = max(BLOCK // (len(self.classes) * len(self.features)), 1)
-        for start in range(0, len(rows), step):
-            block = rows[start : start + step].T
-            features, owners = np.divmod(np.flatnonzero(block == block), block.shape[1])  # Not NaN.
-            terms = self.terms(features, block[features, owners])
-            sums = np.zeros((2, block.shape[1], len(self.classes)))
-            if self.joint is not None:
-                sums[0] = self.joint.logits(rows[start : start + step])
-            if len(self.presence):
-                terms += self.presence[features]
-            _posteriors(self.bias, owners, terms, sums, out[start : start + step])
+        """Only the classes with the fewest zero densities compete."""
+        rows, out = self._checked(rows), np.empty((len(rows), len(self.classes)))
+        for some in self.blocks(len(rows)):
+            _, logits, zeros = self._logits(rows[some])
+            logits[zeros > zeros.min(axis=1, keepdims=True)] = -np.inf
+            odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+            out[some] = odds / odds.sum(axis=1, keepdims=True)
         return out
+
+    def blocks(self, rows: int, least: int = 1) -> Iterator[slice]:
+        """At least one slice, each of as many rows as have their terms in cache together."""
+        step = max(BLOCK // (len(self.classes) * len(self.features)), least)
+        return (slice(start, start + step) for start in range(0, rows or 1, step))
 
     def explain(self, rows: Floats, top: int | None = None) -> list[dict[str, object]]:
         """Each feature's share of the log-odds between a row's two most probable classes."""
@@ -145,38 +145,42 @@ class Predictor(Encoder):
 
     def explanations(self, rows: Floats, top: int | None = None) -> Explanations:
         rows = self._checked(rows)
-        step = max(BLOCK // (len(self.classes) * len(self.features)), 1)
-        blocks = [self._explain(rows[at : at + step], top) for at in range(0, len(rows) or 1, step)]
+        blocks = [self._explain(rows[some], top) for some in self.blocks(len(rows))]
         return Explanations(*map(np.concatenate, zip(*blocks, strict=True)))
 
     def terms(self, features: Ints, values: Floats) -> Floats:
         """What each value adds to each class's logit."""
-        out, features = np.zeros((len(values), len(self.classes))), self.numbers[features]
-        evidence = self.densities.evidence(features, values)
-        _weigh(evidence, self.densities.index, self.weights.shared, self.weights.own, features, out)
-        return out
+        evidence = self.densities.evidence(numbers := self.numbers[features], values)
+        weights = self.weights.features.take(numbers, axis=1)
+        return np.asarray(np.einsum("kpc,kpc->pc", weights, evidence))
 
     def terms_by_row(self, rows: Floats) -> Floats:
         """`terms` by row, feature and class; 0 for a missing value."""
-        features, owners = (axis.copy() for axis in np.nonzero(~np.isnan(rows.T)))
+        features, owners = np.divmod(np.flatnonzero(~np.isnan(rows.T)), max(len(rows), 1))
         terms = np.zeros((*rows.shape, len(self.classes)))
         terms[owners, features] = self.terms(features, rows[owners, features])
         return terms
 
-    def _explain(self, rows: Floats, top: int | None) -> Explanations:
-        terms, every = self.terms_by_row(rows), np.arange(len(rows))
+    def _logits(self, rows: Floats) -> tuple[Floats, Floats, Floats]:
+        """The features' terms, each class's logit but for zero densities, and how many it has."""
+        terms = finite = self.terms_by_row(rows)
         if len(self.presence):
             terms += ~np.isnan(rows)[..., None] * self.presence
+        logits = self.joint.logits(rows) if self.joint else np.zeros(terms.shape[::2])
+        zeros = np.zeros(logits.shape)
+        if not self.densities.bounded:
+            zeros, finite = (terms < -1e300).sum(axis=1), np.where(terms < -1e300, 0.0, terms)
+        logits = logits + self.bias + np.einsum("rfc->rc", finite)
+        return terms, logits, zeros + 1e6 * (self.bias == -np.inf)  # With no prior, it comes last.
+
+    def _explain(self, rows: Floats, top: int | None) -> Explanations:
+        (terms, logits, zeros), every = self._logits(rows), np.arange(len(rows))
         biases = np.tile(np.maximum(self.bias, -CERTAIN * (rows.shape[1] + 1)), (len(rows), 1))
         if self.correction:  # It is of no one feature, so it joins the bias.
-            factors = self.correction.kept(self.raw_posteriors(rows))
-            biases[:, self.correction.replaced] += np.log(factors)
-        others = biases + self.joint.logits(rows) if self.joint else biases
-        # As for the posteriors, the number of zero densities counts before any logit.
-        zeros, finite = np.where(others > -CERTAIN, 0.0, np.inf), terms
-        if (is_zero := terms == -np.inf).any():
-            zeros, finite = zeros + is_zero.sum(axis=1), np.where(is_zero, 0.0, terms)
-        likeliest = np.lexsort((-others - np.einsum("rfc->rc", finite), zeros))[:, :2]
+            factors = np.log(self.correction.kept(self.raw_posteriors(rows)))
+            for sums in (biases, logits):
+                sums[:, self.correction.replaced] += factors
+        likeliest = np.lexsort((-logits, zeros))[:, :2]
         best, second = likeliest[:, 0], likeliest[:, -1]
         firsts, seconds = (terms[every, :, classes] for classes in (best, second))
         shares = np.nan_to_num(firsts, neginf=-CERTAIN) - np.nan_to_num(seconds, neginf=-CERTAIN)
@@ -193,40 +197,3 @@ class Predictor(Encoder):
         if rows.ndim != 2 or rows.shape[1] != len(self.features):
             raise ValueError(f"expected rows of {len(self.features)} features, got {rows.shape}")
         return rows if rows.flags.carray and rows.dtype == np.float64 else rows.astype(float, "C")
-
-
-@loop
-def _weigh(
-    evidence: Floats, index: Ints, shared: Floats, own: Floats, features: Ints, out: Floats
-) -> None:
-    for point, feature in enumerate(features):
-        for label, cell in enumerate(index[feature]):
-            if cell >= 0:
-                for channel in range(len(evidence)):
-                    weight = shared[feature, channel] + own[cell, channel]
-                    out[point, label] += weight * evidence[channel, point, label]
-
-
-@loop
-def _posteriors(bias: Floats, owners: Ints, terms: Floats, sums: Floats, out: Floats) -> None:
-    """Sum each row's terms and normalise. Only classes with the fewest zero densities compete."""
-    logits, zeros = sums[0], sums[1]
-    for point, row in enumerate(owners):
-        for label in range(len(bias)):
-            if terms[point, label] < -1e300:
-                zeros[row, label] += 1.0
-            else:
-                logits[row, label] += terms[point, label]
-    for row in range(len(out)):
-        fewest, top, total = math.inf, -math.inf, 0.0
-        for label in range(len(bias)):
-            fewest = min(fewest, zeros[row, label] if bias[label] > -math.inf else math.inf)
-        for label in range(len(bias)):
-            logit = logits[row, label] + bias[label]
-            out[row, label] = logit if zeros[row, label] == fewest else -math.inf
-            top = max(top, out[row, label])
-        for label in range(len(bias)):
-            out[row, label] = math.exp(out[row, label] - top)
-            total += out[row, label]
-        for label in range(len(bias)):
-            out[row, label] /= total

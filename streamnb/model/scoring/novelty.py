@@ -9,8 +9,7 @@ The recent events have been learned, so each one's own part in its class is firs
 Otherwise new events would seem more unusual than they are.
 """
 
-from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from streamnb._jit import Flags, Floats, Ints, loop
 from streamnb.model.densities.density import CellSummaries
 from streamnb.model.joint.covariance import Covariance
 from streamnb.model.samples import EventBuffer
-from streamnb.model.scoring.exact import BLOCK, Predictor
+from streamnb.model.scoring.exact import Predictor
 from streamnb.model.state import State
 from streamnb.model.weights.feature_weights import ESTABLISHED
 
@@ -36,7 +35,7 @@ class Novelty:
     def __init__(self, state: State, predictor: Predictor) -> None:
         statistics, calibration = state.statistics, state.calibration
         self._densities, self._numeric = predictor.densities, statistics.families.numeric
-        numbers = predictor.densities.classes
+        numbers, self._blocks = predictor.densities.classes, partial(predictor.blocks, least=32)
         seen = statistics.tallies["seen"][numbers]
         self._candidates = np.flatnonzero(seen >= min(ESTABLISHED, seen.max()))
         self._covariance: Covariance | None = None
@@ -82,14 +81,10 @@ class Novelty:
             np.add.at(counts, features, 1.0)
         return np.asarray(totals / np.where(counts > 0, counts, np.nan))
 
-    def _blocks(self, rows: int) -> Iterator[slice]:
-        step = max(BLOCK // self._densities.index.size, 32)
-        return (slice(start, start + step) for start in range(0, rows, step))
-
     def _least_distances(self, rows: Floats, own: Ints, is_in_covariance: Flags) -> Floats:
         """`own` is each learned row's place among the candidates, and otherwise -1."""
         parts = ((rows[at].copy(), own[at], is_in_covariance[at]) for at in self._blocks(len(rows)))
-        return np.concatenate([np.zeros(0), *(self._distances(*it).min(axis=1) for it in parts)])
+        return np.concatenate([self._distances(*part).min(axis=1) for part in parts])
 
     def _distances(self, rows: Floats, own: Ints, is_in_covariance: Flags) -> Floats:
         """By row and candidate, less what a typical event would get for the values present."""

@@ -11,17 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from streamnb._jit import Floats, Ints
-from streamnb.model.densities.fitted import Densities
 from streamnb.model.densities.moments import RESERVE
-from streamnb.model.densities.statistics import Statistics
-from streamnb.model.file.arrays import ArrayReader, Arrays, require
+from streamnb.model.densities.statistics import Densities, Statistics
+from streamnb.model.file.storage import ArrayReader, Arrays, require
+from streamnb.model.joint.groups import Groups
 from streamnb.model.joint.term import Block
 from streamnb.model.joint.terms import TERMS, JointPredictor, JointTerms
 from streamnb.model.presence import Presence
 from streamnb.model.samples import EventBuffer, RecentEvents, ReplayBuffer
 from streamnb.model.weights.descent import MEAN, VALUE
 from streamnb.model.weights.feature_weights import FeatureWeights
-from streamnb.model.weights.stack import Stack
+from streamnb.model.weights.stack import CHANCE, Stack
 
 SHORTEST_BLOCK, LONGEST_BLOCK = 32, 512
 # The stack's first terms are the features' sum under the mean weights, and what the latest add.
@@ -39,7 +39,7 @@ class Pace(NamedTuple):
     horizon: float  # With forgetting, the most that the tables lag, as a share of the horizon.
 
 
-# A stream drifts while the latest weights do better than their mean.
+# A stream drifts while the latest weights save more than chance would beside their mean.
 STEADY, DRIFTING = Pace(1 / 50, 1 / 10, 1 / 2), Pace(0, 1 / 24, 1 / 8)
 # Even then the groups wait for this share of all events, or of the horizon. In short blocks they
 # would learn where a spate of one class began, be tested on its end, and earn a weight for that.
@@ -49,11 +49,10 @@ _Tested = tuple[Ints, Floats, Floats]  # Events' slots, their evidence by term, 
 
 
 class EffectiveWeights(NamedTuple):
-    """What turns evidence into logits: log prior + bias + Σ (shared + own) · evidence + others."""
+    """What turns evidence into logits: log prior + bias + Σ weight · evidence + the other terms."""
 
     bias: Floats  # By class.
-    shared: Floats  # By feature and channel.
-    own: Floats  # By cell and channel.
+    features: Floats  # By channel, feature and class.
     joint: JointPredictor | None = None
     presence: Floats = np.zeros((0, 0))  # By feature and class, or empty.
 
@@ -84,10 +83,6 @@ class Calibration:
         """The events that the open block still takes."""
         return min(self._block_end, int(self.features.progress["due"][0])) - self._statistics.events
 
-    def admit(self, labels: Ints) -> int:
-        """How many of the next events, which have these labels, the open block takes."""
-        return self.features.admit(labels[: self.room])
-
     def effective(self, densities: Densities) -> EffectiveWeights:
         classes, sizes = densities.classes, (densities.index.shape, len(densities.normals))
         if self._served is None or self._served[0] != sizes:
@@ -99,13 +94,15 @@ class Calibration:
                 (weights[0] - weights[1]) * each[:, MEAN] + weights[1] * each[:, VALUE]
                 for each in self.features.weights
             )
-            served = EffectiveWeights(biases + bias[classes, 0], shared, own, joint)
-            self._served = sizes, weights, served
-        _, weights, (bias, shared, own, joint, table) = self._served
+            # A class with no cell has no evidence, so the weight at -1 does it no harm.
+            cells = self._statistics.index[: len(shared), classes]
+            own = (shared[:, None] + own[cells]).transpose(2, 0, 1).copy()
+            self._served = sizes, weights, EffectiveWeights(biases + bias[classes, 0], own, joint)
+        _, weights, (bias, own, joint, table) = self._served
         if weights[-1] and (presence := Presence.of(self._statistics, classes)):
             table, always = presence.weighted(weights[-1])
             bias = bias + always
-        return EffectiveWeights(bias, shared + weights[0] * densities.trust, own, joint, table)
+        return EffectiveWeights(bias, own + weights[0] * densities.trust.T[..., None], joint, table)
 
     def forget(self, feature: int) -> None:
         for part in (self.features, self.sample, self.joint):
@@ -131,16 +128,15 @@ class Calibration:
         require(self.pending <= longest, "the open block is too long")
 
     def _pace(self) -> Pace:
-        return DRIFTING if self.stack.earns(1) else STEADY
+        worth = max(self.stack.weights[1], 0.0) ** 2 * self.stack.information[1, 1] / 2
+        return DRIFTING if worth > CHANCE else STEADY
 
     def _open_block(self) -> None:
-        tables, progress = self.features.frozen, self.features.progress[0]
-        start = int(progress["block_start"])
+        start = self._statistics.events - self.pending
         length = _block_length(min(start * self._pace().block, self._horizon / 4))
         # A stored block may have been opened at a slower pace, and then ends with the next event.
         self._block_end = max(start - start % length + length, self._statistics.events + 1)
-        self._served = None
-        self._prior = np.exp(tables.log_prior)
+        self._served, self._prior = None, np.exp(self.features.frozen.log_prior)
         for term in self.joint.terms:
             term.fit(self._prior, np.float32)
 
@@ -173,8 +169,8 @@ class Calibration:
         classes = self.features.frozen.classes
         is_wanted = statistics.options.interactions and len(classes)
         is_new = is_wanted and self.joint.choose_again(classes, self._horizon)
-        if has_replacements:
-            self.joint.keep_times_from_groups()
+        if has_replacements and self.joint.terms and isinstance(self.joint.terms[-1], Groups):
+            self.joint.terms[-1].leave_out_times()
         if is_new:
             self._seed_joint_terms(tests=is_burst)  # Then the stream tests nothing.
         if is_burst:
@@ -186,12 +182,11 @@ class Calibration:
         self._open_block()
         seed = self._statistics.options.seed, self._statistics.events
         order = np.argsort(np.random.default_rng(seed).random(self.sample.size))
-        importances = self.features.sample_importances()
+        importances = self.sample.importances(self.features.frozen.classes, self._prior)
         for slots in np.array_split(order, math.ceil(len(order) / 128)):
             evidence = self.features.test(self.sample, slots, len(STACKED))
             self._learn_block(self.sample, (slots, evidence, importances[slots]), _ALL, tests=tests)
-            for term in self.joint.terms:
-                term.fit(self._prior, np.float32)
+            self._open_block()
 
     def _typical_weights(self) -> Floats:
         """By class. With forgetting, the recent events speak for the classes that they have."""

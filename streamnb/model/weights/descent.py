@@ -17,8 +17,8 @@ from streamnb._lanes import Lanes, if_below, in_double, lanes, quad_sum, quads, 
 from streamnb.model.bins import search
 from streamnb.model.densities.reservoir import uniform
 from streamnb.model.densities.statistics import CHANNELS
-from streamnb.model.file.arrays import FENCES, Stored
-from streamnb.model.limits import MAX_CLASSES
+from streamnb.model.file.storage import Stored
+from streamnb.model.limits import FENCES, MAX_CLASSES
 from streamnb.model.samples import Slots
 
 # Step sizes by channel. Those of a feature's weights are divided by the root of the number of

@@ -12,31 +12,12 @@ import numpy as np
 from streamnb._jit import Floats, Ints, Structured, loop
 from streamnb._lanes import padded
 from streamnb.model.bins import quantiles
-from streamnb.model.densities.fitted import Densities
-from streamnb.model.densities.statistics import CHANNELS, Statistics
-from streamnb.model.file.arrays import (
-    COUNT,
-    ArrayReader,
-    Arrays,
-    blank,
-    grown,
-    named,
-    require,
-    require_within,
-)
-from streamnb.model.limits import MAX_CLASSES, MAX_WEIGHT, MIN_WEIGHT
+from streamnb.model.densities.statistics import CHANNELS, Densities, Statistics
+from streamnb.model.file.storage import ArrayReader, Arrays, blank, grown, named, require
+from streamnb.model.limits import COUNT, MAX_CLASSES, MAX_WEIGHT, MIN_WEIGHT
 from streamnb.model.samples import EventBuffer, RecentEvents, ReplayBuffer
 from streamnb.model.weights import descent
-from streamnb.model.weights.descent import (
-    LEAST_LOG_PRIOR,
-    MEAN,
-    MOST_SQUARES,
-    SQUARES,
-    VALUE,
-    Frozen,
-    Scratch,
-    Weights,
-)
+from streamnb.model.weights.descent import MEAN, VALUE, Frozen, Scratch, Weights
 
 # Bounds on the events between two freezes.
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 8, 4096
@@ -54,6 +35,8 @@ PROGRESS = np.dtype(
     + [(name, "<f8") for name in ("rate", "mean_weight", "log_scale", "scale_squares")]
     + [("block_start", "<i8"), ("loss", "<f8")]
 )
+_RANGES = {"rate": (0.0, 10.0), "mean_weight": (MIN_WEIGHT / 2, 2 * MAX_WEIGHT), "loss": COUNT}
+_RANGES |= {"log_scale": (-10.0, 10.0), "scale_squares": (0.0, descent.MOST_SQUARES)}
 
 # The most knots of a number, and of any other feature.
 KNOTS, CATEGORIES = 64, 256
@@ -65,8 +48,6 @@ KDE_FREEDOM = 5.0
 ESTABLISHED = 4
 
 _DEVIATIONS = np.array([-6.0, -4.0, -3.0, -2.0, -1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 6.0])
-
-
 _NO_TABLES = blank(Frozen, edges=1)
 
 
@@ -94,11 +75,6 @@ class FeatureWeights:
         sums[1] -= sums[0]
         return sums
 
-    def sample_importances(self) -> Floats:
-        by_class = np.zeros(self._statistics.classes)
-        by_class[self.frozen.classes] = np.exp(self.frozen.log_prior)
-        return self._sample.importances(by_class)
-
     def importances(self, slots: Ints) -> Floats:
         """Of recent events: each one's weight over the mean."""
         return np.asarray(self._recent.slots.weights[slots] / self.progress["mean_weight"][0])
@@ -106,8 +82,8 @@ class FeatureWeights:
     def learn(self, slots: Ints) -> Floats:
         """Step on the latest events; returns their importances, with 0 for one in a burst."""
         statistics, progress, weights = self._statistics, self.progress[0], self.weights
-        importances, shares = self.importances(slots), self.sample_importances()
-        fresh = self._recent.slots, slots, importances
+        shares = self._sample.importances(self.frozen.classes, np.exp(self.frozen.log_prior))
+        fresh = self._recent.slots, slots, (importances := self.importances(slots))
         past = self._sample.slots, shares, statistics.options.seed, statistics.events - len(slots)
         if loss := descent.learn(self.progress, self._model(), fresh, past, statistics.decay > 0):
             progress["loss"] = min(progress["loss"] + loss / 2, MEAN_SPAN)
@@ -123,8 +99,7 @@ class FeatureWeights:
 
     def refresh(self, interval: float) -> bool:
         """Freeze the densities anew if that is due, to last for about `interval` events."""
-        statistics, progress = self._statistics, self.progress[0]
-        events = statistics.events
+        statistics, progress, events = self._statistics, self.progress[0], self._statistics.events
         if events < progress["due"]:
             return False
         # After a drift, small steps would take many half-lives to undo the weights, so they fade
@@ -155,28 +130,20 @@ class FeatureWeights:
             tables.initial[feature] = tables.knots[knots] = tables.evidence[knots] = 0
 
     def arrays(self) -> Arrays:
-        arrays = named("weights", self.weights) | named("frozen", self.frozen)
-        return arrays | {"progress": self.progress}
+        own = named("weights", self.weights) | named("frozen", self.frozen)
+        return own | {"progress": self.progress}
 
     def restore(self, reader: ArrayReader) -> None:
         statistics, events = self._statistics, self._statistics.events
-        ranges = {
-            "frozen_at": (max(events - LONGEST_INTERVAL, 0), events),
-            "due": (events + 1, events + LONGEST_INTERVAL),
-            "run_label": (0, statistics.classes - 1),
-            "run_length": (0, events),
-            "rate": (0.0, 10.0),
-            "mean_weight": (MIN_WEIGHT / 2, 2 * MAX_WEIGHT),
-            "log_scale": (-10.0, 10.0),
-            "scale_squares": (0.0, MOST_SQUARES),
-            "block_start": (0, events),
-            "loss": COUNT,
-        }
+        ranges = _RANGES | {"run_length": (0, events), "block_start": (0, events)}
+        ranges["frozen_at"] = max(events - LONGEST_INTERVAL, 0), events
+        ranges["due"] = events + 1, events + LONGEST_INTERVAL
+        ranges["run_label"] = 0, statistics.classes - 1
         self.progress = reader.take("progress", PROGRESS, 1, within=ranges)
         sizes = {name: getattr(statistics, name) for name in ("features", "cells", "classes")}
         self._weights = reader.read(Weights, "weights", **sizes)
-        for own in self._weights:
-            require_within("weights", own[:, SQUARES], (0.0, MOST_SQUARES))
+        squares = np.concatenate([own[:, descent.SQUARES] for own in self._weights], axis=None)
+        require(squares.min(initial=0.0) >= 0, "the weights' steps are out of range")
         tables = reader.read(Frozen, "frozen")
         require(
             (np.diff(tables.classes, append=statistics.classes) > 0).all()
@@ -238,18 +205,12 @@ def freeze(densities: Densities, events: Floats) -> Frozen:
     # A density with k parameters overrates each of its own n events by k/n nats (Akaike, 1974).
     freedom = np.array([2.0, 3.0 * densities.options.components, KDE_FREEDOM, 0.0])
     sizes = np.where(densities.index >= 0, densities.normals["events"][densities.index], 1.0)
-    return Frozen(
-        classes,
-        np.maximum(densities.log_prior, LEAST_LOG_PRIOR),
-        freedom / (freedom + sizes.max(axis=0, initial=1.0)[:, None]),
-        _NO_TABLES.patience,
-        features.searchsorted(np.arange(count + 1)),
-        densities.families.discrete[:count].astype(np.uint8),
-        densities.trust[:count],
-        densities.index[:count],
-        values,
-        evidence,
-    )
+    optimism = freedom / (freedom + sizes.max(axis=0, initial=1.0)[:, None])
+    by_class = classes, np.maximum(densities.log_prior, descent.LEAST_LOG_PRIOR), optimism
+    categorical = densities.families.discrete[:count].astype(np.uint8)
+    by_feature = categorical, densities.trust[:count], densities.index[:count]
+    starts = features.searchsorted(np.arange(count + 1))
+    return Frozen(*by_class, _NO_TABLES.patience, starts, *by_feature, values, evidence)
 
 
 def _knots(densities: Densities, chosen: Ints, events: Floats, most: int) -> Floats:

@@ -18,7 +18,7 @@ import numpy as np
 
 from streamnb._jit import Floats, Ints, loop
 from streamnb._lanes import quad_sum, quads, softmax
-from streamnb.model.file.arrays import ArrayReader, Arrays, Stored, named, require
+from streamnb.model.file.storage import ArrayReader, Arrays, Stored, named, require
 from streamnb.model.limits import MAX_CLASSES
 
 # The information that a weight starts with, which bounds its first steps.
@@ -113,10 +113,6 @@ class Stack:
         biases = self.classes[classes, 0] - shared @ (weights - self.weights)
         worths = biases**2 * self.classes[classes, 1] / (2 * CHANCE * CLUSTERED)
         return weights, biases * (1 - 1 / np.maximum(worths, 1.0))
-
-    def earns(self, term: int) -> bool:
-        """Whether the term saves more than chance would, with the other weights as they are."""
-        return bool(max(self.weights[term], 0.0) ** 2 * self.information[term, term] > 2 * CHANCE)
 
     def arrays(self, classes: int) -> Arrays:
         own = self.weights, self.bars, self.loss, self.information, self.classes[:classes]

@@ -10,7 +10,8 @@ POISSON = """
 import numpy as np
 
 from streamnb.model.densities.density import SIMPLE, Density
-from streamnb.model.file.arrays import COUNT, require_within
+from streamnb.model.file.storage import require_within
+from streamnb.model.limits import COUNT
 
 
 class Poisson(Density):
