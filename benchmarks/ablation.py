@@ -95,10 +95,12 @@ MECHANISMS = {
         ("weather", "spambase"),
     ),
     "rare doubt": Mechanism(
-        {"densities.fitted.RARE_DOUBT": 1e-9}, robustness.rare_positives, ("weather", "spambase")
+        {"densities.statistics.RARE_DOUBT": 1e-9},
+        robustness.rare_positives,
+        ("weather", "spambase"),
     ),
     "maturity": Mechanism(
-        {"densities.fitted.MATURITY": 1e-9}, robustness.noise_feature, ("spambase",)
+        {"densities.statistics.MATURITY": 1e-9}, robustness.noise_feature, ("spambase",)
     ),
     "fences": Mechanism({"densities.moments.FENCE": 1e30}, robustness.outlier, ("weather",)),
     "class reserve": Mechanism({"densities.moments.RESERVE": 1e-9}, robustness.starved_class),

@@ -19,6 +19,7 @@ def share_of_alerts(model, rows=slice(14_000, None)):
     return (model.predict_many(X[rows]) == "late").mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.03, 0.1, 0.3])
 @pytest.mark.parametrize("options", [{}, {"calibrate": False}, {"priors": {"late": 1, "ok": 1}}])
 def test_alerts_are_the_share_that_is_asked_for(share, options):

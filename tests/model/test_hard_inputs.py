@@ -71,6 +71,7 @@ def test_the_nearer_class_wins_in_the_far_tail(options, x):
     assert base(options).predict_proba_one({"x": x})["b"] > 0.55
 
 
+@pytest.mark.slow
 @configurations()
 def test_thousands_of_features_do_not_underflow(options):
     model = learned(np.repeat(np.c_[VALUES], 2000, axis=1), LABELS, **options)

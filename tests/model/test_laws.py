@@ -148,6 +148,7 @@ def test_posteriors_are_finite_and_sum_to_one(options, other, stream, wild, alon
         np.testing.assert_allclose(found.sum(axis=1), 1.0, atol=1e-12)
 
 
+@pytest.mark.slow
 @configurations()
 @law
 @given(other=other_options, stream=streams(), cut=st.integers(1, 250))
@@ -195,6 +196,7 @@ def test_a_refused_event_or_batch_leaves_no_trace(options, other, stream, bad, p
     assert model.__getstate__() == before
 
 
+@pytest.mark.slow
 @configurations()
 @settings(max_examples=2)
 @given(other=other_options, seed=st.integers(0, 2**32))

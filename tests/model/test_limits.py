@@ -33,6 +33,7 @@ def test_a_flood_of_labels_does_not_stop_known_ones():
     assert (np.array(predictor.classes)[choices] == labels).mean() > 0.7
 
 
+@pytest.mark.slow
 def test_a_flood_of_feature_names_does_not_stop_known_ones(tmp_path):
     events, labels = mixed_events(5000)
     engine = engine_of(events[:500], labels[:500])

@@ -31,6 +31,7 @@ def bags(*arguments, **options):
     return [Counter(text.split()) for text in documents], labels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     [(1000, [12, 12]), (400, [15] * 4), (1500, [8, 20], [0.87, 0.13])],

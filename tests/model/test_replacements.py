@@ -28,6 +28,7 @@ def provisional(**options):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"half_life": 3000}, {"priors": SHARES}])
 def test_provisional_labels_end_in_the_posteriors_of_the_true_ones(options):
     (X, truths), (twice, labels, _) = stream()

@@ -19,6 +19,7 @@ def modes(random, count, number):
     return 15.0 * which + random.normal(size=count) * np.array([1, 0.3, 2, 0.7, 1, 1.5])[which]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_turn", [False, True], ids=["shuffled", "in turn"])
 @pytest.mark.parametrize(("number", "components"), [(2, 2), (3, 3), (3, 6), (6, 6)])
 @pytest.mark.parametrize("smoothing", [0, 1])

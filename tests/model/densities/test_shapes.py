@@ -47,6 +47,7 @@ def drawn(shape, count, seed=0):
     return x[:, None], y, best
 
 
+@pytest.mark.slow
 @FLEXIBLE
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("seed", range(2))

@@ -82,6 +82,7 @@ def test_another_kind_of_file_is_named_as_such(data):
         Engine.from_bytes(data)
 
 
+@pytest.mark.slow
 def test_every_cut_and_every_changed_byte_is_noticed(saved):
     for place in range(len(saved)):
         flipped = saved[:place] + bytes([saved[place] ^ 1 << place % 8]) + saved[place + 1 :]
@@ -103,6 +104,7 @@ def test_a_frame_of_unknown_size_is_not_decompressed():
         Engine.from_bytes(sealed(frame))
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(place=st.integers(0, 800), patch=st.binary(min_size=1, max_size=4), inner=st.booleans())
 def test_damage_behind_a_valid_checksum_gives_an_error_or_a_model(saved, place, patch, inner):
@@ -117,6 +119,7 @@ HOSTILE_WORDS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.environ.get("NUMBA_BOUNDSCHECK"), reason="it needs NUMBA_BOUNDSCHECK=1")
 @pytest.mark.filterwarnings("error")
 def test_no_number_in_any_array_can_break_a_loaded_model(saved):

@@ -84,6 +84,7 @@ def test_card_numbers_are_categories_and_other_long_numbers_are_not(spelled):
 JUNK_NAMES = [f"junk {n}" for n in range(MAX_FEATURES - 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flood",
     [

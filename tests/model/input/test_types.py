@@ -163,6 +163,7 @@ runs = st.lists(st.tuples(st.sampled_from(ODD), st.sampled_from([1, 1, 2, 5, 17]
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     columns=st.fixed_dictionaries({"x": runs, "y": runs}),

@@ -144,6 +144,7 @@ def test_only_the_pair_is_said_to_act_together(veteran):
     assert [each.features for each in opened(veteran).summary().interactions] == [("x0", "x1")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("half_life", [None, 700])
 def test_batching_reloading_and_units_change_nothing(random, half_life):
     """The general laws draw streams too short for a full sample or the longest blocks."""
@@ -169,6 +170,7 @@ def test_a_compiled_copy_never_changes(random, veteran):
     np.testing.assert_array_equal(compiled.novelty_many(X), before[1])
 
 
+@pytest.mark.slow
 def test_their_size_is_bounded_however_many_classes(random):
     X, y = random.normal(size=(6000, 40)), random.integers(300, size=6000)
     arrays = opened(learned(X, y, density="gaussian")).calibration.joint.arrays()
@@ -187,6 +189,7 @@ def spates(seed, count=60_000):
     return pd.DataFrame({"at": times, "shop": shops, "amount": amounts}), y
 
 
+@pytest.mark.slow
 def test_groups_that_wait_foresee_later_spates_better_than_those_that_chase_each(monkeypatch):
     def precision(X, y):
         posteriors = learned(X[:40_000], y[:40_000]).predict_proba_many(X[40_000:])

@@ -33,6 +33,7 @@ def points_lost_to_drift(model, events):
     return 100 * (before - accuracy(model, *held_out))
 
 
+@pytest.mark.slow
 def test_the_default_model_recovers_from_drift_in_five_half_lives(veterans):
     assert points_lost_to_drift(copy.deepcopy(veterans[1000]), 5000) < 2
 
@@ -48,12 +49,14 @@ def test_weights_that_a_drift_contradicts_are_forgotten():
     assert accuracy(model, X[35_000:], 1 - y[35_000:]) > before - 0.02
 
 
+@pytest.mark.slow
 @configurations()
 def test_every_family_recovers_from_drift_in_ten_half_lives(options):
     stable = blobs(np.random.default_rng(0), 10_000, CENTRES)
     assert points_lost_to_drift(learned(*stable, half_life=1000, **options), 10_000) < 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("half_life", [None, 1000])
 @pytest.mark.parametrize("share", [0.02, 0.25, 1.0])
 def test_a_late_class_is_recognised_within_100_of_its_events(veterans, half_life, share):
@@ -68,6 +71,7 @@ def test_a_late_class_is_recognised_within_100_of_its_events(veterans, half_life
     assert accuracy(model, centres[3] + random.normal(size=(1000, 3)), [3] * 1000) > least
 
 
+@pytest.mark.slow
 def test_the_weights_still_adapt_when_steps_have_stopped_shrinking(veterans, tmp_path):
     """A feature turns to noise, which without forgetting only the weights can notice.
 
@@ -86,6 +90,7 @@ def test_the_weights_still_adapt_when_steps_have_stopped_shrinking(veterans, tmp
     assert log_loss(model, X[10_000:], y[10_000:]) - ideal < (before - ideal) / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", [0, 5000, 9999])
 def test_one_outlier_costs_under_a_point(row):
     random = np.random.default_rng(row)
@@ -105,6 +110,7 @@ def test_a_new_noise_feature_with_five_labels_costs_under_a_point(seed):
     assert accuracy(model, *held_out) > before - 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", [0, 1])
 @pytest.mark.parametrize("run", [300, 10_000], ids=["burst", "sorted"])
 def test_a_run_of_one_label_costs_under_two_points(label, run):
