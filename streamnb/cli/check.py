@@ -1,28 +1,18 @@
 """`streamnb check`."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
 import click
 
 from streamnb.cli import flags, screen
-from streamnb.cli.connection import under_job
+from streamnb.cli.connection import remote
 from streamnb.errors import ServiceError
 from streamnb.settings import Settings
 
-if TYPE_CHECKING:
-    from streamnb.service.admin.check import Findings
+_LIMIT = "About how many of each topic's latest records to try."
 
 
 @click.command()
 @flags.with_settings(*flags.KAFKA, "partition_by", "model", "past", *flags.MODEL)
-@click.option(
-    "--limit",
-    type=click.IntRange(1),
-    default=1000,
-    show_default=True,
-    help="About how many of each topic's latest records to try.",
-)
+@click.option("--limit", type=click.IntRange(1), default=1000, show_default=True, help=_LIMIT)
 @flags.as_json
 def check(settings: Settings, limit: int, as_json: bool) -> None:
     """Try the settings on live records, committing nothing.
@@ -31,14 +21,25 @@ def check(settings: Settings, limit: int, as_json: bool) -> None:
     """
     from streamnb.service.admin.check import Checker
 
-    with under_job(settings) as service:
-        report = Checker(*service).check(limit)
+    with remote(settings, under_job=True) as service:
+        report = Checker(service).check(limit)
     if as_json:
         screen.say_json({"topics": report})
-    else:
-        for findings in report:
-            for line in _lines(findings):
-                screen.say(line)
+    for it in () if as_json else report:
+        accepted = f"{it.accepted:,} of {it.records:,} records accepted"
+        screen.say(f"{it.topic}: {accepted if it.exists else 'does not exist'}")
+        for reason, refusal in it.refused.items():
+            screen.say(f"  refused: {refusal.records:,} for {reason}, such as {refusal.example}")
+        for title, text in (
+            ("labels", screen.ranked(it.labels)),
+            ("missing features", screen.ranked(it.missing)),
+            ("features that the model does not know", screen.ranked(it.unknown)),
+            *(("warning", finding.message) for finding in it.health),
+            ("without an id", it.without_id and f"{it.without_id:,}"),
+            ("null, and so skipped", it.null and f"{it.null:,}"),
+        ):
+            if text:
+                screen.say(f"  {title}: {text}")
     if not any(findings.records for findings in report):
         raise ServiceError("there are no records to try; check --name and the topics' names")
     if refused := sum(each.records for findings in report for each in findings.refused.values()):
@@ -46,25 +47,3 @@ def check(settings: Settings, limit: int, as_json: bool) -> None:
     for finding in (it for findings in report for it in findings.health):
         if finding.reason in ("gone_missing", "labels_stopped"):
             raise ServiceError(finding.message)
-
-
-def _lines(findings: "Findings") -> Iterator[str]:
-    if not findings.exists:
-        yield f"{findings.topic}: does not exist"
-        return
-    yield f"{findings.topic}: {findings.accepted:,} of {findings.records:,} records accepted"
-    for reason, refusal in findings.refused.items():
-        yield f"  refused: {refusal.records:,} for {reason}, such as {refusal.example}"
-    for title, counts in (
-        ("labels", findings.labels),
-        ("missing features", findings.missing),
-        ("features that the model does not know", findings.unknown),
-    ):
-        if counts:
-            yield f"  {title}: {screen.ranked(counts)}"
-    for finding in findings.health:
-        yield f"  warning: {finding.message}"
-    if findings.without_id:
-        yield f"  without an id: {findings.without_id:,}"
-    if findings.null:
-        yield f"  null, and so skipped: {findings.null:,}"

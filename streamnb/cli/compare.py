@@ -3,21 +3,16 @@
 import click
 
 from streamnb.cli import flags, screen
-from streamnb.cli.connection import under_job
+from streamnb.cli.connection import remote
 from streamnb.settings import Settings
+
+_LIMITS, _LIMIT = click.IntRange(100, 10**7), "The most labels to compare on."
 
 
 @click.command()
 @click.argument("other_name")
 @flags.with_settings(*flags.KAFKA)
-@click.option(
-    "--limit",
-    type=click.IntRange(100, 10**7),
-    default=20_000,
-    show_default=True,
-    metavar="N",
-    help="The most labels to compare on.",
-)
+@click.option("--limit", type=_LIMITS, default=20_000, show_default=True, metavar="N", help=_LIMIT)
 @flags.positive
 @flags.as_json
 def compare(
@@ -27,8 +22,8 @@ def compare(
     from streamnb.evaluation.figures import side_by_side
     from streamnb.service.admin.compare import compare as compare_names
 
-    with under_job(settings) as service:
-        found = compare_names(*service, other_name, limit, positive)
+    with remote(settings, under_job=True) as service:
+        found = compare_names(service, other_name, limit, positive)
     if as_json:
         screen.say_json(found)
         return

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from streamnb.settings import Settings
 
 if TYPE_CHECKING:
-    from streamnb.service.input.reading import EventReader
+    from streamnb.service.admin.control import Remote
     from streamnb.transport.ports import Cluster
 
 _RESTART_SECONDS = 60
@@ -21,11 +21,10 @@ def connect(settings: Settings, *, wait: bool = False) -> "Cluster":
 
 
 @contextmanager
-def under_job(settings: Settings) -> "Iterator[tuple[Cluster, Settings, EventReader]]":
-    """A connection, the settings laid over the job of the name's model, and their reader."""
-    from streamnb.service.assembly import event_reader
-    from streamnb.service.versions.jobs import with_job
+def remote(settings: Settings, *, under_job: bool = False) -> "Iterator[Remote]":
+    """The running service. With `under_job`, the settings are laid over the job of its model."""
+    from streamnb.service.admin.control import Remote
+    from streamnb.service.versions.model_topic import with_job
 
-    with closing(connect(settings)) as cluster:
-        settings, _ = with_job(cluster, settings)
-        yield cluster, settings, event_reader(settings)
+    with closing(connect(settings)) as cluster, closing(cluster.reader()) as reader:
+        yield Remote(cluster, with_job(cluster, settings)[0] if under_job else settings, reader)

@@ -1,21 +1,25 @@
 """`streamnb dead`: seeing the dead letters, and sending them again."""
 
-import base64
 from collections import Counter
-from contextlib import closing
 from pathlib import Path
 
 import click
 import msgspec
 
 from streamnb.cli import flags, screen
-from streamnb.cli.connection import connect, under_job
+from streamnb.cli.connection import remote
 from streamnb.errors import InputError
 from streamnb.settings import Settings
 
-_reason = click.option(
-    "--reason", "reasons", multiple=True, metavar="CODE", help="Only letters with this reason."
-)
+_MENDED = "Only the letters in this output of `dead list --json`, with their values as edited."
+_REASON = "Only letters with this reason."
+_reason = click.option("--reason", "reasons", multiple=True, metavar="CODE", help=_REASON)
+
+
+class _Mended(msgspec.Struct):
+    id: str
+    value: str | None = None
+    value_base64: bytes = b""  # In place of a value that is not UTF-8.
 
 
 @click.group()
@@ -29,15 +33,14 @@ def dead() -> None:
 @flags.as_json
 def list_letters(settings: Settings, reasons: tuple[str, ...], as_json: bool) -> None:
     """Count the letters that wait, by reason. With --json, print each one."""
-    from streamnb.service.admin.letters import Letters, Listed
+    from streamnb.service.admin.replay import Letters
 
-    counts: Counter[tuple[str, str]] = Counter()
-    examples = {}
-    with closing(connect(settings)) as cluster:
-        for letter in Letters(cluster, settings):
+    counts, examples = Counter[tuple[str, str]](), {}
+    with remote(settings) as service:
+        for letter in Letters(service):
             if not reasons or letter.reason in reasons:
                 if as_json:  # One at a time, since there may be millions.
-                    item = msgspec.json.encode(Listed.of(letter))
+                    item = msgspec.json.encode(letter.listed())
                     click.echo((b",\n" if counts else b"[\n") + item, nl=False)
                 counts[kind := (letter.reason, letter.origin.topic)] += 1
                 examples[kind] = letter.message
@@ -53,11 +56,7 @@ def list_letters(settings: Settings, reasons: tuple[str, ...], as_json: bool) ->
 @dead.command()
 @flags.with_settings(*flags.KAFKA)
 @_reason
-@click.option(
-    "--mended",
-    type=flags.INPUT_FILE,
-    help="Only the letters in this output of `dead list --json`, with their values as edited.",
-)
+@click.option("--mended", type=flags.INPUT_FILE, help=_MENDED)
 @click.option("--dry-run", is_flag=True, help="Only say what would be sent.")
 def replay(
     settings: Settings, reasons: tuple[str, ...], mended: Path | None, dry_run: bool
@@ -66,8 +65,8 @@ def replay(
     from streamnb.service.admin.replay import Replay
 
     values = None if mended is None else _values_in(mended)
-    with under_job(settings) as service:
-        done = Replay(*service, reasons, values)
+    with remote(settings, under_job=True) as service:
+        done = Replay(service, reasons, values)
         done.run(is_dry=dry_run)
     sent = ", ".join(f"{count:,} to {topic}" for topic, count in sorted(done.sent.items()))
     screen.say(f"{'would send' if dry_run else 'sent'} {sent or 'nothing'}; {done.left:,} left")
@@ -78,17 +77,10 @@ def replay(
 
 
 def _values_in(file: Path) -> dict[str, bytes]:
-    from streamnb.service.admin.letters import Listed
-
     try:
-        letters = msgspec.json.decode(file.read_text("utf-8-sig"), type=list[Listed])
+        letters = msgspec.json.decode(file.read_text("utf-8-sig"), type=list[_Mended])
         if bare := [each.id for each in letters if each.value is None and not each.value_base64]:
             raise ValueError(f"letter {bare[0]} has no value")
-        return {
-            each.id: base64.b64decode(each.value_base64 or "", validate=True)
-            if each.value is None
-            else each.value.encode()
-            for each in letters
-        }
+        return {it.id: it.value_base64 if it.value is None else it.value.encode() for it in letters}
     except (msgspec.DecodeError, ValueError) as error:
         raise InputError(f"{file} must be as `dead list --json` prints it: {error}") from None

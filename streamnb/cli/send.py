@@ -3,19 +3,15 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from streamnb.cli import flags, screen
-from streamnb.cli.connection import under_job
+from streamnb.cli.connection import remote
 from streamnb.cli.reading import progress_bar, request_for
 from streamnb.errors import StreamNBError
 from streamnb.files.options import FileOptions
 from streamnb.settings import Settings
-
-if TYPE_CHECKING:
-    from streamnb.files.chunk import Chunk
 
 
 @click.command()
@@ -28,10 +24,11 @@ def send(file: str, file_options: FileOptions, settings: Settings) -> None:
     With a [history] table, --label sends the events to NAME.events and the labels to NAME.labels.
     """
     from streamnb.evaluation.replay import Replay
+    from streamnb.files.chunk import Chunk
     from streamnb.files.reader import read_events
-    from streamnb.service.admin.send import Purpose, Sender, check_chunks, with_unique_ids
+    from streamnb.service.admin.send import Sender, check_chunks, with_unique_ids
 
-    def chunks(verb: str, *, extend: bool) -> "Iterator[Chunk]":
+    def chunks(verb: str, *, extend: bool) -> Iterator[Chunk]:
         with progress_bar(verb) as progress:
             found = read_events(file, request, progress)
             found = with_unique_ids(found) if is_apart else found
@@ -40,13 +37,14 @@ def send(file: str, file_options: FileOptions, settings: Settings) -> None:
                 found = replay.extended(found) if extend else replay.in_order(found)
             yield from found
 
-    with under_job(settings) as (cluster, settings, _), ExitStack() as stack:
+    with remote(settings, under_job=True) as service, ExitStack() as stack:
+        cluster, settings = service.cluster, service.settings
         request = request_for(file_options, settings, labelled=file_options.label is not None)
         is_apart = request.labelled and settings.history is not None
         if Path(file).is_file():
             # Or mending a bad row and sending again would have the rows above it learned twice.
             check_chunks(chunks("Checking", extend=True), settings.options)
-        purpose: Purpose = "labelled" if request.labelled and not is_apart else "events"
+        purpose = "labelled" if request.labelled and not is_apart else "events"
         events = stack.enter_context(closing(Sender(cluster, settings, purpose)))
         labels = is_apart and stack.enter_context(closing(Sender(cluster, settings, "labels")))
         try:

@@ -27,11 +27,11 @@ def status(settings: Settings, as_json: bool) -> None:
         found = read_status(cluster, settings)
     if as_json:
         screen.say_json(found)
-    else:
-        screen.say_table(_rows(found))
-        if found.model and found.model.thresholds:
-            click.echo()
-            screen.say_table(thresholds(found.model.thresholds), right=(1, 2, 3))
+        return
+    screen.say_table(_rows(found))
+    if found.model and found.model.thresholds:
+        click.echo()
+        screen.say_table(thresholds(found.model.thresholds), right=(1, 2, 3))
 
 
 def _rows(status: "Status") -> Iterator[tuple[str, str]]:
@@ -46,11 +46,8 @@ def _rows(status: "Status") -> Iterator[tuple[str, str]]:
         yield "classes", screen.ranked(model.classes)
         if model.positive:
             yield "rare class", model.positive
-        for title, figures in (
-            ("recent quality", model.quality),
-            ("the prior's", model.prior_quality),
-        ):
-            yield title, in_a_line(figures) if figures else "not measured yet"
+        for title, it in (("recent quality", model.quality), ("the prior's", model.prior_quality)):
+            yield title, in_a_line(it) if it else "not measured yet"
         for name, threshold in (model.threshold or {}).items():
             yield "threshold", f"{name}={threshold:.4g}"
         if model.labels_stopped:

@@ -111,8 +111,8 @@ def test_kernels_run_where_no_folder_can_hold_their_cache(tmp_path):
         (folder / "__pycache__").touch()
     code = (
         "import numpy, streamnb.service.assembly;"
-        "from streamnb.service.runtime.counts import _missing;"
-        "print(_missing(numpy.full((2, 1), numpy.nan)), _missing.stats.cache_path)"
+        "from streamnb.service.runtime.counts import count_missing as kernel;"
+        "print(kernel(numpy.full((2, 1), numpy.nan)), kernel.stats.cache_path)"
     )
     command, nowhere = [sys.executable, "-c", code], {"HOME": os.devnull}
     done = subprocess.run(command, cwd=tmp_path, env=nowhere, capture_output=True, text=True)

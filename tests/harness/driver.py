@@ -30,7 +30,7 @@ class Crash(BaseException):
 FAULTS = [(error, when) for error in (Crash, Interrupted) for when in ("before", "after")]
 
 
-class _Tapped:
+class Tapped:
     """The cluster, or a client of it, with each call counted."""
 
     def __init__(self, target, driver):
@@ -47,9 +47,14 @@ class _Tapped:
             if when == "after":
                 raise error("injected")
             is_client = name in ("reader", "member", "writer")
-            return _Tapped(result, self._driver) if is_client else result
+            return Tapped(result, self._driver) if is_client else result
 
         return method if name in ("close", "was_throttled", "must_rejoin") else call
+
+
+def topics_of(cluster):
+    """By name, the topics of a `MemoryCluster` with their settings, to be changed by a test."""
+    return cluster._topics
 
 
 class StepClock(Clock):
@@ -127,7 +132,7 @@ class Driver:
         usual |= {"publish_budget": 10**12} | ({"role": "joiner"} if joins else {})
         self.settings = msgspec.convert(usual | settings, Settings)
         self.cluster, self.calls, self.metrics = cluster or MemoryCluster(), 0, Metrics(StepClock())
-        self._faults, self._loops, self._step_seconds = faults or {}, [], step_seconds
+        self.faults, self._loops, self._step_seconds = faults or {}, [], step_seconds
         self._background, self._commit_steps, self._steps = _Background(), commit_steps, 0
         if not self.settings.partition_by:
             self.cluster.prepare({self.settings.topics.labels: TopicNeed((), 3)})
@@ -144,7 +149,7 @@ class Driver:
 
     def next_fault(self):
         self.calls += 1
-        return self._faults.get(self.calls, (None, None))
+        return self.faults.get(self.calls, (None, None))
 
     def send(self, purpose, values, partition=0, at=None, keys=None):
         if at is not None:
@@ -195,8 +200,10 @@ class Driver:
     def start(self):
         """As a process does before its first step."""
         if not self._loops:
-            cluster = _Tapped(self.cluster, self)
-            self._loops = loops_for(self.settings, lambda: cluster, self.metrics, self._background)
+            cluster = Tapped(self.cluster, self)
+            self._loops = loops_for(self.settings, lambda: cluster, self.metrics)
+            for loop in self._loops:
+                loop.context.background = self._background
 
     def step(self):
         """One step of each loop. Returns whether all went well."""
@@ -224,8 +231,8 @@ class Driver:
         return sum(log.end for log in self.cluster.logs.values())
 
     def _is_restoring(self):
-        samples = self.metrics.tasks.collect()[0].samples
-        return any(it.value and it.labels["state"] == "restoring" for it in samples)
+        gauges = [each for source in self.metrics.sources for each in source()]
+        return any(it[0] == "tasks" and it[1] and it[3] == "restoring" for it in gauges)
 
     def _step(self, loop):
         try:

@@ -8,10 +8,10 @@ from contextlib import closing
 import pytest
 
 from streamnb import ServiceError, SettingsError
-from streamnb.service.assembly import context_for, loops_for
+from streamnb.service.assembly import loops_for
+from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.metrics import Metrics
-from streamnb.service.runtime.probes import answer
-from streamnb.service.scorer.expired import recovered_offsets
+from streamnb.service.scorer.role import recovered_offsets
 from streamnb.settings import Settings
 from streamnb.transport.cluster import KafkaCluster
 from streamnb.transport.memory import MemoryCluster
@@ -25,7 +25,7 @@ HASTY = {"metadata_max_age_ms": 500}
 
 
 def is_healthy(service):
-    return answer("/healthz", service.metrics)[0] == 200
+    return service.metrics.answer("/healthz")[0] == 200
 
 
 def test_the_model_outlives_its_topic_and_one_that_comes_back_without_compaction(
@@ -120,7 +120,7 @@ def test_a_member_that_is_stuck_in_a_rebalance_is_not_healthy(
         service = serve(role=role, clock=FastClock())
         service.until(lambda: service.metric("step_age_seconds", role=role) > 3, "a stall")
         service.metrics.clock.ahead = 60
-        assert role in answer("/healthz", service.metrics)[2].decode()
+        assert role in service.metrics.answer("/healthz")[2].decode()
     service.until(lambda: is_healthy(service), "the rebalance to end")
 
 
@@ -195,7 +195,7 @@ def test_no_scorer_goes_on_while_a_partition_that_shares_its_posteriors_is_in_do
     expired()
     settings = Settings(name=name)
     with closing(KafkaCluster(bootstrap, {})) as cluster:
-        context = context_for(settings, cluster, Metrics())
+        context = Context(cluster, settings)
         topics = cluster.topics(f"{name}.events", f"{name}.posteriors")
         source, target = topics[f"{name}.events"], topics[f"{name}.posteriors"]
         for partition in source.partitions:

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from streamnb import ModelFileError
-from streamnb.service.admin import letters
-from streamnb.service.join.checkpoints import JoinCheckpoint
-from streamnb.service.runtime import envelope
+from streamnb.service.admin import replay
+from streamnb.service.join.rows import JoinCheckpoint
+from streamnb.service.runtime.changelog import seal
 from streamnb.service.versions import snapshots
 from tests.harness.driver import Driver
 from tests.harness.events import events
@@ -56,7 +56,7 @@ def test_a_stored_join_state_goes_on_joining(version):
     assert (join.pending_events, join.pending_labels) == (0, 1)
 
 
-@pytest.mark.parametrize("version", range(1, letters.CONTAINER.version + 1))
+@pytest.mark.parametrize("version", range(1, replay.CONTAINER.version + 1))
 def test_stored_receipts_still_settle_their_letters(version):
     driver = restore(Driver(), f"receipts-v{version}.msgpack")
     (waiting,) = json.loads(driver.command("dead", "list", "--json").out)
@@ -68,7 +68,7 @@ def test_join_state_of_a_newer_format_is_refused_by_name():
         newer = JoinCheckpoint.CONTAINER.version + 1
         driver.send(
             "join",
-            [envelope.seal(JoinCheckpoint.CONTAINER._replace(version=newer), {})],
+            [seal(JoinCheckpoint.CONTAINER._replace(version=newer), {})],
             keys=[b"checkpoint"],
         )
         with pytest.raises(ModelFileError, match=f"join state .* has format version {newer}"):

@@ -179,7 +179,7 @@ def test_a_scorer_waits_for_a_model_that_is_fit_to_serve(kafka, name, serve, cap
     service = serve()
     kafka.send(f"{name}.events", events(1))
     eventually(lambda: "it needs two classes and has 1" in caplog.text)
-    assert service.metrics.unready() == ["scorer"]
+    assert service.metrics.answer("/readyz")[2] == b"not ready: scorer\n"
     assert not kafka.read(f"{name}.posteriors")
     kafka.send(f"{name}.labelled", labelled_events(1, classes=["other"]))
     assert set(kafka.read_json(f"{name}.posteriors", 1)[0]["posteriors"]) == {"only", "other"}

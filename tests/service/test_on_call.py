@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from streamnb.service.versions.label_watch import LabelWatch
+from streamnb.service.versions.quality import LabelWatch
 from tests.harness.driver import Driver
 
 RANDOM = np.random.default_rng(0)  # The events are simulated.
@@ -20,7 +20,8 @@ def events(rows, renamed=0):
 
 
 def gauge(driver, name):
-    return sum(it.value for it in getattr(driver.metrics, name).collect()[0].samples)
+    (family,) = (it for it in driver.metrics.collect() if it.name == f"streamnb_{name}")
+    return sum(it.value for it in family.samples)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from streamnb.service.admin.check import Checker
-from streamnb.service.assembly import event_reader
+from streamnb.service.runtime.context import Context
 from tests.harness.driver import Driver
 from tests.harness.ordinary import (
     JUNK,
@@ -72,7 +72,7 @@ def faulty():
 
 
 def checked(driver):
-    report = Checker(driver.cluster, driver.settings, event_reader(driver.settings)).check(2000)
+    report = Checker(Context(driver.cluster, driver.settings)).check(2000)
     return [[(each.reason, *each.names) for each in topic.health] for topic in report[:2]]
 
 

@@ -55,8 +55,8 @@ def test_an_aborted_snapshot_at_the_tail_is_passed_over(kafka, name, serve):
 def test_the_model_topic_stays_bounded_and_restores_while_compacted(
     kafka, name, serve, monkeypatch
 ):
-    monkeypatch.setattr("streamnb.service.versions.retention._NEWEST", 1)
-    monkeypatch.setattr("streamnb.service.versions.retention._PERIODS_AND_SPANS", ())
+    monkeypatch.setattr("streamnb.service.versions.snapshots.NEWEST", 1)
+    monkeypatch.setattr("streamnb.service.versions.snapshots.PERIODS_AND_SPANS", ())
     kafka.create(f"{name}.model", **EAGER_COMPACTION)
     learner = serve(role="learner", publish_interval=0)
     taught = 3

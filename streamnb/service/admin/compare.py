@@ -5,7 +5,6 @@ Both learners have usually learned every label, so an earlier version of each st
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
 from itertools import compress
 
 import numpy as np
@@ -19,13 +18,11 @@ from streamnb.model.input import values
 from streamnb.model.input.encoding import apply_rule
 from streamnb.service.admin.control import Remote
 from streamnb.service.input.decoding import LATE_MEMBERS, Decoded, Decoder
-from streamnb.service.input.reading import EventReader
 from streamnb.service.input.slices import lag_behind, scan
-from streamnb.service.versions.snapshots import Manifest, Snapshot
-from streamnb.settings import Settings
-from streamnb.transport.ports import Cluster, Offsets, Topic
+from streamnb.service.versions.snapshots import Manifest, Snapshot, unfit_because
+from streamnb.transport.ports import Offsets, Topic
 
-FEWEST_LABELS = 100
+_FEWEST_LABELS = 100
 # Labels that are neighbours may be alike, so noise is judged from the means of long runs of them.
 _RUNS, _STUDENT_95 = 20, 2.093
 
@@ -45,10 +42,9 @@ class Comparison(Struct):
 
 class _Contender:
     def __init__(self, snapshot: Snapshot, positive: str | None) -> None:
-        self.manifest, _, model = snapshot
-        self.predictor = Engine.from_bytes(model).predictor(exact=False)
-        self.scores = Scores(positive)
-        self.absent = np.ones(len(self.predictor.features), bool)
+        self.origin = {"version": snapshot.manifest.version, "events": snapshot.manifest.events}
+        self.predictor = Engine.from_bytes(snapshot.model).predictor(exact=False)
+        self.scores, self.absent = Scores(positive), np.ones(len(self.predictor.features), bool)
 
     def score(self, rows: Floats, labels: list[str]) -> Floats:
         """Each event's log loss."""
@@ -58,52 +54,29 @@ class _Contender:
         return log_losses(posteriors, columns_of(labels, classes))
 
 
-def compare(
-    cluster: Cluster,
-    settings: Settings,
-    reader: EventReader,
-    other: str,
-    limit: int,
-    positive: str | None = None,
-) -> Comparison:
-    own = Remote(cluster, settings)
-    with closing(own.topic), closing((theirs := own.other(other)).topic):
-        if theirs.topic.partition == own.topic.partition or other == settings.name:
-            raise SettingsError(f"{other!r} is the model of --name; name the other one")
-        remotes = {settings.name: own, other: theirs}
-        topic = cluster.topics(settings.topics.labelled)[settings.topics.labelled]
-        versions, starts, ends = _choose(cluster, topic, remotes, limit)
-        # Both before any tables are built, in which time a learner could retire a version.
-        found = {name: remotes[name].snapshot(versions[name], with_model=True) for name in remotes}
-    both = {name: _Contender(snapshot, positive) for name, snapshot in found.items()}
-
-    decoder, differences = Decoder(reader, members=LATE_MEMBERS), [np.zeros(0)]
+def compare(own: Remote, other: str, limit: int, positive: str | None = None) -> Comparison:
+    name, remotes = own.settings.name, {own.settings.name: own, other: own.other(other)}
+    versions, starts, ends = _choose(own, remotes, limit)
+    # Both before any tables are built, in which time a learner could retire a version.
+    found = {it: remote.snapshot(versions[it], with_model=True) for it, remote in remotes.items()}
+    both = {it: _Contender(snapshot, positive) for it, snapshot in found.items()}
+    decoder, differences = Decoder(own.reader, members=LATE_MEMBERS), [np.zeros(0)]
     replaced: set[object] = set()  # These events count once, with their real label.
-    with closing(cluster.reader()) as labelled:
-        for decoded in map(decoder.decode, scan(labelled, starts, ends)):
-            replaced.update(compress(decoded.ids(), decoded.member("replaces")))
-        for decoded in map(decoder.decode, scan(labelled, starts, ends)):
-            differences.append(_differences(decoded, replaced, *both.values()))
-    losses = np.concatenate(differences)
-    if len(losses) < FEWEST_LABELS:
+    for decoded in map(decoder.decode, scan(own.source, starts, ends)):
+        replaced.update(compress(decoded.ids(), decoded.member("replaces")))
+    for decoded in map(decoder.decode, scan(own.source, starts, ends)):
+        differences.append(_differences(decoded, replaced, *both.values()))
+    if len(losses := np.concatenate(differences)) < _FEWEST_LABELS:
         raise ServiceError(
             f"{len(losses)} labels were new to both models, and a comparison needs "
-            f"{FEWEST_LABELS}; try again when more have come"
+            f"{_FEWEST_LABELS}; try again when more have come"
         )
-    difference, margin = float(losses.mean()), margin_of_mean(losses)
+    gap, margin = float(losses.mean()), margin_of_mean(losses)
+    better = None if abs(gap) <= margin else other if gap < 0 else name
+    models = {it: each.origin | each.scores.figures() for it, each in both.items()}
+    absent = {it: [*compress(each.predictor.features, each.absent)] for it, each in both.items()}
     return Comparison(
-        labels=len(losses),
-        positive=both[other].scores.positive(),
-        models={
-            name: {"version": c.manifest.version, "events": c.manifest.events} | c.scores.figures()
-            for name, c in both.items()
-        },
-        log_loss_difference=difference,
-        margin=margin,
-        better=None if abs(difference) <= margin else other if difference < 0 else settings.name,
-        absent_features={
-            name: list(compress(c.predictor.features, c.absent)) for name, c in both.items()
-        },
+        len(losses), both[other].scores.positive(), models, gap, margin, better, absent
     )
 
 
@@ -114,29 +87,27 @@ def margin_of_mean(series: Floats) -> float:
 
 
 def _choose(
-    cluster: Cluster, topic: Topic, remotes: dict[str, Remote], limit: int
+    own: Remote, remotes: dict[str, Remote], limit: int
 ) -> tuple[dict[str, int], Offsets, Offsets]:
     """A version of each name, and where the labels that neither had learned start and end."""
+    newest, cluster = {name: remote.snapshot() for name, remote in remotes.items()}, own.cluster
+    (topic,) = cluster.topics(own.names.labelled).values()
     first, ends = cluster.starts(topic.partitions), cluster.ends(topic.partitions)
 
     def unlearned(manifest: Manifest) -> int:
         return sum(lag_behind(ends, first | manifest.progress.labelled.within(topic)).values())
 
-    pasts: dict[str, list[Manifest]] = {}
-    for name, remote in remotes.items():
-        past = pasts[name] = []
-        for manifest in _past(name, remote, topic):
+    pasts: dict[str, list[Manifest]] = {name: [] for name in remotes}
+    for name, past in pasts.items():
+        for manifest in _past(remotes[name], newest[name], topic):
             # A version with under half the labels says little about today's.
             is_young = past and 2 * manifest.events < past[0].events
-            if past and unlearned(past[-1]) >= (FEWEST_LABELS if is_young else limit):
+            if past and unlearned(past[-1]) >= (_FEWEST_LABELS if is_young else limit):
                 break
             past.append(manifest)
     # Each gets its newest version that leaves the labels which both can leave.
     common = min(limit, *(unlearned(past[-1]) for past in pasts.values()))
-    chosen = {
-        name: next(each for each in past if unlearned(each) >= common)
-        for name, past in pasts.items()
-    }
+    chosen = {name: next(it for it in pasts[name] if unlearned(it) >= common) for name in pasts}
     learned = [first | each.progress.labelled.within(topic) for each in chosen.values()]
     starts = {at: max(first[at], *(offsets[at] for offsets in learned)) for at in ends}
     left = lag_behind(ends, starts)
@@ -145,34 +116,32 @@ def _choose(
     return {name: each.version for name, each in chosen.items()}, starts, ends
 
 
-def _past(name: str, remote: Remote, topic: Topic) -> Iterator[Manifest]:
+def _past(remote: Remote, newest: Snapshot, topic: Topic) -> Iterator[Manifest]:
     """From the newest version back to the last that was set, imported, promoted or rolled back."""
-    newest = remote.snapshot()
+    name = remote.settings.name
     if newest.manifest.progress.labelled.topic_id != topic.id:
         raise SettingsError(
             f"{name!r} does not learn from {topic.partitions[0].topic!r}; "
             "run both names with the same --labelled-topic, and give it here too"
         )
-    why = newest.manifest.unfit_because(min_labels=0)
+    why = unfit_because(newest.manifest, 0)
     if why := why if newest.manifest.progress.caught_up else "it is still reading its backlog":
         raise ServiceError(f"the model of {name!r} cannot be compared yet: {why}")
     for version in reversed(newest.versions()):
-        manifest = remote.topic.kept(version, with_model=False).manifest
+        manifest = remote.topic.kept(newest, version.version, with_model=False).manifest
         is_current = manifest.progress.caught_up and manifest.progress.labelled.topic_id == topic.id
-        if manifest.unfit_because(min_labels=0) or not is_current:
+        if unfit_because(manifest, 0) or not is_current:
             return
         yield manifest
         if not manifest.continues():
             return
 
 
-def _differences(
-    decoded: Decoded, replaced: set[object], own: _Contender, other: _Contender
-) -> Floats:
+def _differences(decoded: Decoded, replaced: set[object], *both: _Contender) -> Floats:
     """An event with none of a model's features gets its prior. Other refusals drop it for both."""
     features = decoded.features()
     names, places, refusals = apply_rule(values.label, decoded.labels(), "")
-    encoded = [each.predictor.encode(features) for each in (own, other)]
+    encoded = [each.predictor.encode(features) for each in both]
     dropped = [n for _, some in encoded for n, why in some.items() if why.reason != "no_features"]
     marked = enumerate(zip(decoded.ids(), decoded.member("provisional"), strict=True))
     dropped += [row for row, (id_, is_provisional) in marked if is_provisional and id_ in replaced]
@@ -180,4 +149,4 @@ def _differences(
     if not len(kept):
         return np.zeros(0)
     labels = [names[place] for place in places[kept].tolist()]
-    return other.score(encoded[1][0][kept], labels) - own.score(encoded[0][0][kept], labels)
+    return both[1].score(encoded[1][0][kept], labels) - both[0].score(encoded[0][0][kept], labels)

@@ -1,81 +1,92 @@
-"""The running service as an operator's commands see it: through Kafka alone."""
+"""The running service as an operator's commands see it, through Kafka alone."""
 
 import time
 import uuid
-from contextlib import closing
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from streamnb.errors import ServiceError, SettingsError
-from streamnb.service.learner.commands import Command, Import, Promote
-from streamnb.service.learner.replacing import plan_rollback, require_fit
-from streamnb.service.versions.jobs import UPLOAD_KEY
-from streamnb.service.versions.model_topic import ModelTopic, find_version
-from streamnb.service.versions.snapshots import Snapshot, chunk_size
+from streamnb.events.mapping import NATIVE
+from streamnb.model.engine import Engine
+from streamnb.model.input.values import shown
+from streamnb.service.input.decoding import Decoder
+from streamnb.service.input.reading import EventReader
+from streamnb.service.input.slices import Log, scan
+from streamnb.service.learner.commands import Command, plan_rollback, send
+from streamnb.service.runtime.context import Context
+from streamnb.service.versions.model_topic import UPLOAD_KEY, ModelTopic
+from streamnb.service.versions.snapshots import Snapshot, chunks_of
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import Outgoing
-from streamnb.transport.ports import Cluster
-from streamnb.transport.records import Partition
+from streamnb.transport.ports import Cluster, Reader
+from streamnb.transport.records import Partition, Records
+
+_FIRST_STRETCH = 4096
 
 
-class Remote:
-    def __init__(self, cluster: Cluster, settings: Settings) -> None:
-        self._cluster, self._names = cluster, settings.topics
-        if not cluster.existing(self._names.model):
-            raise ServiceError(
-                f"topic {self._names.model!r} cannot be found; "
-                "check --name and the permissions, or start `streamnb run`"
-            )
-        self.topic = ModelTopic(cluster, self._names.model)
+class Explained(msgspec.Struct):
+    """The fields are the keys of `explain --json`. `version` is the one that explains."""
+
+    posterior: dict[str, Any]
+    features: dict[str, object]
+    version: int
+    explanation: dict[str, Any]
+
+
+def not_found(topic: str) -> ServiceError:
+    advice = "check --name and the permissions, or start `streamnb run`"
+    return ServiceError(f"topic {topic!r} cannot be found; {advice}")
+
+
+class Remote(Context):
+    """It reads with `source`, which the caller closes."""
+
+    def __init__(self, cluster: Cluster, settings: Settings, source: Reader) -> None:
+        super().__init__(cluster, settings)
+        self.source, self.topic = source, ModelTopic(cluster, self.names.model, source)
 
     def other(self, name: str) -> "Remote":
-        """Another name on the same connection. Close only its `topic`."""
-        return Remote(self._cluster, Settings(name=name))
+        """Another name on the same connections."""
+        other = Remote(self.cluster, Settings(name=name), self.source)
+        if name == self.settings.name or other.names.model == self.names.model:
+            raise SettingsError(f"{name!r} is the live model already; name the other one")
+        return other
 
     def snapshot(self, version: int | None = None, *, with_model: bool = False) -> Snapshot:
-        newest = self.topic.newest(with_model=with_model and version is None)
-        if newest is None:
-            raise ServiceError(f"no model has been published on {self._names.model!r} yet")
-        if version is None:
-            return newest
-        return self.topic.kept(find_version(newest, version), with_model=with_model)
+        self._topic_id()
+        if (newest := self.topic.newest(with_model=with_model and version is None)) is None:
+            raise ServiceError(f"no model has been published on {self.names.model!r} yet")
+        return (
+            newest if version is None else self.topic.kept(newest, version, with_model=with_model)
+        )
 
     def foresee_rollback(self, version: int, resume_from: int | None) -> str:
-        old = self.snapshot(version).manifest
-        require_fit(old, min_labels=0)  # The learner knows the real setting.
-        labelled = self._cluster.topics(self._names.labelled)[self._names.labelled]
+        old, (labelled,) = self.snapshot(version), self.cluster.topics(self.names.labelled).values()
         current = self.snapshot().manifest.progress.labelled.within(labelled)
-        return plan_rollback(self._cluster, labelled, old, current, resume_from)[1]
+        return plan_rollback(self.cluster, labelled, old.manifest, current, resume_from)[1]
 
     def promote(self, name: str, patience: float) -> str:
-        other = self.other(name)
-        with closing(other.topic):
-            if other.topic.partition == self.topic.partition:
-                raise SettingsError(f"{name!r} is the live model already; name the other one")
-            manifest, _, model = other.snapshot(with_model=True)
+        manifest, _, model = self.other(name).snapshot(with_model=True)
         if not manifest.progress.caught_up:
             raise SettingsError(f"{name!r} is still reading its labelled backlog; try again later")
-        note = f"promote {name} version {manifest.version}"
-        return self.upload(Promote(note=note, labelled=manifest.progress.labelled), model, patience)
+        note, labelled = f"promote {name} version {manifest.version}", manifest.progress.labelled
+        return self.ask("promote", patience, model, note=note, labelled=labelled)
 
-    def upload(
-        self, command: Import | Promote, model: bytes, patience: float, past: bytes = b""
-    ) -> str:
-        """Send a model and its keys' past, and then the command that puts them in place."""
-        id_, control = uuid.uuid4().hex, Partition(self._names.control, 0)
-        last = start = self._cluster.ends([control])[control]
-        size = chunk_size(self._cluster.size_limit(control.topic))
-        for name, content in ((id_, model), (f"{id_}h", past)):
-            if chunks := [content[at : at + size] for at in range(0, len(content), size)]:
-                last = self._send(Outgoing.of(chunks, [UPLOAD_KEY + name.encode()] * len(chunks)))
-        return self.ask(replace(command, id=id_, start=start, end=last + 1), patience)
-
-    def ask(self, command: Command, patience: float) -> str:
-        """Send a command, and wait until the learner has committed its answer."""
-        (model,), read_to = self._cluster.topics(self._names.model).values(), self.topic.end()
-        command = replace(command, id=command.id or uuid.uuid4().hex, model_topic_id=model.id)
-        self._send(Outgoing.of([msgspec.json.encode(command)]))
+    def ask(self, action: Any, patience: float, *files: bytes, **fields: Any) -> str:
+        """Send a `Command`, after any model and its keys' past, and wait for the answer."""
+        command, control = Command(action, uuid.uuid4().hex, **fields), self.names.control
+        command, read_to = replace(command, model_topic_id=self._topic_id()), self.topic.end()
+        for suffix, content in zip(("", "h"), files, strict=False):
+            start = command.start if suffix else Log(self.cluster, Partition(control, 0)).end()
+            chunks = chunks_of(content, self.cluster.size_limit(control))
+            records = Outgoing.of(
+                chunks, [UPLOAD_KEY + (command.id + suffix).encode()] * len(chunks)
+            )
+            end = send(self.cluster, control, records) + 1
+            command = replace(command, start=start, end=end, has_past=bool(suffix))
+        send(self.cluster, control, Outgoing.of([msgspec.json.encode(command)]))
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline:
             snapshot = self.topic.newest(after=read_to, with_model=False)
@@ -87,15 +98,45 @@ class Remote:
             time.sleep(0.05)
         raise ServiceError(
             f"no learner answered in {patience:g} seconds; the command stays on "
-            f"{self._names.control!r}, and the next learner carries it out before it learns"
+            f"{control!r}, and the next learner carries it out before it learns"
         )
 
-    def close(self) -> None:
-        self.topic.close()
-        self._cluster.close()
+    def explain(self, id_: str) -> Explained:
+        """Find a past event by its id, and explain its posterior."""
+        names, native, _ = self.names, EventReader(NATIVE), self._topic_id()
+        if not (record := self._last(names.posteriors, id_, native)):
+            raise ServiceError(f"{names.posteriors!r} has no posterior with the id {shown(id_)}")
+        posterior = msgspec.json.decode(record.values()[0] or b"")
+        record = self._last(names.enriched, id_, native) if self.settings.history else None
+        reader = native if record else self.reader
+        if not (record := record or self._last(names.events, id_, reader)):
+            raise ServiceError(f"event {shown(id_)} was scored, but its topic no longer has it")
+        kept = [each.version for each in self.snapshot().versions() if each.events]
+        version = min(kept, key=lambda each: abs(each - posterior["model"]))
+        predictor = Engine.from_bytes(self.snapshot(version, with_model=True).model).predictor(
+            exact=True
+        )
+        features = dict(reader.read(record).events[0].features)
+        (explanation,) = predictor.explain(predictor.encode_one(features))
+        return Explained(posterior, features, version, explanation)
 
-    def _send(self, records: Outgoing) -> int:
-        control = self._cluster.topics(self._names.control)[self._names.control].partitions[0]
-        with closing(self._cluster.writer(None)) as writer:
-            writer.send(control, records)
-            return writer.commit({}, None)[control]
+    def _last(self, topic: str, id_: str, reader: EventReader) -> Records | None:
+        """The latest record with this id, looking back from the end in growing stretches."""
+        decoder, stretch, found = Decoder(reader, features=()), _FIRST_STRETCH, list[Records]()
+        first, ends = (
+            self.cluster.starts(partitions := self.partitions_of(topic)),
+            self.cluster.ends(partitions),
+        )
+        while ends != first and not found:
+            starts = {each: max(end - stretch, first[each]) for each, end in ends.items()}
+            for records in filter(len, scan(self.source, starts, ends)):
+                decoded = decoder.decode(records)
+                pairs = zip(decoded.rows.tolist(), decoded.known_ids(), strict=True)
+                found += [records.only([row]) for row, own in pairs if str(own) == id_][-1:]
+            ends, stretch = starts, 4 * stretch
+        return max(reversed(found), key=lambda it: int(it.timestamps[0]), default=None)
+
+    def _topic_id(self) -> str:
+        for topic in self.cluster.existing(self.names.model).values():
+            return topic.id
+        raise not_found(self.names.model)

@@ -1,4 +1,8 @@
-"""Sending dead letters back to where they came from, each once.
+"""The dead letters that wait, and sending them back to where they came from, each once.
+
+Receipts are on a compacted topic beside the dead letters, committed with the records that they
+stand for. Its key `left` counts what still waited after the last replay, so that `status` need not
+read the letters. What is written there must stay readable for ever.
 
 An event goes to the scorer and to the joiner, so it can have two letters: its own, and that of the
 labelled event which the joiner made of it. Sent as they are, the two would be learned twice. So:
@@ -10,35 +14,33 @@ labelled event which the joiner made of it. Sent as they are, the two would be l
   That goes for a provisional label too, as the joiner will send or has sent what replaces it.
 """
 
+import base64
+import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, suppress
+from typing import NamedTuple
 
-from msgspec import json
+from msgspec import Struct, json
 
-from streamnb.errors import Refused, SettingsError
+from streamnb.container import Container
+from streamnb.errors import Refused, ServiceError, SettingsError
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.events.ids import id_text
 from streamnb.events.mapping import Event
-from streamnb.service.admin.letters import CONTAINER, LEFT, Left, Letter, Letters, receipts_topic
 from streamnb.service.enrich.source import SOURCE_HEADER
-from streamnb.service.input.native import (
-    DEFAULT_LABEL,
-    JOINED,
-    NATIVE,
-    REAL_LABEL,
-    encode_event,
-    place_id,
-)
-from streamnb.service.input.reading import EventReader
-from streamnb.service.runtime import envelope
-from streamnb.service.runtime.topics import prepare_state_topic
-from streamnb.settings import Settings
+from streamnb.service.input.native import DEFAULT_LABEL, JOINED, NATIVE, REAL_LABEL, place_id
+from streamnb.service.input.slices import Log, lag_behind, scan_kept
+from streamnb.service.runtime.changelog import seal, unseal
+from streamnb.service.runtime.context import Context
+from streamnb.service.runtime.topics import STATE, Position, require_state_topic
+from streamnb.service.runtime.transaction import NOTES, originals
 from streamnb.transport.outgoing import Headers, Outgoing
-from streamnb.transport.ports import Cluster, Writer
-from streamnb.transport.records import Partition
+from streamnb.transport.ports import Cluster, Topic, Writer
+from streamnb.transport.records import Header, Partition
 
-_BYTES_AT_ONCE, _LEAST_BYTES = 1024 * 1024, 256
+CONTAINER = Container(b"SNBRCPTS", 2, "count of letters")
+BYTES_AT_ONCE, _LEAST_BYTES = 1024 * 1024, 256
 # An event that the scorer refused for one of these could not be read by the joiner either.
 _UNREADABLE = {
     *("bad_json", "bad_shape", "bad_id", "too_deep", "unreadable_batch"),
@@ -46,51 +48,129 @@ _UNREADABLE = {
 }
 
 
+class _Left(Struct, frozen=True):
+    """How many letters wait before `through` on the dead-letter topic."""
+
+    letters: int = 0
+    through: Position = Position()
+
+
+class Letter(NamedTuple):
+    """A refused record. It has the same `id` however often it was dead-lettered."""
+
+    id: str
+    reason: str
+    message: str
+    origin: Partition
+    offset: int
+    key: bytes | None
+    value: bytes
+    headers: list[Header]  # The record's own.
+    is_whole: bool
+    size: int  # Of the value as it came.
+
+    def listed(self) -> dict[str, object]:
+        """An item of `dead list --json`, so the keys are public."""
+        item: dict[str, object] = {"id": self.id, "reason": self.reason, "message": self.message}
+        item |= {"topic": self.origin.topic, "partition": self.origin.number, "offset": self.offset}
+        try:
+            item["value"] = self.value.decode()
+        except UnicodeDecodeError:
+            item["value_base64"] = base64.b64encode(self.value).decode()
+        return item if self.is_whole else item | {"cut": True}
+
+
+class Letters:
+    """The dead-letter topic as it stands now, less what has been replayed."""
+
+    def __init__(self, context: Context) -> None:
+        cluster, name = context.cluster, context.names.dead
+        if not (topic := cluster.existing(name).get(name)):
+            raise ServiceError(f"topic {name!r} cannot be found; check --name and the permissions")
+        self._cluster, self._ends = cluster, cluster.ends(topic.partitions)
+        self.through, receipts = (
+            Position.of(topic, self._ends),
+            context.partitions_of(f"{name}.replayed"),
+        )
+        pieces = scan_kept(cluster, {}, cluster.ends(receipts)) if receipts else ()
+        self._replayed = {key for records in pieces for key in records.keys()}  # noqa: SIM118
+
+    def __iter__(self) -> Iterator[Letter]:
+        seen = set(self._replayed)
+        for records in scan_kept(self._cluster, {}, self._ends):
+            for _, _, key, value, headers in originals(records):
+                letter = _opened(key, value or b"", headers)
+                if letter and letter.id.encode() not in seen:
+                    seen.add(letter.id.encode())
+                    yield letter
+
+
+def count_left(cluster: Cluster, dead: Topic) -> int:
+    """The letters that the last replay left, and the offsets that have come since."""
+    left, name = _Left(), f"{dead.partitions[0].topic}.replayed"
+    with closing(Log(cluster, Partition(name, 0))) as receipts:
+        if cluster.existing(name) and (last := receipts.last(b"left")):
+            left = unseal(CONTAINER, last.values()[0] or b"", _Left, f"topic {name!r}")
+    starts, through = cluster.starts(dead.partitions), left.through.within(dead)
+    since = {each: max(start, through.get(each, 0)) for each, start in starts.items()}
+    still_kept = sum(lag_behind(since, starts).values())
+    return min(left.letters, still_kept) + sum(lag_behind(cluster.ends(starts), since).values())
+
+
+def _opened(key: bytes | None, value: bytes, headers: list[Header]) -> Letter | None:
+    """None for a record that streamnb did not write."""
+    found = dict(headers)  # The last of a name, in case the record had been a letter before.
+    notes = [(found.get(name) or b"").decode(errors="replace") for name in NOTES]
+    reason, message, topic, number, offset, cut = notes
+    if not (topic and number.isdecimal() and offset.isdecimal()):
+        return None
+    origin = Partition(topic, int(number))
+    # The value tells it from a record at the same place of a topic that was made again.
+    id_ = hashlib.blake2b(f"{origin}:{offset}:".encode() + value, digest_size=10).hexdigest()
+    own = [header for header in headers if header[0] not in NOTES]
+    is_whole = not cut and reason != "unreadable_batch"
+    size = int(cut) if cut.isdecimal() else len(value)
+    return Letter(id_, reason, message, origin, int(offset), key, value, own, is_whole, size)
+
+
 class Replay:
     """Takes the letters of `reasons`, or all. With `mended`, only those, with those values."""
 
     def __init__(
         self,
-        cluster: Cluster,
-        settings: Settings,
-        reader: EventReader,
-        reasons: Container[str] = (),
+        context: Context,
+        reasons: Collection[str] = (),
         mended: Mapping[str, bytes] | None = None,
     ) -> None:
-        self._cluster, self._settings, self._reader = cluster, settings, reader
-        self._names, self._reasons, self._mended = settings.topics, reasons, mended
-        self.sent: Counter[str] = Counter()  # By topic.
+        self._context, self._reasons, self._mended = context, reasons, mended
+        self.sent, self._letters_by_id = Counter[str](), Counter[str]()  # The first is by topic.
         self.superseded = self.cut = self.left = 0
-        self._letters_by_id: Counter[str] = Counter()
 
     def run(self, *, is_dry: bool) -> None:
+        cluster, name = self._context.cluster, f"{self._context.names.dead}.replayed"
+        letters = Letters(self._context)  # With a wrong name, it fails before a topic is made.
         if is_dry:
-            for _ in self._plan(Letters(self._cluster, self._settings)):
+            for _ in self._plan(letters):
                 pass
             return
-        Letters(self._cluster, self._settings)  # With a wrong name, fail before making a topic.
-        name = receipts_topic(self._settings)
-        prepare_state_topic(self._cluster, name)
+        cluster.prepare({name: STATE})
+        require_state_topic(cluster, name, is_single=True)
         # This fences any other replay, so only now can the receipts be trusted.
-        with closing(self._cluster.writer(name)) as writer:
-            letters = Letters(self._cluster, self._settings)
-            batch: list[Letter] = []
-            receipts: list[str] = []
-            size = 0
+        with closing(cluster.writer(name)) as writer:
+            letters, batch, size = Letters(self._context), [], 0
             for letter, settled in self._plan(letters):
-                batch.append(letter)
-                receipts += settled
-                size += len(letter.value) + _LEAST_BYTES
-                if size > _BYTES_AT_ONCE:
-                    self._commit(writer, letters, batch, receipts)
-                    batch, receipts, size = [], [], 0
-            self._commit(writer, letters, batch, receipts)
+                batch.append((letter, settled))
+                if (size := size + len(letter.value) + _LEAST_BYTES) > BYTES_AT_ONCE:
+                    self._commit(writer, letters, batch)
+                    batch, size = [], 0
+            self._commit(writer, letters, batch)
 
     def _plan(self, letters: Letters) -> Iterator[tuple[Letter, list[str]]]:
         """Each record to send, and the ids of the letters that it settles."""
         pairs = self._pairs(letters)
         for letter in self._chosen(letters):
             settled, other = [letter.id], pairs.get(letter.id)
+            was_readable = letter.reason not in _UNREADABLE and letter.size <= MAX_RECORD_BYTES
             if other and _is_default(letter):
                 continue
             if other and _is_default(other):
@@ -98,7 +178,7 @@ class Replay:
                 letter = letter._replace(headers=[it for it in letter.headers if it != JOINED])
             elif other and not self._is_event(letter):
                 letter = self._with_features_of(other, letter)
-            elif self._is_event(letter) and (other or _was_readable(letter)):
+            elif self._is_event(letter) and (other or was_readable):
                 letter = letter._replace(headers=[*dict([*letter.headers, JOINED]).items()])
             self.sent[letter.origin.topic] += 1
             self.superseded += len(settled) - 1
@@ -138,13 +218,13 @@ class Replay:
                     self.cut += 1
 
     def _is_event(self, letter: Letter) -> bool:
-        return letter.origin.topic == self._names.events
+        return letter.origin.topic == self._context.names.events
 
     def _read(self, letter: Letter) -> tuple[str, Event] | None:
         """The event, and the id by which the joiner knew it."""
         is_native = NATIVE in letter.headers or SOURCE_HEADER in dict(letter.headers)
         with suppress(Refused):
-            reader = self._reader.on(letter.origin.topic)
+            reader = self._context.reader.on(letter.origin.topic)
             event = reader.event(letter.value, letter.key, is_native=is_native)
             place = place_id(letter.origin, letter.offset)
             return id_text(place if event.id is None else event.id), event
@@ -155,26 +235,25 @@ class Replay:
         source, target = self._read(event), self._read(labelled)
         if self._mended or not source or not target or self._letters_by_id[target[0]] > 2:
             return labelled
-        return labelled._replace(
-            value=encode_event(_document(labelled) | {"features": source[1].features})
-        )
+        document = _document(labelled) | {"features": source[1].features}
+        return labelled._replace(value=json.encode(document))
 
     def _commit(
-        self, writer: Writer, letters: Letters, batch: list[Letter], receipts: list[str]
+        self, writer: Writer, letters: Letters, batch: list[tuple[Letter, list[str]]]
     ) -> None:
-        names = {letter.origin.topic for letter in batch}
-        topics = self._cluster.existing(*names) if names else {}
-        for name in sorted(names - topics.keys()):
-            raise SettingsError(f"dead letters came from topic {name!r}, which cannot be found")
-        by_target: defaultdict[Partition, list[Letter]] = defaultdict(list)
-        for letter in batch:
-            by_target[topics[letter.origin.topic].beside(letter.origin)].append(letter)
-        for target, some in by_target.items():
-            values, keys = [each.value for each in some], [each.key for each in some]
-            writer.send(target, Outgoing.of(values, keys, [Headers.of(it.headers) for it in some]))
-        left = envelope.seal(CONTAINER, Left(self.left, letters.through))
-        state = Outgoing.of([b"1"] * len(receipts) + [left], [*map(str.encode, receipts), LEFT])
-        writer.send(Partition(receipts_topic(self._settings), 0), state)
+        by_origin: dict[Partition, list[tuple[bytes, bytes | None, Headers]]] = defaultdict(list)
+        for letter, _ in batch:
+            by_origin[letter.origin].append((letter.value, letter.key, Headers.of(letter.headers)))
+        for origin, some in by_origin.items():
+            if not (topic := self._context.cluster.existing(origin.topic).get(origin.topic)):
+                raise SettingsError(
+                    f"dead letters came from topic {origin.topic!r}, which cannot be found"
+                )
+            writer.send(topic.beside(origin), Outgoing.of(*zip(*some, strict=True)))
+        keys = [id_.encode() for _, settled in batch for id_ in settled]
+        values = [b"1"] * len(keys) + [seal(CONTAINER, _Left(self.left, letters.through))]
+        receipts = Partition(f"{self._context.names.dead}.replayed", 0)
+        writer.send(receipts, Outgoing.of(values, [*keys, b"left"]))
         writer.commit({}, None)
 
 
@@ -185,7 +264,3 @@ def _document(letter: Letter) -> dict[str, object]:
 
 def _is_default(letter: Letter) -> bool:
     return DEFAULT_LABEL in letter.headers and not _document(letter).get("provisional")
-
-
-def _was_readable(event: Letter) -> bool:
-    return event.reason not in _UNREADABLE and event.size <= MAX_RECORD_BYTES

@@ -5,22 +5,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle
-from typing import Literal, cast
 
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.files.chunk import Chunk
 from streamnb.history.keys import spelling
 from streamnb.model.engine import Engine
 from streamnb.model.options import Options
-from streamnb.service.input.native import NativeEvent, encode_event
-from streamnb.service.input.reading import NATIVE_HEADERS
-from streamnb.service.runtime.topics import Use, prepare_topics
+from streamnb.service.input.native import NATIVE_HEADERS, NativeEvent, encode_event
+from streamnb.service.runtime.topics import prepare_topics
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import Outgoing, partition_for
 from streamnb.transport.ports import Cluster
 from streamnb.transport.records import Partition
 
-Purpose = Literal["events", "labelled", "labels"]
 _EVENTS_PER_PARTITION = 500
 
 
@@ -37,18 +34,15 @@ def check_chunks(chunks: Iterable[Chunk], options: Options) -> None:
 
 def _encoded(chunk: Chunk) -> list[bytes]:
     nothing = [None] * len(chunk)
-    parts = zip(
-        chunk.ids, chunk.rows(), chunk.labels or nothing, chunk.weights or nothing, strict=True
-    )
+    parts = chunk.ids, chunk.rows(), chunk.labels or nothing, chunk.weights or nothing
     values = [
         encode_event(NativeEvent(id=id_, features=features, label=label, weight=weight))
-        for id_, features, label, weight in parts
+        for id_, features, label, weight in zip(*parts, strict=True)
     ]
     for line, value in zip(chunk.lines, values, strict=True):
         if len(value) > MAX_RECORD_BYTES:
-            raise chunk.origin.error(
-                line, f"an event may have at most {MAX_RECORD_BYTES} bytes, got {len(value)}"
-            )
+            cause = f"an event may have at most {MAX_RECORD_BYTES} bytes, got {len(value)}"
+            raise chunk.origin.error(line, cause)
     return values
 
 
@@ -64,8 +58,8 @@ def with_unique_ids(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
 class Sender:
     """All goes to one partition, to keep its order, but for events that have no history."""
 
-    def __init__(self, cluster: Cluster, settings: Settings, purpose: Purpose) -> None:
-        prepare_topics(cluster, settings, cast(Use, f"send_{purpose}"))
+    def __init__(self, cluster: Cluster, settings: Settings, purpose: str) -> None:
+        prepare_topics(cluster, settings, purpose)
         self.topic: str = getattr(settings.topics, purpose)
         self.sent, self._settings, self._purpose = 0, settings, purpose
         self._all = cluster.topics(self.topic)[self.topic].partitions

@@ -1,20 +1,21 @@
 """What `streamnb status` shows. The fields are the keys of its JSON, so they are public."""
 
 import time
-from collections import Counter
+from collections import ChainMap, Counter
 from contextlib import closing
+from typing import Any
 
-from msgspec import Struct, json
+from msgspec import Struct, json, structs
 
-from streamnb.errors import ServiceError
 from streamnb.evaluation.ranking import ALERT_RATES, Threshold
 from streamnb.model.health import Finding
-from streamnb.service.admin.letters import count_left
+from streamnb.service.admin.control import not_found
+from streamnb.service.admin.replay import count_left
 from streamnb.service.enrich.checkpoints import HistoryCheckpoint
 from streamnb.service.input.slices import lag_behind
-from streamnb.service.join.checkpoints import JoinCheckpoint
-from streamnb.service.runtime.changelog import checkpoints_of, read_by
-from streamnb.service.versions.model_topic import ModelTopic
+from streamnb.service.join.rows import JoinCheckpoint
+from streamnb.service.runtime.changelog import Changelog, Checkpoint
+from streamnb.service.versions.model_topic import newest_manifest
 from streamnb.service.versions.snapshots import Manifest
 from streamnb.settings import Settings
 from streamnb.transport.ports import Cluster, Offsets, Topic
@@ -59,53 +60,54 @@ class Status(Struct):
 
 
 def read_status(cluster: Cluster, settings: Settings) -> Status:
-    names = settings.topics
-    topics = cluster.existing(
-        names.model, names.labelled, names.events, names.labels, names.join, names.dead
-    )
-    has_history = len(found := cluster.existing(names.history, names.enriched)) == 2
-    topics |= found if has_history else {}
-    if topics.keys().isdisjoint([names.model, names.join, names.history]):
-        raise ServiceError(
-            f"topic {names.model!r} cannot be found; "
-            "check --name and the permissions, or start `streamnb run`"
-        )
-    status = Status(settings.name, None, {}, None, None)
+    names, status = settings.topics, Status(settings.name, None, {}, None, None)
+    topics = cluster.existing(*set(structs.astuple(names)) - {names.control, names.posteriors})
+    has_history = names.history in topics and names.enriched in topics
+    if not (has_history or names.model in topics or names.join in topics):
+        raise not_found(names.model)
 
     def lag(topic: Topic, read: Offsets) -> int:
         positions = cluster.starts(topic.partitions) | read
         return sum(lag_behind(cluster.ends(topic.partitions), positions).values())
 
-    if names.model in topics:
-        with closing(ModelTopic(cluster, names.model)) as model_topic:
-            newest = model_topic.newest(with_model=False)
-        status.model = newest and _model_status(newest.manifest)
-        if labelled := topics.get(names.labelled):
-            read = newest.manifest.progress.labelled.within(labelled) if newest else {}
-            status.lag["learner"] = lag(labelled, read)
+    def checkpoints(role: str, name: str, kind: type[Checkpoint], *inputs: str) -> list[Any]:
+        """The last of each task that has one. It notes the role's tasks and its lag."""
+        with closing(cluster.reader()) as reader:
+            lasts = [
+                Changelog(cluster, reader, it, kind).checkpoint() for it in topics[name].partitions
+            ]
+        status.tasks[role], status.lag[role] = len(lasts), 0
+        for purpose in inputs:
+            if topic := topics.get(getattr(names, purpose)):
+                parts = [
+                    getattr(it, purpose).within(topic.of_task(n, it.tasks))
+                    for n, it in enumerate(lasts)
+                    if it
+                ]
+                status.lag[role] += lag(topic, dict(ChainMap(*parts)))
+        return [*filter(None, lasts)]
+
+    manifest = newest_manifest(cluster, names.model)
+    status.model = _model_status(manifest) if manifest else None
+    if names.model in topics and (labelled := topics.get(names.labelled)):
+        status.lag["learner"] = lag(
+            labelled, manifest.progress.labelled.within(labelled) if manifest else {}
+        )
     if events := topics.get(names.events):
         status.lag["scorer"] = lag(events, cluster.group_offsets(settings.group("scorer")))
         notes = [it for it in cluster.group_notes(settings.group("scorer")) if it.startswith("[")]
         status.missing_features = sorted({name for it in notes for name in json.decode(it)})
     if dead := topics.get(names.dead):
-        status.dead_letters = count_left(cluster, settings, dead)
+        status.dead_letters = count_left(cluster, dead)
     if names.join in topics:
-        joins = checkpoints_of(cluster, names.join, JoinCheckpoint)
-        outcomes = sum((Counter(each.outcomes) for each in joins.values()), Counter[str]())
-        counts = [(it.waiting_events, it.waiting_labels, it.held) for it in joins.values()]
+        joins = checkpoints("joiner", names.join, JoinCheckpoint, "events", "labels")
+        outcomes = sum((Counter(each.outcomes) for each in joins), Counter[str]())
+        counts = [(it.waiting_events, it.waiting_labels, it.held) for it in joins]
         waiting, labels, held = map(sum, zip((0, 0, 0), *counts, strict=True))
         status.join = JoinStatus(waiting, labels, dict(outcomes), held)
-        inputs = {"events": events, "labels": topics.get(names.labels)}
-        status.lag["joiner"] = sum(lag(it, read_by(joins, f, it)) for f, it in inputs.items() if it)
     if has_history and events:
-        histories = checkpoints_of(cluster, names.history, HistoryCheckpoint)
-        status.history = HistoryStatus(sum(each.keys for each in histories.values()))
-        status.lag["enricher"] = lag(events, read_by(histories, "events", events))
-    status.tasks = {
-        role: len(topics[name].partitions)
-        for role, name in (("enricher", names.history), ("joiner", names.join))
-        if name in topics
-    }
+        histories = checkpoints("enricher", names.history, HistoryCheckpoint, "events")
+        status.history = HistoryStatus(sum(each.keys for each in histories))
     return status
 
 

@@ -1,45 +1,88 @@
 """What the enricher does with events: it counts them in time order, and writes their copies."""
 
 import logging
-from collections.abc import Callable
 
 import numpy as np
+from msgspec.structs import replace
 
-from streamnb.errors import Refused
 from streamnb.history.tracker import ENOUGH_TO_JUDGE, Readings
 from streamnb.service.clock import Timer
+from streamnb.service.enrich.checkpoints import HistoryCheckpoint, Replica, encode_changes
 from streamnb.service.enrich.copies import Arrived, Copier
-from streamnb.service.enrich.store import HistoryStore
-from streamnb.service.input.merge import Merged, in_milliseconds
-from streamnb.service.runtime.context import Context
+from streamnb.service.enrich.labels import LabelFeed
+from streamnb.service.input.merge import Merge, Merged, in_milliseconds
+from streamnb.service.runtime.changelog import LoggedStore
+from streamnb.service.runtime.context import Share
+from streamnb.service.runtime.metrics import Gauges
 from streamnb.service.runtime.task import Cadence, Task
+from streamnb.service.runtime.topics import Position
 from streamnb.service.runtime.transaction import Transaction
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Offsets, Topic
 
 _BACKLOG_STRETCH = 10  # Longer transactions write each changed key less often.
-_ENOUGH_TO_MISS_A_KEY = 100
+_MOST_AHEAD = 86_400_000  # Milliseconds. A local time that is read as UTC may be this far off.
+_ENOUGH_TO_MISS_A_KEY, _ORPHANS_AT_ONCE = 100, 50_000
 _LULL_SECONDS = 0.25  # Without events for this long, labels no longer wait for the next one.
 log = logging.getLogger(__name__)
 
 
-class Enriching(Task[Merged[Arrived]]):
-    """Enriches events. Bad ones before the offsets `refused` have letters already."""
+class HistoryStore(LoggedStore[HistoryCheckpoint]):
+    """The task keeps `copied`, which is the checkpoint's by partition. Only rates have `labels`."""
+
+    labels: LabelFeed | None = None
 
     def __init__(
-        self,
-        context: Context,
-        store: HistoryStore,
-        copier: Copier,
-        enriched: Topic,
-        refused: Offsets,
-        has_read_all: Callable[[], bool],
+        self, share: Share, start: HistoryCheckpoint, replica: Replica, events: Topic
     ) -> None:
-        self._store, self._tracker, self._copier = store, store.tracker, copier
-        self._enriched, self._refused, self._has_read_all = enriched, refused, has_read_all
-        interval = context.settings.commit_interval
+        super().__init__(share, start, start.events.within(events))
+        self.tracker, self._orphans, self._events = replica.tracker, replica.orphans, events
+        self.copied = dict.fromkeys(events.partitions, 0) | start.copied.within(events)
+        for table in self.tracker.stores:
+            table.take_changes()
+
+    def has_changes(self) -> bool:
+        return bool(self._orphans) or self._labelled() != self.checkpoint.labelled
+
+    def write_changes(self, transaction: Transaction) -> None:
+        state, keys, orphans = self.tracker.state, len(self.tracker), 0
+        rows = [*map(encode_changes, self.tracker.stores)]
+        while self._orphans and orphans < _ORPHANS_AT_ONCE:
+            rows.append(self._orphans.pop())
+            orphans += len(rows[-1].table)
+        events, copied = (
+            Position.of(self._events, it) for it in (transaction.offsets, self.copied)
+        )
+        rates = {"labelled": self._labelled(), "skew": self.labels.skew if self.labels else 0.0}
+        self.write(
+            transaction, rows, history=state, keys=keys, events=events, copied=copied, **rates
+        )
+
+    def committed(self, written: Offsets) -> None:
+        for table in self.tracker.tables:
+            for reason in list(table.dropped):
+                self.share.metrics.dropped_keys.labels(reason).inc(table.dropped.pop(reason))
+
+    def _labelled(self) -> Position:
+        offsets = tuple(self.labels.positions.values()) if self.labels else ()
+        return replace(self.checkpoint.labelled, offsets=offsets)
+
+
+class Enriching(Task):
+    """Bad events before the offsets `refused` have letters already."""
+
+    store: HistoryStore
+    feed: Merge[Arrived]
+
+    def __init__(self, store: HistoryStore, refused: Offsets) -> None:
+        share, self.store, self._tracker, self._refused = store.share, store, store.tracker, refused
+        cluster, interval = share.cluster, share.settings.commit_interval
+        size_limit, self._enriched = cluster.size_limit(share.names.enriched), share.own("enriched")
+        self._copier = Copier(store.tracker, share.reader, size_limit, share.settings.partition_by)
+        reader, read = share.keep(), self._copier.read
+        self.feed = Merge(cluster, share.clock, reader, store.offsets, 0, _MOST_AHEAD, read)
         self.cadence = Cadence(interval, _BACKLOG_STRETCH * interval)
-        self._lull = Timer(context.clock, _LULL_SECONDS)
+        self._lull = Timer(share.clock, _LULL_SECONDS)
         self._unseen_keys, self._events_seen = {it.key for it in self._tracker.tables}, 0
 
     def process(self, batch: Merged[Arrived], transaction: Transaction) -> None:
@@ -47,9 +90,9 @@ class Enriching(Task[Merged[Arrived]]):
         readings = Readings.joined([piece.readings for piece in pieces])
         features = np.empty((len(order), len(self._tracker.spec.features)))
         in_order = readings.take(order)
-        if self._store.labels and len(order):
+        if self.store.labels and len(order):
             timestamps = np.concatenate([piece.records.timestamps for piece in pieces])[order]
-            clock = self._store.labels.tell_before(in_order, in_milliseconds(timestamps))
+            clock = self.store.labels.tell_before(in_order, in_milliseconds(timestamps))
         features[order] = self._tracker.features(in_order, clock=clock)
         start = 0
         for piece in pieces:
@@ -60,14 +103,16 @@ class Enriching(Task[Merged[Arrived]]):
         self._lull.restart()
 
     def on_time(self, transaction: Transaction) -> bool:
-        if self._store.labels and self._lull.fires():
-            self._store.labels.tell_in_lull(self._has_read_all)
+        if self.store.labels and self._lull.fires():
+            self.store.labels.tell_in_lull(self.feed.is_read)
         return True
 
+    def gauges(self) -> Gauges:
+        yield "history_keys", len(self._tracker), "enricher"
+
     def _pass_on(self, piece: Arrived, copies: Outgoing, transaction: Transaction) -> None:
-        records = piece.records
+        records, refusals = piece.records, {}
         gone = {row: fate for row, fate in piece.fates.items() if not isinstance(fate, bytes)}
-        refusals: dict[int, Refused] = {}
         for row, fate in gone.items():
             if fate is not None and records.offsets[row] >= self._refused.get(piece.partition, 0):
                 refusals[row] = fate
@@ -77,7 +122,7 @@ class Enriching(Task[Merged[Arrived]]):
         if len(copies.table):
             transaction.counts.count("enriched", len(copies.table))
             transaction.outputs.append((self._enriched.beside(piece.partition), copies))
-            self._store.copied[piece.partition] = int(records.without([*gone]).offsets[-1]) + 1
+            self.store.copied[piece.partition] = int(records.without([*gone]).offsets[-1]) + 1
 
     def _warn(self, readings: Readings) -> None:
         """Warn of a key or class that never comes, since it is probably misspelt."""

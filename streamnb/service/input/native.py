@@ -2,6 +2,7 @@
 
 import msgspec
 
+from streamnb.transport.outgoing import Headers
 from streamnb.transport.records import Partition
 
 
@@ -20,6 +21,7 @@ class NativeEvent(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
 encode_event = msgspec.json.Encoder().encode
 
 NATIVE = b"streamnb.native", b"1"  # A header: the user's mapping does not apply to this record.
+NATIVE_HEADERS = Headers.of([NATIVE])
 # Headers by which a replay of dead letters avoids having an event learned twice.
 REAL_LABEL, DEFAULT_LABEL = (b"streamnb.label", b"real"), (b"streamnb.label", b"default")
 JOINED = b"streamnb.joined", b"1"  # On an event that the joiner has had before.

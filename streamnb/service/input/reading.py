@@ -1,19 +1,18 @@
 """The general way from records to events: any shape or format, and a reason for each refusal."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
+
+from msgspec import DecodeError, json
 
 from streamnb._jit import Bytes, Ints
 from streamnb.errors import Refused
 from streamnb.events.documents import Parse, parse_json
 from streamnb.events.mapping import NATIVE, Event, Mapper
 from streamnb.events.scanner import Scan, Scanner
-from streamnb.transport.outgoing import Headers
+from streamnb.service.input import native
 from streamnb.transport.records import Records
-
-# Marks the events that streamnb writes itself, to which the user's mapping does not apply.
-_NATIVE_HEADER = b"streamnb.native"
-NATIVE_HEADERS = Headers.of([(_NATIVE_HEADER, b"1")])
 
 AsJson = Callable[[Bytes, Ints], tuple[Bytes, Ints] | None]
 
@@ -30,9 +29,7 @@ class EventReader:
     def __init__(
         self, mapper: Mapper, parse: Parse = parse_json, as_json: AsJson | None = None
     ) -> None:
-        self.mapper = mapper
-        self.parse = parse
-        self._as_json = as_json
+        self.mapper, self.parse, self._as_json = mapper, parse, as_json
         self.others: dict[str, EventReader] = {}  # By topic: those with a parser of their own.
 
     def on(self, topic: str) -> "EventReader":
@@ -56,27 +53,31 @@ class EventReader:
         return (NATIVE if is_native else self.mapper).event(self.parse(value), key, self.parse)
 
     def native_rows(self, records: Records) -> list[int]:
-        rows: list[int] = records.find_header(_NATIVE_HEADER)[:, 1].nonzero()[0].tolist()
+        rows: list[int] = records.find_header(native.NATIVE[0])[:, 1].nonzero()[0].tolist()
         return rows
 
     def read(self, records: Records, rows: list[int] | None = None) -> Read:
-        read = Read({}, {}, [])
-        if rows is not None:
-            if not rows:
-                return read
-            records = records.only(rows)
-        keys, offsets = records.keys(), records.offsets.tolist()
-        native, own = set(self.native_rows(records)), self.on(records.partition.topic)
-        for at, value in enumerate(records.values()):
-            row = rows[at] if rows else at
+        read, rows = Read({}, {}, []), [*range(len(records))] if rows is None else rows
+        if not rows:
+            return read
+        some, own = records.only(rows), self.on(records.partition.topic)
+        keys, offsets, marked = some.keys(), some.offsets.tolist(), set(self.native_rows(some))
+        for at, (row, value) in enumerate(zip(rows, some.values(), strict=True)):
             if value is None:
                 read.nulls.append(row)
             elif offsets[at] in records.unreadable:
                 read.refusals[row] = records.unreadable[offsets[at]]
             else:
                 try:
-                    read.events[row] = own.event(value, keys[at], is_native=at in native)
+                    read.events[row] = own.event(value, keys[at], is_native=at in marked)
                 except Refused as refusal:
                     # A copy, as its traceback would tie the whole batch into a reference cycle.
                     read.refusals[row] = Refused(*refusal.args)
         return read
+
+
+def member_of(record: Records, name: str) -> object:
+    """A member of a record that streamnb wrote, such as a posterior. None if it is not JSON."""
+    with suppress(DecodeError, UnicodeDecodeError):
+        return json.decode(record.values()[0] or b"", type=dict[str, object]).get(name)
+    return None

@@ -18,8 +18,10 @@ import urllib3
 from msgspec import Struct, field
 
 from streamnb.errors import Refused, ServiceError, SettingsError
-from streamnb.events.framed import Schema
-from streamnb.settings import Registry
+from streamnb.events.framed import FramedParser, Schema, parse_without_registry
+from streamnb.events.mapping import Mapper
+from streamnb.service.input.reading import EventReader
+from streamnb.settings import Registry, Settings
 from streamnb.transport.ports import Unavailable
 
 _MOST_ANSWER_BYTES = 16 * 1024 * 1024
@@ -30,6 +32,21 @@ _NOT_UNDERSTOOD = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _UNKNOWN_SECONDS = 1.0
 _CONTEXT = re.compile(r":\.[^:]+:")  # How a subject outside the default context starts.
 _LASTING_TLS_FAILURE = re.compile("CERTIFICATE|UNKNOWN_CA|HANDSHAKE_FAILURE|WRONG_VERSION")
+
+
+def event_reader(settings: Settings) -> EventReader:
+    mapper = Mapper(settings.mapping)
+    if settings.registry == Registry():
+        return EventReader(mapper, parse_without_registry)
+    registry, topics = SchemaRegistry(settings.registry), settings.topics
+
+    def reader_of(topic: str) -> EventReader:
+        parser = FramedParser(lambda schema_id: registry.find(schema_id, topic))
+        return EventReader(mapper, parser.parse, parser.as_json)
+
+    reader = reader_of(topics.events)
+    reader.others = {topic: reader_of(topic) for topic in (topics.labelled, topics.labels)}
+    return reader
 
 
 class _Reference(Struct, frozen=True):
@@ -43,10 +60,6 @@ class _Stored(Struct):
     subject: str | None = None
     format: str | None = field(default=None, name="schemaType")
     references: list[_Reference] | None = None
-
-
-class _Problem(Struct):
-    error_code: int
 
 
 class SchemaRegistry:
@@ -70,9 +83,8 @@ class SchemaRegistry:
         tls = {"ssl_context": _tls_context(settings)} if url.scheme == "https" else {}
         # Without retries it follows no redirect, which could take the password elsewhere.
         self._pool = urllib3.connection_from_url(url.url, timeout=patience, retries=False, **tls)
-        self._has_read = False
+        self._has_read, self._forget_at = False, 0.0
         self._unknown: dict[str, str] = {}  # By path: what to add to the refusal.
-        self._forget_at = 0.0
 
     def find(self, schema_id: int, topic: str | None = None) -> Schema:
         """An id is unique only within a context, which the registry tells by a topic's subject."""
@@ -111,9 +123,8 @@ class SchemaRegistry:
             elif stored := self._understood(status, body, what):
                 self._has_read = True
                 return stored
-        raise Refused(
-            "unknown_schema", f"{self._name} has no {what}{self._unknown.setdefault(path, '')}"
-        )
+        more = self._unknown.setdefault(path, "")
+        raise Refused("unknown_schema", f"{self._name} has no {what}{more}")
 
     def _may_hide_unknown_id(self, path: str, body: bytes) -> bool:
         """Redpanda's ACLs forbid an id that does not exist, even to a user who may read others."""
@@ -159,9 +170,9 @@ class SchemaRegistry:
             raise Unavailable(f"cannot reach {self._name}: {cause.strerror or cause}") from None
 
 
-def _error_code(body: bytes) -> int | None:
+def _error_code(body: bytes) -> object:
     with suppress(*_NOT_UNDERSTOOD):
-        return msgspec.json.decode(body, type=_Problem).error_code
+        return msgspec.json.decode(body, type=dict[str, object]).get("error_code")
     return None
 
 

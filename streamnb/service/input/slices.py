@@ -4,13 +4,13 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import closing
 
 from streamnb.service.clock import Clock
 from streamnb.transport.ports import Cluster, Offsets, Reader, Unavailable
-from streamnb.transport.records import Partition, Records
+from streamnb.transport.records import KEY_SIZE, Partition, Records
 
-_FIRST_SLICE, _LARGEST_SLICE = 64, 8192
-_FIRST_TAIL = 4
+_FIRST_SLICE, _LARGEST_SLICE, _FIRST_TAIL = 64, 8192, 4
 _SCAN_PATIENCE = 30.0
 
 
@@ -27,13 +27,10 @@ class SlicedReader:
         self._slice = _FIRST_SLICE
         self._queue: deque[Records] = deque()
 
-    def give(
-        self, handle: Callable[[Records], None], timeout: float, most: int = sys.maxsize
-    ) -> int:
+    def give(self, handle: Callable[[Records], None], timeout: float, most: int) -> int:
         if not self._queue:
             self._queue.extend(self._reader.poll(timeout))
-        count = 0
-        deadline = self._now() + self._slice_seconds
+        count, deadline = 0, self._now() + self._slice_seconds
         while self._queue and count < most and (started := self._now()) < deadline:
             records, rest = self._queue.popleft().cut(min(self._slice, most - count))
             if rest is not None:
@@ -87,52 +84,58 @@ def scan(reader: Reader, starts: Offsets, ends: Offsets) -> Iterator[Records]:
             raise Unavailable(f"{', '.join(map(str, pending))} sent nothing for a while")
 
 
-def scan_with_lag(
-    reader: Reader, starts: Offsets, ends: Offsets
-) -> Iterator[tuple[Records, Offsets]]:
-    """`scan`, with the number of offsets that are left after each piece."""
-    done = dict(starts)
-    for records in scan(reader, starts, ends):
-        done[records.partition] = records.next_offset
-        yield records, lag_behind(ends, done)
+def scan_kept(cluster: Cluster, starts: Offsets, ends: Offsets) -> Iterator[Records]:
+    """`scan` what retention has left of these ranges, with a reader of its own."""
+    starts = {each: max(at, starts.get(each, 0)) for each, at in cluster.starts(ends).items()}
+    with closing(cluster.reader()) as reader:
+        yield from scan(reader, starts, ends)
 
 
-def tails(
-    cluster: Cluster,
-    reader: Reader,
-    partition: Partition,
-    after: int = 0,
-    before: int = sys.maxsize,
-) -> Iterator[Iterator[Records]]:
-    """Ever longer scans of a partition's end, the last of which starts at offset `after`."""
-    floor, length = max(after, cluster.starts([partition])[partition]), _FIRST_TAIL
-    while True:
-        ends = cluster.ends([partition])
-        end = min(ends[partition], before)
-        start = max(floor, end - length)
-        yield scan(reader, {partition: start}, {partition: end})
-        # While the topic grows, compaction may have removed what we were about to read.
-        if start == floor and (end == before or cluster.ends([partition]) == ends):
-            return
-        length *= 4
+class Log:
+    """One partition, read by range or from its end. It opens a reader if it needs one."""
+
+    def __init__(
+        self, cluster: Cluster, partition: Partition, reader: Reader | None = None
+    ) -> None:
+        self.cluster, self.partition, self._reader = cluster, partition, reader
+
+    def start(self) -> int:
+        return self.cluster.starts([self.partition])[self.partition]
+
+    def end(self) -> int:
+        return self.cluster.ends([self.partition])[self.partition]
+
+    def offset_at(self, milliseconds: int) -> int:
+        return self.cluster.offsets_at([self.partition], int(milliseconds))[self.partition]
+
+    def scan(self, start: int, end: int) -> Iterator[Records]:
+        self._reader = self._reader or self.cluster.reader()
+        return scan(self._reader, {self.partition: start}, {self.partition: end})
+
+    def tails(self, after: int = 0, before: int = sys.maxsize) -> Iterator[Iterator[Records]]:
+        """Ever longer scans of its end, the last of which starts at offset `after`."""
+        floor, length = max(after, self.start()), _FIRST_TAIL
+        while True:
+            end = min(self.end(), before)
+            yield self.scan(start := max(floor, end - length), end)
+            # While the topic grows, compaction may have removed what we were about to read.
+            if start == floor and (end == before or end == self.end()):
+                return
+            length *= 4
+
+    def last(self, key: bytes | None = None, before: int = sys.maxsize) -> Records | None:
+        """The last committed record before an offset, or the last that has `key`, on its own."""
+        for tail in self.tails(before=before):
+            pieces = (each.only(rows_keyed(each, key)) for each in tail) if key else tail
+            for records in deque(filter(len, pieces), maxlen=1):
+                return records.only([-1])
+        return None
+
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
 
 
-def last_record(
-    cluster: Cluster, reader: Reader, partition: Partition, before: int = sys.maxsize
-) -> Records | None:
-    """The last committed record before an offset, on its own."""
-    for tail in tails(cluster, reader, partition, before=before):
-        for records in deque(filter(len, tail), maxlen=1):
-            return records.only([-1])
-    return None
-
-
-def last_value(cluster: Cluster, reader: Reader, partition: Partition, key: bytes) -> bytes | None:
-    """The last committed value of `key` on a state topic, found backwards from its end."""
-    for tail in tails(cluster, reader, partition):
-        found = None
-        for records in tail:
-            found = dict(zip(records.keys(), records.values(), strict=True)).get(key, found)
-        if found is not None:
-            return found
-    return None
+def rows_keyed(records: Records, key: bytes) -> list[int]:
+    rows = (records.table[:, KEY_SIZE] == len(key)).nonzero()[0]
+    return list(rows[[each == key for each in records.only(rows).keys()]])  # noqa: SIM118

@@ -1,25 +1,34 @@
-"""Events to rows. Each is parsed once, and waits as the features that will be learned."""
+"""Events and late labels to rows, by the batch. An event waits as the features to be learned."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import repeat
+from typing import Any
 
-import msgspec
 import numpy as np
+from msgspec import Struct, json
 
 from streamnb.errors import Refused
 from streamnb.events.ids import id_text, plain_id_texts
+from streamnb.events.labels import NATIVE_LABELS, LabelMapper
+from streamnb.events.mapping import FieldMap, Mapper
 from streamnb.history import fields
-from streamnb.model.input.encoding import factorize
+from streamnb.model.input import values
+from streamnb.model.input.columns import DictionaryColumn
+from streamnb.model.input.encoding import apply_rule, factorize
+from streamnb.service.input import native
 from streamnb.service.input.decoding import Decoded, Decoder
 from streamnb.service.input.keyed import wrong_keys
 from streamnb.service.input.merge import in_milliseconds
-from streamnb.service.input.native import JOINED
 from streamnb.service.input.reading import EventReader
-from streamnb.service.join.rows import BAD_EVENT, EVENT, Row
-from streamnb.service.runtime.counts import Counts
-from streamnb.service.runtime.transaction import Transaction
+from streamnb.service.join.rows import BAD_EVENT, EVENT, LABEL, ROOM_FOR_THE_REST, Row, pack
+from streamnb.service.runtime.transaction import Original, Transaction, originals
+from streamnb.settings import Settings
 from streamnb.transport.ports import Offsets
-from streamnb.transport.records import TIMESTAMP, Records
+from streamnb.transport.records import HEADERS_SIZE, KEY_SIZE, TIMESTAMP, VALUE_SIZE, Records
+
+# A row for each record, or None; and by record, the refusals that account for some of the latter.
+Rows = tuple[list[Row | None], dict[int, Refused]]
 
 
 class Arrivals:
@@ -29,15 +38,11 @@ class Arrivals:
     """
 
     def __init__(
-        self,
-        reader: EventReader,
-        keyed_by: str | None,
-        provisional: Sequence[tuple[Offsets, str | None]],
+        self, reader: EventReader, keyed_by: str | None, provisional: list[tuple[Offsets, str]]
     ) -> None:
-        self._provisional = provisional
-        self._reader, self._keyed_by, self.last_in_seconds = reader, keyed_by, -1
-        self._whole = Decoder(reader, members=["keys"])
-        self._id_alone = Decoder(reader, features=())
+        self._reader, self._keyed_by, self._provisional = reader, keyed_by, provisional
+        self._whole, self._id_alone = Decoder(reader, members=["keys"]), Decoder(reader, ())
+        self.last_in_seconds = -1
 
     def in_milliseconds(self, records: Records) -> Records:
         """Mend the timestamps that a producer gave in seconds."""
@@ -47,63 +52,138 @@ class Arrivals:
             self.last_in_seconds = max(self.last_in_seconds, int(np.max(times[is_odd])))
         return records
 
-    def events(self, records: Records, transaction: Transaction) -> list[Row | None]:
+    def rows(self, records: Records, transaction: Transaction) -> list[Row | None]:
         """A row for each record, or None for one whose outcome is already counted."""
         events, counts = self._whole.decode(self.in_milliseconds(records)), transaction.counts
         counts.count("skipped", len(events.nulls))
-        rows = _rows(records, events, EVENT, self._bodies(records, events), counts)
-        if events.refusals:
-            for row, found in self._bad_events(records, events.refusals, counts):
-                rows[row] = found
-        for row in records.find_header(JOINED[0])[:, 1].nonzero()[0].tolist():
-            counts.count("duplicate_event", rows[row] is not None)  # A replay, for scorers alone.
-            rows[row] = None
+        rows, skipped = _rows(
+            records, events, events.known_ids(), EVENT, self._bodies(records, events)
+        )
+        if refused := sorted(events.refusals):
+            # A refused event waits if it has an id, so that its label's letter can say why.
+            bad = self._id_alone.decode(some := records.only(refused))
+            texts = [" ".join(events.refusals[refused[at]].args) for at in bad.rows]
+            bodies = [text.encode(errors="replace") for text in texts]
+            found, no_ids = _rows(some, bad, bad.known_ids(), BAD_EVENT, bodies)
+            skipped |= {refused[at]: why for at, why in (bad.refusals | no_ids).items()}
+            for at, row in zip(refused, found, strict=True):
+                rows[at] = row
+        for why in skipped.values():  # A scorer dead-letters these.
+            counts.count("skipped", reason=why.reason)
+        for at in records.find_header(native.JOINED[0])[:, 1].nonzero()[0].tolist():
+            counts.count("duplicate_event", rows[at] is not None)  # A replay, for scorers alone.
+            rows[at] = None
         if field := self._keyed_by:
             is_id = self._reader.mapper.feature_path(field) is None
-            values = events.ids() if is_id else fields.column(events.features(), field)
-            faults = wrong_keys(field, values, records.only(events.rows).keys(), self._reader.parse)
-            wrong = {row: why for at, why in faults.items() if rows[row := int(events.rows[at])]}
+            wanted = events.ids() if is_id else fields.column(events.features(), field)
+            faults = wrong_keys(field, wanted, records.only(events.rows).keys(), self._reader.parse)
+            wrong = {at: why for n, why in faults.items() if rows[at := int(events.rows[n])]}
             transaction.refuse_rows(records, wrong)
-            for row in wrong:
-                rows[row] = None
+            rows = [None if at in wrong else row for at, row in enumerate(rows)] if wrong else rows
         return rows
-
-    def _bad_events(
-        self, records: Records, refusals: dict[int, Refused], counts: Counts
-    ) -> Iterator[tuple[int, Row | None]]:
-        """A refused event waits if it has an id, so that its label's letter can say why."""
-        refused = sorted(refusals)
-        events = self._id_alone.decode(some := records.only(refused))
-        for why in events.refusals.values():  # A scorer dead-letters these.
-            counts.count("skipped", reason=why.reason)
-        texts = (" ".join(refusals[refused[at]].args) for at in events.rows)
-        bodies = [text.encode(errors="replace") for text in texts]
-        return zip(refused, _rows(some, events, BAD_EVENT, bodies, counts), strict=True)
 
     def _bodies(self, records: Records, events: Decoded) -> list[bytes]:
         """As `event_parts` reads them."""
         features, (weights, places) = events.features_json(), factorize(events.weights())
         labels, offsets = np.full(len(features), b"", object), records.offsets[events.rows]
         for starts, label in self._provisional:
-            labels[offsets >= starts.get(records.partition, 0)] = (label or "").encode()
-        texts = np.array([b"" if it is None else msgspec.json.encode(it) for it in weights], object)
+            labels[offsets >= starts.get(records.partition, 0)] = label.encode()
+        texts = np.array([b"" if it is None else json.encode(it) for it in weights], object)
         keys = events.member("keys")
-        if not (texts.any() or labels.any() or any(keys.values)):
+        if not (texts.any() or (self._provisional and labels.any()) or any(keys.values)):
             return features
         carried = (it.encode() if isinstance(it, str) and it.isalnum() else b"" for it in keys)
         return list(map(b"\0".join, zip(features, texts[places], carried, labels, strict=True)))
 
 
+class NewLabel(Struct, gc=False):
+    """A `Label` that has just come. Most are joined at once, and their records are never copied."""
+
+    name: str
+    weight: float | None
+    batch: Callable[[], list[Original]]
+    row: int
+
+    @property
+    def original(self) -> Original:
+        return self.batch()[self.row]
+
+    def packed(self) -> bytes:
+        return pack((self.name, self.weight, self.original))
+
+
+class LateLabels:
+    """A label that is in any doubt is read alone, to word its refusal."""
+
+    def __init__(self, reader: EventReader, settings: Settings, size_limit: int) -> None:
+        mapping, paths, key = settings.mapping, settings.mapping.labels, settings.partition_by
+        self._reader, self._most_bytes = reader, size_limit - ROOM_FOR_THE_REST
+        self._mapped, self._keyed_by = LabelMapper(mapping), key
+        self._keys_may_be_ids = key == mapping.id or mapping.id_from_key
+        # To the decoder a label is a flat event, none of whose features is wanted.
+        own = {name: getattr(paths, name) for name in ("id", "id_from_key", "label", "weight")}
+        mapper = Mapper(FieldMap(**own, aliases=mapping.aliases, features="."))
+        self._decoder = Decoder(reader.with_mapper(mapper), features=())
+        self._constant = None if paths.constant is None else mapper.alias(paths.constant)
+
+    def rows(self, records: Records) -> Rows:
+        decoded, came = self._decoder.decode(records), cache(lambda: originals(records))
+        labels, marked = decoded.labels(), set(self._reader.native_rows(records))
+        if self._constant is not None:
+            labels = DictionaryColumn([self._constant], 0 * decoded.rows)
+        names, bad_names = _each(labels, values.label)
+        weights, bad_weights = _each(
+            decoded.weights(), lambda it: it if it is None else values.weight(it)
+        )
+        bodies = [*map(NewLabel, names, weights, repeat(came), decoded.rows.tolist())]
+        rows, bad_ids = _rows(records, decoded, decoded.ids(), LABEL, bodies)
+        # Packed, a record of many small headers takes a few times its size.
+        sizes = 4 * records.table[:, [KEY_SIZE, VALUE_SIZE, HEADERS_SIZE]].sum(axis=1)
+        doubtful = {*decoded.refusals, *bad_ids, *decoded.rows[[*bad_names, *bad_weights]].tolist()}
+        doubtful |= {*np.flatnonzero(sizes > self._most_bytes).tolist()}
+        refusals = {}
+        for at in doubtful.union(marked if self._constant is not None else ()) - {*decoded.nulls}:
+            try:
+                rows[at] = self._row(records, came, at, at in marked)
+            except Refused as refusal:
+                rows[at], refusals[at] = None, Refused(*refusal.args)
+        # A label lacks the field of `partition_by`, so only no key or its id is surely wrong.
+        for at, key in enumerate(records.keys() if self._keyed_by else ()):
+            if (row := rows[at]) and (
+                not key or (key == row[0].encode() and not self._keys_may_be_ids)
+            ):
+                message = f"with partition_by, a label's key must be {self._keyed_by!r}"
+                rows[at], refusals[at] = None, Refused("wrong_key", message)
+        return rows, refusals
+
+    def _row(self, records: Records, came: Any, at: int, is_native: bool) -> Row:
+        _, offset, key, value, _ = came()[at]
+        if offset in records.unreadable:
+            raise Refused(*records.unreadable[offset].args)
+        mapper = NATIVE_LABELS if is_native else self._mapped
+        parse = self._reader.on(records.partition.topic).parse
+        id_, name, weight = mapper.label(parse(value), key, parse)
+        if len((label := NewLabel(name, weight, came, at)).packed()) > self._most_bytes:
+            raise Refused("too_large", f"a label may have at most {self._most_bytes} bytes")
+        return id_, int(records.timestamps[at]), LABEL, label
+
+
 def _rows(
-    records: Records, events: Decoded, kind: int, bodies: list[bytes], counts: Counts
-) -> list[Row | None]:
-    ids, times = events.known_ids(), records.timestamps.tolist()
+    records: Records, read: Decoded, ids: list[Any], kind: int, bodies: Sequence[Any]
+) -> Rows:
+    times = records.timestamps.tolist()
     if len(ids) == len(records) and (texts := plain_id_texts(ids)):
-        return list(zip(texts, times, repeat(kind), bodies, strict=False))
-    rows: list[Row | None] = [None] * len(records)
-    for row, id_, body in zip(events.rows.tolist(), ids, bodies, strict=True):
+        return list(zip(texts, times, repeat(kind), bodies, strict=False)), {}
+    rows, refusals = list[Row | None]([None] * len(records)), {}
+    for at, id_, body in zip(read.rows.tolist(), ids, bodies, strict=True):
         try:
-            rows[row] = id_text(id_), times[row], kind, body
+            rows[at] = id_text(id_), times[at], kind, body
         except Refused as refusal:
-            counts.count("skipped", reason=refusal.reason)
-    return rows
+            refusals[at] = Refused(*refusal.args)
+    return rows, refusals
+
+
+def _each(column: Any, rule: Callable[[object], Any]) -> tuple[list[Any], dict[int, Refused]]:
+    """What `rule` makes of each row, and its refusals. It sees each distinct value once."""
+    results, places, refusals = apply_rule(rule, column, None)
+    return [*map(results.__getitem__, places.tolist())], refusals

@@ -1,4 +1,4 @@
-"""What happens when a record meets the row of its id, and when a row's time is up. No Kafka here.
+"""The joiner's task: what happens when a record meets the row of its id, and when its time is up.
 
 Two things meet only if their times are within the window of each other; otherwise the older one
 expires. So it makes no difference how long after its window a row is swept away. Only a label that
@@ -9,160 +9,171 @@ back from their own topic: an event is still pending just if it is past the hori
 the row of its id.
 """
 
-from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 
 from msgspec import Raw, json
 
 from streamnb.errors import Refused
-from streamnb.job import LabelRules
 from streamnb.model.input import values
 from streamnb.model.input.values import shown
-from streamnb.service.input.native import (
-    DEFAULT_LABEL,
-    NATIVE,
-    REAL_LABEL,
-    NativeEvent,
-    encode_event,
-)
-from streamnb.service.join.rows import (
-    EVENT,
-    HELD,
-    JOINED,
-    LABEL,
-    REFUSED,
-    Row,
-    decode_held,
-    decode_label,
-    decode_verdict,
-    encode_held,
-    event_parts,
-)
+from streamnb.service.input import native
+from streamnb.service.input.merge import Merged
+from streamnb.service.input.native import NativeEvent, encode_event
+from streamnb.service.join import rows
+from streamnb.service.join.arrivals import LateLabels, NewLabel
+from streamnb.service.join.rows import EVENT, HELD, JOINED, LABEL, REFUSED, Row
 from streamnb.service.join.store import JoinStore
+from streamnb.service.runtime.metrics import Gauges
+from streamnb.service.runtime.task import Cadence, Feed, Task
 from streamnb.service.runtime.transaction import Transaction
-from streamnb.transport.outgoing import Headers
+from streamnb.transport.outgoing import Headers, Outgoing
+from streamnb.transport.records import Records
 
-_SWEPT_AT_ONCE = 8192
-_REAL, _DEFAULT = Headers.of([NATIVE, REAL_LABEL]), Headers.of([NATIVE, DEFAULT_LABEL])
+SWEPT_AT_ONCE = 8192
+_REAL, _DEFAULT = (
+    Headers.of([native.NATIVE, it]) for it in (native.REAL_LABEL, native.DEFAULT_LABEL)
+)
 
 
-class Matcher:
-    """Collects `labelled` events until they are taken away."""
+class Joining(Task):
+    """All goes to one partition, so that the learner gets it in time order."""
 
-    def __init__(self, rules: LabelRules, most_bytes: int, store: JoinStore) -> None:
-        self.labelled: list[tuple[bytes, Headers]] = []
-        self._rules, self._most_bytes, self._store = rules, most_bytes, store
-        self._window, self._holds_labels = rules.window, rules.holds_labels
+    store: JoinStore
+    cadence = Cadence(0.5, 1.5)
 
-    def match(self, arrivals: list[Row], transaction: Transaction) -> None:
-        store, self._transaction = self._store, transaction
-        before = store.pending.get([row[0] for row in arrivals])
-        after, horizon = before.copy(), store.horizon
-        for new in arrivals:
-            id_ = new[0]
-            if old := after.get(id_):
-                after[id_] = self._join_plain(old, new) or self._meet(old, new, store.clock)
-            elif (new[1], id_) > horizon:
-                after[id_] = self._admit(new) if 0 in new[3] else new
+    def __init__(self, store: JoinStore, feed: Feed, most_bytes: int) -> None:
+        share, self.store, self.feed, self._most_bytes = store.share, store, feed, most_bytes
+        limit, self._rules = share.cluster.size_limit(share.names.join), share.settings.label_rules
+        self._labels = LateLabels(share.reader, share.settings, limit)
+        self._target = share.topics["labelled"].beside(share.partitions[0])
+        self._labelled: list[tuple[bytes, Headers]] = []
+
+    def process(self, batch: Merged[Records], transaction: Transaction) -> None:
+        store, self._transaction, found = self.store, transaction, list[Row | None]()
+        for records in batch.pieces:
+            if records.partition in store.events.partitions:
+                found += store.arrivals.rows(records, transaction)
             else:
-                self._turn_away(new)
-        store.pending.replace(after.values())
-        store.kinds.subtract(_kinds(before.values()))
-        store.kinds.update(_kinds(after.values()))
-        store.changes |= {id_: None for id_, row in before.items() if row[2] >= LABEL}
-        store.changes |= {id_: row for id_, row in after.items() if row[2] >= LABEL}
+                labels, refusals = self._labels.rows(records)
+                transaction.refuse_rows(records, refusals)
+                transaction.counts.count("skipped", labels.count(None) - len(refusals))
+                found += labels
+        store.clock = max(store.clock, batch.time)
+        arrivals = [*filter(None, map(found.__getitem__, batch.order.tolist()))]
+        before = store.pending.get([row[0] for row in arrivals])
+        self._match(arrivals, after := before.copy())
+        store.pending.put(after.values())
+        store.note(before.values(), after.values())
+        self._pass_on()
 
-    def sweep(self, transaction: Transaction) -> bool:
-        """Expire some of the rows whose time is up. Returns whether that was all of them."""
-        store, self._transaction = self._store, transaction
+    def on_time(self, transaction: Transaction) -> bool:
+        """Expire rows by the records' own time. New ones wait, or the overdue could pile up."""
+        store, self._transaction = self.store, transaction
         cutoff = store.clock - self._rules.closes(0)
-        most = max(min(_SWEPT_AT_ONCE, transaction.size - transaction.taken), 1)
-        rows = store.pending.oldest(cutoff, most)
-        for row in rows:
+        most = max(min(SWEPT_AT_ONCE, transaction.size - transaction.taken), 1)
+        for row in (due := store.pending.oldest(cutoff, most)):
             self._expire(row)
-        is_done = len(rows) < most
-        store.horizon = max(store.horizon, (cutoff, "") if is_done else (rows[-1][1], rows[-1][0]))
-        if rows:
-            store.pending.remove_through(store.horizon)
-            store.kinds.subtract(_kinds(rows))
-            store.changes |= {row[0]: None for row in rows if row[2] >= LABEL}
+        is_done = len(due) < most
+        store.horizon = max(store.horizon, (cutoff, "") if is_done else (due[-1][1], due[-1][0]))
+        if due:
+            store.pending.remove_through(*store.horizon)
+            store.note(due)
+        transaction.taken += self._pass_on()
         return is_done
+
+    def gauges(self) -> Gauges:
+        yield "join_pending", self.store.waiting_events, "event"
+        yield "join_pending", self.store.kinds[LABEL], "label"
+        yield "join_pending", self.store.kinds[HELD], "held"
+
+    def _pass_on(self) -> int:
+        if labelled := self._labelled:
+            (lines, headers), self._labelled = zip(*labelled, strict=True), []
+            self._transaction.outputs.append((self._target, Outgoing.of(lines, None, headers)))
+        return len(labelled)
+
+    def _count(self, outcome: str, reason: str = "") -> None:
+        self._transaction.counts.outcomes[outcome, reason] += 1
+
+    def _match(self, arrivals: list[Row], known: dict[str, Row]) -> None:
+        """Bring the `known` rows up to date. The two usual cases call no other method."""
+        horizon, most_bytes, pass_on = self.store.horizon, self._most_bytes, self._labelled.append
+        window, joined = -1 if self._rules.holds_labels else self._rules.window, 0
+        for new in arrivals:
+            id_, time, kind, body = new
+            if (old := known.get(id_)) is None:
+                if (time, id_) > horizon:
+                    known[id_] = new if kind == EVENT and 0 not in body else self._admit(new)
+                else:
+                    self._turn_away(new)
+                continue
+            _, old_time, old_kind, features = old
+            is_due = kind == LABEL and old_kind == EVENT and 0 <= time - old_time <= window
+            if is_due and 0 not in features:  # A label for an event that has only features.
+                event = NativeEvent(
+                    id=id_, features=Raw(features), label=body.name, weight=body.weight
+                )
+                if len(line := encode_event(event)) <= most_bytes:
+                    pass_on((line, _REAL))
+                    known[id_], joined = (id_, time, JOINED, body.name.encode()), joined + 1
+                    continue
+            known[id_] = self._meet(old, new)
+        self._transaction.counts.count("joined", joined)
 
     def _admit(self, row: Row) -> Row:
         """Take in a new row, and pass its event on at once if that gets a provisional label."""
-        if (label := _provisional(row)) and self._rules.is_sampled(row[0]):
+        if row[2] == LABEL:
+            return *row[:3], row[3].packed()
+        if label := self._provisional(row):
             with suppress(Refused):  # The letter of its label, if one comes, will say why.
                 event = self._event(row, label, row[1], self._rules.default_sample)
                 event.provisional = True
-                self.labelled.append((self._line(event), _DEFAULT))
+                self._labelled.append((self._line(event), _DEFAULT))
         return row
 
     def _turn_away(self, row: Row) -> None:
         """Dispose of a row that came after its window closed. An event gets no default label then,
         since its real one may have gone unmatched."""
         if row[2] < LABEL and self._rules.default_label is not None:
-            self._transaction.counts.count("skipped", reason="too_late")
+            self._count("skipped", "too_late")
         else:
             self._expire(row)
 
-    def _join_plain(self, old: Row, new: Row) -> Row | None:
-        """A quick `_meet` for the usual case: a label for an event that has only features."""
-        (id_, old_time, old_kind, features), (_, time, kind, body) = old, new
-        if old_kind != EVENT or kind != LABEL or self._holds_labels or 0 in features:
-            return None
-        label = decode_verdict(body)
-        line = encode_event(
-            NativeEvent(id=id_, features=Raw(features), label=label.name, weight=label.weight)
-        )
-        if not 0 <= time - old_time <= self._window or len(line) > self._most_bytes:
-            return None
-        self.labelled.append((line, _REAL))
-        self._transaction.counts.outcomes["joined", ""] += 1
-        return id_, time, JOINED, label.name.encode()
-
-    def _meet(self, old: Row, new: Row, clock: int) -> Row:
-        id_, old_time, old_kind, old_body = old
-        _, time, kind, body = new
+    def _meet(self, old: Row, new: Row) -> Row:
+        (id_, old_time, old_kind, old_body), (_, time, kind, body) = old, new
         if not self._rules.meet(time, old_time):
             lost, kept = (old, new) if old_time < time else (new, old)
-            is_from_the_future = kept[2] == LABEL and kept[1] > clock + self._rules.grace
-            if is_from_the_future and (lost[1], id_) > self._store.horizon:
+            is_from_the_future = kept[2] == LABEL and kept[1] > self.store.clock + self._rules.grace
+            if is_from_the_future and (lost[1], id_) > self.store.horizon:
                 lost, kept = kept, lost
-            is_late = lost is new and (time, id_) <= self._store.horizon
+            is_late = lost is new and (time, id_) <= self.store.horizon
             (self._turn_away if is_late else self._expire)(lost)
             return self._admit(new) if kept is new else old
         if old_kind == JOINED and old_body == REFUSED and (kind == LABEL or time > old_time):
             return self._admit((id_, max(time, old_time), kind, body))
         if kind == LABEL and old_kind >= LABEL:
-            self._repeat(id_, body, old)
+            first = old_body.decode() if old_kind == JOINED else rows.unpack_list(old_body)[0]
+            if body.name == first:
+                self._count("repeated_label")
+            else:
+                message = f"event {shown(id_)} is labelled {shown(first)}, got {shown(body.name)}"
+                self._transaction.refuse(body.original, Refused("conflicting_label", message))
             return old
-        if kind == LABEL:
-            return self._join(old, new, has_waited=True)
-        if old_kind == LABEL:
-            return self._join(new, old, has_waited=False)
-        self._transaction.counts.count("duplicate_event")
+        if LABEL in (kind, old_kind):
+            return self._join(old, new) if kind == LABEL else self._join(new, old)
+        self._count("duplicate_event")
         if time <= old_time:
             return old
         if old_kind >= JOINED:
             return id_, time, old_kind, old_body
-        return new if _provisional(old) else self._admit(new)
+        return new if old_kind == EVENT and rows.event_parts(old_body)[3] else self._admit(new)
 
-    def _repeat(self, id_: str, body: bytes, old: Row) -> None:
-        label, first = decode_label(body), _name_in(old)
-        if label.name == first:
-            self._transaction.counts.count("repeated_label")
-        else:
-            message = f"event {shown(id_)} is labelled {shown(first)}, got {shown(label.name)}"
-            self._transaction.refuse(label.original, Refused("conflicting_label", message))
-
-    def _join(self, event: Row, label_row: Row, *, has_waited: bool) -> Row:
-        (id_, time, _, _), label = event, decode_verdict(label_row[3])
-        is_held = self._holds_labels and (time, id_) > self._store.horizon
-        met = max(time, label_row[1])
+    def _join(self, event: Row, label_row: Row) -> Row:
+        (id_, time, _, _), label, met = event, _label(label_row), max(event[1], label_row[1])
+        is_held = self._rules.holds_labels and (time, id_) > self.store.horizon
         try:
             labelled = self._event(event, label.name, self._rules.closes(time) if is_held else met)
-            if has_waited and (earlier := _provisional(event)) and self._rules.is_sampled(id_):
+            if isinstance(label, NewLabel) and (earlier := self._provisional(event)):
                 labelled.replaces, share = earlier, self._rules.default_sample
                 if label.weight is not None or share < 1:
                     labelled.replaces_weight = self._event(event, earlier, 0, share).weight or 1
@@ -170,50 +181,57 @@ class Matcher:
             line = self._line(labelled)
         except Refused as refusal:
             message = f"the event of this label is refused: {refusal}"
-            original = decode_label(label_row[3]).original
-            self._transaction.refuse(original, Refused(refusal.reason, message))
+            self._transaction.refuse(label.original, Refused(refusal.reason, message))
             return id_, met, JOINED, REFUSED
-        self._transaction.counts.outcomes["joined", ""] += 1
-        if labelled.replaces == label.name and labelled.replaces_weight is None:
-            return id_, met, JOINED, label.name.encode()  # The provisional label was right.
-        if is_held:
-            return id_, time, HELD, encode_held((label.name, line))
-        self.labelled.append((line, _REAL))
+        self._count("joined")
+        # Nothing need follow a provisional label that was right.
+        if labelled.replaces != label.name or labelled.replaces_weight is not None:
+            if is_held:
+                return id_, time, HELD, rows.pack((label.name, line))
+            self._labelled.append((line, _REAL))
         return id_, met, JOINED, label.name.encode()
 
     def _expire(self, row: Row) -> None:
-        id_, _, kind, body = row
+        (id_, time, kind, body), rules = row, self._rules
         if kind == LABEL:
             refusal = Refused("unmatched_label", f"no event {shown(id_)} came within the window")
-            self._transaction.refuse(decode_label(body).original, refusal)
+            self._transaction.refuse(_label(row).original, refusal)
         elif kind == HELD:
-            self.labelled.append((decode_held(body)[1], _REAL))
-        elif _provisional(row) and self._rules.is_sampled(id_):
-            self._transaction.counts.outcomes["defaulted", ""] += 1
-        elif kind != JOINED and self._rules.default_label is None:
-            self._transaction.counts.outcomes["expired", ""] += 1
-        elif kind != JOINED and not self._rules.is_sampled(id_):
-            self._transaction.counts.outcomes["skipped", "not_sampled"] += 1
-        elif kind != JOINED:
+            self._labelled.append((rows.unpack_list(body)[1], _REAL))
+        elif kind == JOINED:
+            return
+        elif self._provisional(row):
+            self._count("defaulted")
+        elif rules.default_label is None:
+            self._count("expired")
+        elif not rules.is_sampled(id_):
+            self._count("skipped", "not_sampled")
+        else:
             try:
-                label, closed = self._rules.default_label or "", self._rules.closes(row[1])
-                event = self._event(row, label, closed, self._rules.default_sample)
-                self.labelled.append((self._line(event), _DEFAULT))
-                self._transaction.counts.outcomes["defaulted", ""] += 1
+                event = self._event(
+                    row, rules.default_label, rules.closes(time), rules.default_sample
+                )
+                self._labelled.append((self._line(event), _DEFAULT))
+                self._count("defaulted")
             except Refused as refusal:
-                self._transaction.counts.count("skipped", reason=refusal.reason)
+                self._count("skipped", refusal.reason)
+
+    def _provisional(self, row: Row) -> str:
+        """The label with which an event is passed on at once, or nothing."""
+        label = rows.event_parts(row[3])[3] if row[2] == EVENT else b""
+        return label.decode() if label and self._rules.is_sampled(row[0]) else ""
 
     def _event(self, row: Row, label: str, arrived: int, share: float = 1.0) -> NativeEvent:
         """The row's event with a label. Its weight is divided by the `share` that is sampled."""
-        id_, _, kind, body = row
+        id_, time, kind, body = row
         if kind != EVENT:
             raise Refused(*body.decode().split(" ", 1))
-        features, weight, keys, _ = event_parts(body)
+        features, weight, keys, _ = rows.event_parts(body)
         event = NativeEvent(id=id_, features=Raw(features), label=label)
         event.weight = json.decode(weight) if weight else None
         if keys:
             # A time ahead of the clock would hold up the labels behind it.
-            latest = max(self._store.clock, self._rules.closes(row[1]) * self._holds_labels)
+            latest = max(self.store.clock, self._rules.closes(time) * self._rules.holds_labels)
             event.keys, event.arrived = keys.decode(), min(arrived, latest)
         if share < 1:
             event.weight = values.weight(event.weight) / share
@@ -225,17 +243,5 @@ class Matcher:
         return line
 
 
-def _provisional(row: Row) -> str:
-    """The label that an event gets at once, or nothing."""
-    return event_parts(row[3])[3].decode() if row[2] == EVENT else ""
-
-
-def _name_in(row: Row) -> str:
-    _, _, kind, body = row
-    if kind == JOINED:
-        return body.decode()
-    return decode_held(body)[0] if kind == HELD else decode_label(body).name
-
-
-def _kinds(rows: Iterable[Row]) -> Counter[int]:
-    return Counter([row[2] for row in rows])
+def _label(row: Row) -> NewLabel | rows.Label:
+    return row[3] if isinstance(row[3], NewLabel) else rows.unpack_label(row[3])

@@ -1,151 +1,137 @@
 """The joiner's role: where each task's rows are, and where in its two inputs it goes on."""
 
 import logging
-from collections.abc import Sequence
+import math
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
-from streamnb.errors import ServiceError
+from streamnb.errors import ServiceError, SettingsError
+from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.service.input.merge import Merge
 from streamnb.service.input.native import DEFAULT_LABEL, REAL_LABEL
-from streamnb.service.join import checkpoints
-from streamnb.service.join.arrivals import Arrivals
-from streamnb.service.join.checkpoints import JoinCheckpoint
-from streamnb.service.join.late_labels import LateLabels
-from streamnb.service.join.matching import Matcher
+from streamnb.service.input.slices import Log
+from streamnb.service.join import rows
+from streamnb.service.join.matching import Joining
 from streamnb.service.join.pending import Pending
-from streamnb.service.join.rows import HELD, LABEL
+from streamnb.service.join.rows import JoinCheckpoint
 from streamnb.service.join.store import JoinStore
-from streamnb.service.join.task import Joining
-from streamnb.service.join.windows import room_for_labelled
-from streamnb.service.runtime.changelog import Changelog
-from streamnb.service.runtime.context import Context, EventsFor
-from streamnb.service.runtime.partitioning import PartitionedRole
-from streamnb.service.runtime.resuming import carried_over, last_outputs, lost_state, resume_points
-from streamnb.service.runtime.task import Feed, Share, Task
-from streamnb.service.runtime.topics import Position
-from streamnb.service.versions.jobs import JobWatcher
+from streamnb.service.runtime.changelog import PartitionedRole
+from streamnb.service.runtime.context import Share
+from streamnb.service.runtime.task import Opening
+from streamnb.service.runtime.topics import Position, retention
 from streamnb.settings import Settings
-from streamnb.transport.outgoing import Outgoing
+from streamnb.transport.outgoing import OVERHEAD, Outgoing
 from streamnb.transport.records import Records
 
 _MOST_CHANGES = 16  # Of the label order or the default label, within one window.
+_HEADER_BYTES = 64
 log = logging.getLogger(__name__)
 
 
-class Joiner(PartitionedRole[JoinStore, JoinCheckpoint]):
+class Joiner(PartitionedRole):
     name, purpose, kind, inputs = "joiner", "join", JoinCheckpoint, ("events", "labels")
 
-    def __init__(self, context: Context, watcher: JobWatcher, events_for: EventsFor) -> None:
-        self._watcher, self._events_for = watcher, events_for
-        super().__init__(context)
+    def set_up(self) -> None:
         self._disks: dict[int, Pending] = {}  # They outlast their tasks, to spare a rebuild.
-        if not context.settings.partition_by:
+        if not self.context.settings.partition_by:
             self._disk(0)  # So that a standby hears now if it cannot have its file.
 
-    def newest_job(self) -> Settings:
-        return self._watcher.settings
-
     def prepare(self, settings: Settings) -> None:
+        """Check the window against what the topics keep."""
         super().prepare(settings)
-        self._room = room_for_labelled(self.context.cluster, settings)
-        self._events, self._reader = self._events_for(self.context.under(settings))
-
-    def restore(
-        self, share: Share, changelog: Changelog[JoinCheckpoint], last: JoinCheckpoint | None
-    ) -> JoinStore:
-        context, settings = self.context, self.context.settings
-        inputs = {it: share.own(getattr(settings.topics, it)) for it in self.inputs}
-        start = last or self._beginning(share)
-        start = carried_over(context, "joiner", start, changelog.partition, inputs, {})
-        rules, spans_before = settings.label_rules, start.provisional
-        label = rules.default_label if rules.is_provisional else None
-        if label != (spans_before[-1][1] if spans_before else None):
-            start = replace(
-                start, provisional=(*spans_before[-_MOST_CHANGES:], (start.events, label))
+        names, needed = settings.topics, settings.label_rules.closes(0)
+        # With a history the copies are read back, from a place that is found among the events.
+        source = names.enriched if settings.history else names.events
+        kept, events = min((self._retention(it), it) for it in {names.events, source})
+        if kept < needed:
+            raise SettingsError(
+                f"window {settings.window} and grace {settings.grace} need retention.ms of at "
+                f"least {needed} on topic {events!r}, which has {kept}; pending events are read "
+                "back from there, so raise it or shorten the window"
             )
-        spans = [(at.within(inputs["events"]), label) for at, label in start.provisional]
-        keyed_by = None if settings.history else settings.partition_by  # Or the enricher checks.
-        arrivals = Arrivals(self._reader, keyed_by, spans)
-        start, disk = self.stamped(share, start), self._disk(share.number)
-        store = JoinStore(settings, share, changelog, start, disk, self._events, arrivals)
-        store.is_news = start != last
-        return store
+        is_compacted = "compact" in self.context.cluster.config(source).get("cleanup.policy", "")
+        if is_compacted and not settings.mapping.id_from_key:
+            log.warning("joiner: %r is compacted, so each event needs a key of its own", source)
+        if settings.default_label is not None and self._retention(names.labels) < kept:
+            cost = "on a first start old events whose labels are gone get the default label"
+            log.warning(
+                "joiner: %r keeps records for less long than %r, so %s", names.labels, events, cost
+            )
 
-    def start(self, share: Share, store: JoinStore) -> tuple[Task[Any], Feed[Any]]:
-        cluster, settings, reader, *_ = context = self.context
-        names, starts = settings.topics, self._events.starts(store.events.partitions)
-        inputs = store.events.partitions + store.labels.partitions
-        points = resume_points(context, inputs, store.offsets, starts)
-        if (lost := store.checkpoint.waiting_events - store.waiting_events) > 0:
-            self._lose_events(lost, store)
-        size_limit = cluster.size_limit(names.join)
-        labels = LateLabels(reader, settings.mapping, size_limit, settings.partition_by)
-        target = share.topics[names.labelled].beside(share.partitions[0])
-        task = Joining(store, labels, Matcher(settings.label_rules, self._room, store), target)
+    def restore(self, share: Share, changelog: Log, last: JoinCheckpoint | None) -> Opening:
+        cluster, rules = share.cluster, share.settings.label_rules
+        start = share.carried_over(last or self._beginning(share), [*self.inputs])
+        label, spans = rules.default_label if rules.is_provisional else None, start.provisional
+        if label != (spans[-1][1] if spans else None):
+            start = replace(start, provisional=(*spans[-_MOST_CHANGES:], (start.events, label)))
+        store = JoinStore(share, start, self._disk(share.number), self.events)
+        store.is_urgent = store.checkpoint != last
+        yield from store.restore(changelog)
+        inputs, starts = store.events.partitions, self.events.bounds(store.events.partitions)[0]
+        points = share.resume_points(inputs + store.labels.partitions, store.offsets, starts)
+        if (lost := start.waiting_events - store.waiting_events) > 0:
+            what = f"{lost} pending events are no longer on topic {share.names.events!r}"
+            if share.settings.history and not start.is_enriched:
+                what = f"the enricher has no copy of {lost} pending events"
+            elif share.settings.on_lost_offsets != "skip":
+                raise ServiceError(f"{what}; to go on regardless, set --on-lost-offsets skip")
+            log.warning("joiner: %s; going on regardless", what)
+            store.is_urgent = True
+        room = min(
+            cluster.size_limit(share.names.labelled) - OVERHEAD - _HEADER_BYTES, MAX_RECORD_BYTES
+        )
+        if rules.holds_labels:
+            room = min(room, cluster.size_limit(self.topic) - rows.ROOM_FOR_THE_REST)
         log.info("joiner: active%s, with %d pending events", share.title, store.waiting_events)
-        grace, prepare = settings.label_rules.grace, store.arrivals.in_milliseconds
-        return task, Merge(cluster, context.clock, store.reader, points, grace, grace, prepare)
+        grace, prepare = rules.grace, store.arrivals.in_milliseconds
+        yield Joining(
+            store, Merge(cluster, share.clock, store.reader, points, grace, grace, prepare), room
+        )
 
-    def inherited(self, rows: Records) -> Outgoing:
-        return checkpoints.without_held(rows)
-
-    def report(self, stores: Sequence[JoinStore]) -> None:
-        gauge = self.context.metrics.join_pending
-        if not stores:
-            gauge.clear()
-            return
-        gauge.labels("event").set(sum(store.waiting_events for store in stores))
-        for name, kind in (("label", LABEL), ("held", HELD)):
-            gauge.labels(name).set(sum(store.kinds[kind] for store in stores))
-
-    def close(self) -> None:
-        for disk in self._disks.values():
-            disk.close()
+    def inherited(self, records: Records) -> Outgoing:
+        """A pair that is held for its turn goes to other tasks only as joined: task 0 has it."""
+        changes = rows.changes_in(records)
+        for id_, row in changes.items():
+            if row and row[2] == rows.HELD:
+                changes[id_] = id_, row[1], rows.JOINED, rows.unpack_list(row[3])[0].encode()
+        return rows.encode_changes(changes)
 
     def _disk(self, number: int) -> Pending:
         if number not in self._disks:
-            settings, path = self.context.settings, None
-            if settings.state_dir:
-                task = f".{number}" if number else ""
-                path = Path(settings.state_dir, f"{settings.name}.pending-2{task}.sqlite")
-                path.parent.mkdir(parents=True, exist_ok=True)
-            self._disks[number] = Pending(path)
+            folder, task = self.context.settings.state_dir, f".{number}" if number else ""
+            file = f"{self.context.settings.name}.pending-2{task}.sqlite"
+            self._disks[number] = Pending(Path(folder, file) if folder else None)
+            self.resources.callback(self._disks[number].database.close)
         return self._disks[number]
+
+    def _retention(self, topic: str) -> float:
+        """In milliseconds; infinite also where it may not be seen."""
+        kept = retention(self.context.cluster, topic)
+        return math.inf if kept is None or kept < 0 else kept
 
     def _beginning(self, share: Share) -> JoinCheckpoint:
         """A first checkpoint. A task that lost its last one skips what its group has read."""
-        cluster, settings, *_ = self.context
-        names, offsets = settings.topics, cluster.group_offsets(settings.group("joiner"))
-        events, labels = share.own(names.events), share.own(names.labels)
-        if not offsets.keys().isdisjoint(events.partitions + labels.partitions):
-            sign, cost = "its group has offsets", "go on from those, without the events that waited"
-        elif not offsets and self._has_joined(share):
-            sign, cost = f"{names.labelled!r} has joined events", "join all that is kept again"
+        events, labels, offsets = (
+            share.own("events"),
+            share.own("labels"),
+            share.offsets_of("joiner"),
+        )
+        lasts = [] if offsets else share.last_outputs(share.topics["labelled"].partitions) or []
+        has_joined = any({REAL_LABEL, DEFAULT_LABEL} & {*last.headers(0)} for last in lasts)
+        if offsets.keys() & (events.partitions + labels.partitions):
+            share.lost_state(
+                "its group has offsets", "go on from those, without the events that waited"
+            )
+        # On a first start, another task may have joined something since the group was asked.
+        elif has_joined and not share.offsets_of("joiner"):
+            share.lost_state(
+                f"{share.names.labelled!r} has joined events", "join all that is kept again"
+            )
         else:
             return JoinCheckpoint()
-        lost_state(self.context, "joiner", self.topic, sign, cost)
-        offsets = (
-            self._events.starts(events.partitions) | cluster.starts(labels.partitions) | offsets
+        starts = self.events.bounds(events.partitions)[0] | share.cluster.starts(labels.partitions)
+        first = Position.of(events, starts | offsets)
+        return JoinCheckpoint(
+            events=first, first=first, labels=Position.of(labels, starts | offsets)
         )
-        first = Position.of(events, offsets)
-        return JoinCheckpoint(events=first, first=first, labels=Position.of(labels, offsets))
-
-    def _has_joined(self, share: Share) -> bool:
-        cluster, settings, *_ = self.context
-        lasts = last_outputs(cluster, settings.topics.labelled)
-        is_ours = any({REAL_LABEL, DEFAULT_LABEL} & {*last.headers(0)} for last in lasts)
-        # On a first start, another task may have joined something since the group was asked.
-        return is_ours and not cluster.group_offsets(settings.group("joiner"))
-
-    def _lose_events(self, count: int, store: JoinStore) -> None:
-        settings = self.context.settings
-        what = f"{count} pending events are no longer on topic {settings.topics.events!r}"
-        if settings.history and not store.checkpoint.is_enriched:
-            what = f"the enricher has no copy of {count} pending events"
-        elif settings.on_lost_offsets != "skip":
-            raise ServiceError(f"{what}; to go on regardless, set --on-lost-offsets skip")
-        log.warning("joiner: %s; going on regardless", what)
-        store.is_news = True

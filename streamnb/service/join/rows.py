@@ -1,34 +1,71 @@
-"""What the joiner knows of one id. Label rows are stored in Kafka, so their layout is for ever."""
+"""What the joiner knows of one id, and the format of the join topic, which must stay readable.
 
-import msgspec
+That topic is a changelog of the label rows, keyed `id/ID`. Pending events are not copied there: the
+events topic has them already.
+"""
 
-from streamnb.service.input.dead_letters import Original
+from collections.abc import Mapping
+from typing import Any, Self
+
+from msgspec import DecodeError, Struct, field, msgpack
+from msgspec.structs import replace
+
+from streamnb.container import Container
+from streamnb.errors import ModelFileError
+from streamnb.events.mapping import key_id
+from streamnb.service.runtime.changelog import Checkpoint
+from streamnb.service.runtime.topics import Position
+from streamnb.service.runtime.transaction import Original
+from streamnb.transport.outgoing import Outgoing
+from streamnb.transport.records import Records
 
 # A row's kind says what its body is.
 EVENT = -1  # An event without a label so far: see `event_parts`.
 BAD_EVENT = 0  # The same, but only its id can be read: the reason and message of its refusal.
-LABEL = 2  # A label without an event so far: a `Label`.
+LABEL = 2  # A label without an event so far: a `Label`, encoded once it has to wait.
 JOINED = 3  # Both have come. The label's name stays, to tell a repeat from a conflict.
 HELD = 4  # Both have come, and wait for the event's window to close: the name and labelled event.
 REFUSED = b""  # The body of a JOINED row whose event was refused, so that both may come again.
-
 ROOM_FOR_THE_REST = 8192  # Bytes of a stored row beside its label or event: id, time and framing.
 
 # Id, time in milliseconds, kind and body. A plain tuple, since SQLite takes and gives those.
-Row = tuple[str, int, int, bytes]
+Row = tuple[str, int, int, Any]
 # Rows are expired in the order of time and id, and this is the last place in it that is done.
 Horizon = tuple[int, str]
 
 
-class Verdict(msgspec.Struct, array_like=True, gc=False):
-    """The start of a `Label`, which is all that a join needs."""
-
+class Label(Struct, array_like=True, gc=False):
     name: str
     weight: float | None
-
-
-class Label(Verdict):
     original: Original  # For its dead letter.
+
+
+pack, unpack_label = msgpack.Encoder().encode, msgpack.Decoder(Label).decode
+unpack_list = msgpack.Decoder(list[Any]).decode  # Of a `Label` or a held pair, the name is first.
+_unpack_row = msgpack.Decoder(tuple[int, int, bytes]).decode
+
+
+class JoinCheckpoint(Checkpoint, frozen=True, kw_only=True):
+    CONTAINER = Container(b"SNBJOINS", 3, "join state")
+    events: Position = Position()
+    labels: Position = Position()
+    first: Position = Position()  # Earlier events were read by a task whose state is lost.
+    clock: int = 0
+    last_in_seconds: int = -1  # The latest time of an event whose timestamp was in seconds.
+    horizon: Horizon = (-(2**63), "")
+    waiting_events: int = 0
+    waiting_labels: int = 0
+    held: int = 0
+    outcomes: dict[str, int] = field(default_factory=dict)  # Since the very first start.
+    # From each of these places on, events got that provisional label, or none.
+    provisional: tuple[tuple[Position, str | None], ...] = ()
+    is_enriched: bool = False  # Whether the events were read from the enriched topic.
+
+    def of_task(self, number: int) -> Self:
+        """Each task counts its own rows when it is restored. Task 0 keeps the past outcomes."""
+        provisional = tuple((at.of_task(number), label) for at, label in self.provisional)
+        own, outcomes = Checkpoint.of_task(self, number), {} if number else self.outcomes
+        return replace(own, waiting_events=0, outcomes=outcomes, provisional=provisional)
 
 
 def event_parts(body: bytes) -> list[bytes]:
@@ -39,7 +76,21 @@ def event_parts(body: bytes) -> list[bytes]:
     return [*body.split(b"\0", 3), b"", b"", b""][:4]
 
 
-encode_label = encode_held = msgspec.msgpack.Encoder().encode
-decode_verdict = msgspec.msgpack.Decoder(Verdict).decode
-decode_label = msgspec.msgpack.Decoder(Label).decode
-decode_held = msgspec.msgpack.Decoder(tuple[str, bytes]).decode
+def encode_changes(changes: Mapping[str, Row | None]) -> Outgoing:
+    keys = [b"id/" + id_.encode() for id_ in changes]
+    return Outgoing.of([row and pack(row[1:]) for row in changes.values()], keys)
+
+
+def changes_in(records: Records, *, ids_are_keys: bool = False) -> dict[str, Row | None]:
+    changes: dict[str, Row | None] = {}
+    try:
+        for key, value in zip(records.keys(), records.values(), strict=True):
+            if key and key.startswith(b"id/"):
+                id_ = key[3:].decode()
+                if ids_are_keys and id_.startswith(("{", '"')):  # Format 1 has a key's whole JSON.
+                    id_ = key_id(key[3:]) or id_
+                changes[id_] = None if value is None else (id_, *_unpack_row(value))
+    except (DecodeError, UnicodeDecodeError) as error:
+        where = f"{records.partition} before offset {records.next_offset}"
+        raise ModelFileError(f"the join state in {where} is damaged: {error}") from None
+    return changes

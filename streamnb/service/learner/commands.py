@@ -1,63 +1,231 @@
-"""Commands to the learner, as records on the control topic. Times are milliseconds since 1970."""
+"""Commands to the learner, as records on the control topic, and what each one does."""
 
-from typing import Any, cast
+import logging
+import uuid
+from contextlib import closing
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec.structs import asdict, replace
 
+from streamnb.errors import ModelFileError, SettingsError
+from streamnb.events.mapping import FieldMap
+from streamnb.job import Job, combined
+from streamnb.model.engine import Engine
+from streamnb.model.input.values import shown
+from streamnb.service.learner.store import LearnerInput, ModelStore
 from streamnb.service.runtime.topics import Position
-from streamnb.service.versions.retention import Kind
+from streamnb.service.versions.model_topic import ModelTopic, newest_manifest, uploaded
+from streamnb.service.versions.quality import Quality
+from streamnb.service.versions.snapshots import Manifest, Past, unfit_because
+from streamnb.settings import Settings
+from streamnb.transport.outgoing import Outgoing
+from streamnb.transport.ports import Cluster, Offsets, Topic
+
+_ROLLBACKS = 20  # Those that a version remembers, for challengers.
+log = logging.getLogger(__name__)
 
 
-class _Command(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="action"):
+class Command(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Each `action` reads only its own fields."""
+
+    action: Literal["pause", "resume", "set", "rollback", "import", "promote"]
     id: str = ""
-    note: str = ""  # What `model list` shows beside the version that it makes.
+    note: str | None = None  # What `model list` shows beside the version that it makes.
     model_topic_id: str = ""  # So that a model begun afresh does not obey the last one's commands.
-
-    @property
-    def kind(self) -> Kind:
-        return cast(Kind, self.__struct_config__.tag)
-
-
-class Pause(_Command, frozen=True, kw_only=True, tag="pause"):
-    note: str = "pause"
-
-
-class Resume(_Command, frozen=True, kw_only=True, tag="resume"):
-    note: str = "resume"
-
-
-class SetOptions(_Command, frozen=True, kw_only=True, tag="set"):
-    """`job` has parts to lay over the model's, and `unlearned` what it adds for a challenger."""
-
+    # For set: `job` has parts to lay over the model's, `unlearned` what it adds for a challenger.
     options: dict[str, Any] = {}
     drop: tuple[str, ...] = ()
     job: dict[str, Any] | None = None
     unlearned: tuple[str, ...] = ()
-
-
-class Rollback(_Command, frozen=True, kw_only=True, tag="rollback"):
-    version: int
-    resume_from: int | None = None
-    note: str = "rollback"
-
-
-class Upload(_Command, frozen=True, kw_only=True):
-    """A command whose model is on the control topic ahead of it, in chunks between two offsets."""
-
+    version: int = 0  # For rollback.
+    resume_from: int | None = None  # For rollback and import, in milliseconds since 1970.
+    # For import and promote, whose model is on the topic ahead of them, between these offsets.
     start: int = 0
     end: int = 0
-
-
-class Import(Upload, frozen=True, kw_only=True, tag="import"):
-    resume_from: int | None = None
     purge: bool = False
     has_past: bool = False  # Whether a history file was sent too, under the id and "h".
+    labelled: Position = Position()  # How far a promoted model has learned.
 
 
-class Promote(Upload, frozen=True, kw_only=True, tag="promote"):
-    labelled: Position  # How far that model has learned.
+def send(cluster: Cluster, topic: str, records: Outgoing) -> int:
+    """Write to a control topic. Returns the last record's offset."""
+    with closing(cluster.writer(None)) as writer:
+        writer.send(control := cluster.topics(topic)[topic].partitions[0], records)
+        return writer.commit({}, None)[control]
 
 
-Command = Pause | Resume | SetOptions | Rollback | Import | Promote
-decode = msgspec.json.Decoder(Command).decode
+def carry_out(command: Command, store: ModelStore, feed: LearnerInput) -> str:
+    """Returns the reply. A command that is refused raises, and changes nothing."""
+    before, action = asdict(store.engine.options), command.action
+    message = f"published version {store.version + 1}: {command.note or action}"
+    if action in ("pause", "resume"):
+        store.note(paused=action == "pause")
+        message = "learning is paused" if action == "pause" else "learning has resumed"
+    elif action == "set" and (command.job or command.drop):
+        store.adopt(_with_new_job(store.engine, command))
+    elif action == "set":
+        store.engine.change(**command.options)
+    elif action == "rollback":
+        message = _roll_back(command, store, feed)
+    else:
+        feed.seek(_replace_model(command, store, feed.positions))
+    changed = {name for name, it in before.items() if getattr(store.engine.options, name) != it}
+    store.note(commanded=tuple(sorted(changed.union(store.progress.commanded))))
+    store.publish_for(action, command.note)
+    return message
+
+
+def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
+    cluster, labelled = store.share.cluster, store.labelled
+    with closing(ModelTopic(cluster, store.share.names.model)) as topic:
+        old, _, model = topic.kept(store.newest, command.version)
+    _require_fit(old, f"version {old.version}", store.settings.min_labels)
+    engine, was = Engine.from_bytes(model), old.progress
+    if old.kinds is None:  # No version of format 1 has a job.
+        engine.carry(store.engine.job)
+    offsets, outcome = plan_rollback(cluster, labelled, old, feed.positions, command.resume_from)
+    starts = cluster.starts(labelled.partitions) | was.labelled.within(labelled)
+    gap = Position.of(labelled, starts), Position.of(labelled, offsets)
+    store.adopt(engine)
+    store.note(quality=was.quality, feed=was.feed, left_out=(*was.left_out, gap)[-_ROLLBACKS:])
+    feed.seek(offsets)
+    return f"rolled back to version {command.version}; this {outcome}"
+
+
+def plan_rollback(
+    cluster: Cluster, labelled: Topic, old: Manifest, current: Offsets, resume_from: int | None
+) -> tuple[Offsets, str]:
+    """Where learning goes on after a rollback from offsets `current` to version `old`.
+
+    The command line and the learner agree because both work it out here.
+    """
+    _require_fit(old, f"version {old.version}", 0)  # Only the learner knows `min_labels`.
+    partitions = labelled.partitions
+    starts, ends = cluster.starts(partitions), cluster.ends(partitions)
+    learned = starts | old.progress.labelled.within(labelled)
+    if resume_from is not None and not old.progress.labelled.is_of(labelled):
+        # The topic may be a copy, whose offsets that version never knew.
+        resume_from = max(resume_from, int(1000 * old.created) + 1)
+    chosen = current if resume_from is None else cluster.offsets_at(partitions, resume_from)
+    # Never before the old version's own offsets, or events would be learned twice.
+    offsets = {each: max(learned[each], chosen.get(each, starts[each])) for each in partitions}
+    message = f"leaves out {_ranges(learned, offsets) or 'no labelled offsets'}"
+    if ahead := _ranges(offsets, ends):
+        message += f"; still to be learned: {ahead}"
+    return offsets, message
+
+
+def _replace_model(command: Command, store: ModelStore, offsets: Offsets) -> Offsets:
+    """Import or promote. Returns where learning goes on, which is `offsets` by default."""
+    cluster, names, labelled = store.share.cluster, store.share.names, store.labelled
+    try:
+        engine = Engine.from_bytes(
+            uploaded(cluster, names.control, command.id, command.start, command.end)
+        )
+    except ModelFileError as error:
+        loss = f"the model is no longer whole on {names.control!r} ({error})"
+        raise SettingsError(f"{loss}; send it again") from None
+    _require_fit(engine, "that model", store.settings.min_labels)
+    _inherit(engine, store.engine, is_import=command.action == "import")
+    if command.action == "promote":  # It goes on from its own offsets, to learn each label once.
+        if not (offsets := command.labelled.within(labelled)):
+            raise SettingsError(
+                f"that model does not learn from {names.labelled!r}, so its offsets mean nothing "
+                "here; use `model export` and `model import`"
+            )
+        starts = cluster.starts(labelled.partitions)
+        if lost := _ranges(starts | offsets, starts):
+            raise SettingsError(f"that model has yet to learn {lost}, which have been deleted")
+    elif command.resume_from is not None:
+        offsets = cluster.offsets_at(labelled.partitions, command.resume_from)
+    store.adopt(engine)
+    past = Past(f"{command.id}h", command.start, command.end)
+    store.note(quality=Quality(), past=past if command.has_past else store.progress.past)
+    store.purge = command.purge
+    return offsets
+
+
+def _with_new_job(live: Engine, command: Command) -> Engine:
+    """A copy of the live model, after `model set` with --job or --drop."""
+    engine = Engine.from_bytes(live.to_bytes())
+    job = Job(**combined(live.job or {}, _job(command.job), command.job or (), live.features))
+    names, known = set(command.drop), set(live.features)
+    if history := job.history:
+        known |= {*history.features, *history.keys}
+        gone = names & set(history.keys)
+        names |= {name for name in live.features if history.keys_of(name) & gone}
+        features = {name: it for name, it in history.features.items() if name not in names}
+        keys = tuple(key for key in history.keys if key not in gone)
+        rest = history if keys else history.expanded()  # That clears what only applies to keys.
+        kept = replace(rest, features=features, keys=keys) if keys or features else None
+        job = replace(job, history=kept)
+    if (unknown := names - known) or (live.events and names >= set(live.features)):
+        why = f"has no {shown(sorted(unknown))}" if unknown else "would have no feature left"
+        raise SettingsError(f"the model {why}; its features are {shown(live.features)}")
+    engine.carry(job.stored())
+    engine.drop([*names, *command.unlearned])
+    engine.change(**command.options)
+    return engine
+
+
+def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
+    """Give a model that replaces `live` all of its job, and from a file its decisions too."""
+    own, other = _job(live.job), _job(engine.job)
+    if is_import and (live.events or own.mapping != FieldMap()):
+        # A file's mapping is of the file. The live one is of the topics.
+        known = set(live.features) - own.mapping.paths.keys()
+        named = {name: paths for name, paths in other.mapping.paths.items() if name not in known}
+        other = replace(other, mapping=FieldMap(named={**named}, ignore=other.mapping.ignore))
+    engine.carry(Job(**combined(live.job or {}, other, (), live.features)).stored())
+    if is_import:
+        has = engine.options
+        lacking = [it for it in ("costs", "priors") if not getattr(has, it)]
+        lacking += [] if has.threshold or has.budget else ["threshold", "budget"]
+        try:
+            engine.change(**{it: value for it in lacking if (value := getattr(live.options, it))})
+        except SettingsError as error:
+            raise SettingsError(f"{error}; remove that first with `model set`") from None
+        engine.drop(live.dropped - {*engine.features})
+
+
+def ask_champion(cluster: Cluster, settings: Settings) -> None:
+    """Have a challenger's champion add its new features, as it writes the labelled events."""
+    history, paths, name = settings.history, settings.mapping.paths, settings.champion
+    if not (name and history and (manifest := newest_manifest(cluster, f"{name}.model"))):
+        return
+    theirs, names = (
+        Settings(name=name).under(manifest.job),
+        [*manifest.features, *paths, *history.fields],
+    )
+    fields = tuple(
+        each for each in names if history.keys_of(each) <= {each}
+    )  # Not worked out ones.
+    # Which fields `keys` will find is not known yet, so these are all the names there may be.
+    new = {*history.expanded(fields, fields).features, *paths}
+    new -= {*manifest.features, *theirs.mapping.paths}
+    if new := new - set(theirs.history.expanded(fields, fields).features if theirs.history else ()):
+        job = {"mapping": FieldMap(named=dict(paths)), "history": replace(history, drop=())}
+        note, unlearned = f"features for {settings.name}", tuple(sorted(new))
+        command = Command("set", uuid.uuid4().hex, note, job=job, unlearned=unlearned)
+        send(cluster, theirs.topics.control, Outgoing.of([msgspec.json.encode(command)]))
+        log.info("learner: has asked %r to add this name's history features", name)
+
+
+def _require_fit(model: Manifest | Engine, title: str, min_labels: int) -> None:
+    if reason := unfit_because(model, min_labels):
+        raise SettingsError(f"scorers would not serve {title}: {reason}")
+
+
+def _job(stored: dict[str, Any] | None) -> Job:
+    try:
+        return msgspec.convert(stored or {}, Job)
+    except msgspec.ValidationError as error:
+        raise SettingsError(f"the job cannot be read: {error}") from None
+
+
+def _ranges(starts: Offsets, ends: Offsets) -> str:
+    ranges = [
+        (each, starts[each], end - 1) for each, end in sorted(ends.items()) if starts[each] < end
+    ]
+    return ", ".join(f"{partition} offsets {first} to {last}" for partition, first, last in ranges)

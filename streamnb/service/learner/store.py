@@ -1,23 +1,27 @@
-"""The learner's store: a model and its progress, which go to the model topic as one version."""
+"""The learner's store, which goes to the model topic as one version, and its two inputs."""
 
 import logging
+import sys
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from streamnb.errors import ModelFileError, ServiceError
 from streamnb.model.engine import Engine
 from streamnb.model.health import Monitor
-from streamnb.service.learner.job_changes import adopt
-from streamnb.service.learner.reporting import report_version
-from streamnb.service.runtime.context import Context
-from streamnb.service.runtime.task import Share, Store
+from streamnb.service.input.slices import SlicedReader, lag_behind
+from streamnb.service.runtime.context import Share
+from streamnb.service.runtime.task import Store
 from streamnb.service.runtime.topics import Position
 from streamnb.service.runtime.transaction import Transaction
-from streamnb.service.versions import retention, snapshots
-from streamnb.service.versions.retention import Kind
-from streamnb.service.versions.snapshots import Manifest, Progress, Snapshot
-from streamnb.transport.ports import Offsets
+from streamnb.service.versions import snapshots
+from streamnb.service.versions.snapshots import Kind, Manifest, Progress, Snapshot
+from streamnb.transport.ports import Offsets, Unavailable
+from streamnb.transport.records import Records
 
+_SLICE_SECONDS = 0.1
+# A slice has fixed costs, such as fitting a new version to test it. Cutting cannot shorten those.
+_LEAST_SLICE = 32
 log = logging.getLogger(__name__)
 
 
@@ -28,36 +32,40 @@ class ModelStore(Store):
     committed. While `is_waiting`, the stored labelled offsets are not the new topic's.
     """
 
-    def __init__(
-        self, context: Context, share: Share, engine: Engine, newest: Snapshot | None, version: int
-    ) -> None:
-        super().__init__({})
-        self.engine, self.newest, self.version = engine, newest, version
+    sent: Snapshot | None = None
+    is_waiting = purge = False
+
+    def __init__(self, share: Share, engine: Engine, newest: Snapshot | None, version: int) -> None:
+        self.share, self.settings, self.newest, self.version = (
+            share,
+            share.settings,
+            newest,
+            version,
+        )
         self.progress = newest.manifest.progress if newest else Progress()
-        self.settings = adopt(engine, context.settings)  # With the model's job.
-        self.sent: Snapshot | None = None
-        self.obeyed: Offsets = {}  # Of the control topic.
-        self.is_waiting = self.purge = False
-        self._reasons: list[tuple[Kind, str]] = []
-        self._context, self._monitor = context, Monitor()
-        names = context.settings.topics
-        self.labelled, self.control = share.topics[names.labelled], share.topics[names.control]
-        (self._partition,), self.topic_id = share.partitions, share.topics[names.model].id
-        self._chunk_size = snapshots.chunk_size(context.cluster.size_limit(names.model))
+        self.labelled, self.control = share.topics["labelled"], share.topics["control"]
+        self.obeyed, self._monitor, self._reasons = Offsets(), Monitor(), list[tuple[Kind, str]]()
+        self.adopt(engine)
 
-    def publish_for(self, kind: Kind, note: str = "") -> None:
-        """Have a version published at once. `note` is what people see of the reason."""
-        self._reasons.append((kind, note))
+    def adopt(self, engine: Engine) -> None:
+        """Go on with `engine`: lay the settings over its job, and have it carry the outcome."""
+        self.settings, self.engine = self.settings.under(engine.job, engine.features), engine
+        engine.carry(self.settings.stored(), origin="")  # From now on its keys' past is on a topic.
 
-    def is_urgent(self) -> bool:
-        return bool(self._reasons)
+    def note(self, **changes: object) -> None:
+        self.progress = replace(self.progress, **changes)
+
+    def publish_for(self, kind: Kind, note: str | None = None) -> None:
+        """Have a version published at once. People see its `note`, which by default is its kind."""
+        self._reasons.append((kind, kind if note is None else note))
+        self.is_urgent = True
+
+    def has_no_labels(self) -> bool:
+        cluster, partitions = self.share.cluster, self.labelled.partitions
+        return cluster.starts(partitions) == cluster.ends(partitions)
 
     def write_changes(self, transaction: Transaction) -> None:
-        progress = replace(self.progress, control=Position.of(self.control, self.obeyed))
-        progress = replace(progress, feed=progress.feed.published(self.version + 1))
-        if not self.is_waiting:
-            progress = replace(progress, labelled=Position.of(self.labelled, transaction.offsets))
-        engine, model, now = self.engine, self.engine.to_bytes(), self._context.clock.now()
+        share, engine, model = self.share, self.engine, self.engine.to_bytes()
         try:
             Engine.from_bytes(model)
         except ModelFileError as error:
@@ -66,8 +74,13 @@ class ModelStore(Store):
                 f"version {self.version} stays in use; `streamnb model rollback` with "
                 "--resume-from passes over the labels that it was learning"
             ) from None
+        feed, now = self.progress.feed.published(self.version + 1), share.clock.now()
+        self.note(control=Position.of(self.control, self.obeyed), feed=feed)
+        if not self.is_waiting:
+            self.note(labelled=Position.of(self.labelled, transaction.offsets))
         past = self.newest.versions() if self.newest and self.newest.offset >= 0 else []
-        kept = [] if self.purge else retention.thinned(past, now, progress.feed.good)
+        kept = [] if self.purge else snapshots.thinned(past, now, feed.good)
+        chunks = snapshots.chunks_of(model, share.cluster.size_limit(share.names.model))
         manifest = Manifest(
             version=self.version + 1,
             created=now,
@@ -75,26 +88,69 @@ class ModelStore(Store):
             note=", ".join(note for _, note in self._reasons if note),
             events=engine.events,
             class_counts=engine.class_counts,
-            progress=progress,
+            progress=self.progress,
             history=tuple(kept),
+            size=len(model),
+            chunks=len(chunks),
             health=tuple(finding.cut_short() for finding in engine.health()),
             job=engine.job,
             features=tuple(engine.features),
             threshold=engine.threshold(),
         )
-        retired = [old for old in past if old not in kept]
-        manifest, records = snapshots.encode(manifest, model, retired, self._chunk_size)
-        transaction.outputs.append((self._partition, records))
+        records = snapshots.encode(manifest, chunks, [old for old in past if old not in kept])
+        transaction.outputs.append((share.partitions[0], records))
         # The group's offsets show lag to tools, and outlive the model topic as a sign of this run.
         transaction.offsets |= self.obeyed
         transaction.note = str(manifest.version)
-        self.progress, self.sent = progress, Snapshot(manifest, -1, model)
-        self._reasons, self.purge = [], False
+        self.sent, self._reasons, self.purge = Snapshot(manifest, -1, model), [], False
 
     def committed(self, written: Offsets) -> None:
         assert self.sent is not None
-        self.newest, self.sent = self.sent._replace(offset=written[self._partition]), None
+        self.newest, self.sent = self.sent._replace(offset=written[self.share.partitions[0]]), None
         self.version = self.newest.manifest.version
         for finding in self._monitor.news(self.newest.manifest.health):
             log.warning("learner: %s", finding.message)
-        report_version(self._context.metrics, self.newest.manifest)
+
+
+class LearnerInput:
+    """A `Feed` whose positions are the labelled topic's. The store keeps the control topic's."""
+
+    def __init__(self, store: ModelStore) -> None:
+        share, cluster = store.share, store.share.cluster
+        self._store, self._share, self._reader = store, share, share.keep()
+        self.seek(store.progress.labelled.within(store.labelled))
+        self.backlog = cluster.ends(store.labelled.partitions)
+        self._waiting = cluster.ends(store.control.partitions)
+        obeyed = store.progress.control.within(store.control)
+        for each, start in cluster.starts(store.control.partitions).items():
+            store.obeyed[each] = min(max(obeyed.get(each, 0), start), self._waiting[each])
+        self._commands = SlicedReader(share.keep(), store.obeyed, share.clock, _SLICE_SECONDS)
+
+    def seek(self, offsets: Offsets) -> None:
+        points, clock = (
+            self._share.resume_points(self._store.labelled.partitions, offsets),
+            self._share.clock,
+        )
+        self.labelled = SlicedReader(self._reader, points, clock, _SLICE_SECONDS, _LEAST_SLICE)
+        self.positions = self.labelled.positions
+
+    def give(self, handle: Callable[[Records], None], timeout: float, most: int) -> int:
+        """Hand over commands, then events. Returns 0, as events make no transaction larger."""
+        store = self._store
+        if store.is_waiting and not store.has_no_labels():
+            raise Unavailable(f"the new topic {self._share.names.labelled!r} has records now")
+        # Commands that were sent while no learner ran come before any learning.
+        is_learning = most > 0 and self._commands.reached(self._waiting)
+        is_learning &= not (store.progress.paused or store.is_waiting)
+        wait = 0 if is_learning else timeout
+        # Each command gets a version of its own, so each can be undone.
+        while not store.is_urgent and self._commands.give(handle, wait, 1):
+            wait = 0
+        if is_learning and not store.is_urgent:
+            self.labelled.give(handle, timeout, sys.maxsize)
+        return 0
+
+    def lag(self) -> Offsets:
+        if self._store.progress.paused:  # Nothing is fetched then, so the reader's ends are stale.
+            return lag_behind(self._share.cluster.ends(self.positions), self.positions)
+        return self.labelled.lag()

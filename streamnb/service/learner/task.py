@@ -1,36 +1,32 @@
-"""What the learner does with labelled events and with commands."""
+"""What the learner does with labelled events, and with the records of the control topic."""
 
 import logging
 
 import msgspec
-from msgspec.structs import asdict, replace
+import numpy as np
 
 from streamnb.errors import ModelFileError, SettingsError
+from streamnb.evaluation.ranking import ALERT_RATES
 from streamnb.model.engine import Engine
+from streamnb.service.clock import Timer
 from streamnb.service.input.decoding import LATE_MEMBERS, Decoder
 from streamnb.service.input.native import DEFAULT_LABEL, REAL_LABEL
 from streamnb.service.input.reading import EventReader
-from streamnb.service.learner import commands, replacing
-from streamnb.service.learner.champion import Champion
-from streamnb.service.learner.commands import Command, Pause, Resume, Rollback, SetOptions
-from streamnb.service.learner.input import LearnerInput
-from streamnb.service.learner.job_changes import adopt, after_set
+from streamnb.service.learner import commands
 from streamnb.service.learner.quality_check import QualityCheck
-from streamnb.service.learner.reporting import report_test
-from streamnb.service.learner.store import ModelStore
-from streamnb.service.learner.without_history import HistoryCheck
-from streamnb.service.runtime.context import Context
+from streamnb.service.learner.store import LearnerInput, ModelStore
+from streamnb.service.runtime.metrics import Gauges
 from streamnb.service.runtime.task import Cadence, Task
 from streamnb.service.runtime.transaction import Transaction
-from streamnb.service.versions.jobs import UPLOAD_KEY
+from streamnb.service.versions.model_topic import UPLOAD_KEY, newest_manifest
 from streamnb.service.versions.quality import Quality
 from streamnb.service.versions.snapshots import Reply
 from streamnb.transport.outgoing import Headers
 from streamnb.transport.records import Records
 
-_REPLIES = 8
+_REPLIES, _LOOK_SECONDS, _QUIET_SECONDS = 8, 2.0, 60.0
 _STRETCH = 2.0  # It learns nothing during a commit, so slow ones must not take all of its time.
-_LABELS = REAL_LABEL, DEFAULT_LABEL
+_HEADER_SIZES = [len(Headers.of([each]).encoded) for each in (REAL_LABEL, DEFAULT_LABEL)]
 log = logging.getLogger(__name__)
 
 
@@ -46,111 +42,131 @@ class Learning:
         decoded = self._decoder.decode(records)
         features, labels = decoded.features(), decoded.labels()
         replaces, provisional = decoded.replaces(), decoded.member("provisional")
-        quality = self._check.test(
-            quality, engine, version, features, labels, replaces, provisional
-        )
+        tested = self._check.test(quality, engine, version, features, labels, replaces, provisional)
         refused = engine.learn(features, labels, decoded.weights(), replaces)
         refusals = {int(decoded.rows[index]): refusal for index, refusal in refused.items()}
         to.refuse_rows(records, decoded.refusals | refusals)
         to.counts.count("learned", len(decoded.rows) - len(refused))
         to.counts.count("skipped", len(decoded.nulls))
-        return quality
+        return tested
 
 
-class LearnerTask(Task[Records]):
-    def __init__(self, context: Context, store: ModelStore, feed: LearnerInput) -> None:
-        self._context, self._store, self._feed = context, store, feed
+class LearnerTask(Task):
+    store: ModelStore
+    feed: LearnerInput
+
+    def __init__(self, store: ModelStore, feed: LearnerInput) -> None:
+        self.store, self.feed, self._share, clock = store, feed, store.share, store.share.clock
+        self._look, self._warning = Timer(clock, _LOOK_SECONDS), Timer(clock, _QUIET_SECONDS)
         self._follow_job()
-        job = store.settings
-        self._champion = Champion(context, job, store.labelled) if job.champion else None
+        commands.ask_champion(store.share.cluster, store.settings)
 
     def process(self, batch: Records, transaction: Transaction) -> None:
-        store = self._store
+        store, metrics = self.store, self._share.metrics
         if batch.partition in store.obeyed:
             store.obeyed[batch.partition] = batch.next_offset
             for key, value in zip(batch.keys(), batch.values(), strict=True):
                 if value and not (key or b"").startswith(UPLOAD_KEY):
                     self._obey(value)
             return
-        if self._champion and (rows := self._champion.rolled_back(batch)):
+        if store.settings.champion and (rows := self._rolled_back(batch)):
             transaction.counts.count("skipped", len(rows), "rolled_back")
             batch = batch.without(rows)
-        self._history_check.look_at(batch)
-        self._watch_labels(batch)
-        quality = store.progress.quality
-        quality = self._learning.learn(store.engine, store.version, quality, batch, transaction)
-        store.progress = replace(store.progress, quality=quality)
-        report_test(self._context.metrics, quality)
+        if self._history and self._warning.is_due():
+            self._check_history(batch)
+        # The size of the joiner's header tells a real label from a default one.
+        sizes, before = batch.find_header(REAL_LABEL[0])[:, 1], store.progress
+        feed = before.feed.after(*(sizes == size for size in _HEADER_SIZES))
+        if feed.is_dead() and not before.feed.is_dead():
+            log.warning("learner: %s", feed.warning())
+        quality = self._learning.learn(
+            store.engine, store.version, before.quality, batch, transaction
+        )
+        store.note(feed=feed, quality=quality)
+        # Alarms count by the batch. The model adapts, so they may be over by the next version.
+        metrics.worse_than_prior.inc(quality.is_worse_than_prior())
+        metrics.surprises.inc(quality.is_surprised())
+        metrics.shortfalls.inc(bool(quality.short_classes()))
 
     def on_time(self, transaction: Transaction) -> bool:
-        store, settings = self._store, self._context.settings
+        store, settings = self.store, self._share.settings
         # Dead letters go out only with a version, and even those wait for the budget.
         affordable = len(store.newest.model) / settings.publish_budget if store.newest else 0
         interval = max(affordable, settings.publish_interval)
         self.cadence = Cadence(interval, interval, affordable, _STRETCH)
-        if not store.progress.caught_up and self._feed.has_read_backlog():
-            store.progress = replace(store.progress, caught_up=True)
+        if not store.progress.caught_up and self.feed.labelled.reached(self.feed.backlog):
+            store.note(caught_up=True)
             if store.engine.events:
-                store.publish_for("caught_up")
+                store.publish_for("caught_up", "")
         return True
 
-    def _follow_job(self) -> None:
-        context = self._context.under(self._store.settings)
-        self._learning, self._history_check = Learning(context.reader), HistoryCheck(context)
+    def gauges(self) -> Gauges:
+        if (newest := self.store.newest) is None:
+            return
+        manifest, progress = newest.manifest, newest.manifest.progress
+        yield "model_version", manifest.version, "learner"
+        yield "model_age_seconds", self._share.clock.now() - manifest.created, "learner"
+        yield "model_bytes", manifest.size, "learner"
+        yield "learning_paused", progress.paused, "learner"
+        yield "labels_stopped", progress.feed.is_dead(), "learner"
+        yield "excess_log_loss", progress.quality.excess_loss(), "learner"
+        for predictor, figures in progress.quality.figures().items():
+            for name, value in figures.items():
+                yield "calibration_error" if name == "ece" else name, value, predictor
+        for rate, row in (
+            (it, row) for it in ALERT_RATES for row in progress.quality.thresholds(it)
+        ):
+            for name in ("threshold", "precision", "recall"):
+                yield name, getattr(row, name), f"{rate:g}"
 
-    def _watch_labels(self, batch: Records) -> None:
-        """Note which labels are real and which default, by the size of the joiner's header."""
-        sizes, before = batch.find_header(REAL_LABEL[0])[:, 1], self._store.progress.feed
-        feed = before.after(*(sizes == len(Headers.of([it]).encoded) for it in _LABELS))
-        self._store.progress = replace(self._store.progress, feed=feed)
-        if feed.is_dead() and not before.is_dead():
-            log.warning("learner: %s", feed.warning())
+    def _follow_job(self) -> None:
+        history, self._reader = (
+            self.store.settings.history,
+            self._share.under(self.store.settings).reader,
+        )
+        self._learning = Learning(self._reader)
+        self._history = list(history.expanded().features if history else ())
+
+    def _rolled_back(self, records: Records) -> list[int]:
+        """The rows that a challenger's champion has left out by a rollback."""
+        if self._look.fires():
+            self._champion = newest_manifest(
+                self._share.cluster, f"{self.store.settings.champion}.model"
+            )
+        is_out = np.zeros(len(records), bool)
+        for ends in self._champion.progress.left_out if self._champion else ():
+            start, end = (it.within(self.store.labelled).get(records.partition, 0) for it in ends)
+            is_out |= (start <= records.offsets) & (records.offsets < end)
+        return list(np.flatnonzero(is_out).tolist())
+
+    def _check_history(self, records: Records) -> None:
+        """Warn of events that did not come by way of the enricher, which writes every name."""
+        name, names = msgspec.json.encode(self._history[0]), self._share.names
+        rows = [row for row, value in enumerate(records.values()) if value and name not in value]
+        for row, event in self._reader.read(records, rows[:16]).events.items():
+            if event.features.keys().isdisjoint(self._history) and self._warning.fires():
+                log.warning(
+                    f"learner: {records.partition}:{records.offsets[row]} has none of the history "
+                    f"features {self._history}, so the model cannot learn them from it; send "
+                    f"events to {names.events!r} and their labels to {names.labels!r}, and run the "
+                    "joiner (`streamnb join`)"
+                )
 
     def _obey(self, value: bytes) -> None:
+        store, engine = self.store, self.store.engine
         try:
-            command = commands.decode(value)
+            command = msgspec.json.decode(value, type=commands.Command)
+            if command.model_topic_id not in ("", self._share.topics["model"].id):
+                return
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             log.warning("learner: ignoring a record on the control topic: %s", error)
             return
-        if command.model_topic_id not in ("", self._store.topic_id):
-            return
-        store = self._store
         try:
-            reply = Reply(command.id, True, self._carry_out(command))
+            reply = Reply(command.id, True, commands.carry_out(command, store, self.feed))
         except (SettingsError, ModelFileError) as error:
             reply = Reply(command.id, False, str(error))
-            store.publish_for("refusal")
+            store.publish_for("refusal", "")
         log.info("learner: %s", reply.message)
-        replies = (*store.progress.replies, reply)[-_REPLIES:]
-        store.progress = replace(store.progress, replies=replies)
-
-    def _carry_out(self, command: Command) -> str:
-        """Returns the reply. A command that is refused raises, and changes nothing."""
-        store, before = self._store, asdict(self._store.engine.options)
-        message = f"published version {store.version + 1}: {command.note}"
-        if isinstance(command, Pause | Resume):
-            store.progress = replace(store.progress, paused=isinstance(command, Pause))
-            message = "learning is paused" if store.progress.paused else "learning has resumed"
-        elif isinstance(command, SetOptions):
-            self._go_on_with(after_set(store.engine, command))
-        else:
-            place = self._context, store, self._feed.positions
-            if isinstance(command, Rollback):
-                other = replacing.rolled_back(*place, command)
-            else:
-                other = replacing.sent(*place, command)
-            self._go_on_with(other.engine)
-            store.progress, store.purge = other.progress, other.purge
-            self._feed.seek(other.offsets)
-            message = other.message or message
-        changed = {name for name, it in before.items() if getattr(store.engine.options, name) != it}
-        commanded = tuple(sorted(changed.union(store.progress.commanded)))
-        store.progress = replace(store.progress, commanded=commanded)
-        store.publish_for(command.kind, command.note)
-        return message
-
-    def _go_on_with(self, engine: Engine) -> None:
-        store = self._store
-        if engine is not store.engine:
-            store.settings, store.engine = adopt(engine, store.settings), engine
+        store.note(replies=(*store.progress.replies, reply)[-_REPLIES:])
+        if store.engine is not engine:
             self._follow_job()

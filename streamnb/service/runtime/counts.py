@@ -28,14 +28,14 @@ class Counts:
         """Returns how many of the rows lack each feature."""
         by_class = np.bincount(predictions, minlength=len(predictor.classes)).tolist()
         self.predictions.update(dict(zip(predictor.classes, by_class, strict=True)))
-        missing = dict(zip(predictor.features, _missing(rows).tolist(), strict=True))
+        missing = dict(zip(predictor.features, count_missing(rows).tolist(), strict=True))
         self.missing.update(missing)
         self.timestamps.append(timestamps.copy())
         return missing
 
 
 @kernel
-def _missing(rows: Floats) -> Ints:
+def count_missing(rows: Floats) -> Ints:
     counts = np.zeros(rows.shape[1], np.int64)
     for row in rows:
         for column, value in enumerate(row):

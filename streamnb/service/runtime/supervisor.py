@@ -6,49 +6,84 @@ from what is committed. It keeps its place in the group, or each recovery would 
 
 import logging
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Protocol, Self
+from contextlib import ExitStack, closing, suppress
+from typing import Self
 
 from streamnb.errors import ServiceError
-from streamnb.service.clock import Clock
+from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.metrics import Metrics
-from streamnb.transport.ports import Interrupted, Offsets, Unavailable
+from streamnb.service.runtime.topics import Watched
+from streamnb.transport.ports import Interrupted, Missing, Offsets, Reader, Topic, Unavailable
 
-_MOST_FAILURES = 10
-_FORGIVEN_SECONDS = 60.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_MOST_FAILURES, _FORGIVEN_SECONDS = 10, 60.0
+_FIRST_PAUSE, _LONGEST_PAUSE, _MISSING_PAUSE = 0.05, 1.0, 0.2
 log = logging.getLogger(__name__)
 
 
-class Loop(Protocol):
+class Loop(ABC):
     name: str
 
-    @property
-    def committed(self) -> Offsets: ...
+    def __init__(self, context: Context) -> None:
+        self.context, self.committed, self.resources = context, Offsets(), ExitStack()
 
+    @abstractmethod
     def step(self) -> float | None:
         """Do a bounded amount of work. Returns the seconds to rest before the next step.
 
         None means that it is held up, as by a rebalance, so the step is no sign of health.
         """
 
-    def finish(self) -> None:
+    def finish(self) -> None:  # noqa: B027
         """Commit what is done."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self.resources.close()
+        self.context.cluster.close()
+
+
+class Follower(Loop):
+    """Keeps up with a state `topic`, as a task does that never leaves RESTORING.
+
+    It joins no group and writes nothing. What it has read outlasts any error.
+    """
+
+    topic: str
+    _watch: Watched | None = None
+
+    @abstractmethod
+    def open(self, topic: Topic, reader: Reader) -> None:
+        """Start on the topic as it is now."""
+
+    @abstractmethod
+    def follow(self) -> float:
+        """Read on. Returns the seconds to rest."""
+
+    def step(self) -> float:
+        try:
+            if self._watch is None:
+                self._watch = Watched(self.context.cluster, self.context.clock, [self.topic])
+                reader = self.resources.enter_context(closing(self.context.cluster.reader()))
+                self.open(self._watch.topics[self.topic], reader)
+            self._watch.check_now_and_then()
+            return self.follow()
+        except Interrupted as error:
+            was_open, self._watch = self._watch is not None, None
+            self.resources.close()
+            # It stays healthy without its topic, since a restart would lose what it has read.
+            if was_open or not isinstance(error, Missing):
+                raise
+            return _MISSING_PAUSE
 
 
 class Service:
     """A context manager. The first loop to fail stops them all, and leaving raises its error."""
 
     def __init__(self, loops: Sequence[Loop], metrics: Metrics) -> None:
-        self.stopping = threading.Event()
-        self._metrics = metrics
-        self._errors: list[Exception] = []
+        self.stopping, self._metrics, self._errors = threading.Event(), metrics, list[Exception]()
         self._threads = [
-            threading.Thread(target=self._run, args=(loop,), name=loop.name, daemon=True)
-            for loop in loops
+            threading.Thread(None, self._run, it.name, [it], daemon=True) for it in loops
         ]
 
     def __enter__(self) -> Self:
@@ -75,39 +110,32 @@ class Service:
             loop.close()
 
     def _supervise(self, loop: Loop) -> None:
-        failures = _Failures(loop, self._metrics.clock)
-        rest, pause = 0.0, _FIRST_PAUSE
-        self._metrics.progressed(loop.name)
+        progress, now = self._metrics.progress, self._metrics.clock.monotonic
+        failures, rest, pause, progress[loop.name] = _Failures(), 0.0, _FIRST_PAUSE, now()
         while not self.stopping.wait(rest):
             try:
-                wanted = loop.step()
+                if (wanted := loop.step()) is not None:
+                    progress[loop.name] = now()
                 rest, pause = wanted or 0.0, _FIRST_PAUSE
-                if wanted is not None:
-                    self._metrics.progressed(loop.name)
             except Interrupted as error:
                 self._metrics.interruptions.labels(loop.name).inc()
-                failures.note(error)
+                failures.note(loop, error, now())
                 rest, pause = pause, min(2 * pause, _LONGEST_PAUSE)
 
 
 class _Failures:
     """Tells bad luck from a failure that will repeat for ever."""
 
-    def __init__(self, loop: Loop, clock: Clock) -> None:
-        self._loop, self._clock = loop, clock
-        self._place, self._count, self._counted_at = "", 0, 0.0
-        self._said, self._said_at = "", 0.0
+    _place, _count, _counted_at, _said, _said_at = "", 0, 0.0, "", 0.0
 
-    def note(self, error: Interrupted) -> None:
-        now, offsets = self._clock.monotonic(), sorted(self._loop.committed.items())
-        place = ", ".join(f"{partition}:{offset}" for partition, offset in offsets) or "the start"
+    def note(self, loop: Loop, error: Interrupted, now: float) -> None:
+        place = ", ".join(f"{partition}:{at}" for partition, at in sorted(loop.committed.items()))
         if not isinstance(error, Unavailable):
             is_again = place == self._place and now - self._counted_at < _FORGIVEN_SECONDS
             self._place, self._count, self._counted_at = place, self._count * is_again + 1, now
             if self._count >= _MOST_FAILURES:
-                raise ServiceError(
-                    f"the {self._loop.name} failed {self._count} times in a row at {place}: {error}"
-                )
+                how = f"{self._count} times in a row at {place or 'the start'}"
+                raise ServiceError(f"the {loop.name} failed {how}: {error}")
         if str(error) != self._said or now - self._said_at > _FORGIVEN_SECONDS:
             self._said, self._said_at = str(error), now
-            log.warning("%s: %s; starting again from what is committed", self._loop.name, error)
+            log.warning("%s: %s; starting again from what is committed", loop.name, error)

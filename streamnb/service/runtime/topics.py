@@ -1,23 +1,12 @@
-"""The topics that each role needs, and noticing when they change under it."""
-
-from collections.abc import Iterable
-from typing import Literal
+"""The topics that each role needs, places in them, and noticing when they change under it."""
 
 from msgspec import Struct
 
 from streamnb.errors import SettingsError
 from streamnb.service.clock import Clock, Timer
-from streamnb.settings import RoleName, Settings
-from streamnb.transport.ports import (
-    NO_ID,
-    UNTOLD,
-    Cluster,
-    Offsets,
-    Operation,
-    Topic,
-    TopicNeed,
-    Unavailable,
-)
+from streamnb.settings import Settings
+from streamnb.transport import ports
+from streamnb.transport.ports import NO_ID, Cluster, Offsets, Topic, TopicNeed, Unavailable
 
 _CHECK_SECONDS = 2.0
 # Compaction skips the active segment, so only small segments keep these topics bounded.
@@ -27,72 +16,49 @@ _COMPACTED = {
     "segment.ms": str(600_000),
     "min.cleanable.dirty.ratio": "0.2",
 }
-
-Use = RoleName | Literal["send_labels", "send_labelled", "send_events"]
-_READ: tuple[Operation, ...] = ("READ",)
-_WRITE: tuple[Operation, ...] = ("WRITE",)
-_OWN: tuple[Operation, ...] = ("READ", "WRITE", "DESCRIBE_CONFIGS")
-_OPERATIONS: dict[Use, dict[str, tuple[Operation, ...]]] = {
-    "learner": {"labelled": _READ, "control": _READ, "model": _OWN, "dead": _WRITE},
-    "scorer": {"events": _READ, "model": _READ, "posteriors": _WRITE, "dead": _WRITE},
-    "joiner": {
-        "events": ("READ", "DESCRIBE_CONFIGS"),
-        "labels": _READ,
-        "join": _OWN,
-        "labelled": _WRITE,
-        "dead": _WRITE,
-    },
-    "enricher": {
-        "events": ("READ", "DESCRIBE_CONFIGS"),
-        "enriched": _WRITE,
-        "history": _OWN,
-        "dead": _WRITE,
-    },
-    "send_labels": {"labels": _WRITE},
-    "send_labelled": {"labelled": _WRITE},
-    "send_events": {"events": _WRITE},
-}
-_WITH_HISTORY: dict[Use, dict[str, tuple[Operation, ...]]] = {
-    "scorer": {"enriched": _READ, "history": _READ},
-    "joiner": {"enriched": ("READ", "DESCRIBE_CONFIGS"), "history": _READ},
+STATE = TopicNeed(("READ", "WRITE", "DESCRIBE_CONFIGS"), 1, _COMPACTED)
+_READ, _WRITE = TopicNeed(("READ",)), TopicNeed(("WRITE",))
+_EXAMINE = TopicNeed(("READ", "DESCRIBE_CONFIGS"))
+_NEEDS = {
+    "learner": {"labelled": _READ, "control": _READ, "model": STATE},
+    "scorer": {"events": _READ, "model": _READ, "posteriors": _WRITE},
+    "joiner": {"events": _EXAMINE, "labels": _READ, "join": STATE, "labelled": _WRITE},
+    "enricher": {"events": _EXAMINE, "enriched": _WRITE, "history": STATE},
 }
 
 
-def needs_of(settings: Settings, use: Use) -> dict[str, TopicNeed]:
-    uses = _OPERATIONS[use] | (_WITH_HISTORY.get(use, {}) if settings.history else {})
-    if use == "enricher" and settings.history and settings.history.has_rates:
-        uses["labelled"] = _READ
-    return {
-        getattr(settings.topics, purpose): TopicNeed(
-            operations,
-            settings.partitions if purpose in ("events", "posteriors") else 1,
-            _COMPACTED if purpose in ("model", "join", "history") else {},
-        )
-        for purpose, operations in uses.items()
-    }
+def needs_of(settings: Settings, use: str) -> dict[str, TopicNeed]:
+    """By purpose, the topics of `use`: a role, or the purpose of a topic that is only sent to."""
+    needs = _NEEDS[use] | {"dead": _WRITE} if use in _NEEDS else {use: _WRITE}
+    if settings.history and use in ("scorer", "joiner"):
+        needs |= {"enriched": needs["events"], "history": _READ}
+    if settings.history and settings.history.has_rates and use == "enricher":
+        needs["labelled"] = _READ
+    return needs
 
 
-def watched_by(settings: Settings, role: RoleName) -> list[str]:
-    """The topics whose change restarts a task. It can do without its others for a while."""
-    spared = {settings.topics.dead, *([settings.topics.model] if role == "scorer" else [])}
-    return [name for name in needs_of(settings, role) if name not in spared]
-
-
-def prepare_topics(cluster: Cluster, settings: Settings, use: Use) -> None:
+def prepare_topics(cluster: Cluster, settings: Settings, use: str) -> None:
     """Make the topics that are missing, some with as many partitions as the events have."""
     needs, names = needs_of(settings, use), settings.topics
-    alike = [names.enriched] if settings.history else []
-    alike += [names.labels, names.join, names.history] if settings.partition_by else []
-    later = {name: needs.pop(name) for name in alike if name in needs}
-    cluster.prepare(needs)
-    if later:
+
+    def prepare(purposes: set[str], count: int) -> None:
+        wanted = {}
+        for purpose in sorted(purposes):
+            config = _COMPACTED if purpose in ("model", "join", "history") else {}
+            if purpose == "enriched" and (kept := retention(cluster, names.events)) is not None:
+                config = {"retention.ms": str(kept)}
+            partitions = count if purpose in ("events", "posteriors", *alike) else 1
+            wanted[getattr(names, purpose)] = TopicNeed(needs[purpose][0], partitions, config)
+        cluster.prepare(wanted)
+
+    alike = needs.keys() & [
+        "enriched",
+        *["labels", "join", "history"] * bool(settings.partition_by),
+    ]
+    prepare(needs.keys() - alike, settings.partitions)
+    if alike:
         events = cluster.existing(names.events).get(names.events)
-        count = len(events.partitions) if events else settings.partitions
-        later = {name: need._replace(partitions=count) for name, need in later.items()}
-        if names.enriched in later and (kept := retention(cluster, names.events)) is not None:
-            config = {"retention.ms": str(kept)}
-            later[names.enriched] = later[names.enriched]._replace(config=config)
-        cluster.prepare(later)
+        prepare(alike, len(events.partitions) if events else settings.partitions)
 
 
 def retention(cluster: Cluster, topic: str) -> int | None:
@@ -101,21 +67,14 @@ def retention(cluster: Cluster, topic: str) -> int | None:
     return int(config["retention.ms"]) if "delete" in config.get("cleanup.policy", "") else None
 
 
-def prepare_state_topic(cluster: Cluster, name: str) -> None:
-    cluster.prepare({name: TopicNeed(_OWN, 1, _COMPACTED)})
-    require_state_topic(cluster, name)
-
-
-def require_state_topic(cluster: Cluster, name: str, most_partitions: float = 1) -> None:
+def require_state_topic(cluster: Cluster, name: str, *, is_single: bool) -> None:
     partitions = len(cluster.topics(name)[name].partitions)
-    policy = cluster.config(name).get("cleanup.policy")
-    if policy is None:
+    if (policy := cluster.config(name).get("cleanup.policy")) is None:
         raise Unavailable(f"the settings of topic {name!r} cannot be read yet")
-    if partitions > most_partitions or policy not in ("compact", UNTOLD):
-        single = "1 partition and " if most_partitions == 1 else ""
+    if (is_single and partitions > 1) or policy not in ("compact", ports.UNTOLD):
         raise SettingsError(
-            f"topic {name!r} must have {single}cleanup.policy=compact, or retention would "
-            f"delete the state that it holds; it has {partitions} and {policy}"
+            f"topic {name!r} must have {'1 partition and ' * is_single}cleanup.policy=compact, or "
+            f"retention would delete the state that it holds; it has {partitions} and {policy}"
         )
 
 
@@ -143,46 +102,35 @@ class Position(Struct, frozen=True):
 
 
 class Watched:
-    """Topics as they were when the work began.
+    """Notices when `topics` are no longer as they were when the work began.
 
     Fetches and writes go by name, so a topic that is deleted and made again would be read from the
     old offsets without any error. Its id tells. Where topics have none, `group`'s offsets do, since
-    Kafka deletes them with their topic.
+    Kafka deletes them with their topic: `with_offsets` has the names that should have some.
     """
 
-    def __init__(
-        self, cluster: Cluster, clock: Clock, names: Iterable[str], group: str = ""
-    ) -> None:
-        self._cluster, self._group = cluster, group
-        self._topics = cluster.topics(*names)
-        self._with_offsets: set[str] = set()
-        self._timer = Timer(clock, _CHECK_SECONDS)
+    def __init__(self, cluster: Cluster, clock: Clock, names: list[str], group: str = "") -> None:
+        self._cluster, self._group, self._timer = cluster, group, Timer(clock, _CHECK_SECONDS)
+        self.topics, self.with_offsets = cluster.topics(*names), set[str]()
         self._check_offsets()
-        self._timer.restart()
-
-    def __getitem__(self, name: str) -> Topic:
-        return self._topics[name]
 
     def check(self) -> None:
-        for name, topic in self._cluster.topics(*self._topics).items():
-            if topic.id != self._topics[name].id:
+        for name, topic in self._cluster.topics(*self.topics).items():
+            if topic.id != self.topics[name].id:
                 raise Unavailable(f"topic {name!r} was deleted and made again")
-            if len(topic.partitions) > len(self._topics[name].partitions):
+            if len(topic.partitions) > len(self.topics[name].partitions):
                 raise Unavailable(f"topic {name!r} now has {len(topic.partitions)} partitions")
         self._check_offsets()
-        self._timer.restart()
 
     def check_now_and_then(self) -> None:
         """`check` on a timer. It also notices an outage, which an idle poll does not."""
         if self._timer.fires():
             self.check()
 
-    def note_commit(self, offsets: Offsets) -> None:
-        self._with_offsets |= {partition.topic for partition in offsets}
-
     def _check_offsets(self) -> None:
-        if self._group and any(topic.id.startswith(NO_ID) for topic in self._topics.values()):
+        if self._group and any(topic.id.startswith(NO_ID) for topic in self.topics.values()):
             found = {partition.topic for partition in self._cluster.group_offsets(self._group)}
-            for name in self._with_offsets - found:
+            for name in self.with_offsets - found:
                 raise Unavailable(f"topic {name!r} was deleted and made again")
-            self._with_offsets = found
+            self.with_offsets = found
+        self._timer.restart()

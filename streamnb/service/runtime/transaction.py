@@ -1,4 +1,4 @@
-"""What a role commits at once, and the one place that commits it.
+"""What a task commits at once, dead letters included, and the one place that commits it.
 
 On a backlog, work is done faster than a slow link or a throttled broker can take its output.
 Bounded by time alone, the same transaction would then time out again and again. So after every
@@ -10,52 +10,82 @@ import math
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from streamnb.errors import Refused
 from streamnb.service.clock import Timer
-from streamnb.service.input.dead_letters import DeadLetters, Original, originals
-from streamnb.service.runtime.context import Context
+from streamnb.service.runtime.context import Share
 from streamnb.service.runtime.counts import Counts
-from streamnb.service.runtime.topics import Watched
-from streamnb.transport.outgoing import Outgoing
+from streamnb.transport.outgoing import OVERHEAD, Headers, Outgoing
 from streamnb.transport.ports import Assignment, Offsets, Writer
-from streamnb.transport.records import Partition, Records
+from streamnb.transport.records import HEADER_COUNT, Header, Partition, Records
 
-_FIRST_SIZE = 256
+# A letter's headers: why its record was refused, where that was, and its size if it was cut.
+NOTES = [b"streamnb." + each for each in b"reason message topic partition offset cut".split()]
+_MOST_MESSAGE_CHARACTERS, MOST_HELD_BYTES = 1000, 8 * 1024 * 1024
 # A quota allows a burst of ten seconds' worth, and then holds the writer back for what it overshot.
 # At this growth the transaction that overshoots is at most half of that burst.
-_GROWTH = 1.5
+_FIRST_SIZE, _GROWTH = 256, 1.5
 _SLOW_SECONDS, _THROTTLED_SECONDS = 0.5, 60.0
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Transaction:
-    """Plain data: filling one does no I/O. It is full once it has `taken` `size` records."""
+class Original(NamedTuple):
+    """A record as it came."""
 
-    size: int
-    dead: DeadLetters
-    outputs: list[tuple[Partition, Outgoing]] = field(default_factory=list)
-    offsets: Offsets = field(default_factory=dict)
-    counts: Counts = field(default_factory=Counts)
-    taken: int = 0
-    note: str = ""  # Stored with the group's offsets.
+    partition: Partition
+    offset: int
+    key: bytes | None
+    value: bytes | None
+    headers: list[Header]
+
+
+def originals(records: Records) -> list[Original]:
+    counts = records.table[:, HEADER_COUNT].tolist()
+    headers = [records.headers(row) if count else [] for row, count in enumerate(counts)]
+    parts = records.offsets.tolist(), records.keys(), records.values(), headers
+    return [*map(Original, [records.partition] * len(records), *parts)]
+
+
+class Transaction:
+    """Plain data: filling one does no I/O. It is full once it has `taken` `size` records.
+
+    It holds dead letters until the commit, since the first write starts a transaction's clock.
+    """
+
+    def __init__(self, size: int = _FIRST_SIZE, letter_limit: int = 2**20) -> None:
+        self.size, self.taken, self.counts = size, 0, Counts()
+        self.offsets, self.note = Offsets(), ""  # The note is stored with the group's offsets.
+        self.outputs: list[tuple[Partition, Outgoing]] = []
+        self.letters: dict[Partition, list[tuple[bytes | None, bytes | None, Headers]]] = {}
+        self._room, self._letter_bytes = letter_limit - OVERHEAD, 0
 
     def is_full(self) -> bool:
-        return self.taken >= self.size or self.dead.is_full()
+        return self.taken >= self.size or self._letter_bytes > MOST_HELD_BYTES
 
     def refuse(self, original: Original, refusal: Refused) -> None:
-        self.dead.add(original, refusal)
+        """Dead-letter a record: whole if it fits, and with the reason in its headers."""
+        partition, offset, key, value, own = original
+        notes = refusal.reason, refusal.message[:_MOST_MESSAGE_CHARACTERS], *partition, offset
+        texts = [
+            str(each).encode(errors="backslashreplace") for each in (*notes, len(value or b""))
+        ]
+        added: list[Header] = list(zip(NOTES, texts, strict=True))
+        headers, room = Headers.of(own + added[:-1]), self._room
+        if len(key or b"") + len(value or b"") + len(headers.encoded) > room:
+            headers = Headers.of(own + added)
+            if len(key or b"") + len(headers.encoded) > room // 2:
+                key, headers = key and key[: room // 8], Headers.of(added)
+            value = value and value[: max(room - len(key or b"") - len(headers.encoded), 0)]
+        self.letters.setdefault(partition, []).append((value, key, headers))
+        self._letter_bytes += len(value or b"") + len(key or b"") + len(headers.encoded)
         self.counts.count("dead_lettered", reason=refusal.reason)
-        if refusal.reason not in self.counts.examples:
-            where = f"{original.partition}:{original.offset}"
-            self.counts.examples[refusal.reason] = f"{where}: {refusal.discreet}"
+        self.counts.examples.setdefault(refusal.reason, f"{partition}:{offset}: {refusal.discreet}")
 
     def refuse_rows(self, records: Records, refusals: Mapping[int, Refused]) -> None:
-        rows = sorted(refusals)
-        for row, original in zip(rows, originals(records, rows) if rows else (), strict=True):
-            self.refuse(original, refusals[row])
+        if rows := sorted(refusals):
+            for row, original in zip(rows, originals(records.only(rows)), strict=True):
+                self.refuse(original, refusals[row])
 
 
 class Committer:
@@ -65,13 +95,13 @@ class Committer:
     its error, so nothing that was built on it is ever written.
     """
 
-    def __init__(self, role: str, context: Context, topics: Watched, writer: Writer) -> None:
-        self._role, self._context, self._topics, self._writer = role, context, topics, writer
-        self._dead_limit = context.cluster.size_limit(context.settings.topics.dead)
-        self._size, self._throttled = _FIRST_SIZE, context.metrics.throttled.labels(role)
+    def __init__(self, share: Share, writer: Writer) -> None:
+        self._share, self._writer, self._size = share, writer, _FIRST_SIZE
+        self._letter_limit = share.cluster.size_limit(share.names.dead)
+        self._throttled = share.metrics.throttled.labels(share.role)
         self._running: Future[Offsets] | None = None
-        self._grows_from, self._warning = -math.inf, Timer(context.clock, _THROTTLED_SECONDS)
-        self.open = Transaction(self._size, DeadLetters(self._dead_limit))
+        self._grows_from, self._warning = -math.inf, Timer(share.clock, _THROTTLED_SECONDS)
+        self.open = Transaction(self._size, self._letter_limit)
 
     def is_busy(self, patience: float = 0) -> bool:
         """Whether a commit is still under way after so many seconds."""
@@ -83,13 +113,13 @@ class Committer:
 
     def send_outputs(self) -> None:
         """Write the outputs so far, to travel during more work. The broker's timeout starts now."""
-        if self._running is None:
-            self._send(self.open)
+        while self._running is None and self.open.outputs:
+            self._writer.send(*self.open.outputs.pop(0))
 
     def start(self, assignment: Assignment) -> None:
         """Begin to commit `open`, and open the next. The last one must have been waited for."""
-        self._running = self._context.background.submit(self._commit, self.open, assignment)
-        self.open = Transaction(self._size, DeadLetters(self._dead_limit))
+        self._running = self._share.background.submit(self._commit, self.open, assignment)
+        self.open = Transaction(self._size, self._letter_limit)
 
     def wait(self) -> Offsets | None:
         """The last offset that the commit wrote to each partition; None if none was under way."""
@@ -103,37 +133,31 @@ class Committer:
         if self._running is not None and not self._running.cancel():
             self._running.exception()
 
-    def _send(self, transaction: Transaction) -> None:
-        for partition, records in transaction.outputs:
-            self._writer.send(partition, records)
-        transaction.outputs.clear()
-
     def _commit(self, transaction: Transaction, assignment: Assignment) -> Offsets:
-        cluster, settings, _, metrics, clock, _ = self._context
-        started = clock.monotonic()
-        if transaction.dead:  # Until a letter is due, work goes on even without their topic.
-            (topic,) = cluster.topics(settings.topics.dead).values()
-            transaction.outputs += transaction.dead.outputs(topic)
-        self._send(transaction)
-        self._writer.flush()  # So that the records travel during the check.
-        self._topics.check()
+        share, writer, started = self._share, self._writer, self._share.clock.monotonic()
+        if transaction.letters:  # Until a letter is due, work goes on even without their topic.
+            (dead,) = share.cluster.topics(share.names.dead).values()
+            for source, letters in transaction.letters.items():
+                letter_records = Outgoing.of(*zip(*letters, strict=True))
+                transaction.outputs.append((dead.beside(source), letter_records))
+        for output in transaction.outputs:
+            writer.send(*output)
+        writer.flush()  # So that the records travel during the check.
+        share.watch.check()
         try:
-            written = self._writer.commit(transaction.offsets, assignment, transaction.note)
+            written = writer.commit(transaction.offsets, assignment, transaction.note)
         finally:
-            self._heed_quota()
-        self._topics.note_commit(transaction.offsets)
-        elapsed = clock.monotonic() - started
-        if elapsed > _SLOW_SECONDS:
+            if writer.was_throttled():  # Then transactions do not grow for a while.
+                self._throttled.inc()
+                self._grows_from = share.clock.monotonic() + _THROTTLED_SECONDS
+                if self._warning.fires():
+                    log.warning(
+                        "%s: the broker's quota throttles it; going at that rate", share.role
+                    )
+        share.watch.with_offsets |= {partition.topic for partition in transaction.offsets}
+        if share.clock.monotonic() - started > _SLOW_SECONDS:
             self._size = max(transaction.size // 2, _FIRST_SIZE)
         elif transaction.taken >= transaction.size and started >= self._grows_from:
             self._size = round(transaction.size * _GROWTH)
-        metrics.committed(self._role, transaction.counts)
+        share.metrics.committed(share.role, transaction.counts)
         return written
-
-    def _heed_quota(self) -> None:
-        """For a while after the broker has held a write back, transactions do not grow."""
-        if self._writer.was_throttled():
-            self._throttled.inc()
-            self._grows_from = self._context.clock.monotonic() + _THROTTLED_SECONDS
-            if self._warning.fires():
-                log.warning("%s: the broker's quota throttles it; going at that rate", self._role)

@@ -2,110 +2,164 @@
 
 So a task lasts for one generation of the group, and a partition's new owner never overlaps with its
 old one.
+
+Kafka drops a group's offsets a week after its last member left. The posteriors still show that a
+partition was scored. Events that are younger than the last posterior were not, and if the event
+just before them is that posterior's own, all the earlier ones were.
 """
 
 import logging
 import uuid
-from contextlib import suppress
-from typing import Any
+from collections.abc import Collection
+from contextlib import closing, suppress
 
-from streamnb.service.input.slices import SlicedReader
-from streamnb.service.runtime.context import Context, EventsFor
-from streamnb.service.runtime.resuming import resume_points
-from streamnb.service.runtime.task import Cadence, Feed, Role, Share, Store, Task
+from streamnb.errors import ServiceError
+from streamnb.service.input.native import place_id
+from streamnb.service.input.reading import member_of
+from streamnb.service.input.slices import Log, SlicedReader
+from streamnb.service.runtime.context import Context, Share
+from streamnb.service.runtime.counts import Counts
+from streamnb.service.runtime.metrics import Gauges
+from streamnb.service.runtime.task import Cadence, Feed, Opening, Role, Store, Task, made_up
 from streamnb.service.runtime.transaction import Transaction
-from streamnb.service.runtime.warm_up import warm_up
-from streamnb.service.scorer.expired import recovered_offsets
 from streamnb.service.scorer.scoring import Scoring
-from streamnb.service.versions.model_watcher import ModelWatcher
+from streamnb.service.versions.served import ModelWatcher, Served
 from streamnb.settings import Settings
-from streamnb.transport.ports import Topic, Unavailable
-from streamnb.transport.records import Records
+from streamnb.transport.ports import Member, Offsets, Topic, Unavailable, Writer
+from streamnb.transport.records import Partition, Records
 
 _SLICE_SECONDS, _BACKLOG_STRETCH = 0.05, 5
 log = logging.getLogger(__name__)
 
 
-class Scorer(Role[Store]):
+class Scorer(Role):
     """It joins the group only once `watcher` has a model to serve."""
 
     name, purpose, has_state = "scorer", "events", False
+    watcher: ModelWatcher
+    _served: Served | None = None  # The last version of the job that it runs under.
 
-    def __init__(self, context: Context, watcher: ModelWatcher, events_for: EventsFor) -> None:
-        self._watcher, self._events_for = watcher, events_for
-        super().__init__(context)
-        cluster, settings, *_ = context
-        self._latest = context.latest_events()
-        is_transactional = settings.guarantee == "exactly-once"
+    def set_up(self) -> None:
+        context, settings = self.context, self.context.settings
+        self._latest, is_transactional = (
+            context.latest_events(),
+            settings.guarantee == "exactly-once",
+        )
         self._id = f"{settings.group('scorer')}.{uuid.uuid4()}" if is_transactional else None
         with suppress(Unavailable):  # Only to hear now if the group or the id is denied.
-            cluster.group_offsets(settings.group("scorer"))
-            cluster.writer(self._id).close()
+            context.offsets_of("scorer")
+            context.cluster.writer(self._id).close()
 
     def newest_job(self) -> Settings:
-        served = self._watcher.served
-        return served.settings if served else self.context.settings
-
-    def adopt(self, settings: Settings) -> None:
-        super().adopt(settings)
-        self._events, self._reader = self._events_for(self.context)
-        self._scoring: Scoring | None = None
+        return (self.watcher.served or self.context).settings
 
     def transactional_id(self, number: int) -> str | None:
         return self._id
 
     def is_ready(self) -> bool:
-        served = self._watcher.served
-        if self._scoring is None and served and served.settings is self.context.settings:
-            self._scoring = Scoring(served, self._reader)
-        return self._scoring is not None
+        if (served := self.watcher.served) and served.settings is self.context.settings:
+            self._served = served
+        return self._served is not None and self._served.settings is self.context.settings
 
     def warm_up(self) -> None:
-        if served := self._watcher.served:
-            scratch = Scoring(served, self._reader)
-            warm_up(lambda records, it: scratch.score(records, 0, it.counts), served.features)
+        assert self._served is not None
+        scratch, self.scoring = (Scoring(self._served, self.events.event_reader) for _ in range(2))
+        scratch.score(made_up(self._served.features), 0, Counts())
 
-    def open_store(self, share: Share) -> Store:
-        return Store(share.member.committed(share.partitions))
-
-    def start(self, share: Share, store: Store) -> tuple[Task[Any], Feed[Any]]:
-        context, settings = self.context, self.context.settings
-        events, posteriors = share.topics[self.topic], share.topics[settings.topics.posteriors]
+    def open(self, share: Share, member: Member, writer: Writer) -> Opening:
+        store, events = Store(member.committed(share.partitions)), share.topics["events"]
         new = [each for each in share.partitions if each not in store.offsets]
-        places = self._events.origins(new) if new else {}
+        starts, places = self.events.bounds(share.partitions)
         for partition, offset in self._latest.within(events).items():
             # An enricher that started a little later has no copies from there.
-            places[partition] = max(offset, places.get(partition, 0) if settings.history else 0)
-        places |= recovered_offsets(context, new, events, posteriors) | store.offsets
-        starts = self._events.starts(share.partitions)
-        points = resume_points(context, share.partitions, places, starts)
+            places[partition] = max(offset, places.get(partition, 0) * bool(share.settings.history))
+        places |= recovered_offsets(share, new, events, share.topics["posteriors"]) | store.offsets
+        points = share.resume_points(share.partitions, places, starts)
         log.info("scorer: assigned %s", ", ".join(map(str, points)) or "no partition")
-        feed = SlicedReader(
-            share.keep(self._events.reader()), points, context.clock, _SLICE_SECONDS
-        )
-        assert self._scoring is not None
-        return _ScorerTask(context, self._watcher, self._scoring, posteriors), feed
+        feed = SlicedReader(share.keep(self.events.open()), points, share.clock, _SLICE_SECONDS)
+        yield _ScorerTask(self, share, store, feed)
 
 
-class _ScorerTask(Task[Records]):
-    def __init__(
-        self, context: Context, watcher: ModelWatcher, scoring: Scoring, posteriors: Topic
-    ) -> None:
-        cluster, settings, *_ = self._context = context
-        self._watcher, self._scoring, self._posteriors = watcher, scoring, posteriors
-        self._size_limit = cluster.size_limit(settings.topics.posteriors)
-        interval = settings.commit_interval
+class _ScorerTask(Task):
+    def __init__(self, role: Scorer, share: Share, store: Store, feed: Feed) -> None:
+        self._watcher, self._scoring, self._share = role.watcher, role.scoring, share
+        self._size_limit = share.cluster.size_limit(share.names.posteriors)
+        self.store, self.feed, interval = store, feed, share.settings.commit_interval
         self.cadence = Cadence(interval, _BACKLOG_STRETCH * interval)
 
     def process(self, batch: Records, transaction: Transaction) -> None:
         """The newest version may have come during the fetch. One of another job has to wait."""
-        if (served := self._watcher.served) and served.settings is self._context.settings:
+        if (served := self._watcher.served) and served.settings is self._share.settings:
             self._scoring.switch_to(served)
         posteriors, refusals = self._scoring.score(batch, self._size_limit, transaction.counts)
-        transaction.outputs.append((self._posteriors.beside(batch.partition), posteriors))
+        target = self._share.topics["posteriors"].beside(batch.partition)
+        transaction.outputs.append((target, posteriors))
         transaction.refuse_rows(batch, refusals)
 
     def on_time(self, transaction: Transaction) -> bool:
-        transaction.note = self._scoring.missing.note
-        self._context.metrics.missing_features.set(len(self._scoring.missing.names))
+        transaction.note = self._scoring.note
         return True
+
+    def gauges(self) -> Gauges:
+        yield "missing_features", len(self._scoring.lost)
+
+
+def recovered_offsets(
+    context: Context, partitions: Collection[Partition], events: Topic, posteriors: Topic
+) -> Offsets:
+    """For those of `partitions`, which have no offset, that were scored before."""
+    cluster, settings = context.cluster, context.settings
+    is_latest = settings.start_from == "latest"
+    # At least once, output comes before its offsets; and a repeat is allowed.
+    if not partitions or not (is_latest or settings.guarantee == "exactly-once"):
+        return {}
+    is_shared = len(posteriors.partitions) < len(events.partitions)
+    if is_shared and context.offsets_of("scorer"):
+        return {}  # The posteriors may be another partition's.
+    ends, found = cluster.ends(posteriors.partitions), {}
+    if not any(ends.values()) or (is_latest and settings.on_lost_state == "restart"):
+        return {}
+    if is_latest and (lasts := context.last_outputs(posteriors.partitions)):
+        # It has run, so a partition with no posterior has had no event that was due one till then.
+        found = cluster.offsets_at(partitions, min(int(last.timestamps[0]) for last in lasts))
+    # One scorer's commit would hide the doubt about another's partition, so each judges them all.
+    for each in events.partitions if is_shared else partitions:
+        if ends[posteriors.beside(each)]:
+            with closing(Log(cluster, each)) as own:
+                found[each] = _place(context, own, Log(cluster, posteriors.beside(each)))
+    return {each: at for each, at in found.items() if each in partitions}
+
+
+def _place(context: Context, events: Log, posteriors: Log) -> int:
+    settings, partition, start, offset = (
+        context.settings,
+        events.partition,
+        events.start(),
+        events.end(),
+    )
+    first, oldest = next(filter(len, events.scan(start, offset)), None), posteriors.start()
+    if first is None or posteriors.offset_at(first.timestamps[0]) == posteriors.end() > oldest:
+        return start  # So a remade topic needs no right to read the posteriors.
+    if (lasts := context.last_outputs([posteriors.partition])) == [] and not oldest:
+        return start
+    for last in lasts or ():
+        if (offset := events.offset_at(last.timestamps[0] + 1)) == start:
+            return start
+        record = events.last(before=offset)
+        if record and (event := context.reader.read(record).events.get(0)):
+            own = place_id(partition, record.offsets[0]) if event.id is None else event.id
+            if member_of(last, "id") == own:
+                message = "scorer: the group has no offset for %s; it was scored to %d"
+                log.warning(message, partition, offset)
+                return offset
+    doubt = (
+        f"the group has no offset for {partition}, and offsets before {offset} may have been scored"
+    )
+    if settings.on_lost_offsets != "skip":
+        afresh = ", or --on-lost-state restart" if settings.start_from == "latest" else ""
+        raise ServiceError(
+            f"{doubt}; to go on without them, start one scorer with --on-lost-offsets skip"
+            f"{afresh}, or set the offsets of group {settings.group('scorer')!r} with Kafka's tools"
+        )
+    log.warning("scorer: %s; going on without them", doubt)
+    return offset

@@ -1,28 +1,37 @@
 """What a scorer makes of a batch of records with the model. No I/O."""
 
 import logging
+from collections import Counter
 
+import msgspec
 import numpy as np
 
 from streamnb.errors import Refused
-from streamnb.model.health import Monitor
+from streamnb.model.health import Monitor, about_missing, gone_missing
 from streamnb.model.input.columns import Columns
 from streamnb.service.input.decoding import Decoder
 from streamnb.service.input.reading import EventReader
 from streamnb.service.runtime.counts import Counts
-from streamnb.service.scorer.missing import MissingFeatures
 from streamnb.service.versions.served import Served
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.records import Records
 
 _TRACE_HEADER = b"traceparent"
+_JUDGED_AT_ONCE = 500  # Events, for the features that they lack.
+_NOTE_BYTES = 2000  # A broker keeps 4,096 beside an offset.
 log = logging.getLogger(__name__)
 
 
 class Scoring:
+    """`lost` has the features that events have stopped bringing, as when fields are renamed.
+
+    `note` has them as JSON. It is committed with the offsets, for `status` to find.
+    """
+
     def __init__(self, served: Served, reader: EventReader) -> None:
         self._served, self._decoder = served, Decoder(reader, served.features)
-        self._monitor, self.missing = Monitor(), MissingFeatures()
+        self._monitor, self._missing, self._events = Monitor(), Counter[str](), 0
+        self.lost, self.note = list[str](), ""
 
     def switch_to(self, served: Served) -> None:
         """Go on with another version, without repeating the warnings that were given."""
@@ -56,8 +65,20 @@ class Scoring:
         counts.count("skipped", len(events.nulls))
         missing = counts.count_scored(predictor, rows, predictions, records.timestamps)
         counts.missing.update(lacking := dict.fromkeys(absent, len(rows)))
-        self.missing.count(self._served.presence, missing | lacking, len(rows))
+        self._missing.update(missing | lacking)
+        self._events += len(rows)
+        if self._events >= _JUDGED_AT_ONCE:
+            self._judge_missing()
         if novelty is not None:
             counts.novelty.append(np.delete(novelty, unscored))
         by_record = {int(events.rows[row]): why for row, why in refusals.items()}
         return posteriors.without(unscored), events.refusals | by_record
+
+    def _judge_missing(self) -> None:
+        self.lost = listed = gone_missing(self._served.presence, self._missing, self._events)
+        self._missing, self._events = Counter(), 0
+        while len(note := msgspec.json.encode(listed)) > _NOTE_BYTES:
+            listed = listed[: len(listed) // 2]
+        before, self.note = self.note, note.decode() if self.lost else ""
+        for finding in about_missing(self.lost) if self.note != before else ():
+            log.warning("scorer: %s", finding.message)

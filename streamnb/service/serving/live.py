@@ -38,8 +38,7 @@ class LiveModel:
     ) -> None:
         path = config or os.environ.get(CONFIG_VARIABLE)
         given = {"bootstrap": bootstrap, "name": name, **settings}
-        chosen = load_settings(Path(path) if path else None, os.environ, given)
-        metrics = Metrics()
+        chosen, metrics = load_settings(Path(path) if path else None, os.environ, given), Metrics()
         self._responder, self._process = Responder(chosen, metrics), os.getpid()
         loops = self._responder.loops(lambda: KafkaCluster(chosen.bootstrap, chosen.kafka))
         with ExitStack() as unless_started:
@@ -48,8 +47,8 @@ class LiveModel:
             with suppress(Interrupted):  # Such as a topic that no learner has made yet.
                 for loop in loops:
                     loop.step()
-                while (history := self._responder.history) and history.is_restoring:
-                    history.step()
+                while self._responder.history.backlog:
+                    self._responder.history.step()
             unless_started.pop_all()
         self._running, self._failure = ExitStack(), "it is closed"
         self._stopping = self._running.enter_context(Service(loops, metrics)).stopping
@@ -69,21 +68,21 @@ class LiveModel:
         elif isinstance(event, (dict, Mapping)):  # The first is much the quicker test.
             open_envelope(document := dict(event))
         served = self._responder.current()
-        mapped, row = self._responder.one(served, document, key)
-        (message,), _ = served.writer.messages([mapped], row)
+        mapped = self._responder.event(document, key)
+        (message,), _ = served.writer.messages(
+            [mapped], served.predictor.encode_one(mapped.features)
+        )
         return message
 
     @property
     def version(self) -> int | None:
         """The version in use, or None while there is no model."""
-        served = self._responder.served
-        return served.version if served else None
+        return served.version if (served := self._responder.served) else None
 
     @property
     def age(self) -> float | None:
         """Seconds since that version was published. It goes on serving while Kafka is away."""
-        served = self._responder.served
-        return served.age() if served else None
+        return served.age() if (served := self._responder.served) else None
 
     def close(self) -> None:
         """Stop following the topic. If an error had stopped that already, raise it."""

@@ -1,56 +1,112 @@
-"""Posteriors for events that a caller holds, from the newest model. Scoring does no I/O.
+"""Posteriors for events that a caller holds, from the newest model and history, with no I/O.
 
 An event takes the scorer's own steps (mapping, value rules, posterior writer), so the answer is the
 message that the posteriors topic would carry.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 
-from streamnb._jit import Floats
-from streamnb.errors import NotReady, Refused
+from streamnb.errors import NotReady
 from streamnb.events.mapping import Event
-from streamnb.service.assembly import context_for, event_reader
-from streamnb.service.enrich.watcher import HistoryWatcher
+from streamnb.history.spec import HistorySpec
+from streamnb.history.tracker import Tracker
+from streamnb.service.enrich.checkpoints import HistoryCheckpoint, Replica
+from streamnb.service.input.registry import event_reader
+from streamnb.service.input.slices import scan
+from streamnb.service.runtime.changelog import Changelog
+from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.metrics import Metrics
-from streamnb.service.runtime.supervisor import Loop
-from streamnb.service.versions.jobs import with_job
-from streamnb.service.versions.model_watcher import ModelWatcher
-from streamnb.service.versions.served import Served
+from streamnb.service.runtime.supervisor import Follower, Loop
+from streamnb.service.versions.model_topic import with_job
+from streamnb.service.versions.served import ModelWatcher, Served
 from streamnb.settings import Settings
-from streamnb.transport.ports import Cluster, Interrupted
+from streamnb.transport.ports import Cluster, Interrupted, Reader, Topic
+from streamnb.transport.records import Partition, Records
 
 ROLE = "server"
+_IDLE_SECONDS = 0.1
 
 
-class RefusedAt(Refused):
-    """The refusal of the event at `index` in a list."""
+class HistoryWatcher(Follower):
+    """Follows every task's history under `spec`. The last one serves until the next is whole.
 
-    def __init__(self, index: int, refusal: Refused) -> None:
-        super().__init__(refusal.reason, refusal.message)
-        self.index = index
+    Any thread may set `spec` and `extend`.
+    """
+
+    name = "history"
+
+    def __init__(self, context: Context, spec: HistorySpec | None = None) -> None:
+        super().__init__(context)
+        self.topic, self.spec, self._read_as = context.names.history, spec, spec
+        self._trackers, self._replicas = list[Tracker](), dict[Partition, Replica]()
+        self.backlog: Iterator[Records] | None = None  # While it restores.
+
+    def step(self) -> float:
+        return super().step() if self.spec else _IDLE_SECONDS
+
+    def extend(self, features: Mapping[str, object], id_: object = None) -> Mapping[str, object]:
+        """What the enricher would make of an event that came now, or made of it if it has come."""
+        if not (trackers := self._trackers):
+            raise NotReady(f"there is no history yet: waiting for topic {self.topic!r}")
+        # Only producers know a key's partition. Its task is the one that has seen it last.
+        own = max(trackers, key=lambda it: it.last_seen(features)) if trackers[1:] else trackers[0]
+        return own.extend_one(features, int(1000 * self.context.clock.now()), count=False, id=id_)
+
+    def open(self, topic: Topic, reader: Reader) -> None:
+        cluster, self._reader, self._replicas = self.context.cluster, reader, {}
+        self._logs = {
+            it: Changelog(cluster, reader, it, HistoryCheckpoint) for it in topic.partitions
+        }
+
+    def follow(self) -> float:
+        cluster, spec = self.context.cluster, self.spec
+        if not self._replicas or spec != self._read_as:
+            self._replicas, self.backlog, self._ends = {}, None, cluster.ends(self._logs)
+            lasts = {each: last for each, log in self._logs.items() if (last := log.checkpoint())}
+            if spec is None or len(lasts) < len(self._logs):  # A task has none yet, or has lost it.
+                return _IDLE_SECONDS
+            self._replicas, self._read_as = {it: Replica(lasts[it], spec) for it in lasts}, spec
+            self.backlog = scan(self._reader, cluster.starts(self._ends), self._ends)
+        if self.backlog is None:
+            for each in self._reader.poll(_IDLE_SECONDS):
+                (replica := self._replicas[each.partition]).apply(each)
+                later = self._logs[each.partition].checkpoint(among=each)
+                if later and not replica.follow(later):
+                    self._replicas = {}
+                    break
+        elif (records := next(self.backlog, None)) is not None:
+            self._replicas[records.partition].apply(records)
+        else:
+            for replica in self._replicas.values():
+                replica.compact()
+                replica.tracker.features(replica.tracker.read([{}])[0], count=False)  # Compiles.
+            self._trackers = [replica.tracker for replica in self._replicas.values()]
+            self.context.metrics.ready[self.name], self.backlog = True, None
+            self._reader.seek(self._ends)
+            self._reader.hold(())
+        return 0.0
 
 
 class Responder:
     """Any number of threads may score while the loops run on others."""
 
+    _watcher: ModelWatcher | None = None
+
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self.reader = event_reader(settings)
-        self._settings, self._metrics = settings, metrics
-        self._watcher: ModelWatcher | None = None
-        self.history: HistoryWatcher | None = None
-        metrics.expect_ready(ROLE)
+        self.reader, self._settings, self._metrics = event_reader(settings), settings, metrics
+        metrics.ready.setdefault(ROLE, False)
 
     def loops(self, connect: Callable[[], Cluster]) -> list[Loop]:
         """What keeps it up to date. They join no group and write nothing."""
-        cluster, metrics = connect(), self._metrics
-        try:
-            settings, _ = with_job(cluster, self._settings)
-        except Interrupted:  # The first version will bring its job.
-            settings = self._settings
-        self._watcher = ModelWatcher(context_for(settings, cluster, metrics), ROLE, self._prepare)
-        self.history = HistoryWatcher(context_for(settings, connect(), metrics))
+        cluster, settings = connect(), self._settings
+        with suppress(Interrupted):  # Then the first version will bring its job.
+            settings, _ = with_job(cluster, settings)
+        self.history = HistoryWatcher(Context(connect(), settings, self._metrics))
+        self._watcher = ModelWatcher(Context(cluster, settings, self._metrics), ROLE)
+        self._watcher.prepare = self._prepare
         return [self._watcher, self.history]
 
     @property
@@ -63,35 +119,17 @@ class Responder:
             raise NotReady(f"there is no model yet: waiting for {cause}")
         return served
 
-    def one(
-        self, served: Served, document: object, key: bytes | None = None
-    ) -> tuple[Event, Floats]:
-        """The event and its row, for the writer of `served`."""
-        event = self._event(document, key)
-        return event, served.predictor.encode_one(event.features)
-
-    def many(self, served: Served, documents: Sequence[object]) -> tuple[list[Event], Floats]:
-        """All of them, or else the refusal of one."""
-        events = []
-        for index, document in enumerate(documents):
-            try:
-                events.append(self._event(document))
-            except Refused as refusal:
-                raise RefusedAt(index, refusal) from None
-        rows, refusals = served.predictor.encode([event.features for event in events])
-        if refusals:
-            raise RefusedAt(min(refusals), refusals[min(refusals)])
-        return events, rows
-
-    def _event(self, document: object, key: bytes | None = None) -> Event:
+    def event(self, document: object, key: bytes | None = None) -> Event:
+        """Mapped, and with its keys' history. Call it only once there is a `current` model."""
         event = self.reader.mapper.event(document, key, self.reader.parse)
-        if self.history is not None and self._settings.history is not None:
+        if self._settings.history is not None:
             event.features = self.history.extend(event.features, event.id)
         return event
 
     def _prepare(self, served: Served) -> None:
-        if self.history is not None:
-            self.history.want(served.settings.history)
+        self.history.spec = served.settings.history
+        if served.settings.history:
+            self._metrics.ready.setdefault(self.history.name, False)
         if served.settings is not self._settings:
             self.reader, self._settings = event_reader(served.settings), served.settings
         if self.served is None:  # Compile now, rather than in a request.

@@ -1,31 +1,33 @@
-"""Finding snapshots on the model topic without reading all of it."""
+"""Finding snapshots without reading all of the model topic, and the model and job to start from."""
 
 import logging
 import sys
+from contextlib import closing
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from streamnb import past
 from streamnb.container import NewerFormat
 from streamnb.errors import ModelFileError, SettingsError
 from streamnb.model.engine import Engine
-from streamnb.service.input.slices import scan, tails
-from streamnb.service.versions.retention import Version
-from streamnb.service.versions.snapshots import Manifest, Snapshot, Unreadable, last_snapshot
+from streamnb.service.input.slices import Log, rows_keyed, scan_kept
+from streamnb.service.versions import snapshots
+from streamnb.service.versions.snapshots import Manifest, Past, Snapshot, Unreadable
 from streamnb.settings import Settings
 from streamnb.transport.ports import Cluster, Reader
 from streamnb.transport.records import Partition
 
+UPLOAD_KEY = b"model/"  # On the control topic, followed by the id of a file that is sent.
 log = logging.getLogger(__name__)
 
 
-class ModelTopic:
+class ModelTopic(Log):
     """It passes over versions that cannot be read, of which `damaged` is the highest so far."""
 
     def __init__(self, cluster: Cluster, name: str, reader: Reader | None = None) -> None:
-        self._cluster, self._reader = cluster, reader or cluster.reader()
-        self.partition, self.damaged = Partition(name, 0), 0
-
-    def end(self) -> int:
-        return self._cluster.ends([self.partition])[self.partition]
+        super().__init__(cluster, Partition(name, 0), reader)
+        self.damaged = 0
 
     def newest(
         self, *, after: int = 0, before: int = sys.maxsize, with_model: bool = True
@@ -33,7 +35,13 @@ class ModelTopic:
         """The last committed snapshot between two offsets, found backwards from the tail."""
         while True:
             try:
-                return self._last(after, before, with_model)
+                for tail in self.tails(after, before):
+                    snapshot = snapshots.last_snapshot(tail, with_model=with_model)
+                    if snapshot and (snapshot.model or not with_model):
+                        return snapshot
+                if snapshot is None:
+                    return None
+                raise Unreadable(snapshot.manifest.version, snapshot.offset, "a chunk is missing")
             except Unreadable as error:
                 before = self._pass_over(error)
 
@@ -46,31 +54,22 @@ class ModelTopic:
             except NewerFormat:
                 raise
             except ModelFileError as error:
-                version = snapshot.manifest.version
-                before = self._pass_over(Unreadable(version, snapshot.offset, error))
+                before = self._pass_over(
+                    Unreadable(snapshot.manifest.version, snapshot.offset, error)
+                )
         return None
 
-    def kept(self, version: Version, *, with_model: bool = True) -> Snapshot:
-        start, end = max(version.offset - version.chunks, 0), version.offset + 1
-        pieces = scan(self._reader, {self.partition: start}, {self.partition: end})
-        snapshot = last_snapshot(pieces, with_model=with_model)
-        is_whole = snapshot is not None and bool(snapshot.model or not with_model)
-        if snapshot is None or not is_whole or snapshot.manifest.version != version.version:
-            raise SettingsError(f"version {version.version} is no longer on the model topic")
-        return snapshot
-
-    def close(self) -> None:
-        self._reader.close()
-
-    def _last(self, after: int, before: int, with_model: bool) -> Snapshot | None:
-        snapshot = None
-        for tail in tails(self._cluster, self._reader, self.partition, after, before):
-            snapshot = last_snapshot(tail, with_model=with_model)
-            if snapshot is not None and (snapshot.model or not with_model):
-                return snapshot
-        if snapshot is not None:
-            raise Unreadable(snapshot.manifest.version, snapshot.offset, "a chunk is missing")
-        return None
+    def kept(self, newest: Snapshot | None, number: int, *, with_model: bool = True) -> Snapshot:
+        """One of the versions that `newest` remembers."""
+        for it in (each for each in newest.versions() if each.version == number) if newest else ():
+            pieces = self.scan(max(it.offset - it.chunks, 0), it.offset + 1)
+            found = snapshots.last_snapshot(pieces, with_model=with_model)
+            if found and found.manifest.version == number and (found.model or not with_model):
+                return found
+            raise SettingsError(f"version {number} is no longer on the model topic")
+        raise SettingsError(
+            f"version {number} is not kept; `streamnb model list` shows those that are"
+        )
 
     def _pass_over(self, error: Unreadable) -> int:
         if error.version > self.damaged:
@@ -79,22 +78,23 @@ class ModelTopic:
         return error.offset
 
 
-def find_version(newest: Snapshot | None, number: int) -> Version:
-    for version in newest.versions() if newest else ():
-        if version.version == number:
-            return version
-    raise SettingsError(f"version {number} is not kept; `streamnb model list` shows those that are")
+def newest_manifest(cluster: Cluster, topic: str) -> Manifest | None:
+    with closing(ModelTopic(cluster, topic)) as versions:
+        newest = versions.newest(with_model=False) if cluster.existing(topic) else None
+    return newest and newest.manifest
+
+
+def starting_model(cluster: Cluster, settings: Settings) -> tuple[Snapshot | None, Engine]:
+    """The newest version if there is one, and the model that a learner would go on from."""
+    with closing(ModelTopic(cluster, name := settings.topics.model)) as topic:
+        if found := cluster.existing(name) and topic.load():
+            return found[0], agreeing(found[1], settings, found[0].manifest)
+    return None, seed(settings) or Engine(settings.options)
 
 
 def seed(settings: Settings) -> Engine | None:
     """The model of `--model`, which applies only while the model topic is empty."""
     return None if settings.model is None else agreeing(Engine.load(Path(settings.model)), settings)
-
-
-def starting_model(found: tuple[Snapshot, Engine] | None, settings: Settings) -> Engine:
-    if found is not None:
-        return agreeing(found[1], settings, found[0].manifest)
-    return seed(settings) or Engine(settings.options)
 
 
 def agreeing(engine: Engine, settings: Settings, manifest: Manifest | None = None) -> Engine:
@@ -109,3 +109,45 @@ def agreeing(engine: Engine, settings: Settings, manifest: Manifest | None = Non
                 "drop the setting, or learn a new model under another --name"
             )
     return engine
+
+
+def with_job(cluster: Cluster, settings: Settings) -> tuple[Settings, Past | None]:
+    """The settings under the job of the stored model or of `--model`, and its keys' past."""
+    settings = _beside_champion(cluster, settings)
+    if manifest := newest_manifest(cluster, settings.topics.model):
+        return settings.under(manifest.job, manifest.features), manifest.progress.past
+    if settings.model is None:
+        return settings, None
+    engine = Engine.load(Path(settings.model))
+    settings = settings.under(engine.job, engine.features)
+    found = past_of_seed(settings, engine)
+    if found and settings.history and settings.roles & {"learner", "enricher"}:
+        past.load(past.beside(str(settings.model)), engine, settings.history)  # Refuse it early.
+    return settings, found
+
+
+def past_of_seed(settings: Settings, engine: Engine) -> Past | None:
+    model = settings.model
+    is_wanted = model and settings.past and settings.history and past.is_expected(model, engine)
+    return Past(engine.origin or "seed") if is_wanted else None
+
+
+def uploaded(cluster: Cluster, topic: str, id_: str, start: int, end: int) -> bytes:
+    """What is left of a file that was sent in chunks between two offsets."""
+    control, key = Partition(topic, 0), UPLOAD_KEY + id_.encode()
+    found = scan_kept(cluster, {control: start}, {control: min(end, Log(cluster, control).end())})
+    return b"".join(value or b"" for it in found for value in it.only(rows_keyed(it, key)).values())
+
+
+def _beside_champion(cluster: Cluster, settings: Settings) -> Settings:
+    """A name that reads another's events and labels is its challenger, and shares its history."""
+    name, is_shared = settings.champion, settings.topics.labelled.endswith(".labelled")
+    # An enricher that is asked for by itself keeps a history of its own.
+    if name is None and settings.events_topic and is_shared and settings.role != "enricher":
+        name = settings.topics.labelled.removesuffix(".labelled")
+    if name in (None, settings.name) or not (manifest := newest_manifest(cluster, f"{name}.model")):
+        return settings
+    settings = replace(settings, champion=name)
+    if settings.history or (manifest.job or {}).get("history"):
+        return replace(settings.under(manifest.job, manifest.features), given=None)
+    return settings

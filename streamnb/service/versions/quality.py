@@ -7,7 +7,8 @@ whatever the rate. With a rare class they reach further back, to hold enough of 
 import math
 
 import numpy as np
-from msgspec import Struct, field
+from msgspec import Struct
+from msgspec.structs import replace
 
 from streamnb._jit import Flags, Floats, Ints
 from streamnb.evaluation import scores
@@ -18,6 +19,12 @@ HALF_LIFE = 500
 SURPRISING = 30.0
 # The log-likelihood ratio, in nats, at which a class's labels are taken to have gone missing.
 SHORT = 10.0
+# The feed is dead after a silence that should have had this many real labels, that is this many
+# times the longest lately, since real labels come in bursts, and that has this many default labels.
+_EXPECTED, _TIMES_LONGEST, _SHORTEST = 30, 3, 1000
+# The real labels to judge by. Rare ones come slowly, and need more to span a day's ups and downs.
+_FEWEST_REALS = 20, 100
+_FADING = 0.05  # What each default label takes off the longest silence, so an outage is forgotten.
 _LOGITS = np.linspace(-16.0, 16.0, 161)  # Between the bins of a ranking.
 
 
@@ -29,9 +36,7 @@ class RecentScores(Struct, frozen=True):
     loss: float = 0.0
     gaps: tuple[float, ...] = (0.0,) * scores.BINS
 
-    def figures(self) -> dict[str, float] | None:
-        if not self.weight > 0:
-            return None
+    def figures(self) -> dict[str, float]:
         return {
             "accuracy": min(max(self.correct / self.weight, 0.0), 1.0),
             "log_loss": max(self.loss / self.weight, 0.0),
@@ -56,12 +61,10 @@ class RecentScores(Struct, frozen=True):
             rows, earlier = withdrawn
             sums -= scores.add_by_confidence(np.zeros(sums.shape), posteriors[rows], earlier)
         weight, confidence, hits, loss = each * sums.T
-        return RecentScores(
-            weight=kept * self.weight + float(weight.sum()),
-            correct=kept * self.correct + float(hits.sum()),
-            loss=kept * self.loss + float(loss.sum()),
-            gaps=tuple((kept * np.array(self.gaps) + confidence - hits).tolist()),
-        )
+        before = np.array([self.weight, self.correct, self.loss])
+        totals = (kept * before + np.sum([weight, hits, loss], axis=1)).tolist()
+        gaps = tuple((kept * np.array(self.gaps) + confidence - hits).tolist())
+        return RecentScores(totals[0], totals[1], totals[2], gaps)
 
 
 class RecentRanking(Struct, frozen=True):
@@ -94,13 +97,13 @@ class Quality(Struct, frozen=True):
     tolerance: float = 1.0  # The multiple of the prior's loss from which the model is behind.
     ranking: RecentRanking | None = None
     # By rare class, the evidence that fewer of its labels come than an older version expects.
-    shortfalls: dict[str, float] = field(default_factory=dict)
+    shortfalls: dict[str, float] = {}
 
     def figures(self) -> dict[str, dict[str, float]]:
         """Of the "model" and the "prior", once they have been measured."""
-        model, prior = self.model.figures(), self.prior.figures()
-        if not (model and prior):
+        if not (self.model.weight > 0 and self.prior.weight > 0):
             return {}
+        model, prior = self.model.figures(), self.prior.figures()
         if self.ranking and (ranked := self.ranking.histogram().figures()):
             share = sum(self.ranking.positives) / sum(self.ranking.events)
             model, prior = ranked | model, {"average_precision": share, "roc_auc": 0.5} | prior
@@ -116,7 +119,6 @@ class Quality(Struct, frozen=True):
         return (self.model.loss - self.tolerance * self.prior.loss) * HALF_LIFE / math.log(2)
 
     def is_worse_than_prior(self) -> bool:
-        """By more than a few unlucky events would explain."""
         return self.excess_loss() > SURPRISING
 
     def is_surprised(self) -> bool:
@@ -124,6 +126,45 @@ class Quality(Struct, frozen=True):
 
     def short_classes(self) -> list[str]:
         return [name for name, evidence in self.shortfalls.items() if evidence > SHORT]
+
+
+class LabelWatch(Struct, frozen=True):
+    """Whether real labels still come. Under a `default_label`, a dead feed looks like a good day.
+
+    Lengths are in default labels. `good` is the last version that had no unusual silence.
+    """
+
+    reals: int = 0
+    span: int = 0  # From the first real label to the last.
+    silence: int = 0  # Since the last.
+    longest: float = 0.0
+    good: int = 0
+
+    def after(self, is_real: Flags, is_default: Flags) -> "LabelWatch":
+        """With the next records of the labelled topic."""
+        clock = self.silence + np.cumsum(is_default)
+        # Until a window has closed only real labels may come, which says nothing of their rate.
+        places = clock[is_real & ((clock > 0) | (self.span > 0))]
+        if not len(places):
+            return replace(self, silence=int(clock.max(initial=self.silence)))
+        gaps = np.diff(places, prepend=0 if self.reals else places[0])
+        span, longest = int(gaps.sum()), max(self.longest - _FADING * gaps.sum(), gaps.max())
+        reals, silence = self.reals + len(places), int(clock[-1] - places[-1])
+        return LabelWatch(reals, self.span + span, silence, float(longest), self.good)
+
+    def published(self, version: int) -> "LabelWatch":
+        return replace(self, good=version) if self.silence <= self.longest else self
+
+    def is_dead(self) -> bool:
+        usual = self.span / max(self.reals, 1)
+        limit = max(_EXPECTED * usual, _TIMES_LONGEST * self.longest, _SHORTEST)
+        return self.silence > limit and bool(self.reals >= np.clip(usual, *_FEWEST_REALS))
+
+    def warning(self) -> str:
+        return (
+            f"labels have stopped: the last {self.silence:,} events all got the default label, and "
+            f"the model is learning that; mend their source, and roll back to version {self.good}"
+        )
 
 
 def _fading(events: int, tested: int, half_life: float) -> tuple[float, float]:

@@ -1,24 +1,30 @@
-"""One version of the model as scorers and servers use it."""
+"""Following the model topic: for the newest job, and for each model that is fit to serve."""
 
+import logging
 import time
+from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import numpy as np
 
+from streamnb.errors import ServiceError, SettingsError
 from streamnb.events.posteriors import PosteriorWriter
 from streamnb.model.engine import Engine
 from streamnb.model.scoring.exact import Predictor
 from streamnb.model.scoring.novelty import Novelty
+from streamnb.service.clock import Timer
+from streamnb.service.runtime.context import Context
+from streamnb.service.runtime.metrics import Gauges
+from streamnb.service.runtime.supervisor import Follower
+from streamnb.service.versions.model_topic import ModelTopic, agreeing, seed
+from streamnb.service.versions.snapshots import Manifest, Past, unfit_because
 from streamnb.settings import Settings
+from streamnb.transport.ports import Interrupted, Reader, Topic
 
-
-class View(NamedTuple):
-    """The model for some of its features, and the names of the others."""
-
-    predictor: Predictor
-    writer: PosteriorWriter
-    absent: set[str]
+_JOB_REST, _DENIED_REST, _SHORTEST_REST, _LONGEST_REST = 0.5, 30.0, 0.2, 2.0
+_REST_PER_WORK = 9  # So building tables takes at most a tenth of a core.
+_REMINDER_SECONDS = 10.0
+log = logging.getLogger(__name__)
 
 
 class Served:
@@ -41,9 +47,113 @@ class Served:
 
 def _view(
     whole: Predictor, version: int, explain: int, novelty: Novelty | None, names: tuple[str, ...]
-) -> View:
+) -> tuple[Predictor, PosteriorWriter, set[str]]:
+    """The model for some of its features, and the names of the others."""
     present = set(names)
     predictor = whole.narrowed(np.flatnonzero([name in present for name in whole.features]))
     measure = (lambda rows: novelty(predictor.widened(rows))) if novelty else None
     writer = PosteriorWriter(predictor, version, explain, measure)
-    return View(predictor, writer, set(whole.features).difference(predictor.features))
+    return predictor, writer, set(whole.features).difference(predictor.features)
+
+
+class JobWatcher(Follower):
+    """Keeps `settings` and `past` up to date. `settings` is a new object when either changes."""
+
+    name = "follower"  # Its label in the metrics.
+
+    def __init__(self, context: Context, past: Past | None = None) -> None:
+        super().__init__(context)
+        self.topic, self.settings, self.past = context.names.model, context.settings, past
+
+    def step(self) -> float:
+        """An enricher or a joiner may run without the right to read the topic."""
+        try:
+            return super().step()
+        except ServiceError as error:
+            if isinstance(error, Interrupted):
+                raise
+            log.warning("the model's job cannot be followed, so only the settings count: %s", error)
+            return _DENIED_REST
+
+    def open(self, topic: Topic, reader: Reader) -> None:
+        self._source, self._read_to = ModelTopic(self.context.cluster, self.topic, reader), 0
+
+    def follow(self) -> float:
+        if (end := self._source.end()) != self._read_to:
+            # An end that goes back is of a new topic, on a broker that has no topic ids to say so.
+            self._read_to = max(end, self._read(after=self._read_to * (self._read_to < end)))
+        return _JOB_REST
+
+    def _read(self, after: int) -> int:
+        """Take in the newest version. May return an offset up to which all is then read."""
+        if snapshot := self._source.newest(after=after, with_model=False):
+            self._note(snapshot.manifest)
+        return 0
+
+    def _note(self, manifest: Manifest) -> None:
+        settings = self.settings.under(manifest.job, manifest.features)
+        if (settings.stored(), manifest.progress.past) != (self.settings.stored(), self.past):
+            self.past = manifest.progress.past  # First, so that whoever sees the settings has it.
+            self.settings = settings
+
+
+class ModelWatcher(JobWatcher):
+    """It may pass over versions. Each is given to `prepare` before it becomes `served`."""
+
+    prepare: Callable[[Served], None] | None = None
+
+    def __init__(self, context: Context, role: str, past: Past | None = None) -> None:
+        super().__init__(context, past)
+        self.served: Served | None = None
+        self.waiting_for = f"a learner to publish a model on {self.topic!r}"
+        self._role, self._reminder = role, Timer(context.clock, _REMINDER_SECONDS)
+        context.metrics.sources.append(self._gauges)
+
+    def step(self) -> float:
+        rest = Follower.step(self)
+        if self.served is None and self._reminder.fires():
+            log.info("%s: waiting for %s", self._role, self.waiting_for)
+        return rest
+
+    def follow(self) -> float:
+        settings, started = self.context.settings, self.context.clock.monotonic()
+        super().follow()
+        is_alone = settings.role == "scorer" and not (self.served or self.committed)
+        if is_alone and (engine := seed(settings)):
+            if reason := unfit_because(engine, settings.min_labels):
+                raise SettingsError(f"{settings.model} is not fit to serve: {reason}")
+            self._serve(engine, 0, self.context.clock.now())
+        rest = _REST_PER_WORK * (self.context.clock.monotonic() - started) if self.served else 0
+        return min(max(rest, _SHORTEST_REST), _LONGEST_REST)
+
+    def _read(self, after: int) -> int:
+        if not (found := self._source.load(after)):
+            return 0
+        ((manifest, offset, _), engine), settings = found, self.context.settings
+        self.committed = {self._source.partition: offset}
+        if self.served and manifest.version < self.served.version:
+            if self._reminder.fires():
+                message = "%s: keeping version %d, since the topic has gone back to version %d"
+                log.error(message, self._role, self.served.version, manifest.version)
+            return offset + 1
+        self._note(manifest)
+        if reason := unfit_because(manifest, settings.min_labels):
+            self.waiting_for = f"a model that is fit to serve: {reason}"
+        elif not manifest.progress.caught_up:
+            self.waiting_for = f"the learner to read its backlog; it has {manifest.events} events"
+        else:
+            self._serve(agreeing(engine, settings, manifest), manifest.version, manifest.created)
+        return offset + 1
+
+    def _serve(self, engine: Engine, version: int, created: float) -> None:
+        served = Served(engine, version, created, self.settings)
+        if self.prepare:
+            self.prepare(served)
+        if self.served is None:
+            log.info("%s: serving version %d", self._role, version)
+        self.served, self.context.metrics.ready[self._role] = served, True
+
+    def _gauges(self) -> Gauges:
+        if served := self.served:
+            yield "model_version", served.version, self._role
+            yield "model_age_seconds", served.age(), self._role

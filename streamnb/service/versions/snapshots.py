@@ -5,28 +5,50 @@ keyed `VERSION/0`, `VERSION/1`, ..., and last a manifest keyed `VERSION/manifest
 how far the input was read, so the snapshot alone is the learner's whole state.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from heapq import nlargest
 from operator import itemgetter
-from typing import Annotated, Any, NamedTuple, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 
 from streamnb.container import Container, NewerFormat
 from streamnb.errors import ModelFileError
+from streamnb.model.engine import Engine
 from streamnb.model.health import Finding
-from streamnb.service.runtime import envelope
+from streamnb.service.runtime.changelog import seal, unseal
 from streamnb.service.runtime.topics import Position
-from streamnb.service.versions.label_watch import LabelWatch
-from streamnb.service.versions.quality import Quality
-from streamnb.service.versions.retention import KeptModel, Kind, Version
+from streamnb.service.versions.quality import LabelWatch, Quality
 from streamnb.transport.outgoing import OVERHEAD, Outgoing
 from streamnb.transport.records import Records
 
 CONTAINER = Container(b"SNBMODEL", 2, "snapshot")
-_MANIFEST = b"manifest"
-_LISTED_CLASSES = 4
-_CHUNK_BYTES, _KEY_BYTES = 512 * 1024, 64
+_LISTED_CLASSES, _CHUNK_BYTES, _KEY_BYTES = 4, 512 * 1024, 64
+# Why a version was published out of turn. The first few leave the predictions as they were.
+_KeptModel = Literal["caught_up", "pause", "resume", "refusal", "skipped"]
+_NewModel = Literal[
+    "seed", "restored", "restarted", "moved", "set", "rollback", "import", "promote"
+]
+Kind = _KeptModel | _NewModel
+NEWEST = 20  # These are always kept.
+_CHANGES = 10  # Versions with a note are kept with the one before, so that a change can be undone.
+# In minutes: the last version of each period is kept until it has been out of service for the span.
+PERIODS_AND_SPANS = ((1, 30), (10, 4 * 60), (60, 48 * 60))
+
+
+class Version(Struct, frozen=True, kw_only=True):
+    """A version as later ones remember it. `offset` is where its manifest is."""
+
+    version: int
+    created: float
+    events: int
+    accuracy: float | None
+    note: str
+    chunks: int
+    offset: int
+    log_loss: float | None = None
+    prior_log_loss: float | None = None
+    classes: dict[str, float] = {}  # The weight learned for each of the largest.
 
 
 class Reply(Struct, frozen=True):
@@ -79,14 +101,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     features: tuple[str, ...] = ()
     threshold: dict[str, float] | None = None
 
-    def unfit_because(self, min_labels: int) -> str | None:
-        return unfit_because(self.class_counts, self.events, min_labels)
-
     def continues(self) -> bool:
         """Whether its model is the last version's, with at most more labels learned."""
         if self.kinds is None:  # In format 1 only the note tells.
             return set(self.note.split(", ")) <= {"", "pause", "resume", "skipped lost offsets"}
-        return set(self.kinds) <= set(get_args(KeptModel))
+        return set(self.kinds) <= set(get_args(_KeptModel))
 
 
 class Unreadable(ModelFileError):
@@ -109,78 +128,78 @@ class Snapshot(NamedTuple):
         manifest = self.manifest
         figures = manifest.progress.quality.figures()
         model, prior = figures.get("model", {}), figures.get("prior", {})
+        largest = dict(nlargest(_LISTED_CLASSES, manifest.class_counts.items(), itemgetter(1)))
+        same = {
+            it: getattr(manifest, it) for it in ("version", "created", "events", "note", "chunks")
+        }
         this = Version(
-            version=manifest.version,
-            created=manifest.created,
-            events=manifest.events,
+            **same,
             accuracy=model.get("accuracy"),
             log_loss=model.get("log_loss"),
             prior_log_loss=prior.get("log_loss"),
-            classes=dict(nlargest(_LISTED_CLASSES, manifest.class_counts.items(), itemgetter(1))),
-            note=manifest.note,
-            chunks=manifest.chunks,
+            classes=largest,
             offset=self.offset,
         )
         return [*manifest.history, this]
 
 
-def unfit_because(class_counts: dict[str, float], events: int, min_labels: int) -> str | None:
+def thinned(history: Sequence[Version], now: float, good: int | None = None) -> list[Version]:
+    """What to keep of `history` when a version made at `now` follows: older ones more thinly.
+
+    `good` is the last version before the labels stopped, if they have.
+    """
+    replaced = [*(each.created for each in history[1:]), now]
+    changes = [each.version for each in history if each.note and now - each.created < 48 * 3600]
+    marked = {version - back for version in changes[-_CHANGES:] for back in (0, 1)} | {good}
+    marked |= {each.version for each in history[-NEWEST:]}
+    for each, until in zip(history, replaced, strict=False):
+        for period, span in PERIODS_AND_SPANS:
+            if each.created // (60 * period) != until // (60 * period) and now - until < 60 * span:
+                marked.add(each.version)
+    return [each for each in history if each.version in marked]
+
+
+def unfit_because(model: Manifest | Engine, min_labels: int) -> str | None:
     """Why a model is too young to serve, if it is. A posterior cannot be taken back."""
-    classes = sum(count > 0 for count in class_counts.values())
-    if classes < 2:
+    if (classes := sum(count > 0 for count in model.class_counts.values())) < 2:
         return f"it needs two classes and has {classes}"
-    if events < min_labels:
-        return f"it needs {min_labels} labelled events (--min-labels) and has {events}"
+    if model.events < min_labels:
+        return f"it needs {min_labels} labelled events (--min-labels) and has {model.events}"
     return None
 
 
-def chunk_size(size_limit: int) -> int:
-    return min(_CHUNK_BYTES, size_limit - OVERHEAD - _KEY_BYTES)
+def chunks_of(content: bytes, size_limit: int) -> list[bytes]:
+    size = min(_CHUNK_BYTES, size_limit - OVERHEAD - _KEY_BYTES)
+    return [content[start : start + size] for start in range(0, len(content), size)]
 
 
-def encode(
-    manifest: Manifest, model: bytes, retired: Iterable[Version], chunk_size: int
-) -> tuple[Manifest, Outgoing]:
-    """The manifest with the model's size filled in, and the records to write."""
-    chunks = [model[start : start + chunk_size] for start in range(0, len(model), chunk_size)]
-    manifest = structs.replace(manifest, size=len(model), chunks=len(chunks))
-    tombstones = [key for old in retired for key in _keys(old.version, old.chunks)]
-    keys = tombstones + _keys(manifest.version, len(chunks))
-    values = [*(None for _ in tombstones), *chunks, envelope.seal(CONTAINER, manifest)]
-    return manifest, Outgoing.of(values, keys)
+def encode(manifest: Manifest, chunks: list[bytes], retired: Iterable[Version]) -> Outgoing:
+    tombstones = [key for old in retired for key in _keys(old)]
+    values = [*(None for _ in tombstones), *chunks, seal(CONTAINER, manifest)]
+    return Outgoing.of(values, tombstones + _keys(manifest))
 
 
 def last_snapshot(pieces: Iterable[Records], *, with_model: bool) -> Snapshot | None:
     """The snapshot of the last manifest in `pieces`. Its model is empty if a chunk is not there."""
-    chunks: dict[bytes, bytes] = {}
-    last: tuple[bytes, bytes, int, dict[bytes, bytes]] | None = None
-    for records in pieces:
-        for key, value, offset in zip(
-            records.keys(), records.values(), records.offsets, strict=True
-        ):
-            if key is None or value is None:
-                continue
-            if key.endswith(b"/" + _MANIFEST):
-                last, chunks = (key, value, int(offset), chunks), {}
-            elif with_model:
+    chunks, last = dict[bytes, bytes](), None
+    for it in pieces:
+        for key, value, offset in zip(it.keys(), it.values(), it.offsets.tolist(), strict=True):
+            if key and value is not None and key.endswith(b"/manifest"):
+                last, chunks = (key.partition(b"/")[0], value, offset, chunks), {}
+            elif key and value and with_model:
                 chunks[key] = value
     if last is None:
         return None
-    key, value, offset, chunks = last
+    number, value, offset, chunks = last
     try:
-        manifest = envelope.unseal(CONTAINER, value, Manifest, f"offset {offset}")
+        manifest = unseal(CONTAINER, value, Manifest, f"offset {offset}")
     except NewerFormat:
         raise
     except ModelFileError as error:
-        number = key.partition(b"/")[0]
         raise Unreadable(int(number) if number.isdigit() else 0, offset, error) from None
-    keys = _keys(manifest.version, manifest.chunks)[:-1]
-    is_whole = all(key in chunks for key in keys)
-    return Snapshot(manifest, offset, b"".join(map(chunks.__getitem__, keys)) if is_whole else b"")
+    parts = [chunks.get(key, b"") for key in _keys(manifest)[:-1]]
+    return Snapshot(manifest, offset, b"".join(parts) if all(parts) else b"")
 
 
-def _keys(version: int, chunks: int) -> list[bytes]:
-    return [
-        *(b"%d/%d" % (version, chunk) for chunk in range(chunks)),
-        b"%d/%s" % (version, _MANIFEST),
-    ]
+def _keys(of: Manifest | Version) -> list[bytes]:
+    return [f"{of.version}/{part}".encode() for part in (*range(of.chunks), "manifest")]

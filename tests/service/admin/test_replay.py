@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from streamnb.events.mapping import FieldMap
 from streamnb.service.admin.replay import Replay
-from streamnb.service.assembly import event_reader
+from streamnb.service.runtime.context import Context
 from streamnb.transport.ports import Interrupted
-from tests.harness.driver import FAULTS, Crash, Driver, _Tapped
+from tests.harness.driver import FAULTS, Crash, Driver, Tapped
 from tests.harness.events import events, labelled_events
 from tests.harness.witness import headers
 
@@ -106,16 +106,15 @@ def test_a_bad_file_of_mended_letters_is_refused(service, tmp_path, content):
 
 
 def test_a_replay_that_fails_at_any_step_can_be_run_again(service, monkeypatch):
-    monkeypatch.setattr("streamnb.service.admin.replay._BYTES_AT_ONCE", 300)
+    monkeypatch.setattr("streamnb.service.admin.replay.BYTES_AT_ONCE", 300)
     for call in count(1):
         bad = [b"bad %d %d" % (call, n) for n in range(5)]
         service.send("labelled", bad)
         service.settle()
         service.crash()
         faulty = Driver({call: FAULTS[1::2][call % 2]})
-        reader = event_reader(service.settings)
         try:
-            Replay(_Tapped(service.cluster, faulty), service.settings, reader).run(is_dry=False)
+            Replay(Context(Tapped(service.cluster, faulty), service.settings)).run(is_dry=False)
         except (Crash, Interrupted):
             replay(service)
         assert [value for value, _ in service.read("labelled")[-10:]] == bad * 2

@@ -8,11 +8,10 @@ import pytest
 
 from streamnb import History, ModelFileError, SettingsError
 from streamnb.history.spec import HistorySpec
-from streamnb.service.assembly import context_for
 from streamnb.service.enrich.checkpoints import HistoryCheckpoint
-from streamnb.service.enrich.watcher import HistoryWatcher
 from streamnb.service.input.slices import scan
-from streamnb.service.runtime.metrics import Metrics
+from streamnb.service.runtime.context import Context
+from streamnb.service.serving.responder import HistoryWatcher
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import Headers, Outgoing
 from streamnb.transport.records import Partition
@@ -155,9 +154,7 @@ def test_a_watcher_reads_what_the_enricher_would_without_counting():
     with enricher(table=TABLE | {"features": {"gap": FEATURES["gap"]}}) as driver:
         enrich(driver, native(events[:100]))
     with (
-        closing(
-            HistoryWatcher(context_for(Settings(), driver.cluster, Metrics()), spec)
-        ) as watcher,
+        closing(HistoryWatcher(Context(driver.cluster, Settings()), spec)) as watcher,
         enricher(cluster=driver.cluster) as driver,
     ):
         for start in range(100, 300, 50):

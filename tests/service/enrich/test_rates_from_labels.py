@@ -7,9 +7,8 @@ from contextlib import closing
 import pytest
 
 from streamnb import History
-from streamnb.service.assembly import context_for
-from streamnb.service.enrich.watcher import HistoryWatcher
-from streamnb.service.runtime.metrics import Metrics
+from streamnb.service.runtime.context import Context
+from streamnb.service.serving.responder import HistoryWatcher
 from tests.harness.driver import FAULTS, Driver
 from tests.harness.processes import eventually
 from tests.history.samples import START, assert_close
@@ -136,7 +135,7 @@ def test_a_provisional_label_and_its_replacement_count_once_whatever_fails():
 
 def watching(driver):
     spec = driver.settings.history
-    watcher = HistoryWatcher(context_for(driver.settings, driver.cluster, Metrics()), spec)
+    watcher = HistoryWatcher(Context(driver.cluster, driver.settings), spec)
     for _ in range(50):
         watcher.step()
     return closing(watcher)

@@ -15,7 +15,8 @@ from streamnb.model.engine import Engine
 from streamnb.model.input.columns import Columns
 from streamnb.model.options import Options
 from streamnb.service.input.decoding import Decoder
-from streamnb.service.input.reading import NATIVE_HEADERS, EventReader
+from streamnb.service.input.native import NATIVE_HEADERS
+from streamnb.service.input.reading import EventReader
 from streamnb.transport.memory import as_records
 from streamnb.transport.outgoing import Headers, Outgoing
 

@@ -9,10 +9,9 @@ import pytest
 import trustme
 
 from streamnb.errors import Refused, ServiceError, SettingsError
-from streamnb.service.assembly import event_reader
 from streamnb.service.input import registry
 from streamnb.service.input.decoding import Decoder
-from streamnb.service.input.registry import SchemaRegistry
+from streamnb.service.input.registry import SchemaRegistry, event_reader
 from streamnb.settings import Registry, Settings
 from streamnb.transport.memory import as_records
 from streamnb.transport.outgoing import Outgoing

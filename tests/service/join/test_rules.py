@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections import Counter
-from unittest.mock import Mock
+from contextlib import suppress
 
 import msgspec
 import pytest
@@ -12,9 +12,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from streamnb import ServiceError
+from streamnb.errors import Refused
+from streamnb.events.labels import LabelMapper
 from streamnb.events.mapping import FieldMap, Mapper
 from streamnb.service.input.reading import EventReader
-from streamnb.service.join.late_labels import LateLabels
+from streamnb.service.join.arrivals import LateLabels
+from streamnb.settings import Settings
 from streamnb.transport.memory import as_records
 from streamnb.transport.outgoing import Outgoing
 from tests.harness.driver import FAULTS, Driver
@@ -26,7 +29,7 @@ PENDING, LAG = {"kind": "event"}, {"role": "joiner", "topic": "streamnb.events",
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
-    monkeypatch.setattr("streamnb.service.join.matching._SWEPT_AT_ONCE", 2)
+    monkeypatch.setattr("streamnb.service.join.matching.SWEPT_AT_ONCE", 2)
 
 
 def event(time, id_, partition=0):
@@ -300,10 +303,16 @@ def test_labels_read_by_the_batch_are_those_read_one_by_one(documents, labels):
     mapping = msgspec.convert({"aliases": {"CB": "fraud"}, "labels": labels}, FieldMap)
     values, keys = [json.dumps(each).encode() for each in documents], [b"k"] * len(documents)
     records = as_records(Outgoing.of([*values, b"[]"], [*keys, None]))
-    late = LateLabels(EventReader(Mapper(mapping)), mapping, 10**6)
-    by_batch = late.rows(records, Mock())
-    late._plain_rows = lambda records: [None] * len(records)
-    assert by_batch == late.rows(records, Mock())
+    rows, _ = LateLabels(EventReader(Mapper(mapping)), Settings(mapping=mapping), 10**6).rows(
+        records
+    )
+
+    def alone(document):
+        with suppress(Refused):
+            return LabelMapper(mapping).label(document, b"k")
+
+    by_batch = [row and (row[0], row[3].name, row[3].weight) for row in rows]
+    assert by_batch == [*map(alone, documents), None]
 
 
 def test_ids_that_the_first_release_took_whole_from_json_keys_still_meet(monkeypatch):

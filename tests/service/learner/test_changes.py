@@ -181,7 +181,7 @@ def test_a_fault_at_any_step_of_a_promotion_changes_nothing():
             live.send("labelled", LABELLED[20:])
             live.command("model", "promote", "new", "--wait", 0)
             start = live.calls
-            live._faults = {start + call: fault for call, fault in faults.items()}
+            live.faults = {start + call: fault for call, fault in faults.items()}
             live.settle(["learner"])
         notes = [each.note for each in newest(live).versions()]
         assert sum(note.startswith("promote") for note in notes) == 1
@@ -203,7 +203,7 @@ def test_commands_that_waited_together_each_get_a_version():
 
 
 def test_a_flood_of_dead_letters_waits_for_the_budget(monkeypatch):
-    monkeypatch.setattr("streamnb.service.input.dead_letters._MOST_HELD_BYTES", 1000)
+    monkeypatch.setattr("streamnb.service.runtime.transaction.MOST_HELD_BYTES", 1000)
     with taught(role="learner", publish_budget=1, publish_interval=0) as driver:
         version = newest(driver).manifest.version
         for _ in range(10):

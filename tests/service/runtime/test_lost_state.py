@@ -140,8 +140,8 @@ def test_a_version_that_cannot_be_read_is_passed_over(kafka, name, serve, comman
         newest = service.until_served(300)
     last, running = newest.manifest.version, serve(role="scorer")
     running.until(lambda: running.metric("model_version") == last, "the scorer")
-    bad = replace(newest.manifest, version=last + 1)
-    _, records = snapshots.encode(bad, newest.model[: -(damage == "model") or None], [], 10**6)
+    bad = replace(newest.manifest, version=last + 1, chunks=1)
+    records = snapshots.encode(bad, [newest.model[: -(damage == "model") or None]], [])
     records = records.without([0] if damage == "chunk" else [])
     if damage == "manifest":
         records = records._replace(contents=records.contents ^ 1)

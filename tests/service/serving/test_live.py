@@ -6,7 +6,7 @@ import os
 import pytest
 
 from streamnb import LiveModel, NotReady, Refused, ServiceError, SettingsError
-from streamnb.service.runtime import envelope
+from streamnb.service.runtime.changelog import seal
 from streamnb.service.versions.snapshots import CONTAINER
 from tests.harness import manual
 from tests.harness.events import events, labelled_events
@@ -109,9 +109,7 @@ def test_one_that_no_longer_follows_the_topic_does_not_score(
     def score_for_a_while():
         eventually(lambda: not live.score(EVENT))
 
-    kafka.send(
-        f"{name}.model", [envelope.seal(CONTAINER._replace(version=99), {})], key=b"9/manifest"
-    )
+    kafka.send(f"{name}.model", [seal(CONTAINER._replace(version=99), {})], key=b"9/manifest")
     for _ in range(2):
         with pytest.raises(ServiceError, match=r"has stopped: this snapshot .* upgrade streamnb"):
             score_for_a_while()

@@ -211,7 +211,7 @@ def test_a_server_that_has_the_history_table_and_starts_before_the_first_model_g
         driver.settle()
         watcher.step()
         history.step()
-        while history.is_restoring:
+        while history.backlog:
             history.step()
-        event, _ = responder.one(responder.current(), past[-1])
+        event = responder.event(past[-1])
     assert event.features == driver.read_json("enriched")[-1]["features"]

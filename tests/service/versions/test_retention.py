@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import pytest
 
-from streamnb.service.versions.retention import Version, thinned
+from streamnb.service.versions.snapshots import Version, thinned
 
 HOUR = 3600
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from streamnb import ModelFileError
 from streamnb.model.engine import Engine
-from streamnb.service.runtime import envelope
+from streamnb.service.runtime.changelog import seal
 from streamnb.service.versions import snapshots
 from streamnb.service.versions.snapshots import CONTAINER, Manifest, Progress, last_snapshot
 from streamnb.transport.memory import as_records
@@ -17,7 +17,8 @@ from tests.harness.events import labelled_events
 from tests.harness.threads import trained
 
 MODEL = trained(labelled_events(4, features=1), density="gaussian", calibrate=False).to_bytes()
-BLANK = Manifest(
+THIRD = len(MODEL) // 3 + 1
+MANIFEST = Manifest(
     version=7,
     created=1.5,
     note="",
@@ -25,8 +26,10 @@ BLANK = Manifest(
     class_counts={"a": 9},
     progress=Progress(),
     history=(),
+    size=len(MODEL),
+    chunks=3,
 )
-MANIFEST, WRITTEN = snapshots.encode(BLANK, MODEL, [], chunk_size=len(MODEL) // 3 + 1)
+WRITTEN = snapshots.encode(MANIFEST, [MODEL[n * THIRD :][:THIRD] for n in range(3)], [])
 
 
 def read(change=lambda values: values):
@@ -61,7 +64,7 @@ def test_damage_is_refused_or_changes_nothing(record, at, length, noise):
 
 @pytest.mark.parametrize(
     "manifest",
-    [b"", b'{"content":' + b"[" * 100_000, envelope.seal(CONTAINER, {"chunks": 2**60})],
+    [b"", b'{"content":' + b"[" * 100_000, seal(CONTAINER, {"chunks": 2**60})],
     ids=len,
 )
 def test_a_manifest_that_is_none_is_refused(manifest):
@@ -71,4 +74,4 @@ def test_a_manifest_that_is_none_is_refused(manifest):
 
 def test_a_newer_format_is_refused_by_name():
     with pytest.raises(ModelFileError, match=r"format version 99, .* reads up to .*; upgrade"):
-        read(lambda values: [*values[:-1], envelope.seal(CONTAINER._replace(version=99), {})])
+        read(lambda values: [*values[:-1], seal(CONTAINER._replace(version=99), {})])
