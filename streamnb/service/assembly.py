@@ -36,9 +36,8 @@ def loops_for(settings: Settings, connect: Callable[[], Cluster], metrics: Metri
     for role in (it for it in (Enricher, Joiner, Learner, Scorer) if it.name in roles):
         context = Context(connect(), settings, metrics)
         # The learner follows the job by itself, since it is the one that changes it.
-        loops.append(
-            Runner(_patiently(role, context, own if role is Learner else watcher, events_for))
-        )
+        followed = own if role is Learner else watcher
+        loops.append(Runner(_patiently(role, context, followed, events_for)))
     loops.insert(len(loops) - ("scorer" in roles), watcher)
     return loops
 

@@ -120,12 +120,10 @@ class Checker:
             keys = records.only(list(batch.events)).keys()
             batch.drop(wrong_keys(key, wanted, keys, self._context.reader.parse))
         if self._history is not None:
-            refused = {}  # Events get their history, with no past but the sample.
+            refused, times = {}, records.timestamps.tolist()  # The sample is its only past.
             for place, (row, it) in enumerate(batch.events.items()):
                 try:
-                    it.features = self._history.extend_one(
-                        it.features, int(records.timestamps[row])
-                    )
+                    it.features = self._history.extend_one(it.features, times[row])
                 except Refused as refusal:
                     refused[place] = refusal
             batch.drop(refused)

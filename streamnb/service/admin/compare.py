@@ -75,9 +75,8 @@ def compare(own: Remote, other: str, limit: int, positive: str | None = None) ->
     better = None if abs(gap) <= margin else other if gap < 0 else name
     models = {it: each.origin | each.scores.figures() for it, each in both.items()}
     absent = {it: [*compress(each.predictor.features, each.absent)] for it, each in both.items()}
-    return Comparison(
-        len(losses), both[other].scores.positive(), models, gap, margin, better, absent
-    )
+    positive = both[other].scores.positive()
+    return Comparison(len(losses), positive, models, gap, margin, better, absent)
 
 
 def margin_of_mean(series: Floats) -> float:

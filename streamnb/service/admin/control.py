@@ -58,9 +58,9 @@ class Remote(Context):
         self._topic_id()
         if (newest := self.topic.newest(with_model=with_model and version is None)) is None:
             raise ServiceError(f"no model has been published on {self.names.model!r} yet")
-        return (
-            newest if version is None else self.topic.kept(newest, version, with_model=with_model)
-        )
+        if version is None:
+            return newest
+        return self.topic.kept(newest, version, with_model=with_model)
 
     def foresee_rollback(self, version: int, resume_from: int | None) -> str:
         old, (labelled,) = self.snapshot(version), self.cluster.topics(self.names.labelled).values()
@@ -81,10 +81,8 @@ class Remote(Context):
         for suffix, content in zip(("", "h"), files, strict=False):
             start = command.start if suffix else Log(self.cluster, Partition(control, 0)).end()
             chunks = chunks_of(content, self.cluster.size_limit(control))
-            records = Outgoing.of(
-                chunks, [UPLOAD_KEY + (command.id + suffix).encode()] * len(chunks)
-            )
-            end = send(self.cluster, control, records) + 1
+            key = UPLOAD_KEY + (command.id + suffix).encode()
+            end = send(self.cluster, control, Outgoing.of(chunks, [key] * len(chunks))) + 1
             command = replace(command, start=start, end=end, has_past=bool(suffix))
         send(self.cluster, control, Outgoing.of([msgspec.json.encode(command)]))
         deadline = time.monotonic() + patience
@@ -103,7 +101,8 @@ class Remote(Context):
 
     def explain(self, id_: str) -> Explained:
         """Find a past event by its id, and explain its posterior."""
-        names, native, _ = self.names, EventReader(NATIVE), self._topic_id()
+        names, native = self.names, EventReader(NATIVE)
+        self._topic_id()  # With a wrong name, say that.
         if not (record := self._last(names.posteriors, id_, native)):
             raise ServiceError(f"{names.posteriors!r} has no posterior with the id {shown(id_)}")
         posterior = msgspec.json.decode(record.values()[0] or b"")
@@ -113,9 +112,8 @@ class Remote(Context):
             raise ServiceError(f"event {shown(id_)} was scored, but its topic no longer has it")
         kept = [each.version for each in self.snapshot().versions() if each.events]
         version = min(kept, key=lambda each: abs(each - posterior["model"]))
-        predictor = Engine.from_bytes(self.snapshot(version, with_model=True).model).predictor(
-            exact=True
-        )
+        engine = Engine.from_bytes(self.snapshot(version, with_model=True).model)
+        predictor = engine.predictor(exact=True)
         features = dict(reader.read(record).events[0].features)
         (explanation,) = predictor.explain(predictor.encode_one(features))
         return Explained(posterior, features, version, explanation)
@@ -123,10 +121,8 @@ class Remote(Context):
     def _last(self, topic: str, id_: str, reader: EventReader) -> Records | None:
         """The latest record with this id, looking back from the end in growing stretches."""
         decoder, stretch, found = Decoder(reader, features=()), _FIRST_STRETCH, list[Records]()
-        first, ends = (
-            self.cluster.starts(partitions := self.partitions_of(topic)),
-            self.cluster.ends(partitions),
-        )
+        partitions = self.partitions_of(topic)
+        first, ends = self.cluster.starts(partitions), self.cluster.ends(partitions)
         while ends != first and not found:
             starts = {each: max(end - stretch, first[each]) for each, end in ends.items()}
             for records in filter(len, scan(self.source, starts, ends)):

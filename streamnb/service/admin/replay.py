@@ -17,7 +17,7 @@ labelled event which the joiner made of it. Sent as they are, the two would be l
 import base64
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -80,6 +80,9 @@ class Letter(NamedTuple):
         return item if self.is_whole else item | {"cut": True}
 
 
+_Plan = tuple[Letter, list[str]]  # A record to send, and the ids of the letters that it settles.
+
+
 class Letters:
     """The dead-letter topic as it stands now, less what has been replayed."""
 
@@ -88,10 +91,8 @@ class Letters:
         if not (topic := cluster.existing(name).get(name)):
             raise ServiceError(f"topic {name!r} cannot be found; check --name and the permissions")
         self._cluster, self._ends = cluster, cluster.ends(topic.partitions)
-        self.through, receipts = (
-            Position.of(topic, self._ends),
-            context.partitions_of(f"{name}.replayed"),
-        )
+        self.through = Position.of(topic, self._ends)
+        receipts = context.partitions_of(f"{name}.replayed")
         pieces = scan_kept(cluster, {}, cluster.ends(receipts)) if receipts else ()
         self._replayed = {key for records in pieces for key in records.keys()}  # noqa: SIM118
 
@@ -137,10 +138,7 @@ class Replay:
     """Takes the letters of `reasons`, or all. With `mended`, only those, with those values."""
 
     def __init__(
-        self,
-        context: Context,
-        reasons: Collection[str] = (),
-        mended: Mapping[str, bytes] | None = None,
+        self, context: Context, reasons: Sequence[str] = (), mended: dict[str, bytes] | None = None
     ) -> None:
         self._context, self._reasons, self._mended = context, reasons, mended
         self.sent, self._letters_by_id = Counter[str](), Counter[str]()  # The first is by topic.
@@ -165,8 +163,7 @@ class Replay:
                     batch, size = [], 0
             self._commit(writer, letters, batch)
 
-    def _plan(self, letters: Letters) -> Iterator[tuple[Letter, list[str]]]:
-        """Each record to send, and the ids of the letters that it settles."""
+    def _plan(self, letters: Letters) -> Iterator[_Plan]:
         pairs = self._pairs(letters)
         for letter in self._chosen(letters):
             settled, other = [letter.id], pairs.get(letter.id)
@@ -238,17 +235,13 @@ class Replay:
         document = _document(labelled) | {"features": source[1].features}
         return labelled._replace(value=json.encode(document))
 
-    def _commit(
-        self, writer: Writer, letters: Letters, batch: list[tuple[Letter, list[str]]]
-    ) -> None:
+    def _commit(self, writer: Writer, letters: Letters, batch: list[_Plan]) -> None:
         by_origin: dict[Partition, list[tuple[bytes, bytes | None, Headers]]] = defaultdict(list)
         for letter, _ in batch:
             by_origin[letter.origin].append((letter.value, letter.key, Headers.of(letter.headers)))
         for origin, some in by_origin.items():
-            if not (topic := self._context.cluster.existing(origin.topic).get(origin.topic)):
-                raise SettingsError(
-                    f"dead letters came from topic {origin.topic!r}, which cannot be found"
-                )
+            if not (topic := self._context.cluster.existing(name := origin.topic).get(name)):
+                raise SettingsError(f"dead letters came from topic {name!r}, which cannot be found")
             writer.send(topic.beside(origin), Outgoing.of(*zip(*some, strict=True)))
         keys = [id_.encode() for _, settled in batch for id_ in settled]
         values = [b"1"] * len(keys) + [seal(CONTAINER, _Left(self.left, letters.through))]

@@ -1,7 +1,7 @@
 """What `streamnb status` shows. The fields are the keys of its JSON, so they are public."""
 
 import time
-from collections import ChainMap, Counter
+from collections import Counter
 from contextlib import closing
 from typing import Any
 
@@ -73,26 +73,22 @@ def read_status(cluster: Cluster, settings: Settings) -> Status:
     def checkpoints(role: str, name: str, kind: type[Checkpoint], *inputs: str) -> list[Any]:
         """The last of each task that has one. It notes the role's tasks and its lag."""
         with closing(cluster.reader()) as reader:
-            lasts = [
-                Changelog(cluster, reader, it, kind).checkpoint() for it in topics[name].partitions
-            ]
-        status.tasks[role], status.lag[role] = len(lasts), 0
+            logs = [Changelog(cluster, reader, each, kind) for each in topics[name].partitions]
+            lasts = {n: last for n, log in enumerate(logs) if (last := log.checkpoint())}
+        status.tasks[role], status.lag[role] = len(logs), 0
         for purpose in inputs:
             if topic := topics.get(getattr(names, purpose)):
-                parts = [
-                    getattr(it, purpose).within(topic.of_task(n, it.tasks))
-                    for n, it in enumerate(lasts)
-                    if it
-                ]
-                status.lag[role] += lag(topic, dict(ChainMap(*parts)))
-        return [*filter(None, lasts)]
+                read: Offsets = {}
+                for n, last in lasts.items():
+                    read |= getattr(last, purpose).within(topic.of_task(n, last.tasks))
+                status.lag[role] += lag(topic, read)
+        return list(lasts.values())
 
     manifest = newest_manifest(cluster, names.model)
     status.model = _model_status(manifest) if manifest else None
     if names.model in topics and (labelled := topics.get(names.labelled)):
-        status.lag["learner"] = lag(
-            labelled, manifest.progress.labelled.within(labelled) if manifest else {}
-        )
+        learned = manifest.progress.labelled.within(labelled) if manifest else {}
+        status.lag["learner"] = lag(labelled, learned)
     if events := topics.get(names.events):
         status.lag["scorer"] = lag(events, cluster.group_offsets(settings.group("scorer")))
         notes = [it for it in cluster.group_notes(settings.group("scorer")) if it.startswith("[")]

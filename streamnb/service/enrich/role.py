@@ -62,9 +62,8 @@ class Enricher(PartitionedRole):
         replica.compact()
         tracker, events, scored = replica.tracker, self._events(share), share.offsets_of("scorer")
         rated = {"labelled": share.topics["labelled"]} if tracker.rates else {}
-        start = share.carried_over(
-            start, ["events"], first=events, copied=events, enriched=enriched, **rated
-        )
+        others = {"first": events, "copied": events, "enriched": enriched} | rated
+        start = share.carried_over(start, ["events"], **others)
         stored = start.events.within(events)
         wanted = stored if last or has_offsets else self._first_points(share, scored)
         points = Position.of(events, share.resume_points(events.partitions, wanted))
@@ -74,17 +73,14 @@ class Enricher(PartitionedRole):
         log.info("enricher: active%s, with %d keys", share.title, len(tracker))
         if start.history.tables and tracker.afresh:
             kept = [name for name in tracker.spec.features if name not in tracker.afresh] or "none"
-            message = (
-                "enricher: the [history] table is new: %s start afresh, and %s keep their past"
-            )
-            log.warning(message, tracker.afresh, kept)
+            message = "%s: the [history] table is new: %s start afresh, and %s keep their past"
+            log.warning(message, self.name, tracker.afresh, kept)
         labels, place = None, Position()
         for labelled in rated.values():
             at = share.resume_points(labelled.partitions, start.labelled.within(labelled))
             number, place = share.number if share.tasks > 1 else None, Position.of(labelled, at)
-            labels = LabelFeed(
-                tracker, share.keep(), share.reader, at, cluster.ends(at), number, start.skew
-            )
+            source, ends = share.keep(), cluster.ends(at)
+            labels = LabelFeed(tracker, source, share.reader, at, ends, number, start.skew)
         start = replace(start, history=tracker.state, events=points, labelled=place)
         store = HistoryStore(share, start, replica, events)
         store.labels, store.is_urgent = labels, store.checkpoint != last  # Scorers wait for it.

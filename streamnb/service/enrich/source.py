@@ -7,7 +7,7 @@ learned twice, even while some scorers have it and others do not.
 """
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -54,21 +54,18 @@ class _Progress(NamedTuple):
     """How far the enricher is with one partition. `HistoryCheckpoint` explains the offsets."""
 
     copies: Log
+    enriched: int
     first: int
     copied: int
     events: int
-    enriched: int
 
     def locate(self, wanted: int) -> int:
         """Where to read copies from, so as to miss none of the events from `wanted` on.
 
         It goes back from the end in growing strides, as a role is seldom far behind, then bisects.
         """
-        low, high, stride = (
-            max(self.copies.start(), self.enriched),
-            self.copies.end(),
-            _FIRST_STRIDE,
-        )
+        low, high = max(self.copies.start(), self.enriched), self.copies.end()
+        stride = _FIRST_STRIDE
         while wanted > self.first and high - low > _FIRST_STRIDE:
             middle = max(high - stride, (low + high) // 2)
             found, stride = self.next_copies(middle, high), 8 * stride
@@ -89,32 +86,24 @@ class _Progress(NamedTuple):
 
 
 def _progress(
-    context: Context, probe: Reader, wanted: Collection[Partition]
-) -> Iterator[tuple[Partition, _Progress]]:
+    context: Context, probe: Reader, wanted: set[Partition]
+) -> dict[Partition, _Progress]:
     """Of those partitions that the enricher has begun on, as the topics are now."""
-    cluster, names = context.cluster, context.names
+    cluster, names, found = context.cluster, context.names, {}
     topics = cluster.topics(names.events, names.enriched, names.history)
     tasks = topics[names.history].partitions
     for task in (it for it in tasks if len(tasks) == 1 or (names.events, it.number) in wanted):
-        if last := Changelog(cluster, probe, task, HistoryCheckpoint).checkpoint():
-            events, enriched = (
-                topics[it].of_task(task.number, last.tasks) for it in (names.events, names.enriched)
-            )
-            first, copied, read = (
-                it.within(events) for it in (last.first, last.copied, last.events)
-            )
-            if (begins := last.enriched.within(enriched)) and not context.was_deleted(
-                "enricher", events
-            ):
-                for each in read.keys() & wanted:
-                    copies = Partition(names.enriched, each.number)
-                    offsets = (
-                        first.get(each, 0),
-                        copied.get(each, 0),
-                        read[each],
-                        begins.get(copies, 0),
-                    )
-                    yield each, _Progress(Log(cluster, copies, probe), *offsets)
+        if not (last := Changelog(cluster, probe, task, HistoryCheckpoint).checkpoint()):
+            continue
+        events = topics[names.events].of_task(task.number, last.tasks)
+        begins = last.enriched.within(topics[names.enriched].of_task(task.number, last.tasks))
+        places = last.first, last.copied, last.events
+        if begins and not context.was_deleted("enricher", events):
+            for each in last.events.within(events).keys() & wanted:
+                copies = Log(cluster, Partition(names.enriched, each.number), probe)
+                offsets = [it.within(events).get(each, 0) for it in places]
+                found[each] = _Progress(copies, begins.get(copies.partition, 0), *offsets)
+    return found
 
 
 class _Copies(EventSource):
@@ -128,7 +117,7 @@ class _Copies(EventSource):
         """An event can be read for as long as its copy is kept."""
         starts, origins = super().bounds(partitions)
         with closing(self.context.cluster.reader()) as probe:
-            for each, progress in _progress(self.context, probe, partitions):
+            for each, progress in _progress(self.context, probe, set(partitions)).items():
                 starts[each] = progress.first
                 if (start := progress.copies.start()) > progress.enriched:
                     found = progress.next_copies(start, progress.copies.end())
@@ -144,19 +133,15 @@ class _CopyReader:
     """A `Reader` that gives each copy its event's partition, offset and timestamp."""
 
     def __init__(self, context: Context) -> None:
-        self._context, self._events, self._enriched = (
-            context,
-            context.names.events,
-            context.names.enriched,
-        )
+        self._context, self._names = context, context.names
         self._reader, self._probe = context.cluster.reader(), context.cluster.reader()
         self._held: Collection[Partition] = ()
         self.seek({})
 
     def seek(self, positions: Offsets) -> None:
-        self._positions = {p: at for p, at in positions.items() if p.topic == self._events}
+        self._positions = {p: at for p, at in positions.items() if p.topic == self._names.events}
         # What is really fetched, and from where. Copies join it once their place is found.
-        self._places = {p: at for p, at in positions.items() if p.topic != self._events}
+        self._places = {p: at for p, at in positions.items() if p.topic != self._names.events}
         self._looked, self._ends = Offsets(), Offsets()
         self._look_timer = Timer(self._context.clock, _LOOK_SECONDS)
         self._move()
@@ -169,13 +154,14 @@ class _CopyReader:
         polled = self._look() if self._positions and self._look_timer.fires() else []
         for records in self._reader.poll(0 if polled else timeout):
             self._places[records.partition] = records.next_offset
-            polled.append(
-                self._as_events(records) if records.partition.topic == self._enriched else records
-            )
+            is_copies = records.partition.topic == self._names.enriched
+            polled.append(self._as_events(records) if is_copies else records)
         return polled
 
     def ends(self) -> Offsets:
-        others = {p: end for p, end in self._reader.ends().items() if p.topic != self._enriched}
+        others = {
+            p: end for p, end in self._reader.ends().items() if p.topic != self._names.enriched
+        }
         return others | {each: max(end, self._positions[each]) for each, end in self._ends.items()}
 
     def close(self) -> None:
@@ -183,11 +169,8 @@ class _CopyReader:
         self._probe.close()
 
     def _beside(self, partition: Partition) -> Partition:
-        return (
-            Partition(self._enriched, partition.number)
-            if partition in self._positions
-            else partition
-        )
+        is_events = partition.topic == self._names.events
+        return Partition(self._names.enriched, partition.number) if is_events else partition
 
     def _move(self) -> None:
         self._reader.seek(self._places)
@@ -199,7 +182,7 @@ class _CopyReader:
         lost = {each for each in positions if self._beside(each) not in self._places}
         stuck = {p for p, at in positions.items() if self._looked.get(p) == at < self._ends[p]}
         self._looked, passed = dict(positions), []
-        found = dict(_progress(self._context, self._probe, lost | stuck)) if lost or stuck else {}
+        found = _progress(self._context, self._probe, lost | stuck) if lost or stuck else {}
         for each, progress in found.items():
             if each in lost:
                 self._places[progress.copies.partition] = progress.locate(positions[each])
@@ -211,7 +194,7 @@ class _CopyReader:
         return passed
 
     def _as_events(self, copies: Records) -> Records:
-        partition = Partition(self._events, copies.partition.number)
+        partition = Partition(self._names.events, copies.partition.number)
         found = _numbers_in(copies, SOURCE_HEADER, -1)
         if (found < 0).any() or copies.unreadable:
             log.warning("%s: skipping records that are not the enricher's", copies.partition)

@@ -10,9 +10,9 @@ from streamnb.service.clock import Timer
 from streamnb.service.enrich.checkpoints import HistoryCheckpoint, Replica, encode_changes
 from streamnb.service.enrich.copies import Arrived, Copier
 from streamnb.service.enrich.labels import LabelFeed
-from streamnb.service.input.merge import Merge, Merged, in_milliseconds
 from streamnb.service.runtime.changelog import LoggedStore
 from streamnb.service.runtime.context import Share
+from streamnb.service.runtime.merge import Merge, Merged, in_milliseconds
 from streamnb.service.runtime.metrics import Gauges
 from streamnb.service.runtime.task import Cadence, Task
 from streamnb.service.runtime.topics import Position
@@ -50,13 +50,10 @@ class HistoryStore(LoggedStore[HistoryCheckpoint]):
         while self._orphans and orphans < _ORPHANS_AT_ONCE:
             rows.append(self._orphans.pop())
             orphans += len(rows[-1].table)
-        events, copied = (
-            Position.of(self._events, it) for it in (transaction.offsets, self.copied)
-        )
+        places = {"events": transaction.offsets, "copied": self.copied}
+        read = {field: Position.of(self._events, offsets) for field, offsets in places.items()}
         rates = {"labelled": self._labelled(), "skew": self.labels.skew if self.labels else 0.0}
-        self.write(
-            transaction, rows, history=state, keys=keys, events=events, copied=copied, **rates
-        )
+        self.write(transaction, rows, history=state, keys=keys, **read, **rates)
 
     def committed(self, written: Offsets) -> None:
         for table in self.tracker.tables:
@@ -79,8 +76,8 @@ class Enriching(Task):
         cluster, interval = share.cluster, share.settings.commit_interval
         size_limit, self._enriched = cluster.size_limit(share.names.enriched), share.own("enriched")
         self._copier = Copier(store.tracker, share.reader, size_limit, share.settings.partition_by)
-        reader, read = share.keep(), self._copier.read
-        self.feed = Merge(cluster, share.clock, reader, store.offsets, 0, _MOST_AHEAD, read)
+        self.feed = Merge(share, share.keep(), store.offsets, self._copier.read)
+        self.feed.most_ahead = _MOST_AHEAD
         self.cadence = Cadence(interval, _BACKLOG_STRETCH * interval)
         self._lull = Timer(share.clock, _LULL_SECONDS)
         self._unseen_keys, self._events_seen = {it.key for it in self._tracker.tables}, 0

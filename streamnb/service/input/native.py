@@ -24,6 +24,7 @@ NATIVE = b"streamnb.native", b"1"  # A header: the user's mapping does not apply
 NATIVE_HEADERS = Headers.of([NATIVE])
 # Headers by which a replay of dead letters avoids having an event learned twice.
 REAL_LABEL, DEFAULT_LABEL = (b"streamnb.label", b"real"), (b"streamnb.label", b"default")
+NATIVE_REAL, NATIVE_DEFAULT = Headers.of([NATIVE, REAL_LABEL]), Headers.of([NATIVE, DEFAULT_LABEL])
 JOINED = b"streamnb.joined", b"1"  # On an event that the joiner has had before.
 
 

@@ -1,6 +1,6 @@
 """Events and late labels to rows, by the batch. An event waits as the features to be learned."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from itertools import repeat
 from typing import Any
@@ -19,9 +19,9 @@ from streamnb.model.input.encoding import apply_rule, factorize
 from streamnb.service.input import native
 from streamnb.service.input.decoding import Decoded, Decoder
 from streamnb.service.input.keyed import wrong_keys
-from streamnb.service.input.merge import in_milliseconds
 from streamnb.service.input.reading import EventReader
 from streamnb.service.join.rows import BAD_EVENT, EVENT, LABEL, ROOM_FOR_THE_REST, Row, pack
+from streamnb.service.runtime.merge import in_milliseconds
 from streamnb.service.runtime.transaction import Original, Transaction, originals
 from streamnb.settings import Settings
 from streamnb.transport.ports import Offsets
@@ -56,9 +56,8 @@ class Arrivals:
         """A row for each record, or None for one whose outcome is already counted."""
         events, counts = self._whole.decode(self.in_milliseconds(records)), transaction.counts
         counts.count("skipped", len(events.nulls))
-        rows, skipped = _rows(
-            records, events, events.known_ids(), EVENT, self._bodies(records, events)
-        )
+        bodies = self._bodies(records, events)
+        rows, skipped = _rows(records, events, events.known_ids(), EVENT, bodies)
         if refused := sorted(events.refusals):
             # A refused event waits if it has an id, so that its label's letter can say why.
             bad = self._id_alone.decode(some := records.only(refused))
@@ -132,9 +131,8 @@ class LateLabels:
         if self._constant is not None:
             labels = DictionaryColumn([self._constant], 0 * decoded.rows)
         names, bad_names = _each(labels, values.label)
-        weights, bad_weights = _each(
-            decoded.weights(), lambda it: it if it is None else values.weight(it)
-        )
+        given = decoded.weights()
+        weights, bad_weights = _each(given, lambda it: it if it is None else values.weight(it))
         bodies = [*map(NewLabel, names, weights, repeat(came), decoded.rows.tolist())]
         rows, bad_ids = _rows(records, decoded, decoded.ids(), LABEL, bodies)
         # Packed, a record of many small headers takes a few times its size.
@@ -149,9 +147,8 @@ class LateLabels:
                 rows[at], refusals[at] = None, Refused(*refusal.args)
         # A label lacks the field of `partition_by`, so only no key or its id is surely wrong.
         for at, key in enumerate(records.keys() if self._keyed_by else ()):
-            if (row := rows[at]) and (
-                not key or (key == row[0].encode() and not self._keys_may_be_ids)
-            ):
+            is_id = (row := rows[at]) and key == row[0].encode() and not self._keys_may_be_ids
+            if row and (is_id or not key):
                 message = f"with partition_by, a label's key must be {self._keyed_by!r}"
                 rows[at], refusals[at] = None, Refused("wrong_key", message)
         return rows, refusals
@@ -168,9 +165,7 @@ class LateLabels:
         return id_, int(records.timestamps[at]), LABEL, label
 
 
-def _rows(
-    records: Records, read: Decoded, ids: list[Any], kind: int, bodies: Sequence[Any]
-) -> Rows:
+def _rows(records: Records, read: Decoded, ids: list[Any], kind: int, bodies: list[Any]) -> Rows:
     times = records.timestamps.tolist()
     if len(ids) == len(records) and (texts := plain_id_texts(ids)):
         return list(zip(texts, times, repeat(kind), bodies, strict=False)), {}

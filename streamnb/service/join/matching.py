@@ -16,13 +16,12 @@ from msgspec import Raw, json
 from streamnb.errors import Refused
 from streamnb.model.input import values
 from streamnb.model.input.values import shown
-from streamnb.service.input import native
-from streamnb.service.input.merge import Merged
-from streamnb.service.input.native import NativeEvent, encode_event
+from streamnb.service.input.native import NATIVE_DEFAULT, NATIVE_REAL, NativeEvent, encode_event
 from streamnb.service.join import rows
 from streamnb.service.join.arrivals import LateLabels, NewLabel
 from streamnb.service.join.rows import EVENT, HELD, JOINED, LABEL, REFUSED, Row
 from streamnb.service.join.store import JoinStore
+from streamnb.service.runtime.merge import Merged
 from streamnb.service.runtime.metrics import Gauges
 from streamnb.service.runtime.task import Cadence, Feed, Task
 from streamnb.service.runtime.transaction import Transaction
@@ -30,9 +29,6 @@ from streamnb.transport.outgoing import Headers, Outgoing
 from streamnb.transport.records import Records
 
 SWEPT_AT_ONCE = 8192
-_REAL, _DEFAULT = (
-    Headers.of([native.NATIVE, it]) for it in (native.REAL_LABEL, native.DEFAULT_LABEL)
-)
 
 
 class Joining(Task):
@@ -110,12 +106,11 @@ class Joining(Task):
             _, old_time, old_kind, features = old
             is_due = kind == LABEL and old_kind == EVENT and 0 <= time - old_time <= window
             if is_due and 0 not in features:  # A label for an event that has only features.
-                event = NativeEvent(
-                    id=id_, features=Raw(features), label=body.name, weight=body.weight
-                )
+                name = body.name
+                event = NativeEvent(id=id_, features=Raw(features), label=name, weight=body.weight)
                 if len(line := encode_event(event)) <= most_bytes:
-                    pass_on((line, _REAL))
-                    known[id_], joined = (id_, time, JOINED, body.name.encode()), joined + 1
+                    pass_on((line, NATIVE_REAL))
+                    known[id_], joined = (id_, time, JOINED, name.encode()), joined + 1
                     continue
             known[id_] = self._meet(old, new)
         self._transaction.counts.count("joined", joined)
@@ -128,7 +123,7 @@ class Joining(Task):
             with suppress(Refused):  # The letter of its label, if one comes, will say why.
                 event = self._event(row, label, row[1], self._rules.default_sample)
                 event.provisional = True
-                self._labelled.append((self._line(event), _DEFAULT))
+                self._labelled.append((self._line(event), NATIVE_DEFAULT))
         return row
 
     def _turn_away(self, row: Row) -> None:
@@ -188,7 +183,7 @@ class Joining(Task):
         if labelled.replaces != label.name or labelled.replaces_weight is not None:
             if is_held:
                 return id_, time, HELD, rows.pack((label.name, line))
-            self._labelled.append((line, _REAL))
+            self._labelled.append((line, NATIVE_REAL))
         return id_, met, JOINED, label.name.encode()
 
     def _expire(self, row: Row) -> None:
@@ -197,7 +192,7 @@ class Joining(Task):
             refusal = Refused("unmatched_label", f"no event {shown(id_)} came within the window")
             self._transaction.refuse(_label(row).original, refusal)
         elif kind == HELD:
-            self._labelled.append((rows.unpack_list(body)[1], _REAL))
+            self._labelled.append((rows.unpack_list(body)[1], NATIVE_REAL))
         elif kind == JOINED:
             return
         elif self._provisional(row):
@@ -208,10 +203,9 @@ class Joining(Task):
             self._count("skipped", "not_sampled")
         else:
             try:
-                event = self._event(
-                    row, rules.default_label, rules.closes(time), rules.default_sample
-                )
-                self._labelled.append((self._line(event), _DEFAULT))
+                label, share = rules.default_label, rules.default_sample
+                event = self._event(row, label, rules.closes(time), share)
+                self._labelled.append((self._line(event), NATIVE_DEFAULT))
                 self._count("defaulted")
             except Refused as refusal:
                 self._count("skipped", refusal.reason)

@@ -63,14 +63,11 @@ class Pending:
         """Store rows with distinct ids, all of which the last `get` asked for or gave."""
         ids, times, kinds, bodies = zip(*rows, strict=True) if rows else [()] * 4
         (last,) = self.run("SELECT max(place) FROM rows")[0]
-        places, values = (
-            map(self._places.get, ids, count((last or 0) + 1)),
-            list[Any]([0]) * (6 * len(rows)),
-        )
+        places = map(self._places.get, ids, count((last or 0) + 1))
         # sqlite3 binds a bytearray at once, while for bytes it first looks for an adapter.
-        for at, column in enumerate(
-            (places, _crcs(ids), ids, times, kinds, map(bytearray, bodies))
-        ):
+        columns = places, _crcs(ids), ids, times, kinds, map(bytearray, bodies)
+        values: list[object] = [0] * (6 * len(rows))
+        for at, column in enumerate(columns):
             values[at::6] = column
         # Many rows to a statement, which is much quicker than `executemany`.
         for at in range(0, len(values), _VALUES_AT_ONCE):

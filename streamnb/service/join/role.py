@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from streamnb.errors import ServiceError, SettingsError
 from streamnb.events.documents import MAX_RECORD_BYTES
-from streamnb.service.input.merge import Merge
 from streamnb.service.input.native import DEFAULT_LABEL, REAL_LABEL
 from streamnb.service.input.slices import Log
 from streamnb.service.join import rows
@@ -18,6 +17,7 @@ from streamnb.service.join.rows import JoinCheckpoint
 from streamnb.service.join.store import JoinStore
 from streamnb.service.runtime.changelog import PartitionedRole
 from streamnb.service.runtime.context import Share
+from streamnb.service.runtime.merge import Merge
 from streamnb.service.runtime.task import Opening
 from streamnb.service.runtime.topics import Position, retention
 from streamnb.settings import Settings
@@ -54,10 +54,9 @@ class Joiner(PartitionedRole):
         if is_compacted and not settings.mapping.id_from_key:
             log.warning("joiner: %r is compacted, so each event needs a key of its own", source)
         if settings.default_label is not None and self._retention(names.labels) < kept:
+            both = names.labels, events
             cost = "on a first start old events whose labels are gone get the default label"
-            log.warning(
-                "joiner: %r keeps records for less long than %r, so %s", names.labels, events, cost
-            )
+            log.warning("joiner: %r keeps records for less long than %r, so %s", *both, cost)
 
     def restore(self, share: Share, changelog: Log, last: JoinCheckpoint | None) -> Opening:
         cluster, rules = share.cluster, share.settings.label_rules
@@ -78,16 +77,13 @@ class Joiner(PartitionedRole):
                 raise ServiceError(f"{what}; to go on regardless, set --on-lost-offsets skip")
             log.warning("joiner: %s; going on regardless", what)
             store.is_urgent = True
-        room = min(
-            cluster.size_limit(share.names.labelled) - OVERHEAD - _HEADER_BYTES, MAX_RECORD_BYTES
-        )
+        room = cluster.size_limit(share.names.labelled) - OVERHEAD - _HEADER_BYTES
         if rules.holds_labels:
             room = min(room, cluster.size_limit(self.topic) - rows.ROOM_FOR_THE_REST)
         log.info("joiner: active%s, with %d pending events", share.title, store.waiting_events)
-        grace, prepare = rules.grace, store.arrivals.in_milliseconds
-        yield Joining(
-            store, Merge(cluster, share.clock, store.reader, points, grace, grace, prepare), room
-        )
+        feed = Merge(share, store.reader, points, store.arrivals.in_milliseconds)
+        feed.slack = feed.most_ahead = rules.grace
+        yield Joining(store, feed, min(room, MAX_RECORD_BYTES))
 
     def inherited(self, records: Records) -> Outgoing:
         """A pair that is held for its turn goes to other tasks only as joined: task 0 has it."""
@@ -112,26 +108,18 @@ class Joiner(PartitionedRole):
 
     def _beginning(self, share: Share) -> JoinCheckpoint:
         """A first checkpoint. A task that lost its last one skips what its group has read."""
-        events, labels, offsets = (
-            share.own("events"),
-            share.own("labels"),
-            share.offsets_of("joiner"),
-        )
+        events, labels = share.own("events"), share.own("labels")
+        offsets, labelled = share.offsets_of("joiner"), share.names.labelled
         lasts = [] if offsets else share.last_outputs(share.topics["labelled"].partitions) or []
         has_joined = any({REAL_LABEL, DEFAULT_LABEL} & {*last.headers(0)} for last in lasts)
         if offsets.keys() & (events.partitions + labels.partitions):
-            share.lost_state(
-                "its group has offsets", "go on from those, without the events that waited"
-            )
+            sign, cost = "its group has offsets", "go on from those, without the events that waited"
         # On a first start, another task may have joined something since the group was asked.
         elif has_joined and not share.offsets_of("joiner"):
-            share.lost_state(
-                f"{share.names.labelled!r} has joined events", "join all that is kept again"
-            )
+            sign, cost = f"{labelled!r} has joined events", "join all that is kept again"
         else:
             return JoinCheckpoint()
+        share.lost_state(sign, cost)
         starts = self.events.bounds(events.partitions)[0] | share.cluster.starts(labels.partitions)
-        first = Position.of(events, starts | offsets)
-        return JoinCheckpoint(
-            events=first, first=first, labels=Position.of(labels, starts | offsets)
-        )
+        first, last = (Position.of(topic, starts | offsets) for topic in (events, labels))
+        return JoinCheckpoint(events=first, first=first, labels=last)

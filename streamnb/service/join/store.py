@@ -41,18 +41,15 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
     def __init__(
         self, share: Share, start: JoinCheckpoint, pending: Pending, source: EventSource
     ) -> None:
-        self.events, self.labels, settings = (
-            share.own("events"),
-            share.own("labels"),
-            share.settings,
-        )
+        self.events, self.labels = share.own("events"), share.own("labels")
         offsets = start.events.within(self.events) | start.labels.within(self.labels)
         super().__init__(share, start, offsets)
         self.pending, self._source, self.reader = pending, source, share.keep(source.open())
         self.horizon, self.clock, self.kinds = start.horizon, start.clock, Counter[int]()
         self._changes: dict[str, Row | None] = {}  # Of label rows.
         spans = [(at.within(self.events), label or "") for at, label in start.provisional]
-        keyed_by = None if settings.history else settings.partition_by  # Or the enricher checks.
+        # With a history, the enricher has checked the keys.
+        keyed_by = None if share.settings.history else share.settings.partition_by
         self.arrivals = Arrivals(source.event_reader, keyed_by, spans)
 
     @property

@@ -119,10 +119,9 @@ def plan_rollback(
 def _replace_model(command: Command, store: ModelStore, offsets: Offsets) -> Offsets:
     """Import or promote. Returns where learning goes on, which is `offsets` by default."""
     cluster, names, labelled = store.share.cluster, store.share.names, store.labelled
+    model = uploaded(cluster, names.control, command.id, command.start, command.end)
     try:
-        engine = Engine.from_bytes(
-            uploaded(cluster, names.control, command.id, command.start, command.end)
-        )
+        engine = Engine.from_bytes(model)
     except ModelFileError as error:
         loss = f"the model is no longer whole on {names.control!r} ({error})"
         raise SettingsError(f"{loss}; send it again") from None
@@ -194,13 +193,9 @@ def ask_champion(cluster: Cluster, settings: Settings) -> None:
     history, paths, name = settings.history, settings.mapping.paths, settings.champion
     if not (name and history and (manifest := newest_manifest(cluster, f"{name}.model"))):
         return
-    theirs, names = (
-        Settings(name=name).under(manifest.job),
-        [*manifest.features, *paths, *history.fields],
-    )
-    fields = tuple(
-        each for each in names if history.keys_of(each) <= {each}
-    )  # Not worked out ones.
+    theirs = Settings(name=name).under(manifest.job)
+    names = [*manifest.features, *paths, *history.fields]
+    fields = tuple(it for it in names if history.keys_of(it) <= {it})  # Not worked out ones.
     # Which fields `keys` will find is not known yet, so these are all the names there may be.
     new = {*history.expanded(fields, fields).features, *paths}
     new -= {*manifest.features, *theirs.mapping.paths}
@@ -225,7 +220,5 @@ def _job(stored: dict[str, Any] | None) -> Job:
 
 
 def _ranges(starts: Offsets, ends: Offsets) -> str:
-    ranges = [
-        (each, starts[each], end - 1) for each, end in sorted(ends.items()) if starts[each] < end
-    ]
+    ranges = [(it, starts[it], end - 1) for it, end in sorted(ends.items()) if starts[it] < end]
     return ", ".join(f"{partition} offsets {first} to {last}" for partition, first, last in ranges)

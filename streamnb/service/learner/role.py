@@ -14,6 +14,7 @@ from streamnb.service.runtime.context import Share
 from streamnb.service.runtime.task import Opening, Role, made_up
 from streamnb.service.runtime.transaction import Transaction
 from streamnb.service.versions import model_topic
+from streamnb.service.versions.model_topic import ModelTopic
 from streamnb.service.versions.quality import Quality
 from streamnb.service.versions.snapshots import Snapshot
 from streamnb.transport.ports import Member, Writer
@@ -33,17 +34,13 @@ class Learner(Role):
         self._has_seen_model, self._options = stored is not None, engine.options
 
     def stand_by(self) -> None:
-        if (
-            not self._has_seen_model
-            and model_topic.ModelTopic(self.context.cluster, self.topic).end()
-        ):
+        if not self._has_seen_model and ModelTopic(self.context.cluster, self.topic).end():
             self.set_up()
 
     def warm_up(self) -> None:
         learning, engine = Learning(self.context.reader), Engine(self._options)
-        for records in [
-            made_up(classes=self._options.declared_classes)
-        ] * 2:  # The second is tested.
+        records = made_up(classes=self._options.declared_classes)
+        for _ in range(2):  # The second batch is tested as well.
             learning.learn(engine, 0, Quality(), records, Transaction())
 
     def open(self, share: Share, member: Member, writer: Writer) -> Opening:
@@ -69,14 +66,13 @@ class Learner(Role):
     def _restored(self, share: Share) -> ModelStore:
         settings, notes = share.settings, share.cluster.group_notes(share.settings.group("learner"))
         version = max((int(note) for note in notes if note.isdecimal()), default=0)
-        with closing(model_topic.ModelTopic(share.cluster, self.topic)) as topic:
+        with closing(ModelTopic(share.cluster, self.topic)) as topic:
             stored = topic.load()
         if found := stored or self._remembered(version):
             manifest, job = found[0].manifest, found[1].job
             engine = model_topic.agreeing(found[1], settings, manifest)
-            store = ModelStore(
-                share, engine, found[0], max(version, topic.damaged, manifest.version)
-            )
+            version = max(version, topic.damaged, manifest.version)
+            store = ModelStore(share, engine, found[0], version)
             if not stored and engine.events:
                 store.publish_for("restored")
             elif stored and engine.job != job:
@@ -84,10 +80,8 @@ class Learner(Role):
             return store
         lost = self._lost_version(share, max(version, topic.damaged))
         engine = model_topic.seed(settings) or Engine(settings.options)
-        past, store = (
-            model_topic.past_of_seed(settings, engine),
-            ModelStore(share, engine, None, lost or 0),
-        )
+        past = model_topic.past_of_seed(settings, engine)  # Before the store gives it a job.
+        store = ModelStore(share, engine, None, lost or 0)
         store.note(past=past)
         if lost is not None or engine.events:
             store.publish_for("seed" if lost is None else "restarted")
@@ -104,9 +98,8 @@ class Learner(Role):
     def _lost_version(self, share: Share, noted: int) -> int | None:
         """The highest version that a learner may have published, if there is a sign of one."""
         lasts = share.last_outputs(share.partitions_of(share.names.posteriors)) or ()
-        served = max(
-            (it for last in lasts if type(it := member_of(last, "model")) is int), default=0
-        )
+        versions = [member_of(last, "model") for last in lasts]
+        served = max((each for each in versions if isinstance(each, int)), default=0)
         if not ((offsets := share.offsets_of("learner")) or served or noted):
             return None
         sign = "its group has offsets" if offsets else f"version {served or noted} was published"

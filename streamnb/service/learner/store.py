@@ -36,12 +36,8 @@ class ModelStore(Store):
     is_waiting = purge = False
 
     def __init__(self, share: Share, engine: Engine, newest: Snapshot | None, version: int) -> None:
-        self.share, self.settings, self.newest, self.version = (
-            share,
-            share.settings,
-            newest,
-            version,
-        )
+        self.share, self.settings = share, share.settings
+        self.newest, self.version = newest, version
         self.progress = newest.manifest.progress if newest else Progress()
         self.labelled, self.control = share.topics["labelled"], share.topics["control"]
         self.obeyed, self._monitor, self._reasons = Offsets(), Monitor(), list[tuple[Kind, str]]()
@@ -127,10 +123,8 @@ class LearnerInput:
         self._commands = SlicedReader(share.keep(), store.obeyed, share.clock, _SLICE_SECONDS)
 
     def seek(self, offsets: Offsets) -> None:
-        points, clock = (
-            self._share.resume_points(self._store.labelled.partitions, offsets),
-            self._share.clock,
-        )
+        share = self._share
+        points, clock = share.resume_points(self._store.labelled.partitions, offsets), share.clock
         self.labelled = SlicedReader(self._reader, points, clock, _SLICE_SECONDS, _LEAST_SLICE)
         self.positions = self.labelled.positions
 

@@ -79,9 +79,8 @@ class LearnerTask(Task):
         feed = before.feed.after(*(sizes == size for size in _HEADER_SIZES))
         if feed.is_dead() and not before.feed.is_dead():
             log.warning("learner: %s", feed.warning())
-        quality = self._learning.learn(
-            store.engine, store.version, before.quality, batch, transaction
-        )
+        model = store.engine, store.version, before.quality
+        quality = self._learning.learn(*model, batch, transaction)
         store.note(feed=feed, quality=quality)
         # Alarms count by the batch. The model adapts, so they may be over by the next version.
         metrics.worse_than_prior.inc(quality.is_worse_than_prior())
@@ -113,26 +112,22 @@ class LearnerTask(Task):
         for predictor, figures in progress.quality.figures().items():
             for name, value in figures.items():
                 yield "calibration_error" if name == "ece" else name, value, predictor
-        for rate, row in (
-            (it, row) for it in ALERT_RATES for row in progress.quality.thresholds(it)
-        ):
-            for name in ("threshold", "precision", "recall"):
-                yield name, getattr(row, name), f"{rate:g}"
+        for rate in ALERT_RATES:
+            for row in progress.quality.thresholds(rate):
+                for name in ("threshold", "precision", "recall"):
+                    yield name, getattr(row, name), f"{rate:g}"
 
     def _follow_job(self) -> None:
-        history, self._reader = (
-            self.store.settings.history,
-            self._share.under(self.store.settings).reader,
-        )
+        history = self.store.settings.history
+        self._reader = self._share.under(self.store.settings).reader
         self._learning = Learning(self._reader)
         self._history = list(history.expanded().features if history else ())
 
     def _rolled_back(self, records: Records) -> list[int]:
         """The rows that a challenger's champion has left out by a rollback."""
         if self._look.fires():
-            self._champion = newest_manifest(
-                self._share.cluster, f"{self.store.settings.champion}.model"
-            )
+            topic = f"{self.store.settings.champion}.model"
+            self._champion = newest_manifest(self._share.cluster, topic)
         is_out = np.zeros(len(records), bool)
         for ends in self._champion.progress.left_out if self._champion else ():
             start, end = (it.within(self.store.labelled).get(records.partition, 0) for it in ends)

@@ -29,7 +29,7 @@ from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster, Member, Offsets, Reader, Writer
 from streamnb.transport.records import Partition, Records
 
-_CHECKPOINT = b"checkpoint"
+_KEY = b"checkpoint"
 _T = TypeVar("_T")
 _Checkpoint = TypeVar("_Checkpoint", bound="Checkpoint")
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, tasks=share.tasks, partition_by=share.settings.partition_by)
 
     def record(self) -> Outgoing:
-        return Outgoing.of([seal(self.CONTAINER, self)], [_CHECKPOINT])
+        return Outgoing.of([seal(self.CONTAINER, self)], [_KEY])
 
 
 class Changelog(Log, Generic[_Checkpoint]):
@@ -89,13 +89,9 @@ class Changelog(Log, Generic[_Checkpoint]):
 
     def checkpoint(self, among: Records | None = None) -> _Checkpoint | None:
         """The last that was committed, or the last `among` some of its records."""
-        found = (
-            self.last(_CHECKPOINT) if among is None else among.only(rows_keyed(among, _CHECKPOINT))
-        )
-        value = found.values()[-1] if found else None
-        return (
-            unseal(self._kind.CONTAINER, value, self._kind, str(self.partition)) if value else None
-        )
+        found = among.only(rows_keyed(among, _KEY)) if among is not None else self.last(_KEY)
+        value, kind = found.values()[-1] if found else None, self._kind
+        return unseal(kind.CONTAINER, value, kind, str(self.partition)) if value else None
 
 
 class LoggedStore(Store, Generic[_Checkpoint]):
@@ -144,7 +140,7 @@ class PartitionedRole(Role):
         elif share.number == 0:  # It gives the others their state, while they wait.
             # The checkpoints go last, in one transaction, so an unfinished copy is made again.
             for records in logs[0].scan(logs[0].start(), end := logs[0].end()):
-                if rows := records.without(rows_keyed(records, _CHECKPOINT)):
+                if rows := records.without(rows_keyed(records, _KEY)):
                     for other in partitions[1:]:
                         writer.send(other, self.inherited(rows))
                     writer.commit({}, None)

@@ -159,13 +159,9 @@ class _Lifecycle:
         self.state: State = "created"
         self.lag, self.is_active, self._takes_input = Offsets(), False, False
         self._runner, self._role, self._member = runner, runner.role, member
-        self._partitions, self._resources, self._clock = (
-            partitions,
-            ExitStack(),
-            runner.context.clock,
-        )
+        self._partitions, self._clock = partitions, runner.context.clock
         self._id = runner.role.transactional_id(partitions[0].number if partitions else 0)
-        self._retry = Timer(self._clock, _RETRY_SECONDS)
+        self._resources, self._retry = ExitStack(), Timer(self._clock, _RETRY_SECONDS)
         self._last_commit, self._commit_seconds = -math.inf, 0.0
 
     def step(self, assignment: Assignment, patience: float) -> None:

@@ -5,10 +5,10 @@ from what is committed. It keeps its place in the group, or each recovery would 
 """
 
 import logging
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from threading import Event, Thread
 from typing import Self
 
 from streamnb.errors import ServiceError
@@ -81,10 +81,8 @@ class Service:
     """A context manager. The first loop to fail stops them all, and leaving raises its error."""
 
     def __init__(self, loops: Sequence[Loop], metrics: Metrics) -> None:
-        self.stopping, self._metrics, self._errors = threading.Event(), metrics, list[Exception]()
-        self._threads = [
-            threading.Thread(None, self._run, it.name, [it], daemon=True) for it in loops
-        ]
+        self.stopping, self._metrics, self._errors = Event(), metrics, list[Exception]()
+        self._threads = [Thread(None, self._run, it.name, [it], daemon=True) for it in loops]
 
     def __enter__(self) -> Self:
         for thread in self._threads:

@@ -51,10 +51,8 @@ def prepare_topics(cluster: Cluster, settings: Settings, use: str) -> None:
             wanted[getattr(names, purpose)] = TopicNeed(needs[purpose][0], partitions, config)
         cluster.prepare(wanted)
 
-    alike = needs.keys() & [
-        "enriched",
-        *["labels", "join", "history"] * bool(settings.partition_by),
-    ]
+    spread = ["labels", "join", "history"] if settings.partition_by else []
+    alike = needs.keys() & ["enriched", *spread]
     prepare(needs.keys() - alike, settings.partitions)
     if alike:
         events = cluster.existing(names.events).get(names.events)

@@ -22,11 +22,12 @@ from streamnb.transport.records import HEADER_COUNT, Header, Partition, Records
 
 # A letter's headers: why its record was refused, where that was, and its size if it was cut.
 NOTES = [b"streamnb." + each for each in b"reason message topic partition offset cut".split()]
-_MOST_MESSAGE_CHARACTERS, MOST_HELD_BYTES = 1000, 8 * 1024 * 1024
+_LONGEST, MOST_HELD_BYTES = 1000, 8 * 1024 * 1024  # Of a message in characters, and of letters.
 # A quota allows a burst of ten seconds' worth, and then holds the writer back for what it overshot.
 # At this growth the transaction that overshoots is at most half of that burst.
 _FIRST_SIZE, _GROWTH = 256, 1.5
 _SLOW_SECONDS, _THROTTLED_SECONDS = 0.5, 60.0
+_THROTTLED = "%s: the broker's quota throttles it; going at that rate"
 log = logging.getLogger(__name__)
 
 
@@ -66,10 +67,8 @@ class Transaction:
     def refuse(self, original: Original, refusal: Refused) -> None:
         """Dead-letter a record: whole if it fits, and with the reason in its headers."""
         partition, offset, key, value, own = original
-        notes = refusal.reason, refusal.message[:_MOST_MESSAGE_CHARACTERS], *partition, offset
-        texts = [
-            str(each).encode(errors="backslashreplace") for each in (*notes, len(value or b""))
-        ]
+        notes = refusal.reason, refusal.message[:_LONGEST], *partition, offset, len(value or b"")
+        texts = [str(each).encode(errors="backslashreplace") for each in notes]
         added: list[Header] = list(zip(NOTES, texts, strict=True))
         headers, room = Headers.of(own + added[:-1]), self._room
         if len(key or b"") + len(value or b"") + len(headers.encoded) > room:
@@ -151,9 +150,7 @@ class Committer:
                 self._throttled.inc()
                 self._grows_from = share.clock.monotonic() + _THROTTLED_SECONDS
                 if self._warning.fires():
-                    log.warning(
-                        "%s: the broker's quota throttles it; going at that rate", share.role
-                    )
+                    log.warning(_THROTTLED, share.role)
         share.watch.with_offsets |= {partition.topic for partition in transaction.offsets}
         if share.clock.monotonic() - started > _SLOW_SECONDS:
             self._size = max(transaction.size // 2, _FIRST_SIZE)

@@ -41,11 +41,8 @@ class Scorer(Role):
 
     def set_up(self) -> None:
         context, settings = self.context, self.context.settings
-        self._latest, is_transactional = (
-            context.latest_events(),
-            settings.guarantee == "exactly-once",
-        )
-        self._id = f"{settings.group('scorer')}.{uuid.uuid4()}" if is_transactional else None
+        self._latest, id_ = context.latest_events(), f"{settings.group('scorer')}.{uuid.uuid4()}"
+        self._id = id_ if settings.guarantee == "exactly-once" else None
         with suppress(Unavailable):  # Only to hear now if the group or the id is denied.
             context.offsets_of("scorer")
             context.cluster.writer(self._id).close()
@@ -131,12 +128,8 @@ def recovered_offsets(
 
 
 def _place(context: Context, events: Log, posteriors: Log) -> int:
-    settings, partition, start, offset = (
-        context.settings,
-        events.partition,
-        events.start(),
-        events.end(),
-    )
+    settings, partition = context.settings, events.partition
+    start, offset, lack = events.start(), events.end(), f"the group has no offset for {partition}"
     first, oldest = next(filter(len, events.scan(start, offset)), None), posteriors.start()
     if first is None or posteriors.offset_at(first.timestamps[0]) == posteriors.end() > oldest:
         return start  # So a remade topic needs no right to read the posteriors.
@@ -149,12 +142,9 @@ def _place(context: Context, events: Log, posteriors: Log) -> int:
         if record and (event := context.reader.read(record).events.get(0)):
             own = place_id(partition, record.offsets[0]) if event.id is None else event.id
             if member_of(last, "id") == own:
-                message = "scorer: the group has no offset for %s; it was scored to %d"
-                log.warning(message, partition, offset)
+                log.warning("scorer: %s; it was scored to %d", lack, offset)
                 return offset
-    doubt = (
-        f"the group has no offset for {partition}, and offsets before {offset} may have been scored"
-    )
+    doubt = f"{lack}, and offsets before {offset} may have been scored"
     if settings.on_lost_offsets != "skip":
         afresh = ", or --on-lost-state restart" if settings.start_from == "latest" else ""
         raise ServiceError(

@@ -69,9 +69,8 @@ class LiveModel:
             open_envelope(document := dict(event))
         served = self._responder.current()
         mapped = self._responder.event(document, key)
-        (message,), _ = served.writer.messages(
-            [mapped], served.predictor.encode_one(mapped.features)
-        )
+        row = served.predictor.encode_one(mapped.features)
+        (message,), _ = served.writer.messages([mapped], row)
         return message
 
     @property

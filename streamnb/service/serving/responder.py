@@ -57,9 +57,8 @@ class HistoryWatcher(Follower):
 
     def open(self, topic: Topic, reader: Reader) -> None:
         cluster, self._reader, self._replicas = self.context.cluster, reader, {}
-        self._logs = {
-            it: Changelog(cluster, reader, it, HistoryCheckpoint) for it in topic.partitions
-        }
+        partitions = topic.partitions
+        self._logs = {it: Changelog(cluster, reader, it, HistoryCheckpoint) for it in partitions}
 
     def follow(self) -> float:
         cluster, spec = self.context.cluster, self.spec

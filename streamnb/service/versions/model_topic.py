@@ -54,9 +54,8 @@ class ModelTopic(Log):
             except NewerFormat:
                 raise
             except ModelFileError as error:
-                before = self._pass_over(
-                    Unreadable(snapshot.manifest.version, snapshot.offset, error)
-                )
+                version = snapshot.manifest.version
+                before = self._pass_over(Unreadable(version, snapshot.offset, error))
         return None
 
     def kept(self, newest: Snapshot | None, number: int, *, with_model: bool = True) -> Snapshot:
@@ -67,9 +66,8 @@ class ModelTopic(Log):
             if found and found.manifest.version == number and (found.model or not with_model):
                 return found
             raise SettingsError(f"version {number} is no longer on the model topic")
-        raise SettingsError(
-            f"version {number} is not kept; `streamnb model list` shows those that are"
-        )
+        hint = "`streamnb model list` shows those that are"
+        raise SettingsError(f"version {number} is not kept; {hint}")
 
     def _pass_over(self, error: Unreadable) -> int:
         if error.version > self.damaged:

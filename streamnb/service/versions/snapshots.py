@@ -26,10 +26,8 @@ CONTAINER = Container(b"SNBMODEL", 2, "snapshot")
 _LISTED_CLASSES, _CHUNK_BYTES, _KEY_BYTES = 4, 512 * 1024, 64
 # Why a version was published out of turn. The first few leave the predictions as they were.
 _KeptModel = Literal["caught_up", "pause", "resume", "refusal", "skipped"]
-_NewModel = Literal[
-    "seed", "restored", "restarted", "moved", "set", "rollback", "import", "promote"
-]
-Kind = _KeptModel | _NewModel
+_Command = Literal["set", "rollback", "import", "promote"]
+Kind = _KeptModel | _Command | Literal["seed", "restored", "restarted", "moved"]
 NEWEST = 20  # These are always kept.
 _CHANGES = 10  # Versions with a note are kept with the one before, so that a change can be undone.
 # In minutes: the last version of each period is kept until it has been out of service for the span.
@@ -129,11 +127,9 @@ class Snapshot(NamedTuple):
         figures = manifest.progress.quality.figures()
         model, prior = figures.get("model", {}), figures.get("prior", {})
         largest = dict(nlargest(_LISTED_CLASSES, manifest.class_counts.items(), itemgetter(1)))
-        same = {
-            it: getattr(manifest, it) for it in ("version", "created", "events", "note", "chunks")
-        }
+        same = ("version", "created", "events", "note", "chunks")
         this = Version(
-            **same,
+            **{name: getattr(manifest, name) for name in same},
             accuracy=model.get("accuracy"),
             log_loss=model.get("log_loss"),
             prior_log_loss=prior.get("log_loss"),

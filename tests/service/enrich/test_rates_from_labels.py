@@ -83,6 +83,7 @@ def test_with_partitions_each_task_counts_the_labels_of_its_own_keys():
         assert_alike(own, library(cards))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [1, 7, 1000])
 @pytest.mark.parametrize("default", [None, "fine"])
 def test_changing_a_label_changes_no_feature_before_it_arrives(every, default):
@@ -116,6 +117,7 @@ def rates_at_the_end(driver, records):
     return play(driver, last, every=4)[40:]
 
 
+@pytest.mark.slow
 def test_a_provisional_label_and_its_replacement_count_once_whatever_fails():
     history = History(**TABLE)
     rows = zip(EVENTS, LABELS, ARRIVALS, strict=True)

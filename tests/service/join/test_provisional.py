@@ -94,6 +94,7 @@ def payments(driver, days, generator):
     return sum(len(labels[now]) for now in range(4 * days))
 
 
+@pytest.mark.slow
 def test_the_model_counts_each_event_once_and_an_honest_new_merchant_is_no_suspect(tmp_path):
     with Driver(role="all", default_label="fine", window="6d") as driver:
         frauds = payments(driver, 13, random.Random(0))

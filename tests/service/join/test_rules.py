@@ -255,6 +255,7 @@ def test_in_the_events_order_a_real_label_waits_its_turn_among_the_defaults():
     assert order(label_order="event") == (2, [("a", "ok"), ("b", "fraud"), ("c", "fraud")])
 
 
+@pytest.mark.slow
 @given(records=streams(disorder=5 * WINDOW), faults=faults)
 def test_faults_lose_and_double_no_label_that_waits_its_turn(records, faults):
     learned, dead, outcomes = joined(records, faults, default_label="ok", label_order="event")

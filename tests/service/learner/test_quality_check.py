@@ -87,6 +87,7 @@ def qualities(streams, size=250, fraud_weight=1.0, **options):
             engine.learn(events, some, np.where(some == "fraud", fraud_weight, 1.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
     [{}, {"size": 5000}, {"fraud_weight": 50.0}, {"priors": {"fine": 0.5, "fraud": 0.5}}],
@@ -115,6 +116,7 @@ def test_labels_that_slowly_go_missing_are_noticed_though_the_loss_stays_low(siz
     assert quality.model.loss < quality.prior.loss
 
 
+@pytest.mark.slow
 def test_flipped_labels_of_a_rare_class_are_worse_than_the_prior():
     rows, labels = frauds(500, seed=1)
     flipped = rows, np.where(labels == "fine", "fraud", "fine")

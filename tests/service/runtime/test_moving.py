@@ -77,6 +77,7 @@ def test_a_copy_that_comes_after_the_learner_has_seen_the_topic_empty_stops_it_t
     assert moved.until_learned(300).model == trained(lessons).to_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("had_ids", [True, False])
 def test_the_manuals_way_to_a_copy_with_other_offsets(had_ids, tmp_path):
     lessons, labelled = labelled_events(150), Partition("streamnb.labelled", 0)

@@ -86,6 +86,7 @@ def outcome(scoring, records):
     return list(map(json.loads, answers)), {row: why.args for row, why in refusals.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 @settings(max_examples=150)
 @given(data=st.data())

@@ -17,9 +17,10 @@ from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 
 from streamnb._jit import Ints, kernel
-from streamnb.service.clock import Clock, Timer
+from streamnb.service.clock import Timer
 from streamnb.service.input.slices import lag_behind
-from streamnb.transport.ports import Cluster, Offsets, Reader
+from streamnb.service.runtime.context import Share
+from streamnb.transport.ports import Offsets, Reader
 from streamnb.transport.records import Partition, Records
 
 _RECORDS_AT_ONCE = 8192
@@ -59,24 +60,18 @@ class Merge(Generic[_Piece]):
     In milliseconds, times may be `slack` out of order, and `most_ahead` of the present.
     """
 
+    slack = most_ahead = 0
+
     def __init__(
-        self,
-        cluster: Cluster,
-        clock: Clock,
-        reader: Reader,
-        positions: Offsets,
-        slack: int,
-        most_ahead: int,
-        prepare: Callable[[Records], _Piece],
+        self, share: Share, reader: Reader, positions: Offsets, prepare: Callable[[Records], _Piece]
     ) -> None:
         reader.seek(positions)
         reader.hold(())
-        self.positions = dict(positions)
-        self._cluster, self._clock, self._reader = cluster, clock, reader
-        self._slack, self._most_ahead, self._prepare = slack, most_ahead, prepare
-        self._ends: Offsets = {}
-        self._seen: Offsets = {}  # The reader's ends when the cluster's were last asked for.
-        self._ends_timer = Timer(clock, _ENDS_SECONDS)
+        self.positions, self._reader, self._prepare = dict(positions), reader, prepare
+        self._cluster, self._clock = share.cluster, share.clock
+        # The cluster's ends, and the reader's when those were last asked for.
+        self._ends, self._seen = Offsets(), Offsets()
+        self._ends_timer = Timer(share.clock, _ENDS_SECONDS)
         self._queues: dict[Partition, deque[_Piece]] = {each: deque() for each in positions}
         self._turns = dict.fromkeys(positions, 0)
 
@@ -107,9 +102,8 @@ class Merge(Generic[_Piece]):
 
     def _ready(self) -> dict[Partition, int]:
         """How many records of each partition may go now; none, if any has yet to be fetched."""
-        fetched = {
-            p: q[-1].next_offset if q else self.positions[p] for p, q in self._queues.items()
-        }
+        queues = self._queues.items()
+        fetched = {p: queue[-1].next_offset if queue else self.positions[p] for p, queue in queues}
         # The reader's ends are fresher, but include open transactions, which must hold nothing up.
         seen = self._reader.ends()
         if self._ends_timer.fires() or any(
@@ -138,7 +132,7 @@ class Merge(Generic[_Piece]):
         queue = self._queues[partition]
         count = min(most, len(queue[0]))
         times = np.concatenate([piece.timestamps[: count + _LOOKAHEAD] for piece in queue])
-        return _turns(times, count, self._turns[partition], self._slack, now + self._most_ahead)
+        return _turns(times, count, self._turns[partition], self.slack, now + self.most_ahead)
 
     def _pop(self, partition: Partition, turns: Ints) -> _Piece:
         queue = self._queues[partition]
