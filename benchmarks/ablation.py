@@ -65,8 +65,8 @@ def _never_early(state, patience, labels, shortest, clock) -> int:
 
 
 MECHANISMS = {
-    "covariance": Mechanism({"joint.covariance.Covariance.add_evidence": _silent}, among_noise),
-    "joint mixture": Mechanism({"joint.mixture.Mixture.add_evidence": _silent}, among_noise),
+    "covariance": Mechanism({"joint.densities.Covariance.add_evidence": _silent}, among_noise),
+    "joint mixture": Mechanism({"joint.densities.Mixture.add_evidence": _silent}, among_noise),
     "group tables": Mechanism({"joint.groups.Groups.add_evidence": _silent}, among_noise),
     "pair screening": Mechanism({"joint.space.SCREENED": 0}, among_noise),
     "new space": Mechanism(

@@ -65,12 +65,8 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         _help("The KDE's bandwidth: silverman, scott or a number."),
         _Rule("silverman, scott or a number above 0", _is_positive),
     ] = "silverman"
-    components: Annotated[
-        int, _help("Most components in a mixture."), _whole(1, MAX_COMPONENTS)
-    ] = 6
-    reservoir: Annotated[int, _help("Most support points in a KDE."), _whole(1, MAX_RESERVOIR)] = (
-        512
-    )
+    components: Annotated[int, _help("Most normals in a mixture."), _whole(1, MAX_COMPONENTS)] = 6
+    reservoir: Annotated[int, _help("Most points in a KDE."), _whole(1, MAX_RESERVOIR)] = 512
     smoothing: Annotated[
         float,
         _help("How strongly thin estimates are protected; 0 is the textbook."),

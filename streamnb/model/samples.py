@@ -84,7 +84,8 @@ class EventBuffer:
     def write(self, batch: SparseRows, slot: int) -> None:
         """Put the events in the slots from `slot` on, going round at the end. NaN is left out."""
         size = max(self.size, min(slot + len(batch.classes), self.capacity))
-        self._reserve(size, (batch.starts[1:] - batch.starts[:-1]).max(initial=0))
+        is_wider = len(batch.values) > len(batch.classes) * self.slots.values.shape[1]
+        self._reserve(size, np.diff(batch.starts).max() if is_wider else 0)
         _append(batch, slot, self.slots)
 
     def presence(self) -> Ints:

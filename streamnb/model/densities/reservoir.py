@@ -46,9 +46,8 @@ class Reservoir:
         """Learn `batch`, with at most `limits[feature]` points to a cell."""
         entry = 0
         while (entry := _update(self.blocks, self.pool, batch, limits, blur, entry)) >= 0:
-            values, weights, marks = self.pool
-            size = len(values) + 1024
-            self.pool = Pool(grown(values, size), grown(weights, size), marks)
+            values, weights = (grown(array, len(array) + 1024) for array in self.pool[:2])
+            self.pool = Pool(values, weights, self.pool.marks)
 
     def sample(self, cells: Ints | slice, *, stored: bool = False) -> Support:
         """The points of `cells`, with their true weights or else as `stored`."""

@@ -213,15 +213,14 @@ class Densities:
     def __init__(self, statistics: Statistics, classes: Ints, previous: Self | None = None) -> None:
         self.options, self.families = options, families = statistics.options, statistics.families
         self.classes, self.bounded = classes, options.calibrate or options.smoothing > 0
-        tallies = statistics.tallies[classes]
-        events, seen = math.fsum(tallies["seen"].tolist()), tallies["seen"]
-        logs = np.log(tallies["recent"], where=seen > 0, out=np.full(len(seen), -np.inf))
-        logs += statistics.decay * (tallies["time"] - statistics.events)
+        _, recent, seen, times = zip(*statistics.tallies.take(classes).tolist(), strict=True)
+        logs, events = np.array([math.log(it) if it else -math.inf for it in recent]), sum(seen)
+        logs += statistics.decay * np.subtract(times, statistics.events) if statistics.decay else 0
         self.log_prior: Floats = logs - np.logaddexp.reduce(logs)
         self.prior: Floats = np.maximum(np.exp(self.log_prior), 1e-12)
         doubts = [SMOOTHED_DOUBT * self.bounded] * len(seen)
         if options.calibrate:
-            rarity = ((1 - n / (events / len(seen))) / (n + RARE_DOUBT) for n in seen.tolist())
+            rarity = ((1 - n / (events / len(seen))) / (n + RARE_DOUBT) for n in seen)
             doubts = [max(each * RARE_DOUBT, CALIBRATED_DOUBT) for each in rarity]
         self._beliefs = np.array([self.prior, doubts])
 
@@ -240,14 +239,14 @@ class Densities:
         moments.fit(statistics.moments, min(weight, 1.0), self.cells)
 
         self.informative: Flags = self.spreads["informative"] > 0
-        seen = self.spreads["seen"] * self.informative
+        counts = self.spreads["seen"] * self.informative
         # How many informative features a typical event has.
-        self.breadth = max(math.fsum(seen.tolist()) / events, 1.0)
+        self.breadth = max(math.fsum(counts.tolist()) / events, 1.0)
         # Features overlap, so the more there are, the less a calibrated model trusts each at first.
         self.trust = families.shares / math.sqrt(self.breadth if options.calibrate else 1.0)
-        self.maturity: Floats = np.sign(seen)
+        self.maturity: Floats = np.sign(counts)
         if options.calibrate:
-            self.maturity = seen / (seen + MATURITY) * (1.0 + MATURITY / events)
+            self.maturity = counts / (counts + MATURITY) * (1.0 + MATURITY / events)
         self.fitted: dict[str, Density] = {}
         for name, wanted in families.wanted.items():
             kind, own = density(name), self.cells
@@ -273,7 +272,8 @@ class Densities:
     def evidence(self, features: Ints, values: Floats, *, left_out: bool = False) -> Floats:
         """By channel, point and class. Only the textbook classifier's can be -inf."""
         if self.bounded:
-            values = values.clip(self.spreads["low"][features], self.spreads["high"][features])
+            low, high = self.spreads["low"][features], self.spreads["high"][features]
+            values = np.minimum(np.maximum(values, low), high)
         out = self.log_densities(features, values, left_out=left_out)
         _contrast(self.index, self._beliefs, self.families.shares, self.maturity, features, out)
         return out

@@ -140,9 +140,16 @@ def encode_column(
         codes[list(unread)] = np.inf  # A word may stand for a missing time.
     elif feature.aliases or len(column) < _MANY:
         codes = np.full(len(column), np.inf)
-    else:
-        column = DictionaryColumn(*factorize(column))
-        codes = _plain_categories(column.values, spellings)[column.places]
+    else:  # Text that seldom repeats, such as a user's id, mostly needs no rule but its hash.
+        column, matches = DictionaryColumn(*factorize(column)), values.AS_WRITTEN.fullmatch
+        codes = np.full(len(column.values), np.inf)
+        if len(codes) >= _MANY:
+            is_plain = [type(it) is str and matches(it) is not None for it in column.values]
+            texts: list[Any] = list(compress(column.values, is_plain))
+            codes[is_plain] = hashed = category_codes(texts)
+            if spellings is not None:
+                spellings.update(zip(hashed.tolist(), texts, strict=True))
+        codes = codes[column.places]
     # Each of those leaves a number out of range wherever it takes the rules to decide.
     rest = np.flatnonzero(np.abs(codes) > MAX_MAGNITUDE)
     if not len(rest):
@@ -151,18 +158,6 @@ def encode_column(
     found, places, refused = apply_rule(partial(feature.code, spellings=spellings), column, np.nan)
     codes[rest] = np.array(found)[places]
     return codes, {int(rest[row]): why for row, why in refused.items()}
-
-
-def _plain_categories(distinct: Sequence[object], spellings: Spellings | None) -> Floats:
-    """Text that seldom repeats, such as a user's id, mostly needs no rule but its hash."""
-    codes, matches = np.full(len(distinct), np.inf), values.AS_WRITTEN.fullmatch
-    if len(distinct) >= _MANY:
-        is_plain = [type(value) is str and matches(value) is not None for value in distinct]
-        texts: list[Any] = list(compress(distinct, is_plain))
-        codes[is_plain] = hashed = category_codes(texts)
-        if spellings is not None:
-            spellings.update(zip(hashed.tolist(), texts, strict=True))
-    return codes
 
 
 def empty_rows(matrix: Floats) -> list[int]:

@@ -78,7 +78,7 @@ def prepare_one(
     """`prepare` for one event, without the fixed cost of bulk work; raises its refusal."""
     spellings: Spellings = {}
     name, amount = vocabulary.label(y), values.weight(weight)
-    replaced = {0: earlier} if (earlier := replaced_label(replaces))[0] else {}
+    replaced = {0: it} if replaces is not None and (it := replaced_label(replaces))[0] else {}
     numbers, codes, retyped = vocabulary.admit(event, name, amount, spellings)
     if not amount:
         return None

@@ -139,9 +139,8 @@ def _traits(value: object) -> _Traits:
     amount, mark = values.as_number(value), mark_of(value)
     # An id such as "12e456" is no number that a model could hold.
     if amount is None or (isinstance(value, str) and abs(amount) > MAX_MAGNITUDE):
-        return _Traits(
-            "time" if times.is_time(value) else WORD, mark, values.bit(value) is not None
-        )
+        family = "time" if times.is_time(value) else WORD
+        return _Traits(family, mark, values.bit(value) is not None)
     is_whole = amount.is_integer()
     may_be_code = is_whole and isinstance(value, str)
     is_flag = amount in (0, 1) and values.bit(value) is not None

@@ -15,9 +15,8 @@ from streamnb._jit import Floats, Ints
 from streamnb._lanes import padded
 from streamnb.model.densities.statistics import Statistics
 from streamnb.model.file.storage import ArrayReader, Arrays, named, require
-from streamnb.model.joint.covariance import Covariance
+from streamnb.model.joint.densities import Covariance, Mixture
 from streamnb.model.joint.groups import Groups
-from streamnb.model.joint.mixture import Mixture
 from streamnb.model.joint.space import KNOTS, Points, Space, relevance
 from streamnb.model.joint.term import JointTerm
 from streamnb.model.limits import MOST_EVENTS
@@ -166,12 +165,10 @@ class JointPredictor:
         twin.terms = [(it.snapshot(places, self._prior, np.float32), w) for it, w in self.terms]
         return twin
 
-    def logits(self, rows: Floats) -> Floats:
+    def logits(self, rows: Floats, *, in_quads: bool = False) -> Floats:
         """What the terms add, by row and class. They say nothing of a class too new to know."""
-        return self.padded_logits(rows)[:, : self._count]
-
-    def padded_logits(self, rows: Floats) -> Floats:
-        return self._sum(self.space.locate(rows, self.columns), self.terms)
+        sums = self._sum(self.space.locate(rows, self.columns), self.terms)
+        return sums if in_quads else sums[:, : self._count]
 
     def divide(self, rows: Floats, first: Ints, second: Ints, shares: Floats) -> None:
         """Add the terms' log-odds of `first` over `second` to `shares`, by row and feature.

@@ -75,7 +75,7 @@ class CompiledPredictor(Predictor):
         for start in range(0, len(rows), step):
             some, found = rows[start : start + step], out[start : start + step]
             shape = len(some), len(bias)
-            sums = self.joint.padded_logits(some) if self.joint else np.zeros(shape)
+            sums = self.joint.logits(some, in_quads=True) if self.joint else np.zeros(shape)
             _look_up(self.bins, self.coefficients, self._places, some, sums[None])
             if _normalise(some, self.presence, bias, sums, found):
                 missed = np.isnan(found[:, 0])

@@ -120,7 +120,8 @@ class Predictor(Encoder):
         rows, out = self._checked(rows), np.empty((len(rows), len(self.classes)))
         for some in self.blocks(len(rows)):
             _, logits, zeros = self._logits(rows[some])
-            logits[zeros > zeros.min(axis=1, keepdims=True)] = -np.inf
+            if not self.densities.bounded:
+                logits[zeros > zeros.min(axis=1, keepdims=True)] = -np.inf
             odds = np.exp(logits - logits.max(axis=1, keepdims=True))
             out[some] = odds / odds.sum(axis=1, keepdims=True)
         return out
@@ -168,10 +169,10 @@ class Predictor(Encoder):
             terms += ~np.isnan(rows)[..., None] * self.presence
         logits = self.joint.logits(rows) if self.joint else np.zeros(terms.shape[::2])
         zeros = np.zeros(logits.shape)
-        if not self.densities.bounded:
-            zeros, finite = (terms < -1e300).sum(axis=1), np.where(terms < -1e300, 0.0, terms)
-        logits = logits + self.bias + np.einsum("rfc->rc", finite)
-        return terms, logits, zeros + 1e6 * (self.bias == -np.inf)  # With no prior, it comes last.
+        if not self.densities.bounded:  # A class with no prior comes last.
+            zeros += (terms < -1e300).sum(axis=1) + 1e6 * (self.bias == -np.inf)
+            finite = np.where(terms < -1e300, 0.0, terms)
+        return terms, logits + self.bias + np.einsum("rfc->rc", finite), zeros
 
     def _explain(self, rows: Floats, top: int | None) -> Explanations:
         (terms, logits, zeros), every = self._logits(rows), np.arange(len(rows))

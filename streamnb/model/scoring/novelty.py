@@ -15,7 +15,7 @@ import numpy as np
 
 from streamnb._jit import Flags, Floats, Ints, loop
 from streamnb.model.densities.density import CellSummaries
-from streamnb.model.joint.covariance import Covariance
+from streamnb.model.joint.densities import Covariance
 from streamnb.model.samples import EventBuffer
 from streamnb.model.scoring.exact import Predictor
 from streamnb.model.state import State

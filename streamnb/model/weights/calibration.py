@@ -6,7 +6,7 @@ waits among the recent events, so neither batching nor a restart can change a st
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from streamnb.model.file.storage import ArrayReader, Arrays, require
 from streamnb.model.joint.groups import Groups
 from streamnb.model.joint.term import Block
 from streamnb.model.joint.terms import TERMS, JointPredictor, JointTerms
-from streamnb.model.presence import Presence
 from streamnb.model.samples import EventBuffer, RecentEvents, ReplayBuffer
 from streamnb.model.weights.descent import MEAN, VALUE
 from streamnb.model.weights.feature_weights import FeatureWeights
@@ -29,6 +28,12 @@ STACKED = ("mean", "latest", *(kind.name for kind in TERMS), "presence")
 _JOINT = slice(2, -1)
 # No event counts as more than this many in the joint terms and the stack.
 _HEAVIEST = 1e4
+
+# For presence, a feature starts with this many events, shared among the classes as all events are.
+LEAN = 4.0
+# Its k: an event's length varies by about half of its mean.
+SHAPE = 4.0
+OFTEN_ABSENT = 0.95  # The share of events that have it is below this.
 
 
 class Pace(NamedTuple):
@@ -55,6 +60,67 @@ class EffectiveWeights(NamedTuple):
     features: Floats  # By channel, feature and class.
     joint: JointPredictor | None = None
     presence: Floats = np.zeros((0, 0))  # By feature and class, or empty.
+
+
+class Presence:
+    """The evidence in which of the optional `features` an event has at all.
+
+    A word in a bag of words is nearly always 1 when it is there, so its density says little. Here
+    each class has a chance p of having each such feature, and each event a gamma-distributed
+    length, of shape k, that scales them all. With R = -Σ log(1 - p), the log-likelihood is about
+
+        Σ_present log(p / (1 - p)) - (present + k) · log(1 + R / k)
+
+    For a few rare fields that is their Bernoulli model, and for many words the multinomial one,
+    which a long text does not mislead.
+    """
+
+    def __init__(self, statistics: Statistics, classes: Ints, features: Ints) -> None:
+        self._size, self._unit = statistics.features, statistics.mean_weight
+        self.features = features
+        index = statistics.index[features][:, classes]
+        cells, tallies = statistics.moments[index], statistics.tallies[classes]
+
+        def remembered(weights: Floats, times: Floats) -> Floats:
+            return weights / self._unit * np.exp(statistics.decay * (times - statistics.events))
+
+        events = np.maximum(remembered(tallies["recent"], tallies["time"]), 1e-3)
+        weights = (cells["count"] + cells["low_weight"] + cells["high_weight"]) * (index >= 0)
+        self._counts = np.minimum(remembered(weights, cells["time"]), events)
+        self._events, self._leans = events, LEAN * events / events.sum()
+        self._length = -np.log1p(np.log1p(self._odds(self._counts)).sum(axis=0) / SHAPE)
+
+    @classmethod
+    def of(cls, statistics: Statistics, classes: Ints) -> Self | None:
+        """None unless some feature is mostly absent. Then all that are often absent count."""
+        seen = statistics.seen()
+        if not len(classes) or not ((seen > 0) & (2 * seen < statistics.events)).any():
+            return None
+        is_optional = (seen > 0) & (seen < OFTEN_ABSENT * statistics.events)
+        return cls(statistics, classes, np.flatnonzero(is_optional))
+
+    def weighted(self, weight: float) -> tuple[Floats, Floats]:
+        """What it adds to each class's logit: for each feature that is present, and always."""
+        table = np.zeros((self._size, len(self._length)))
+        table[self.features] = self._evidence(self._counts)
+        return weight * table, weight * SHAPE * self._length
+
+    def test(self, events: EventBuffer, slots: Ints, places: Ints, out: Floats) -> None:
+        """Fill `out` for learned events of the classes at `places`, with each left out in turn."""
+        rows, columns = np.nonzero(~np.isnan(events.matrix(slots, self.features)))
+        counts, own = self._counts[columns], (np.arange(len(rows)), places[rows])
+        counts[own] = np.maximum(counts[own] - events.slots.weights[slots][rows] / self._unit, 0.0)
+        out[:] = SHAPE * self._length
+        np.add.at(out, rows, self._evidence(counts))
+
+    def _odds(self, counts: Floats) -> Floats:
+        """The lean makes them the same for every class that has not had the feature."""
+        return np.asarray((counts + self._leans) / (self._events - counts + self._leans))
+
+    def _evidence(self, counts: Floats) -> Floats:
+        is_known = counts.sum(axis=1, keepdims=True) > 1e-6
+        logs = np.log(self._odds(counts)) + self._length
+        return np.asarray((logs - logs.mean(axis=1, keepdims=True)) * is_known)
 
 
 class Calibration:
@@ -116,13 +182,12 @@ class Calibration:
         return own | self.stack.arrays(self._statistics.classes)
 
     def restore(self, reader: ArrayReader) -> None:
-        statistics = self._statistics
-        if not statistics.events:
+        if not self._statistics.events:
             return
         self.features.restore(reader)
         self.sample.restore(reader)
         self.joint.restore(reader, len(self.features.frozen.classes))
-        self.stack.restore(reader, statistics.classes)
+        self.stack.restore(reader, self._statistics.classes)
         self._open_block()
         longest = min(self._recent.size, LONGEST_BLOCK - 1)
         require(self.pending <= longest, "the open block is too long")
@@ -188,15 +253,15 @@ class Calibration:
             self._learn_block(self.sample, (slots, evidence, importances[slots]), _ALL, tests=tests)
             self._open_block()
 
-    def _typical_weights(self) -> Floats:
-        """By class. With forgetting, the recent events speak for the classes that they have."""
+    def _within_class(self, labels: Ints, weights: Floats) -> Floats:
+        """Weights over their class's mean. With forgetting, the recent events give that."""
         tallies, slots, size = self._statistics.tallies, self._recent.slots, self._recent.size
         typical = tallies["total"] / np.maximum(tallies["seen"], 1.0)
         if self._statistics.decay and (tallies["total"] != tallies["seen"]).any():
             counts = np.bincount(slots.classes[:size], minlength=len(typical))
             totals = np.bincount(slots.classes[:size], slots.weights[:size], len(typical))
             np.divide(totals, counts, out=typical, where=counts > 0)
-        return np.asarray(typical)
+        return np.asarray(np.clip(weights / typical[labels], 1 / _HEAVIEST, _HEAVIEST))
 
     def _learn_block(
         self, events: EventBuffer, tested: _Tested, learners: slice, *, tests: bool
@@ -224,8 +289,7 @@ class Calibration:
         at = evidence, places, importances * tests
         logits = self.stack.step(tables.classes, tables.log_prior, *at)
         if space is not None:
-            typical = self._typical_weights()[labels]
-            within = np.clip(events.slots.weights[slots] / typical, 1 / _HEAVIEST, _HEAVIEST)
+            within = self._within_class(labels, events.slots.weights[slots])
             stacked = [*zip(terms, weights[_JOINT], evidence[_JOINT], strict=True)]
             for term, weight, own in stacked[learners]:
                 term.update(Block(points, places, within, importances, logits - weight * own))

@@ -12,7 +12,7 @@ it diagonal between the biases, so that a step costs no more for each class than
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -74,17 +74,9 @@ class Stack:
         loss = _gather(logits, evidence, truths, importances, room, sums)
         self.loss[0] = remembered = min(self.loss[0] + loss, self._memory)
         self.bars[:] = OWN_CHANCE, CHANCE + WORTHWHILE * remembered
-
-        kept, unit = max(math.exp(-loss / remembered), 0.5), np.eye(terms)
-        by_term, by_class = sums[:terms].sum(axis=2), sums[terms, :, : len(classes)].T
-        gained = np.where(unit, by_term[:, :terms], by_term[:, :terms] + by_term[:, :terms].T)
-        self.information = kept * (self.information + gained) + (1.0 - kept) * RIDGE * unit
-        self.classes[classes, 1:] += by_class[:, [terms, *range(terms)]]
-        self.classes[:, 1:] *= kept
-        (shared, reduced), pulls = self._reduced(classes), by_class[:, -1]
-        step = np.linalg.solve(reduced, pulls @ shared - by_term[:, -1])
-        self.classes[classes, 0] -= pulls / (self.classes[classes, 1] + RIDGE) + shared @ step
-        self.weights = self.weights + step
+        self.weights, kept = self.weights.copy(), max(math.exp(-loss / remembered), 0.5)
+        state = self.weights, self.information, self.classes[: classes[-1] + 1]
+        _newton(state, classes, sums, kept, np.zeros((terms, terms + 1)))
         return logits
 
     def served(self, classes: Ints) -> tuple[Floats, Floats]:
@@ -165,3 +157,41 @@ def _gather(
                 for u in range(t + 1):
                     totals[t, u, quad] += share * centred[t, quad] * centred[u, quad]
     return loss
+
+
+@loop
+def _newton(state: Any, classes: Ints, sums: Floats, kept: float, system: Floats) -> None:
+    """Add `sums` to the information, keep that share of it, and step. `system` starts as zeros."""
+    (weights, information, by_class), terms = state, len(system)
+    for place, label in enumerate(classes):
+        by_class[label, 1] += sums[terms, terms, place]
+        for t in range(terms):
+            by_class[label, 2 + t] += sums[terms, t, place]
+            for u in range(terms):
+                information[t, u] += sums[t, u, place] if u < t else sums[u, t, place]
+    for own in by_class:
+        for column in range(1, len(own)):
+            own[column] *= kept
+    # The biases are eliminated first, as in `Stack._reduced`, and then each weight in turn.
+    for t in range(terms):
+        for u in range(terms):
+            information[t, u] = kept * information[t, u] + (1.0 - kept) * RIDGE * (t == u)
+            system[t, u] = information[t, u]
+        for place, label in enumerate(classes):
+            follows = by_class[label, 2 + t] / (by_class[label, 1] + RIDGE)
+            system[t, terms] += follows * sums[terms, -1, place] - sums[t, -1, place]
+            for u in range(terms):
+                system[t, u] -= follows * by_class[label, 2 + u]
+    for pivot in range(terms):
+        for t in range(terms):
+            factor = system[t, pivot] / system[pivot, pivot] * (t != pivot)
+            for u in range(terms + 1):
+                system[t, u] -= factor * system[pivot, u]
+    for t in range(terms):
+        system[t, terms] /= system[t, t]
+        weights[t] += system[t, terms]
+    for place, label in enumerate(classes):
+        pull = sums[terms, -1, place]
+        for t in range(terms):
+            pull += by_class[label, 2 + t] * system[t, terms]
+        by_class[label, 0] -= pull / (by_class[label, 1] + RIDGE)

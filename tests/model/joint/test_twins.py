@@ -8,7 +8,15 @@ from scipy.special import softmax
 from sklearn.metrics import mutual_info_score
 
 from streamnb._lanes import padded
-from streamnb.model.joint import covariance, groups, mixture, space
+from streamnb.model.joint import groups, space
+from streamnb.model.joint.densities import (
+    COMPONENTS,
+    LEAN,
+    LEAST_VARIANCE,
+    RIDGE,
+    Covariance,
+    Mixture,
+)
 from streamnb.model.joint.space import Space
 from streamnb.model.joint.term import STUDENT, SUREST, Block
 
@@ -67,16 +75,14 @@ def test_coordinates_interpolate_between_knots_and_level_off():
 
 @precisions
 def test_the_covariance_is_the_batch_one_and_marginalises_what_is_missing(precision, error):
-    Z, term, lean = POINTS.coordinates, taught(covariance.Covariance, precision), SIZE + 2
+    Z, term, lean = POINTS.coordinates, taught(Covariance, precision), SIZE + 2
     own = [(Z[c == Y], WEIGHTS[c == Y]) for c in range(CLASSES)]
     m2 = [np.cov(z.T, aweights=w, bias=True) * w.sum() for z, w in own]
     pooled = (sum(m2) + np.eye(SIZE)) / (WEIGHTS.sum() + 1)
     for point, found in zip(HOLED.coordinates, evidence(term), strict=True):
         has, densities = ~np.isnan(point), np.zeros(CLASSES)
         for label, (z, w) in enumerate(own):
-            matrix = (m2[label] + lean * pooled) / (w.sum() + lean) + covariance.RIDGE * np.eye(
-                SIZE
-            )
+            matrix = (m2[label] + lean * pooled) / (w.sum() + lean) + RIDGE * np.eye(SIZE)
             matrix, gap = matrix[np.ix_(has, has)], (point - np.average(z, 0, w))[has]
             density = student(gap @ np.linalg.solve(matrix, gap)) / np.linalg.det(matrix) ** 0.5
             densities[label] = density
@@ -85,12 +91,12 @@ def test_the_covariance_is_the_batch_one_and_marginalises_what_is_missing(precis
 
 @precisions
 def test_the_mixture_keeps_the_moments_of_each_components_events(precision, error):
-    term, metric = taught(mixture.Mixture, precision), np.sqrt(SPACE.relevance / 0.5)
+    term, metric = taught(Mixture, precision), np.sqrt(SPACE.relevance / 0.5)
     counts, means, variances = term.state
     for label in range(CLASSES):
         clusters = []
         for point, weight in zip(POINTS.coordinates[label == Y], WEIGHTS[label == Y], strict=True):
-            if len(clusters) < mixture.COMPONENTS:
+            if len(clusters) < COMPONENTS:
                 clusters.append(([point], [weight]))
                 continue
             gaps = [metric @ (point - np.average(z, 0, w)) ** 2 for z, w in clusters]
@@ -105,8 +111,8 @@ def test_the_mixture_keeps_the_moments_of_each_components_events(precision, erro
 
     freedom, m2 = (counts - 1).clip(0), counts * variances
     typical = (m2.sum(axis=(1, 2), keepdims=True) + 1) / (freedom.sum() + 1)
-    fitted = (m2 + mixture.LEAN * typical) / (freedom + mixture.LEAN)
-    fitted += mixture.LEAST_VARIANCE / metric[:, None, None]
+    fitted = (m2 + LEAN * typical) / (freedom + LEAN)
+    fitted += LEAST_VARIANCE / metric[:, None, None]
     for point, found in zip(HOLED.coordinates, evidence(term), strict=True):
         has = ~np.isnan(point)
         distances = ((point[:, None, None] - means) ** 2 / fitted)[has].sum(axis=0)
