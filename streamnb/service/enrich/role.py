@@ -76,7 +76,7 @@ class Enricher(PartitionedRole):
             message = "%s: the [history] table is new: %s start afresh, and %s keep their past"
             log.warning(message, self.name, tracker.afresh, kept)
         labels, place = None, Position()
-        for labelled in rated.values():
+        if labelled := rated.get("labelled"):
             at = share.resume_points(labelled.partitions, start.labelled.within(labelled))
             number, place = share.number if share.tasks > 1 else None, Position.of(labelled, at)
             source, ends = share.keep(), cluster.ends(at)

@@ -26,7 +26,7 @@ from streamnb.service.runtime.topics import Position
 from streamnb.service.runtime.transaction import Transaction
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import Outgoing
-from streamnb.transport.ports import Cluster, Member, Offsets, Reader, Writer
+from streamnb.transport.ports import Cluster, Member, Offsets, Reader, Unavailable, Writer
 from streamnb.transport.records import Partition, Records
 
 _KEY = b"checkpoint"
@@ -133,6 +133,8 @@ class PartitionedRole(Role):
     def open(self, share: Share, member: Member, writer: Writer) -> Opening:
         reader, partitions = share.keep(), share.topics[self.purpose].partitions
         logs = [Changelog(share.cluster, reader, each, self.kind) for each in partitions]
+        if share.number >= len(logs):  # The group has heard of a new partition before this broker.
+            raise Unavailable(f"partition {share.number} of topic {self.topic!r} is not there yet")
         own = logs[share.number].checkpoint()
         self._check(first := own or logs[0].checkpoint(), share.tasks)
         if share.settings.partition_by is None or first is None or first.partition_by is not None:
