@@ -8,6 +8,7 @@ import sqlite3
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from itertools import count
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,7 @@ class Pending:
     def get(self, ids: Iterable[str]) -> dict[str, Row]:
         """The rows of these ids, and of any others that have the same checksums."""
         found = self.run(_GET, json.encode(sorted(_crcs(ids))).decode())
+        found.sort(key=itemgetter(4))  # By place, so that `put` goes through the file in order.
         names, times, kinds, bodies, places = zip(*found, strict=True) if found else [()] * 5
         self._places = dict(zip(names, places, strict=True))
         return dict(zip(names, zip(names, times, kinds, bodies, strict=True), strict=True))
