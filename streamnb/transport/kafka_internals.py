@@ -164,10 +164,20 @@ def _raise_last_error(producer: Any) -> None:
 
 def network_client(on_failure: Callable[[Exception], None], **config: Any) -> Any:
     """For the setting `kafka_client`. `on_failure` hears why each connection was lost."""
-    net = NetworkSelector(**config)
+    net = _Selector(**config)
     manager = _Manager(net, **config)
     manager.on_failure = on_failure
     return KafkaNetClient(net, manager)
+
+
+class _Selector(NetworkSelector):  # type: ignore[misc]
+    def run(self, *call: Any) -> Any:
+        """Raise a timeout afresh. The library's own is in a cycle with its traceback, so each idle
+        poll would keep its callers' frames, and all their buffers, until the next collection."""
+        try:
+            return super().run(*call)
+        except errors.KafkaTimeoutError as error:
+            raise type(error)(*error.with_traceback(None).args) from None
 
 
 class _Manager(KafkaConnectionManager):  # type: ignore[misc]

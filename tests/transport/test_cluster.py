@@ -1,3 +1,5 @@
+import gc
+import weakref
 from contextlib import closing
 
 import pytest
@@ -29,6 +31,24 @@ def test_a_topic_is_made_with_the_settings_that_the_cluster_allows(kafka, cluste
     }
     assert "without segment.bytes" in caplog.text
     assert "must be at least" in caplog.text
+
+
+def test_a_poll_that_finds_nothing_keeps_none_of_its_callers_buffers(kafka, cluster, name):
+    kafka.create(name, 1)
+
+    def work(reader):
+        buffer = {"some", "batch"}
+        for _ in range(20):
+            assert not reader.poll(0.01)
+        return weakref.ref(buffer)
+
+    with closing(cluster.reader()) as reader:
+        reader.seek(cluster.ends(cluster.topics(name)[name].partitions))
+        gc.disable()
+        try:
+            assert work(reader)() is None
+        finally:
+            gc.enable()
 
 
 def test_a_refusal_that_cannot_be_met_quotes_the_broker(kafka, cluster, name):
