@@ -19,7 +19,7 @@ from streamnb.transport.outgoing import BatchBuilder, Outgoing
 from streamnb.transport.ports import Assignment, Offsets, Topic, TopicNeed
 from streamnb.transport.records import Extent, Partition, Records, split
 
-_SIZE_LIMIT = 1_000_000
+SIZE_LIMIT = 1_000_000
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Log:
     end: int = 0
 
     def append(self, records: Outgoing, milliseconds: int) -> None:
-        builder = BatchBuilder(_SIZE_LIMIT)
+        builder = BatchBuilder(SIZE_LIMIT)
         for batch in builder.add(records) + builder.flush():
             first = batch.first_time if batch.latest_time else milliseconds
             extent = Extent(batch.size, batch.records, self.end, first, False)
@@ -43,9 +43,6 @@ class Log:
         batches = self.batches[index : index + 1]
         end = next((extent.base_offset + extent.records for extent, _ in batches), self.end)
         return split(partition, batches, offset, end)
-
-
-_Log = Log  # The name by which the recorded topics are restored.
 
 
 def as_records(outgoing: Outgoing) -> Records:
@@ -63,7 +60,7 @@ class MemoryCluster:
         self.members: defaultdict[str, list[_Member]] = defaultdict(list)
         self.generations: Counter[str] = Counter()
         self.epochs: Counter[str | None] = Counter()
-        self._topics: dict[str, tuple[Topic, Mapping[str, str]]] = {}
+        self.described: dict[str, tuple[Topic, Mapping[str, str]]] = {}
 
     def now(self) -> int:
         """The timestamp that written records get."""
@@ -71,30 +68,30 @@ class MemoryCluster:
 
     def prepare(self, needs: Mapping[str, TopicNeed]) -> None:
         with self.changed:
-            for name in needs.keys() - self._topics.keys():
+            for name in needs.keys() - self.described.keys():
                 topic = Topic.of(uuid.uuid4().hex, name, needs[name].partitions)
-                self._topics[name] = topic, needs[name].config
+                self.described[name] = topic, needs[name].config
                 self.logs.update({partition: Log() for partition in topic.partitions})
 
     def grow(self, topic: str, partitions: int) -> None:
-        (id_, _), config = self._topics[topic]
+        (id_, _), config = self.described[topic]
         grown = Topic.of(id_, topic, partitions)
         self.logs.update({each: Log() for each in grown.partitions if each not in self.logs})
-        self._topics[topic] = grown, config
+        self.described[topic] = grown, config
 
     def existing(self, *names: str) -> dict[str, Topic]:
-        return self.topics(*self._topics.keys() & names)
+        return self.topics(*self.described.keys() & names)
 
     def topics(self, *names: str) -> dict[str, Topic]:
-        for name in set(names) - self._topics.keys():
+        for name in set(names) - self.described.keys():
             raise ports.Missing(f"topic {name!r} is not there")
-        return {name: self._topics[name][0] for name in names}
+        return {name: self.described[name][0] for name in names}
 
     def config(self, topic: str) -> Mapping[str, str]:
-        return self._topics[topic][1]
+        return self.described[topic][1]
 
     def size_limit(self, topic: str) -> int:
-        return _SIZE_LIMIT
+        return SIZE_LIMIT
 
     def starts(self, partitions: Collection[Partition]) -> Offsets:
         return dict.fromkeys(partitions, 0)

@@ -54,7 +54,7 @@ class Tapped:
 
 def topics_of(cluster):
     """By name, the topics of a `MemoryCluster` with their settings, to be changed by a test."""
-    return cluster._topics
+    return cluster.described
 
 
 class StepClock(Clock):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from streamnb.transport.memory import _Log
+from streamnb.transport.memory import Log
 from streamnb.transport.ports import Topic
 from streamnb.transport.records import Extent, Partition
 from tests.harness.driver import Driver, topics_of
@@ -31,7 +31,7 @@ def restore(driver, file):
         partitions = tuple(Partition(name, number) for number in range(len(logs)))
         topics_of(cluster)[name] = Topic(id_, partitions), config
         for partition, (end, batches) in zip(partitions, logs, strict=True):
-            cluster.logs[partition] = _Log(batches, end)
+            cluster.logs[partition] = Log(batches, end)
     return driver
 
 

@@ -5,7 +5,8 @@ partitions' events in order and has the tracker count them. `write` then adds th
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, repeat
+from operator import contains
 from typing import Any
 
 import msgspec
@@ -39,7 +40,7 @@ class Arrived:
     """Consecutive records of one partition, with an entry for each in the other fields.
 
     A fate is a refusal, a value that is enriched already, or None for a null. The other records
-    are events: two `spans` of `text` have their JSON before and after the new features.
+    are events: `spans` of `text` have each one's id, and then what follows its new features.
     """
 
     records: Records
@@ -99,8 +100,9 @@ class Copier:
             **{int(rows[index]): refusal for index, refusal in refused.items()},
             **fates,
         }
-        pieces, spans = Pieces(), np.zeros((len(records), 2), np.int64)
-        spans[rows, 0], spans[rows, 1] = pieces.values(names), pieces.texts(*self._rests(decoded))
+        columns = [(pieces := Pieces()).values(names), *self._rests(decoded, pieces)]
+        spans = np.zeros((len(records), len(columns)), np.int64)
+        spans[rows] = np.column_stack(columns)
         if len(rows) < len(records):
             readings = readings.spread(rows, len(records))
         sizes = (spans % NOTHING).sum(axis=1) + records.table[:, KEY_SIZE]
@@ -124,8 +126,7 @@ class Copier:
         members[:, :, 0] = pieces.texts(*self._names())
         members[:, :, 1] = pieces.values(features.ravel().tolist()).reshape(count, width)
         start, before_keys, after_keys, end = pieces.texts(b'{"id":', b',"keys":"', b'"', b"}")
-        ids, rests = arrived.spans.T
-        columns = [start, ids, members.reshape(count, -1), rests]
+        columns = [start, arrived.spans[:, 0], members.reshape(count, -1), arrived.spans[:, 1:]]
         if self._tracker.rates:
             keys = carried_keys(self._tracker, arrived.readings, records.partition.number)
             ends = keys.shape[1] * np.arange(1, count + 1)
@@ -151,19 +152,20 @@ class Copier:
         added = sum(len(name) + _WIDEST_NUMBER for name in self._names())
         return self._size_limit - added - _CARRIED * len(self._tracker.rates) - _ROOM_FOR_FRAMING
 
-    def _rests(self, decoded: Decoded) -> list[bytes]:
-        """For each event, its own features, and the members that follow them."""
+    def _rests(self, decoded: Decoded, pieces: Pieces) -> list[Ints]:
+        """Columns of spans: the events' own features, and the members that follow those."""
         spec = self._tracker.spec
         objects = decoded.features_json({*spec.drop, *spec.features})
-        rests = [b"," + each[1:] if _QUOTE in each else b"}" for each in objects]
+        spans, (comma,) = pieces.texts(*objects), pieces.texts(b",")
+        has_members = np.fromiter(map(contains, objects, repeat(_QUOTE)), np.bool_, len(objects))
+        rests = [np.where(has_members, comma, NOTHING), spans + NOTHING - 1]  # Without the brace.
         weights: Any = decoded.weights()
         is_weighted = any(weight is not None for weight in weights.values)
-        for name, values in ((b"weight", is_weighted and weights), (b"fields", decoded.fields())):
+        for name, values in (("weight", is_weighted and weights), ("fields", decoded.fields())):
             if values:
-                rests = [
-                    rest if value is None else b'%b,"%b":%b' % (rest, name, _json.encode(value))
-                    for rest, value in zip(rests, values, strict=True)
-                ]
+                is_given = np.array([it is not None for it in values])
+                member = pieces.texts(b',"%b":' % name.encode()), pieces.values([*values])
+                rests += [np.where(is_given, each, NOTHING) for each in member]
         return rests
 
 

@@ -20,7 +20,7 @@ from streamnb.service.runtime.transaction import Transaction
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Offsets, Topic
 
-_BACKLOG_STRETCH = 10  # Longer transactions write each changed key less often.
+_BACKLOG_SECONDS = 2.0  # Longer transactions write each changed key less often.
 _MOST_AHEAD = 86_400_000  # Milliseconds. A local time that is read as UTC may be this far off.
 _ENOUGH_TO_MISS_A_KEY, _ORPHANS_AT_ONCE = 100, 50_000
 _LULL_SECONDS = 0.25  # Without events for this long, labels no longer wait for the next one.
@@ -78,7 +78,7 @@ class Enriching(Task):
         self._copier = Copier(store.tracker, share.reader, size_limit, share.settings.partition_by)
         self.feed = Merge(share, share.keep(), store.offsets, self._copier.read)
         self.feed.most_ahead = _MOST_AHEAD
-        self.cadence = Cadence(interval, _BACKLOG_STRETCH * interval)
+        self.cadence = Cadence(interval, _BACKLOG_SECONDS)
         self._lull = Timer(share.clock, _LULL_SECONDS)
         self._unseen_keys, self._events_seen = {it.key for it in self._tracker.tables}, 0
 

@@ -105,7 +105,7 @@ def test_a_restart_with_the_old_flags_keeps_what_a_command_set(caplog):
 
 
 def test_a_model_larger_than_a_record_is_imported_and_goes_on_learning(tmp_path, monkeypatch):
-    monkeypatch.setattr("streamnb.transport.memory._SIZE_LIMIT", 4000)
+    monkeypatch.setattr("streamnb.transport.memory.SIZE_LIMIT", 4000)
     past = labelled_events(300, seed=3)
     trained(past).save(tmp_path / "new.snb")
     assert (tmp_path / "new.snb").stat().st_size > 3 * 4000
