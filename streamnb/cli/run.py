@@ -26,14 +26,14 @@ log = logging.getLogger(__name__)
 @with_settings(*KAFKA, *_RUN, *_SCORING, *LATE_LABELS, *_ROLES, *_PROCESS, *MODEL)
 def run(settings: Settings) -> None:
     """Learn from NAME.labelled, and score NAME.events into NAME.posteriors."""
-    _until_stopped(settings)
+    until_stopped(settings)
 
 
 @click.command()
 @with_settings(*KAFKA, *LATE_LABELS, *_ROLES, *_PROCESS)
 def join(settings: Settings) -> None:
     """Join NAME.events with their late NAME.labels into NAME.labelled."""
-    _until_stopped(replace(settings, role="joiner"))
+    until_stopped(replace(settings, role="joiner"))
 
 
 @click.command()
@@ -47,10 +47,10 @@ def serve(settings: Settings) -> None:
         raise SettingsError("serve needs an address; pass --http HOST:PORT")
     if find_spec("aiohttp") is None:
         raise SettingsError("serve needs aiohttp; run `pip install 'streamnb[serve]'`")
-    _until_stopped(settings, is_server=True)
+    until_stopped(settings, is_server=True)
 
 
-def _until_stopped(settings: Settings, *, is_server: bool = False) -> None:
+def until_stopped(settings: Settings, *, is_server: bool = False) -> None:
     """Run the settings' roles, or the server, until a signal or a failure."""
     interrupt_on_signals()
     start_logging(settings.log_format)

@@ -8,7 +8,7 @@ from collections import Counter
 from tests.harness.events import labelled_events
 from tests.history.samples import FEATURES, START
 
-_TICK = 0.05
+_TICK = 0.2
 _LABELLED_SHARE = 0.1
 _BAD_SHARE = 0.002
 _CARDS_PER_PARTITION = 2000

@@ -27,6 +27,7 @@ _QUICK = (
     *("-X", f"session_timeout_ms={SESSION_SECONDS * 1000}"),
     *("-X", f"transaction_timeout_ms={SESSION_SECONDS * 2000}"),
     *("-X", "metadata_max_age_ms=1000"),
+    *("-X", "fetch_max_wait_ms=250"),  # Or idle fetches would take most of the brokers' time.
 )
 
 

@@ -31,7 +31,7 @@ def settings_of(monkeypatch):
 
     def load(arguments, environment):
         started = []
-        monkeypatch.setattr(run, "until_stopped", lambda settings, *_: started.append(settings))
+        monkeypatch.setattr(run, "until_stopped", lambda settings, **_: started.append(settings))
         CliRunner().invoke(streamnb, arguments, env=environment, catch_exceptions=False)
         assert started, f"{arguments} is not a command that starts a service"
         return started[0]
