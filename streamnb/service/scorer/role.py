@@ -120,10 +120,14 @@ def recovered_offsets(
         # It has run, so a partition with no posterior has had no event that was due one till then.
         found = cluster.offsets_at(partitions, min(int(last.timestamps[0]) for last in lasts))
     # One scorer's commit would hide the doubt about another's partition, so each judges them all.
-    for each in events.partitions if is_shared else partitions:
-        if ends[posteriors.beside(each)]:
-            with closing(Log(cluster, each)) as own:
-                found[each] = _place(context, own, Log(cluster, posteriors.beside(each)))
+    try:
+        for each in events.partitions if is_shared else partitions:
+            if ends[posteriors.beside(each)]:
+                with closing(Log(cluster, each)) as own:
+                    found[each] = _place(context, own, Log(cluster, posteriors.beside(each)))
+    finally:
+        if is_shared and context.offsets_of("scorer"):  # Its posteriors may have misled us.
+            raise Unavailable("another scorer has just gone on from no offsets")
     return {each: at for each, at in found.items() if each in partitions}
 
 
