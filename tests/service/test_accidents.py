@@ -15,8 +15,8 @@ from streamnb.service.scorer.role import recovered_offsets
 from streamnb.settings import Settings
 from streamnb.transport.cluster import KafkaCluster
 from streamnb.transport.memory import MemoryCluster
-from streamnb.transport.ports import Unavailable
-from tests.harness.driver import FastClock
+from streamnb.transport.ports import TopicNeed, Unavailable
+from tests.harness.driver import Driver, FastClock
 from tests.harness.events import events, labelled_events
 from tests.harness.processes import eventually
 from tests.harness.threads import trained
@@ -201,6 +201,23 @@ def test_no_scorer_goes_on_while_a_partition_that_shares_its_posteriors_is_in_do
         for partition in source.partitions:
             with pytest.raises(ServiceError, match="may have been scored"):
                 recovered_offsets(context, [partition], source, target)
+
+
+@pytest.mark.parametrize("on_lost_offsets", ["stop", "skip"])
+def test_another_scorers_first_commit_is_not_taken_for_lost_offsets(monkeypatch, on_lost_offsets):
+    """After the events' topic is made again, one scorer may commit while another still looks."""
+    cluster = MemoryCluster()
+    cluster.prepare({"streamnb.posteriors": TopicNeed((), 1)})
+    with Driver(cluster=cluster, on_lost_offsets=on_lost_offsets) as driver:
+        driver.send("labelled", labelled_events(200))
+        for partition in (0, 1):
+            driver.send("events", events(5, prefix=f"{partition}/"), partition)
+            driver.settle()
+    answers = iter([{}, cluster.group_offsets("streamnb.scorer")])
+    monkeypatch.setattr(cluster, "group_offsets", lambda _: next(answers))
+    source, target = cluster.topics("streamnb.events", "streamnb.posteriors").values()
+    with pytest.raises(Unavailable, match="another scorer"):
+        recovered_offsets(Context(cluster, driver.settings), source.partitions[:1], source, target)
 
 
 def test_a_killed_joiner_leaves_nothing_on_the_disk(kafka, name, launch, tmp_path):
