@@ -49,7 +49,7 @@ _MOST_FREEDOM, _WILDEST = 10_000.0, 100.0
 
 
 class Store(NamedTuple):
-    """Open addressing: a slot holds a row's number plus one, and at most half are in use."""
+    """Open addressing: a slot holds a row's number plus one, and at most 5/8 are in use."""
 
     slots: NDArray[np.int32]
     ids: Ints

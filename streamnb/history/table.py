@@ -23,7 +23,7 @@ from streamnb.history.spec import HistorySpec, Kind, Statistic
 from streamnb.model.input.feature import category_code
 
 _FEWEST_BETWEEN_SWEEPS, _KEYS_PER_EVENT_SWEPT = 1024, 16
-_EVICTED_SHARE = 32
+_EVICTED_SHARE, _ROWS_IN_EIGHT_SLOTS = 32, 5
 _MOST_DROPPED = 200_000  # In one sweep, since each is a record in the enricher's transaction.
 _RECENT_EVENTS = 256
 _Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -260,7 +260,7 @@ class Table:
         """Make room for `more` rows, and return how many there is room for. One more is spare."""
         store, size = self._store, len(self)
         if size + more >= len(store.ids):
-            capacity = 1 << (size + more).bit_length()
+            capacity = _ROWS_IN_EIGHT_SLOTS << ((size + more) // _ROWS_IN_EIGHT_SLOTS).bit_length()
             # Pages of an empty array take no memory until they are written.
             ids, rows = np.empty(capacity, np.int64), np.empty((capacity, len(store.fresh)))
             ids[:size], rows[:size] = self.ids, self.rows
@@ -269,7 +269,8 @@ class Table:
         return len(store.ids) - 1
 
     def _reindex(self, keep: Flags) -> None:
-        self._store = self._store._replace(slots=np.zeros(2 * len(self._store.ids), np.int32))
+        slots = np.zeros(8 * len(self._store.ids) // _ROWS_IN_EIGHT_SLOTS, np.int32)
+        self._store = self._store._replace(slots=slots)
         kernels.reindex(self._store, keep)
 
     def _sweep(self) -> None:
