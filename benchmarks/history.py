@@ -2,7 +2,7 @@
 
 `accuracy` and `kafka` learn the first 60% of each raw stream and score the rest. `useless` adds
 features by a random key to other sets. Those three need the data folder that docs/accuracy.md
-describes. `speed` and `memory` make their own data.
+describes. The others make their own data.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 from sklearn.metrics import average_precision_score, balanced_accuracy_score, roc_auc_score
 
 from benchmarks.accuracy import print_row
@@ -227,19 +228,35 @@ def memory(arguments: argparse.Namespace) -> None:
     )
 
 
+def key_bytes(arguments: argparse.Namespace) -> None:
+    """Each card pays once and gets a label. By default the tables' indexes have just doubled."""
+    table = {"time": "time", "keys": ["card"], "rates_of": ["fraud"], "numbers": ["amount"]}
+    sizes, cards = [], arguments.events or 5_300_000
+    for count in (100_000, cards):  # The first loads the kernels.
+        history = History(**table)
+        sizes.append(psutil.Process().memory_info().rss)
+        for start in range(0, count, 10_000):
+            numbers = np.arange(start, start + 10_000)
+            events = {"time": START + numbers / 10, "card": numbers, "amount": numbers % 7}
+            history.label_many(events, ["fraud", "fine"] * 5000)
+            history.extend_many(events)
+    grown = psutil.Process().memory_info().rss - sizes[-1]
+    print(f"{cards:,} cards: the process grew by {grown / cards:.0f} bytes for each")
+
+
 def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (accuracy, kafka, useless, speed, memory)}
+    parts = {part.__name__: part for part in (accuracy, kafka, useless, speed, memory, key_bytes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path, nargs="?", help="holds NAME.csv.gz for each set")
     parser.add_argument("--sets", nargs="+")
     parser.add_argument("--events", type=int, help="for speed and memory")
     arguments = parser.parse_args()
-    if arguments.data is None and arguments.part not in ("speed", "memory"):
+    if arguments.data is None and arguments.part not in ("speed", "memory", "key_bytes"):
         parser.error("this part needs the data folder")
     parts[arguments.part](arguments)
 

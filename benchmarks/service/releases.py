@@ -15,7 +15,8 @@ from benchmarks.service.workload import TRAINING_EVENTS
 from streamnb.local.payments import HISTORY, simulate
 from tests.harness.processes import STREAMNB
 
-_SCORED, _LEARNED, _ENRICHED, _JOINED = 3_000_000, 400_000, 600_000, 300_000
+# Enough for several seconds, since transactions start small and take a moment to grow.
+_SCORED, _LEARNED, _ENRICHED, _JOINED = 3_000_000, 400_000, 2_000_000, 400_000
 
 
 def release(arena: Arena, rounds: int) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """`streamnb run`, `streamnb join` and `streamnb serve`: the long-running services."""
 
 import logging
+import sys
 from contextlib import ExitStack, suppress
 from functools import partial
 from importlib.util import find_spec
@@ -73,6 +74,9 @@ def until_stopped(settings: Settings, *, is_server: bool = False) -> None:
             stack.enter_context(serving(settings.http, metrics))
         loops = responder.loops(patiently) if is_server else loops_for(settings, patiently, metrics)
         tune_memory()
+        # The threads that talk to Kafka and the disk need the GIL often and briefly. By default
+        # each would wait 5 ms for it every time.
+        sys.setswitchinterval(0.0003)
         service = stack.enter_context(Service(loops, metrics))
         # In short waits, since a signal on another thread does not end a long one.
         while not service.stopping.wait(0.2):

@@ -50,6 +50,11 @@ class Pieces:
         """Its lines, without their newlines."""
         return self.cut(text, (text == _NEWLINE).nonzero()[0] + 1) - 1
 
+    def copied(self, text: Bytes, spans: Ints) -> Ints:
+        """Just these spans of another text."""
+        lines, bounds = _join(text, spans.reshape(1, -1))
+        return (self.cut(lines, bounds[1:]) - 1).reshape(spans.shape)
+
     def cut(self, text: Bytes, ends: Ints) -> Ints:
         starts = np.zeros(len(ends), np.int64)
         starts[1:] = ends[:-1]

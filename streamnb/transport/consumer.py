@@ -13,6 +13,10 @@ from streamnb.transport.ports import Assignment, Offsets
 from streamnb.transport.producer import to_commit
 from streamnb.transport.records import Partition, Records
 
+_FRESH_SECONDS = (
+    0.25  # Polling the group takes a turn of the client's own thread, so not each step.
+)
+
 
 class _Consumer:
     def __init__(self, settings: ClientSettings, **extra: object) -> None:
@@ -54,6 +58,8 @@ class KafkaReader(_Consumer):
 class KafkaMember(_Consumer):
     """`ask` raises if the group's coordinator cannot be reached."""
 
+    _last: Assignment | None = None
+
     def __init__(
         self, settings: ClientSettings, group: str, topic: str, ask: Callable[[], object]
     ) -> None:
@@ -66,6 +72,10 @@ class KafkaMember(_Consumer):
             self.consumer.partitions_for_topic(topic)  # Or the first generation assigns nothing.
 
     def assignment(self) -> Assignment | None:
+        is_fresh = time.monotonic() < self._assigned_at + _FRESH_SECONDS
+        if self._last and is_fresh and not self.must_rejoin():
+            return self._last
+        self._last = None
         # A join that completes between two calls is thrown away, so call again at once on None.
         with translated():
             has_joined = kafka_internals.join_group(self.consumer, seconds=1)
@@ -79,7 +89,8 @@ class KafkaMember(_Consumer):
             return None
         self._assigned_at = time.monotonic()
         partitions = frozenset(Partition(*tp) for tp in self.consumer.assignment())
-        return Assignment(partitions, generation, self._commit)
+        self._last = Assignment(partitions, generation, self._commit)
+        return self._last
 
     def must_rejoin(self) -> bool:
         return kafka_internals.must_rejoin(self.consumer)

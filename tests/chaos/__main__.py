@@ -7,16 +7,29 @@ import signal
 import sys
 import time
 from collections import Counter
+from functools import partial
 
 from tests.chaos import faults, operations
 from tests.chaos.trial import Trial
 from tests.harness.brokers import LIGHT_JAVA, local_cluster
 from tests.harness.witness import Witness
 
-# One round has every fault; those of processes, which are quick, four times.
-ROUND = [*faults.OF_PROCESSES.items()] * 4
-ROUND += (faults.OF_TOPICS | faults.OF_BROKERS | operations.OF_OPERATORS).items()
+_STORMS = 4  # In each round.
 _AUDIT_SECONDS = 900  # A run that takes this much longer than it was given is stuck.
+
+
+def one_round(shuffler, history, tasks):
+    """Steps, each with the titles of its faults. A storm has every fault of every role, once."""
+    alone = faults.OF_TOPICS | faults.OF_BROKERS | operations.OF_OPERATORS
+    alone |= operations.OF_LOST_STATE if history else {}
+    if tasks > 1:  # Then the number of partitions may not change.
+        del alone["add_partition"]
+    steps = [([title], fault) for title, fault in alone.items()]
+    roles = ("scorer", "learner", "enricher", "joiner")[: 2 + 2 * history]
+    for _ in range(_STORMS):
+        by_role = {role: shuffler.sample([*faults.of_roles(role).values()], 5) for role in roles}
+        steps.append(([*faults.of_roles(*roles)], partial(Trial.storm, by_role=by_role)))
+    return shuffler.sample(steps, len(steps))
 
 
 def main():
@@ -37,34 +50,29 @@ def main():
 
     shuffler, plan = random.Random(arguments.seed), []
     history = not arguments.no_history
-    one_round = (
-        ROUND + ([*faults.OF_HISTORY.items()] * 4 + [*operations.OF_LOST_STATE.items()]) * history
-    )
-    if arguments.tasks > 1:  # Then the number of partitions may not change.
-        one_round.remove(("add_partition", faults.add_partition))
-    while len(plan) < arguments.faults:
-        plan += shuffler.sample(one_round, len(one_round))
-    plan, started = plan[: arguments.faults], time.monotonic()
+    done, started = Counter(), time.monotonic()
     with local_cluster(3) as brokers:
         kafka = Witness(",".join(broker.address for broker in brokers))
         conditions = {"seed": arguments.seed, "rate": arguments.rate, "history": history}
         conditions["tasks"] = arguments.tasks
         conditions["flags"] = ("--commit-interval", arguments.commit_interval)
         with Trial(kafka, "chaos", brokers=brokers, challenger=True, **conditions) as trial:
-            for number, (title, fault) in enumerate(plan, 1):
-                elapsed = time.monotonic() - started
-                if elapsed > 60 * arguments.minutes:
-                    plan = plan[: number - 1]
+            while done.total() < arguments.faults:
+                if (elapsed := time.monotonic() - started) > 60 * arguments.minutes:
                     break
-                print(f"{elapsed:5.0f} s, fault {number}: {title}", file=sys.stderr)
+                plan = plan or one_round(shuffler, history, arguments.tasks)
+                titles, fault = plan.pop()
+                title = "a storm" if titles[1:] else titles[0]
+                print(f"{elapsed:5.0f} s, fault {done.total() + 1}: {title}", file=sys.stderr)
                 trial.inject(fault)
+                done.update(titles)
             with trial.load.lock:
                 trial.load.burst(arguments.events - len(trial.load.ids))
             violations = trial.verdict()
-    for title, count in sorted(Counter(title for title, _ in plan).items()):
+    for title, count in sorted(done.items()):
         print(f"{count:4} {title}")
     print(
-        f"{len(plan)} faults, {len(trial.load.ids):,} events, "
+        f"{done.total()} faults, {len(trial.load.ids):,} events, "
         f"{len(trial.load.labelled):,} labelled events, {len(trial.load.bad):,} bad records and "
         f"{len(trial.versions):,} versions in {time.monotonic() - started:.0f} s"
     )

@@ -118,16 +118,15 @@ def _freeze(trial, role, point):
     return freeze_in_commit(lambda: trial.fleet.active(role), point, seconds=120)
 
 
-OF_PROCESSES = {
-    f"{fault.__name__} {role}": partial(fault, role=role)
-    for fault in (kill, kill_in_transaction, zombie, join, leave)
-    for role in ("scorer", "learner")
-}
-OF_HISTORY = {
-    f"{fault.__name__} {role}": partial(fault, role=role)
-    for fault in (kill, kill_in_transaction, zombie, join, leave)
-    for role in ("enricher", "joiner")
-}
+def of_roles(*roles):
+    return {
+        f"{fault.__name__} {role}": partial(fault, role=role)
+        for fault in (kill, kill_in_transaction, zombie, join, leave)
+        for role in roles
+    }
+
+
+OF_PROCESSES, OF_HISTORY = of_roles("scorer", "learner"), of_roles("enricher", "joiner")
 OF_TOPICS = {
     "add_partition": add_partition,
     "hold a transaction": partial(hold_transaction, commits=True),

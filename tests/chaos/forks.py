@@ -8,16 +8,18 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from tests.chaos import tripwire
-from tests.harness.processes import Process
+from tests.harness.processes import PATIENCE, Process, eventually
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.chaos.preload"])
+_REAPING = threading.Lock()  # An exit code can be read only once, and each start reads them all.
 
 
 class Forked(Process):
@@ -38,16 +40,16 @@ class _Fork:
 
     def __init__(self, arguments, log, environment):
         self._process = _FORKS.Process(target=_run, args=(arguments, log, environment))
-        self._process.start()
+        with _REAPING:
+            self._process.start()
         self.pid = self._process.pid
 
     def poll(self):
-        return self._process.exitcode
+        with _REAPING:
+            return self._process.exitcode
 
-    def wait(self, seconds=None):
-        self._process.join(seconds)
-        if self.poll() is None:
-            raise TimeoutError(f"process {self.pid} did not end in {seconds} s")
+    def wait(self, seconds=PATIENCE):
+        eventually(lambda: self.poll() is not None, f"process {self.pid} to end", seconds)
         return self.poll()
 
     def send_signal(self, number):

@@ -5,6 +5,7 @@ import random
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from tests.harness.processes import eventually
 
 SESSION_SECONDS = 3  # Shorter than the default, so that more faults fit in the time.
 COMPACTED = EAGER_COMPACTION | {"segment_ms": 2000}
-_SLOW_SECONDS = 45
+_SLOW_SECONDS = 60
 _QUICK = (
     *("-X", f"session_timeout_ms={SESSION_SECONDS * 1000}"),
     *("-X", f"transaction_timeout_ms={SESSION_SECONDS * 2000}"),
@@ -135,12 +136,29 @@ class Trial(ExitStack):
             print(f"that was slow:\n{self.fleet.logs()}", file=sys.stderr)
         time.sleep(self.random.uniform(0, 0.5))
 
-    def replenish(self):
-        """Until each role has its replicas, and one of them is at work."""
-        for role, members in self.fleet.members.items():
-            while len(members) < self.replicas:
+    def storm(self, by_role):
+        """Each role suffers its own faults, one after another, while the others suffer theirs."""
+
+        def suffer(role):
+            for fault in by_role[role]:
+                fault(self)
+                self.replenish(role)
+                time.sleep(self.random.uniform(0, 0.5))
+
+        with ThreadPoolExecutor(len(by_role)) as pool:
+            running = {role: pool.submit(suffer, role) for role in by_role}
+            while wait(running.values(), 0.5).not_done:
+                for role in (role for role, it in running.items() if it.done()):
+                    self._awake(self.fleet.members[role])
+        for each in running.values():
+            each.result()
+
+    def replenish(self, *roles):
+        """Until each of these roles, or of all, has its replicas, and one of them is at work."""
+        for role in roles or self.fleet.members:
+            while len(self.fleet.members[role]) < self.replicas:
                 self.fleet.start(role)
-        for role in self.fleet.members:
+        for role in roles or self.fleet.members:
             eventually(lambda role=role: self._awake(self.fleet.started(role)), f"a {role}")
 
     def drain(self):

@@ -64,6 +64,7 @@ def local_cluster(size):
         "transaction.state.log.min.isr": size - 1,
         "broker.heartbeat.interval.ms": 500,
         "broker.session.timeout.ms": 4000,
+        "log.cleaner.dedupe.buffer.size": 2**21,  # Each of the many passes clears all of it.
     }
     with tempfile.TemporaryDirectory(prefix="streamnb-") as folder, ExitStack() as stack:
         brokers = []

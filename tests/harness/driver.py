@@ -52,11 +52,6 @@ class Tapped:
         return method if name in ("close", "was_throttled", "must_rejoin") else call
 
 
-def topics_of(cluster):
-    """By name, the topics of a `MemoryCluster` with their settings, to be changed by a test."""
-    return cluster.described
-
-
 class StepClock(Clock):
     """Timers move only when it is told to."""
 

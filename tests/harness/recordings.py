@@ -12,7 +12,7 @@ import msgspec
 from streamnb.transport.memory import Log
 from streamnb.transport.ports import Topic
 from streamnb.transport.records import Extent, Partition
-from tests.harness.driver import Driver, topics_of
+from tests.harness.driver import Driver
 from tests.harness.events import events, labelled_events
 from tests.history.samples import EVERY_KIND, payments
 
@@ -29,7 +29,7 @@ def restore(driver, file):
     recording = msgspec.msgpack.decode((FIXTURES / file).read_bytes(), type=_Recording)
     for name, (id_, config, logs) in recording.items():
         partitions = tuple(Partition(name, number) for number in range(len(logs)))
-        topics_of(cluster)[name] = Topic(id_, partitions), config
+        cluster.described[name] = Topic(id_, partitions), config
         for partition, (end, batches) in zip(partitions, logs, strict=True):
             cluster.logs[partition] = Log(batches, end)
     return driver
@@ -43,7 +43,7 @@ def _record(driver, file):
             config,
             [(logs[each].end, logs[each].batches) for each in topic.partitions],
         )
-        for name, (topic, config) in topics_of(driver.cluster).items()
+        for name, (topic, config) in driver.cluster.described.items()
     }
     with (FIXTURES / file).open("xb") as output:
         output.write(msgspec.msgpack.encode(recording))

@@ -121,12 +121,12 @@ class Copier:
 
     def write(self, arrived: Arrived, features: Floats) -> Outgoing:
         """A copy of each record that is neither refused nor null."""
-        records, pieces, (count, width) = arrived.records, Pieces(arrived.text), features.shape
-        members = np.empty((count, width, 2), np.int64)
+        records, pieces, (count, width) = arrived.records, Pieces(), features.shape
+        own, members = pieces.copied(arrived.text, arrived.spans), np.empty((count, width, 2), int)
         members[:, :, 0] = pieces.texts(*self._names())
         members[:, :, 1] = pieces.values(features.ravel().tolist()).reshape(count, width)
         start, before_keys, after_keys, end = pieces.texts(b'{"id":', b',"keys":"', b'"', b"}")
-        columns = [start, arrived.spans[:, 0], members.reshape(count, -1), arrived.spans[:, 1:]]
+        columns = [start, own[:, 0], members.reshape(count, -1), own[:, 1:]]
         if self._tracker.rates:
             keys = carried_keys(self._tracker, arrived.readings, records.partition.number)
             ends = keys.shape[1] * np.arange(1, count + 1)

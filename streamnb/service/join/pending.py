@@ -2,22 +2,28 @@
 
 Rows are stored in the order in which they come, and found by a checksum of the id. An index of the
 ids themselves is several times as large, and with random ids every page of it is soon out of cache.
+
+SQLite works without the GIL, so the large writes run on a thread while the next batch is decoded.
+Each call first waits for the write before it, and raises its error.
 """
 
+import math
 import sqlite3
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from msgspec import json
 
 from streamnb.errors import ServiceError
 from streamnb.service.join.rows import Row
 
-_VALUES_AT_ONCE = 960  # Whole rows of six. Older builds of SQLite take 999 at most.
+_ROWS_AT_ONCE = 2048  # In one statement, since the thread waits for the GIL after each.
 _SCHEMA = """
     PRAGMA page_size = 16384;
     PRAGMA locking_mode = EXCLUSIVE;
@@ -30,9 +36,13 @@ _SCHEMA = """
     );
     CREATE INDEX IF NOT EXISTS by_crc ON rows (crc);
     CREATE INDEX IF NOT EXISTS by_time ON rows (time);
-    CREATE TABLE IF NOT EXISTS bookmark (content BLOB);
+    CREATE TABLE IF NOT EXISTS bookmark (content BLOB)
 """
-_GET = "SELECT rows.id, time, kind, body, place FROM json_each(?) CROSS JOIN rows ON crc = value"
+# The subquery sorts the places, so that this and the next `put` go through the file in order.
+_GET = """
+    SELECT id, time, kind, body, place FROM rows
+    WHERE place IN (SELECT place FROM json_each(?) CROSS JOIN rows ON crc = value)
+"""
 # With OR FAIL and no function call, SQLite need not copy each page in order to undo a statement.
 _PUT = """
     INSERT OR FAIL INTO rows VALUES {} ON CONFLICT (place) DO UPDATE
@@ -49,32 +59,37 @@ class Pending:
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(0o600)  # It holds whole events.
-        self.database = sqlite3.connect(path or "", timeout=0, check_same_thread=False)
-        for statement in _SCHEMA.split(";"):
-            self.run(statement)
+        self._database = sqlite3.connect(
+            path or "", 0, check_same_thread=False, cached_statements=16
+        )
+        self._thread = ThreadPoolExecutor(1, "disk")
+        self._writing = self._thread.submit(self._execute, *([it] for it in _SCHEMA.split(";")))
+        self.roll_back()
 
     def get(self, ids: Iterable[str]) -> dict[str, Row]:
         """The rows of these ids, and of any others that have the same checksums."""
-        found = self.run(_GET, json.encode(sorted(_crcs(ids))).decode())
-        found.sort(key=itemgetter(4))  # By place, so that `put` goes through the file in order.
-        names, times, kinds, bodies, places = zip(*found, strict=True) if found else [()] * 5
-        self._places = dict(zip(names, places, strict=True))
-        return dict(zip(names, zip(names, times, kinds, bodies, strict=True), strict=True))
+        found = self.run(_GET, json.encode(np.sort(_crcs(ids)).tolist()).decode())
+        self._places = {row[0]: row[4] for row in found}
+        return {row[0]: row[:4] for row in found}
 
     def put(self, rows: Collection[Row]) -> None:
         """Store rows with distinct ids, all of which the last `get` asked for or gave."""
-        ids, times, kinds, bodies = zip(*rows, strict=True) if rows else [()] * 4
-        (last,) = self.run("SELECT max(place) FROM rows")[0]
-        places = map(self._places.get, ids, count((last or 0) + 1))
+        ids, times, kinds, bodies = ([*map(itemgetter(at), rows)] for at in range(4))
+        self._earliest = min(self._earliest, min(times, default=math.inf))
+        ((last,),) = self.run("SELECT ifnull(max(place), 0) FROM rows")
+        places = map(self._places.get, ids, count(last + 1))
         # sqlite3 binds a bytearray at once, while for bytes it first looks for an adapter.
         columns = places, _crcs(ids), ids, times, kinds, map(bytearray, bodies)
         values: list[object] = [0] * (6 * len(rows))
         for at, column in enumerate(columns):
             values[at::6] = column
-        # Many rows to a statement, which is much quicker than `executemany`.
-        for at in range(0, len(values), _VALUES_AT_ONCE):
-            some = values[at : at + _VALUES_AT_ONCE]
-            self.run(_PUT.format(",".join(["(?,?,?,?,?,?)"] * (len(some) // 6))), *some)
+        step = 6 * min(
+            _ROWS_AT_ONCE, self._database.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // 6
+        )
+        lots = (values[at : at + step] for at in range(0, len(values), step))
+        self._write(
+            *([_PUT.format(",".join(["(?,?,?,?,?,?)"] * (len(it) // 6))), it] for it in lots)
+        )
 
     def remove(self, ids: Iterable[str]) -> None:
         """Delete those of the rows that the last `get` gave."""
@@ -82,19 +97,39 @@ class Pending:
         self.run("DELETE FROM rows WHERE place IN (SELECT value FROM json_each(?))", places)
 
     def oldest(self, before: int, limit: int) -> list[Row]:
+        if self._earliest < before:  # It is only a lower bound, which spares most calls the wait.
+            ((self._earliest,),) = self.run("SELECT ifnull(min(time), 9e999) FROM rows")
         query = "SELECT id, time, kind, body FROM rows WHERE time < ? ORDER BY time, id LIMIT ?"
-        return self.run(query, before, limit)
+        return self.run(query, before, limit) if self._earliest < before else []
 
     def remove_through(self, time: int, id_: str) -> None:
-        self.run("DELETE FROM rows WHERE (time, id) <= (?, ?)", time, id_)
+        self._write(["DELETE FROM rows WHERE (time, id) <= (?, ?)", (time, id_)])
 
     def commit(self, bookmark: bytes) -> None:
-        self.run("REPLACE INTO bookmark (rowid, content) VALUES (1, ?)", bookmark)
-        self.run("COMMIT")
+        self._write(
+            ["REPLACE INTO bookmark (rowid, content) VALUES (1, ?)", [bookmark]], ["COMMIT"]
+        )
+
+    def roll_back(self) -> None:
+        self._writing.result()
+        self._database.rollback()
+        self._earliest = -math.inf
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._database.close()
 
     def run(self, statement: str, *values: object) -> list[Any]:
+        self._writing.result()
+        return self._execute([statement, values])
+
+    def _write(self, *statements: list[Any]) -> None:
+        self._writing.result()
+        self._writing = self._thread.submit(self._execute, *statements)
+
+    def _execute(self, *statements: list[Any]) -> list[Any]:
         try:
-            return self.database.execute(statement, values).fetchall()
+            return [row for it in statements for row in self._database.execute(*it).fetchall()]
         except sqlite3.DatabaseError as error:
             raise ServiceError(
                 f"cannot use {self._path or 'a temporary file'}: {error}; each joiner needs a "
@@ -102,5 +137,5 @@ class Pending:
             ) from None
 
 
-def _crcs(ids: Iterable[str]) -> Iterator[int]:
-    return map(zlib.crc32, map(str.encode, ids))
+def _crcs(ids: Iterable[str]) -> list[int]:
+    return [*map(zlib.crc32, map(str.encode, ids))]

@@ -98,7 +98,7 @@ class Joiner(PartitionedRole):
             folder, task = self.context.settings.state_dir, f".{number}" if number else ""
             file = f"{self.context.settings.name}.pending-2{task}.sqlite"
             self._disks[number] = Pending(Path(folder, file) if folder else None)
-            self.resources.callback(self._disks[number].database.close)
+            self.resources.callback(self._disks[number].close)
         return self._disks[number]
 
     def _retention(self, topic: str) -> float:

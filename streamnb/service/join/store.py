@@ -137,7 +137,7 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         mapping = replace(settings.mapping, labels=FieldMap().labels, aliases={}, passthrough={})
         read_by = "the enricher" if settings.history else repr(mapping)
         source = self.events.id, share.topics["join"].id, read_by, share.tasks
-        self.pending.database.rollback()
+        self.pending.roll_back()
         for (content,) in self.pending.run("SELECT content FROM bookmark"):
             with suppress(DecodeError):
                 mark = json.decode(content, type=_Bookmark)

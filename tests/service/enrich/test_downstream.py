@@ -13,7 +13,7 @@ from streamnb import History, SettingsError
 from streamnb.transport.ports import TopicNeed
 from streamnb.transport.records import Partition
 from tests.harness import manual
-from tests.harness.driver import FAULTS, Driver, topics_of
+from tests.harness.driver import FAULTS, Driver
 from tests.history.samples import DAY, FEATURES, payments
 from tests.service.enrich.samples import LESSON, PLAIN, TABLE, enricher, native
 
@@ -146,7 +146,7 @@ def test_a_table_that_is_added_from_the_latest_event_loses_no_pending_one():
 @pytest.mark.parametrize("short", ["streamnb.events", "streamnb.enriched"])
 def test_both_the_events_and_their_copies_must_outlast_the_window(short):
     cluster = Driver().cluster
-    topics_of(cluster).pop(short, None)
+    cluster.described.pop(short, None)
     config = {"retention.ms": "1000", "cleanup.policy": "delete"}
     cluster.prepare({"streamnb.enriched": TopicNeed((), 2)} | {short: TopicNeed((), 2, config)})
     with pytest.raises(SettingsError, match=f"on topic '{short}', which has 1000"):
@@ -159,7 +159,7 @@ def test_a_deleted_history_is_built_again_and_nothing_is_scored_twice(caplog):
         driver.send("labelled", LESSON)
         driver.send("events", native(events[:30]))
         driver.settle()
-        del topics_of(driver.cluster)["streamnb.history"]
+        del driver.cluster.described["streamnb.history"]
         driver.crash()
         driver.send("events", native(events[30:], 30))
         driver.settings = replace(driver.settings, on_lost_state="restart")

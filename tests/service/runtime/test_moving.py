@@ -6,7 +6,7 @@ from streamnb import ServiceError
 from streamnb.service.runtime.topics import Position
 from streamnb.transport.ports import NO_ID, Topic
 from streamnb.transport.records import Partition
-from tests.harness.driver import Driver, topics_of
+from tests.harness.driver import Driver
 from tests.harness.events import labelled_events
 from tests.harness.threads import trained
 
@@ -82,7 +82,7 @@ def test_a_copy_that_comes_after_the_learner_has_seen_the_topic_empty_stops_it_t
 def test_the_manuals_way_to_a_copy_with_other_offsets(had_ids, tmp_path):
     lessons, labelled = labelled_events(150), Partition("streamnb.labelled", 0)
     with Driver(role="learner") as old:
-        topics, logs = topics_of(old.cluster), old.cluster.logs
+        topics, logs = old.cluster.described, old.cluster.logs
 
         def give_ids(prefix):
             for name, (topic, config) in topics.items():
