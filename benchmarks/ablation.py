@@ -94,6 +94,11 @@ MECHANISMS = {
         robustness.rare_positives,
         ("weather", "spambase"),
     ),
+    "slower steps": Mechanism(
+        {"weights.feature_weights.imbalance": lambda prior: 1.0},
+        robustness.rare_positives,
+        ("weather", "spambase"),
+    ),
     "rare doubt": Mechanism(
         {"densities.statistics.RARE_DOUBT": 1e-9},
         robustness.rare_positives,

@@ -72,6 +72,13 @@ def test_evaluate_and_train_need_nothing_but_the_job():
     assert invoke("train", "f.csv", "-c", "job.toml", "-o", "m.snb")[0] == 0
 
 
+def test_a_key_that_fixes_a_category_draws_no_warning_but_a_constant_column_does():
+    rows = ROWS.assign(online=np.where(CARDS % 2, "yes", "no"), version=7)
+    assert init("--label-time", "settled", "-o", "job.toml", rows=rows)[0] == 0
+    code, _, err = invoke("train", "f.csv", "-c", "job.toml", "-o", "m.snb")
+    assert (code, "'version'" in err, "online_share" in err) == (0, True, False)
+
+
 def test_a_later_time_and_a_second_id_are_ignored():
     rows = ROWS.assign(receipt=ROWS.ref + "r")
     assert job(rows=rows)["mapping"]["ignore"] == ["receipt", "settled"]

@@ -116,7 +116,7 @@ class FeatureWeights:
         classes, tables = np.flatnonzero(seen >= ESTABLISHED), _NO_TABLES
         if len(classes) > 1:
             densities, buffers = Densities(statistics, classes), (self._recent, self._sample)
-            progress["rate"] = 1.0 / math.sqrt(densities.breadth * _imbalance(densities.prior))
+            progress["rate"] = 1.0 / math.sqrt(densities.breadth * imbalance(densities.prior))
             kept = [it.matrix(np.arange(0, it.size, it.size // KNOT_EVENTS + 1)) for it in buffers]
             tables = freeze(densities, np.concatenate(kept))
         self._use(tables._replace(patience=np.maximum(seen // 2, ESTABLISHED)))
@@ -171,12 +171,9 @@ class FeatureWeights:
         return self.frozen, self.weights, scratch
 
 
-def _imbalance(prior: Floats) -> float:
-    """How many times as large the evidence is that moves the weights, beside balanced classes.
-
-    A class's evidence reaches the log of its rarity, and a step moves a logit in proportion. At the
-    usual rate the weights would follow each of a rare class's few events.
-    """
+def imbalance(prior: Floats) -> float:
+    """How many times as far a step moves a logit as with balanced classes, since a class's evidence
+    reaches the log of its rarity. At the usual rate the weights would follow each rare event."""
     surprise = np.average(-np.log(prior), weights=prior * (1.0 - prior))
     return max(float(surprise) / math.log(len(prior)), 1.0)
 

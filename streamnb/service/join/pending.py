@@ -62,7 +62,7 @@ class Pending:
         self._database = sqlite3.connect(
             path or "", 0, check_same_thread=False, cached_statements=16
         )
-        self._thread = ThreadPoolExecutor(1, "disk")
+        self._thread, self._earliest = ThreadPoolExecutor(1, "disk"), -math.inf
         self._writing = self._thread.submit(self._execute, *([it] for it in _SCHEMA.split(";")))
         self.roll_back()
 

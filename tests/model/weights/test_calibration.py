@@ -7,7 +7,7 @@ import pytest
 from sklearn.datasets import load_breast_cancer, load_digits
 
 from streamnb import NaiveBayes
-from streamnb.model.weights import descent
+from streamnb.model.weights import descent, feature_weights
 from tests.model.samples import accuracy, blobs, configurations, learned, opened
 
 CENTRES = np.array([[0.0, 0, 1], [2, 0, -1], [0, 2, 0]])
@@ -129,6 +129,15 @@ def test_with_two_positives_in_a_thousand_it_beats_the_prior(half_life):
     model = learned(*blobs(random, 30_000, centres, shares), half_life=half_life)
     X, y = blobs(random, 100_000, centres, shares)
     assert log_loss(model, X, y) < -0.9 * np.log(shares[y]).mean()
+
+
+def test_a_rare_class_slows_the_steps_and_balanced_classes_do_not():
+    def rate(*shares):
+        events = blobs(np.random.default_rng(0), 5000, CENTRES[: len(shares)], shares)
+        return opened(learned(*events)).calibration.features.progress["rate"][0]
+
+    assert rate(0.995, 0.005) < 0.6 * rate(0.5, 0.5)
+    assert feature_weights.imbalance(np.full(3, 1 / 3)) == pytest.approx(1)
 
 
 def test_four_events_of_a_rare_class_are_little_evidence_against_it():
