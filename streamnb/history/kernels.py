@@ -135,7 +135,7 @@ def advance_rates(store: Store, steps: Structured, work: Work, bounds: Bounds, s
                 return event
         if key == 0:
             continue
-        row = _find(store, key, False)
+        row = row_of(store, key, False)
         is_known = row >= 0 and time - rows[row, LAST] <= bounds.expire
         for index in range(len(steps)):
             step, feature = steps[index], 0.0
@@ -151,7 +151,7 @@ def advance_rates(store: Store, steps: Structured, work: Work, bounds: Bounds, s
 def find(store: Store, ids: Ints, rows: Ints, may_add: bool) -> None:
     """Fill in the row of each id, or -1. To add those that are absent, the store needs room."""
     for index in range(len(ids)):
-        rows[index] = _find(store, ids[index], may_add)
+        rows[index] = row_of(store, ids[index], may_add)
 
 
 @loop
@@ -178,7 +178,7 @@ def _slot(store: Store, key: int) -> int:
 
 
 @helper
-def _find(store: Store, key: int, may_add: bool) -> int:
+def row_of(store: Store, key: int, may_add: bool) -> int:
     slot = _slot(store, key)
     if may_add and not store.slots[slot]:
         row = store.marks[SIZE]
@@ -214,7 +214,7 @@ def _touch(store: Store, work: Work, bounds: Bounds, row: int) -> bool:
 @inlined
 def _count_label(store: Store, steps: Structured, label: Record, now: float) -> int:
     """Add a label to its key's row, and return the row. A negative weight takes one back."""
-    rows, row, time = store.rows, _find(store, label["key"], True), label["time"]
+    rows, row, time = store.rows, row_of(store, label["key"], True), label["time"]
     # Nothing that has been counted is later than `now`, so a stray time does not last.
     last = time if math.isnan(rows[row, LAST]) else min(rows[row, LAST], max(now, time))
     rows[row, LAST] = latest = max(last, time)
@@ -243,10 +243,10 @@ def _log_odds(step: Record, own: float, others: float) -> float:
 def _row_for(store: Store, work: Work, bounds: Bounds, key: int, time: float) -> int:
     """The row that holds this event's past. Without counting, the store stays as it is."""
     rows = store.rows
-    row = _find(store, key, bounds.is_counting)
+    row = row_of(store, key, bounds.is_counting)
     if row >= 0 and not abs(time - rows[row, LAST]) > bounds.expire:
         return row
-    aside = _find(store, ~key, bounds.is_counting) if row >= 0 else -1
+    aside = row_of(store, ~key, bounds.is_counting) if row >= 0 else -1
     is_near = aside >= 0 and abs(time - rows[aside, LAST]) <= bounds.expire
     if not bounds.is_counting:
         _wipe(store, len(rows) - 1)  # The last row is spare.

@@ -72,7 +72,8 @@ class Rates(Table):
 
     def advance(self, ids: Ints, times: Floats, values: Floats, out: Floats, count: bool) -> None:
         """Write each event's rates to `out`. `values` has one column, with each event's clock."""
-        due = int(self.waiting["arrival"].searchsorted(values.max(initial=-np.inf)))
+        arrivals = self.waiting["arrival"]
+        due = len(arrivals) and int(arrivals.searchsorted(values.max(initial=-np.inf)))
         if due and not count:
             self._copy_for(ids).advance(ids, times, values, out, True)
             return

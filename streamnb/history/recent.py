@@ -7,34 +7,27 @@ The rows are a ring, and a row's id is its place in it, so the history topic nee
 them. In place of the two times, a row holds a hash of what was read and a hash of that with the id.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, inlined, loop
-from streamnb.history.kernels import COMMITTED, EARLIER, EVENTS, FIRST_CELL, LAST, SEEN
+from streamnb._jit import Floats, Ints, inlined, loop
+from streamnb.history.kernels import (
+    COMMITTED,
+    EARLIER,
+    EVENTS,
+    FIRST_CELL,
+    LAST,
+    SEEN,
+    Store,
+    row_of,
+)
+from streamnb.history.keys import NO_KEY
 from streamnb.history.spec import HistorySpec
 from streamnb.history.table import Table, TableState
 
 REMEMBERED = 32_768
-_ODD = 0x2545F4914F6CDD1D
-
-
-def fingerprints(ids: Ints, times: Floats, keys: Ints, values: Floats) -> Ints:
-    """By event, the two hashes, in as many bits as a float holds. The second is 0 without an id."""
-    read = np.where(np.isnan(values), 0.0, values).view(np.int64)
-    content = _mixed(_mixed(np.column_stack([times.view(np.int64), keys, read])).sum(axis=1))
-    # An id that is also a key names a card or a machine, and not an event.
-    is_named = (ids != 0) & (keys != ids[:, None]).all(axis=1)
-    hashes = (np.column_stack([content, _mixed(content ^ ids)]) & (2**52 - 1)) + 1
-    hashes[:, 1] *= is_named
-    return hashes
-
-
-def _mixed(words: Ints) -> Ints:
-    """Spread each word's bits, so that sums of words seldom agree by chance. 0 stays 0."""
-    words = (words ^ (words >> 32)) * _ODD
-    return np.asarray(words ^ (words >> 29))
+_ODD, _BITS = 0x2545F4914F6CDD1D, 2**52 - 1
 
 
 class _Index(NamedTuple):
@@ -53,8 +46,10 @@ class Recent(Table):
         super().__init__(spec, state)
         self._index: _Index | None = None  # Made from the rows when it is next needed.
 
-    def match(self, hashes: Ints, count: bool, by_content: bool) -> tuple[Ints, Ints]:
-        """Each event's number, or 0 if it has none; and the rows that are repeats.
+    def match(
+        self, ids: Ints, times: Floats, keys: Ints, values: Floats, count: bool, by_content: bool
+    ) -> Ints:
+        """Find the repeats, and clear their `keys`, which are by table. The result is `exchange`'s.
 
         With `by_content`, an event without an id repeats one that was the same in all else.
         """
@@ -62,26 +57,14 @@ class Recent(Table):
             self._index = _Index(*(np.zeros((2, n * REMEMBERED), np.int64) for n in (2, 1, 1)))
             held = self.rows[self.rows[:, LAST] > 0][:, [LAST, EARLIER, SEEN]].astype(np.int64)
             _link_all(self._index, np.ascontiguousarray(held[np.argsort(held[:, 2])]))
-        numbers, is_repeat = np.zeros(len(hashes), np.int64), np.zeros(len(hashes), np.bool_)
-        latest = int(self._store.marks[EVENTS])
-        _match(self._index, hashes, latest, count, by_content, numbers, is_repeat)
-        return numbers, is_repeat.nonzero()[0]
+        found, latest = np.zeros((len(ids), 3), np.int64), self._store.marks[EVENTS]
+        _match(self._index, (ids, times, keys, values), latest, count, by_content, found)
+        return found
 
-    def exchange(self, hashes: Ints, numbers: Ints, repeats: Ints, features: Floats) -> None:
-        """Give the `repeats` their first features, and remember those of the new events."""
-        marks, new = self._store.marks, np.delete(np.arange(len(numbers)), repeats)
-        new = new[numbers[new] > 0]
-        is_here = numbers[repeats] > marks[EVENTS]
-        here, before = repeats[is_here], repeats[~is_here]
-        features[here] = features[new[numbers[here] - marks[EVENTS] - 1]]
-        places = self._find(_places(numbers[before]), may_add=False)
-        features[before] = self._store.rows[places, FIRST_CELL:]
-        marks[EVENTS] += len(new)
-        for some in np.split(new, range(REMEMBERED, len(new), REMEMBERED)):
-            rows = np.column_stack(
-                [hashes[some, 0], numbers[some], hashes[some, 1], features[some]]
-            )
-            super().put(_places(numbers[some]), rows)
+    def exchange(self, found: Ints, features: Floats) -> None:
+        """Give the repeats their first features, and remember those of the new events."""
+        self.reserve(min(len(found), REMEMBERED))
+        _exchange(self._store, found, features)
 
     def put(self, ids: Ints, rows: Floats) -> None:
         super().put(ids, rows)
@@ -90,12 +73,8 @@ class Recent(Table):
 
     def take_changes(self) -> tuple[Ints, Floats]:
         committed, latest = self._store.marks[[COMMITTED, EVENTS]].tolist()
-        self._changed = [_places(np.arange(max(committed, latest - REMEMBERED), latest) + 1)]
+        self._changed = [np.arange(max(committed, latest - REMEMBERED), latest) % REMEMBERED + 1]
         return super().take_changes()
-
-
-def _places(numbers: Ints) -> Ints:
-    return (numbers - 1) % REMEMBERED + 1
 
 
 @inlined
@@ -113,24 +92,55 @@ def _link_all(index: _Index, held: Ints) -> None:
         _link(index, held[row], held[row, 2])
 
 
+@inlined
+def _mixed(word: int) -> int:
+    """Spread the word's bits, so that sums of words seldom agree by chance. 0 stays 0."""
+    word = (word ^ (word >> 32)) * _ODD
+    return word ^ (word >> 29)
+
+
+@inlined
+def _fingerprint(events: Any, row: int, hashes: Ints) -> None:
+    """Each hash has as many bits as a float holds. Without keys both stay 0."""
+    ids, times, keys, values = events
+    total, has_keys, is_named = _mixed(np.float64(times[row]).view(np.int64)), False, ids[row] != 0
+    for key in keys[:, row]:
+        total, has_keys = total + _mixed(key), has_keys | (key != NO_KEY)
+        is_named &= key != ids[row]  # An id that is also a key names a card, and not an event.
+    for value in values[row]:
+        total += 0 if np.isnan(value) else _mixed(np.float64(value).view(np.int64))
+    if has_keys:
+        hashes[0] = (_mixed(total) & _BITS) + 1
+        hashes[1] = ((_mixed(_mixed(total) ^ ids[row]) & _BITS) + 1) * is_named
+
+
 @loop
 def _match(
-    index: _Index,
-    hashes: Ints,
-    latest: int,
-    count: bool,
-    by_content: bool,
-    numbers: Ints,
-    is_repeat: Flags,
+    index: _Index, events: Any, latest: int, count: bool, by_content: bool, found: Ints
 ) -> None:
-    for row in range(len(hashes)):
-        side, gone = 1 if hashes[row, 1] else 0, max(latest - REMEMBERED, 0)
-        wanted = hashes[row, side] if side or by_content else 0
+    """`found` gets each event's two hashes and its number, or that of the event that it repeats."""
+    for row, own in enumerate(found):
+        _fingerprint(events, row, own)
+        side, gone = 1 if own[1] else 0, max(latest - REMEMBERED, 0)
+        wanted = own[side] if side or by_content else 0
         number = index.newest[side, wanted % (2 * REMEMBERED)] if wanted else 0
         while number > gone and index.hashes[side, number % REMEMBERED] != wanted:
             number = index.before[side, number % REMEMBERED]
         if number > gone:
-            numbers[row], is_repeat[row] = number, True
+            own[2], events[2][:, row] = number, NO_KEY
         elif count and side:
-            numbers[row] = latest = latest + 1
-            _link(index, hashes[row], latest)
+            own[2] = latest = latest + 1
+            _link(index, own, latest)
+
+
+@loop
+def _exchange(store: Store, found: Ints, features: Floats) -> None:
+    for event, number in enumerate(found[:, 2]):
+        if number:
+            row = store.rows[row_of(store, (number - 1) % REMEMBERED + 1, True)]
+            source, target = row[FIRST_CELL:], features[event]
+            if number > store.marks[EVENTS]:
+                row[LAST], row[EARLIER], row[SEEN] = found[event, 0], found[event, 1], number
+                source, target, store.marks[EVENTS] = target, source, number
+            for at in range(len(source)):
+                target[at] = source[at]

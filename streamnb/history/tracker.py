@@ -17,7 +17,7 @@ from streamnb._jit import Floats, Ints
 from streamnb.errors import Refused
 from streamnb.history import fields, keys
 from streamnb.history.rates import Labels, Rates
-from streamnb.history.recent import Recent, fingerprints
+from streamnb.history.recent import Recent
 from streamnb.history.spec import MOST, HistorySpec
 from streamnb.history.table import Table, TableState, home
 from streamnb.model.input import times
@@ -185,37 +185,31 @@ class Tracker:
         Each event sees the labels that arrived before its `clock`, which by default is its time.
         """
         instants, by_table, values, ids = readings
-        instants, values = np.nan_to_num(instants.astype(float)), np.array(values, float, order="C")
-        arrivals = np.array(instants if clock is None else clock, float)[:, None]
-        shapes = by_table.shape, values.shape, ids.shape, arrivals.shape
-        length = len(instants)
-        if shapes != (
-            (length, len(self.tables)),
-            (length, len(self._numeric)),
-            (length,),
-            (length, 1),
-        ):
+        instants, values = np.where(np.isnan(instants), 0.0, instants), values.astype(float, "C")
+        arrivals, by_table = (
+            (instants if clock is None else clock.astype(float))[:, None],
+            by_table.T.copy(),
+        )
+        length, has_time = len(instants), self.spec.time is not None
+        shapes = (len(self.tables), length), (length, len(self._numeric)), (length,), (length, 1)
+        if (by_table.shape, values.shape, ids.shape, arrivals.shape) != shapes:
             raise ValueError("the readings are not of this history")
-        features = np.full((length, len(self.spec.features)), np.nan)
-        has_time, has_keys = self.spec.time is not None, np.count_nonzero(by_table, axis=1) > 0
+        features, found = np.full((length, len(self.spec.features)), np.nan), None
+        keyed = by_table.nonzero()[1]
         with self.lock:
-            if may_repeat := ids.any() or (not count and len(self._recent)):
-                hashes = (
-                    fingerprints(ids, instants * has_time, by_table, values) * has_keys[:, None]
-                )
-                numbers, repeats = self._recent.match(hashes, count, has_time and not count)
-                by_table = by_table.copy()
-                by_table[repeats] = keys.NO_KEY
-            for place, table in enumerate(self.tables):
+            if np.count_nonzero(ids) or (not count and len(self._recent)):
+                read = ids.copy(), instants * has_time, by_table, values
+                found = self._recent.match(*read, count, has_time and not count)
+            for table, own in zip(self.tables, by_table, strict=True):
                 given = arrivals if table.role == "labels" else values
-                table.advance(by_table[:, place].copy(), instants, given, features, count)
-            if self._shares:
-                parts, wholes = features[:, self._shares], features[:, self._wholes]
+                table.advance(own, instants, given, features, count)
+            if len(self._shares):
+                parts, wholes = features.take(self._shares, 1), features.take(self._wholes, 1)
                 features[:, self._shares] = np.log((1.0 + parts) / (1.0 + wholes))
-            if may_repeat:
-                self._recent.exchange(hashes, numbers, repeats, features)
-            if count and has_keys.any():
-                self.latest = float(instants[has_keys][-1])
+            if found is not None:
+                self._recent.exchange(found, features)
+            if count and len(keyed):
+                self.latest = float(instants[keyed.max()])
         return features
 
     def last_seen(self, event: Mapping[str, object]) -> float:
@@ -296,8 +290,8 @@ class Tracker:
         self.tables, self._recent = self.stores[:-1], cast(Recent, self.stores[-1])
         self.rates = [table for table in self.tables if isinstance(table, Rates)]  # They are last.
         names, overs = [*spec.features], [each.over for each in spec.features.values()]
-        self._shares = [place for place, over in enumerate(overs) if over]
-        self._wholes = [names.index(over) for over in overs if over]
+        self._shares = np.array([place for place, over in enumerate(overs) if over], int)
+        self._wholes = np.array([names.index(over) for over in overs if over], int)
         self._key_fields = spec.key_fields
         self._numeric = [Feature(name, "gaussian", True) for name in spec.value_fields]
         # A field that nobody named refuses no event: what does not fit it is missing.
@@ -321,9 +315,8 @@ class Tracker:
             return readings
         by_field = dict(zip(self._key_fields, ids, strict=True))
         by_table = [keys.combined([by_field[it] for it in table.key]) for table in self.tables]
-        return Readings._make(
-            np.array([it]) for it in (round(1e6 * instant), by_table, values, name)
-        )
+        parts = [round(1e6 * instant, 0)], [by_table], [values], [name]
+        return Readings(*map(np.array, parts))
 
     def _no_time(self) -> Refused:
         field = shown(self.spec.time)
