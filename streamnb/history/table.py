@@ -48,15 +48,16 @@ class TableState(Struct, frozen=True, forbid_unknown_fields=True):
     next_sweep: _Count = _FEWEST_BETWEEN_SWEEPS
     clock: float | None = None  # The time of recent events, as of the last sweep.
     role: Role = "events"  # What writes its rows: see `Table`, `Rates` and `Recent`.
-    has_shadows: bool = False  # Rows of format 1 have neither shadows nor an earlier time.
+    has_shadows: bool = False  # And an earlier time. Rates have neither, nor do rows of format 1.
 
     def with_statistics(self, statistics: Sequence[Statistic]) -> "TableState":
         """Those that did not change keep their cells and their spread."""
-        if tuple(statistics) == self.statistics and self.has_shadows:
+        has_shadows = self.role != "labels"
+        if (tuple(statistics), has_shadows) == (self.statistics, self.has_shadows):
             return self
-        blank = replace(self, statistics=(), spreads=(), layouts=(), has_shadows=True)
+        blank = replace(self, statistics=(), spreads=(), layouts=(), has_shadows=has_shadows)
         before = dict(zip(self.statistics, self.cells, strict=True))
-        sources = [LAST, SEEN, EARLIER if self.has_shadows else -1]
+        sources = [LAST, SEEN, *[EARLIER if self.has_shadows else -1] * has_shadows]
         for each in statistics:
             width = len(blank.fresh(each))
             sources += [*before.get(each, ()), *[-1] * width][:width]
@@ -138,7 +139,7 @@ class Table:
                 *new.spreads[index],
             )
         cells_of_each = (cell for each in new.statistics for cell in new.fresh(each))
-        fresh = np.array([np.nan, 0.0, np.nan, *cells_of_each])
+        fresh = np.array([np.nan, 0.0, *[np.nan] * new.has_shadows, *cells_of_each])
         if new is not state or not len(self._store.ids):
             old, rows = self.rows, np.empty((len(self._store.ids), len(fresh)))
             if len(old):
