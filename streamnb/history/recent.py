@@ -93,7 +93,7 @@ def _link_all(index: _Index, held: Ints) -> None:
 
 
 @inlined
-def _mixed(word: int) -> int:
+def _mixed(word: Any) -> Any:
     """Spread the word's bits, so that sums of words seldom agree by chance. 0 stays 0."""
     word = (word ^ (word >> 32)) * _ODD
     return word ^ (word >> 29)
