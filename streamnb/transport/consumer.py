@@ -13,9 +13,7 @@ from streamnb.transport.ports import Assignment, Offsets
 from streamnb.transport.producer import to_commit
 from streamnb.transport.records import Partition, Records
 
-_FRESH_SECONDS = (
-    0.25  # Polling the group takes a turn of the client's own thread, so not each step.
-)
+_FRESH_SECONDS = 0.25  # Between polls of the group, each of which waits for the client's thread.
 
 
 class _Consumer:
@@ -73,9 +71,12 @@ class KafkaMember(_Consumer):
 
     def assignment(self) -> Assignment | None:
         is_fresh = time.monotonic() < self._assigned_at + _FRESH_SECONDS
-        if self._last and is_fresh and not self.must_rejoin():
-            return self._last
-        self._last = None
+        last, self._last = self._last, None
+        # The library may have completed a whole rebalance in the background.
+        is_same = last and last.generation == self.consumer.group_metadata()
+        if is_fresh and is_same and not self.must_rejoin():
+            self._last = last
+            return last
         # A join that completes between two calls is thrown away, so call again at once on None.
         with translated():
             has_joined = kafka_internals.join_group(self.consumer, seconds=1)
