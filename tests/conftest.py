@@ -1,6 +1,7 @@
 import os
 import uuid
 from contextlib import ExitStack, suppress
+from unittest.mock import patch
 
 import pytest
 from click.testing import CliRunner
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from streamnb.cli.main import streamnb
 from streamnb.cli.process import tune_memory
 from streamnb.local.jars import NoBroker, java_command
+from streamnb.service.learner.role import Learner
 from tests.harness.brokers import LIGHT_JAVA, any_broker
 from tests.harness.processes import Process
 from tests.harness.requirements import cannot_run
@@ -81,6 +83,21 @@ def pytest_itemcollected(item):
 def pytest_collection_finish():
     """The imports are done, so full collections need not walk Numba's objects again."""
     tune_memory()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_warm_up():
+    """A warm-up only compiles, and would be most of a test that starts a learner many times."""
+    warm_up, seen = Learner.warm_up, set()
+
+    def once(role):
+        settings = role.context.settings
+        if (kind := repr((settings.options, settings.mapping))) not in seen:
+            warm_up(role)
+            seen.add(kind)
+
+    with patch.object(Learner, "warm_up", once):
+        yield
 
 
 @pytest.fixture(scope="session")

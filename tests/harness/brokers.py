@@ -10,6 +10,7 @@ from streamnb.local.broker import HOST, Broker, free_ports
 # Compaction, retention and transaction timeouts are acted on within a test's patience.
 BRISK = {
     "log.cleaner.backoff.ms": 200,
+    "log.cleaner.dedupe.buffer.size": 2**21,  # Each of the many passes clears all of it.
     "log.retention.check.interval.ms": 1000,
     "group.min.session.timeout.ms": 1000,
 }
@@ -64,7 +65,6 @@ def local_cluster(size):
         "transaction.state.log.min.isr": size - 1,
         "broker.heartbeat.interval.ms": 500,
         "broker.session.timeout.ms": 4000,
-        "log.cleaner.dedupe.buffer.size": 2**21,  # Each of the many passes clears all of it.
     }
     with tempfile.TemporaryDirectory(prefix="streamnb-") as folder, ExitStack() as stack:
         brokers = []

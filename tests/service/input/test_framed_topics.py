@@ -85,7 +85,8 @@ def test_avro_scores_like_json_through_an_outage_and_new_schemas(
         assert posteriors[f"new{n}"] == posteriors[f"twin{n}"]
     assert [headers(each)["streamnb.reason"] for each in dead] == ["bad_avro", "unknown_schema"]
     assert metric(http, "records_total", outcome="learned") == 500
-    assert set(Counter(gateway.requests).values()) == {1}
+    # An unknown id is asked for again after a second.
+    assert set(Counter(it for it in gateway.requests if "1048576" not in it).values()) == {1}
     assert service.stop() == 0
     assert "s3cret" not in service.log
 

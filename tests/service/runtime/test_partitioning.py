@@ -136,7 +136,7 @@ def moved(faults):
         send(driver, "events", events[:20], at=1000)
         send(driver, "labels", events[:5] + events[20:25], labels_of(events[:5] + events[20:25]))
         driver.settle()
-    with Driver(faults, cluster=driver.cluster, **rules, **SPREAD) as driver:
+    with Driver(faults, cluster=driver.cluster, step_seconds=0.15, **rules, **SPREAD) as driver:
         send(driver, "events", events[20:], at=1100)
         send(driver, "labels", events[:10], labels_of(events[:10]))
         driver.settle()
