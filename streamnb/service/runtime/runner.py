@@ -204,8 +204,10 @@ class _Lifecycle:
 
     def _work(self, patience: float) -> State:
         task, committer, has_state = self.task, self._committer, self._role.has_state
-        # Only a task without state works during its commit: a store must stay as it was written.
-        if not (is_busy := committer.is_busy(patience * _IDLE_SECONDS * has_state)):
+        # A store must stay as it was written until its commit ends. A task without one works on
+        # only if it is behind, since that slows the commit, for which events are waiting.
+        waits = has_state or not any(self.lag.values())
+        if not (is_busy := committer.is_busy(patience * _IDLE_SECONDS * waits)):
             self._end_commit()
             self._share.watch.check_now_and_then()
         elif has_state:
