@@ -55,8 +55,7 @@ class Recent(Table):
         """
         if self._index is None:
             self._index = _Index(*(np.zeros((2, n * REMEMBERED), np.int64) for n in (2, 1, 1)))
-            held = self.rows[self.rows[:, LAST] > 0][:, [LAST, EARLIER, SEEN]].astype(np.int64)
-            _link_all(self._index, np.ascontiguousarray(held[np.argsort(held[:, 2])]))
+            _link_all(self._index, _in_order(self.rows))
         found, latest = np.zeros((len(ids), 3), np.int64), self._store.marks[EVENTS]
         _match(self._index, (ids, times, keys, values), latest, count, by_content, found)
         return found
@@ -68,13 +67,23 @@ class Recent(Table):
 
     def put(self, ids: Ints, rows: Floats) -> None:
         super().put(ids, rows)
-        self._index, marks = None, self._store.marks
+        marks = self._store.marks
+        if self._index and (rows[:, SEEN] > marks[EVENTS]).all():  # As when a server follows.
+            _link_all(self._index, _in_order(rows))
+        else:
+            self._index = None
         marks[EVENTS] = rows[:, SEEN].max(initial=marks[EVENTS])
 
     def take_changes(self) -> tuple[Ints, Floats]:
         committed, latest = self._store.marks[[COMMITTED, EVENTS]].tolist()
         self._changed = [np.arange(max(committed, latest - REMEMBERED), latest) % REMEMBERED + 1]
         return super().take_changes()
+
+
+def _in_order(rows: Floats) -> Ints:
+    """The two hashes and the number of each event."""
+    held = rows[rows[:, LAST] > 0][:, [LAST, EARLIER, SEEN]].astype(np.int64)
+    return np.ascontiguousarray(held[np.argsort(held[:, 2])])
 
 
 @inlined

@@ -94,7 +94,7 @@ class HistorySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         if not self.keys:
             self._check_shares()
         elif self.features:
-            self.expanded()
+            self.expanded(categories=("CATEGORY",))  # As it may be once events have come.
 
     def _check_shares(self) -> None:
         counts = {name: it for name, it in self.features.items() if it.statistic == "count"}

@@ -68,6 +68,12 @@ def test_only_a_count_can_be_over_a_plain_count(statistic, over):
         History(time="time", keys=["card"], features=own)
 
 
+def test_the_count_that_shares_are_over_cannot_be_replaced_even_before_a_category_has_come():
+    own = {"card.count_30d": {"statistic": "since_last", "by": "card"}}
+    with pytest.raises(SettingsError, match=r"is over 'card\.count_30d'"):
+        History(time="time", keys=["card"], features=own)
+
+
 def test_a_field_that_comes_late_joins_whatever_the_batches():
     events = payments(300)
     for number, event in enumerate(events[100:]):

@@ -2,10 +2,13 @@ import pickle
 import random
 from itertools import pairwise
 
+import msgspec
 import pandas as pd
 
 from streamnb import History
 from streamnb.history.recent import REMEMBERED
+from streamnb.history.spec import HistorySpec
+from streamnb.history.tracker import Tracker
 from tests.history.samples import EVERY_KIND, START, payments
 
 COUNT = {"n": {"statistic": "count", "by": "card"}}
@@ -60,3 +63,21 @@ def test_only_the_latest_events_are_remembered():
     again = [{"id": count + 2 - back, "card": "a"} for back in (REMEMBERED, REMEMBERED + 1)]
     assert [event["n"] for event in history.extend_many(again)] == [count - REMEMBERED, count]
     assert len(pickle.dumps(history)) < 41 * REMEMBERED
+
+
+def test_a_copy_that_follows_the_rows_knows_each_new_event_and_forgets_the_oldest():
+    spec = msgspec.convert({"features": COUNT}, HistorySpec)
+    leader, follower, count = Tracker(spec), Tracker(spec), 0
+
+    def asked(id_):
+        return follower.extend_one({"id": id_, "card": "a"}, count=False)["n"]
+
+    for table in leader.stores:
+        table.take_changes()
+    for more in (5, 1, REMEMBERED - 2, 3):
+        events, count = [{"id": count + n, "card": "a"} for n in range(more)], count + more
+        leader.features(leader.read(events)[0])
+        for own, other in zip(follower.stores, leader.stores, strict=True):
+            own.put(*other.take_changes())
+        oldest = max(count - REMEMBERED, 0)
+        assert [*map(asked, (oldest - 1, oldest, count - 1))] == [count, oldest, count - 1]
