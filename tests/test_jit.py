@@ -6,7 +6,7 @@ import pytest
 
 SHARED = """
 from typing import NamedTuple
-from streamnb._jit import helper
+from streamnb.jit import helper
 class Pair(NamedTuple):
     {fields[0]}: float
     {fields[1]}: float
@@ -17,7 +17,7 @@ def stepped(value):
 """
 USER = """
 from shared import Pair, stepped
-from streamnb._jit import loop
+from streamnb.jit import loop
 @loop
 def run(pair):
     return stepped(pair.a)
@@ -43,7 +43,7 @@ def test_a_cached_kernel_is_used_until_something_that_it_refers_to_changes(tmp_p
 
 @pytest.mark.slow
 def test_a_kernel_may_move_to_another_file(tmp_path):
-    source = "from streamnb._jit import loop\n@loop\ndef one():\n    return 1\nassert one() == 1"
+    source = "from streamnb.jit import loop\n@loop\ndef one():\n    return 1\nassert one() == 1"
     for name in ("before", "after"):
         (file := tmp_path / f"{name}.py").write_text(source)
         subprocess.run([sys.executable, "-c", f"import {name}"], cwd=tmp_path, check=True)

@@ -11,9 +11,9 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from streamnb._jit import Floats
 from streamnb.evaluation.ranking import Histogram, Threshold
 from streamnb.evaluation.scores import FLOOR, Curve
+from streamnb.jit import Floats
 from streamnb.model.densities.time import DAYS
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.

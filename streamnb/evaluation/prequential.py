@@ -13,12 +13,12 @@ from typing import cast, get_args
 import numpy as np
 from msgspec.structs import replace
 
-from streamnb._jit import Floats
 from streamnb.evaluation.ranking import ALERT_RATES, Threshold
 from streamnb.evaluation.replay import Step
 from streamnb.evaluation.scores import ClassScores, Curve, Scores
 from streamnb.files.chunk import Chunk
 from streamnb.history.spec import HistorySpec
+from streamnb.jit import Floats
 from streamnb.model.engine import Engine
 from streamnb.model.input.columns import Column
 from streamnb.model.input.encoding import Refusals

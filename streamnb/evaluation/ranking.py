@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from streamnb._jit import Flags, Floats
+from streamnb.jit import Flags, Floats
 
 ALERT_RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 _RARE_ODDS, _RANKED_ODDS, _FEWEST_EVENTS, _MOST_CLASSES = 9, 3, 5, 10

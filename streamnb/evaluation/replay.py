@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints
 from streamnb.durations import seconds
 from streamnb.errors import InputError, SettingsError
 from streamnb.files.chunk import Chunk
@@ -21,6 +20,7 @@ from streamnb.files.names import find, listed
 from streamnb.files.sorting import Sorter
 from streamnb.history.rates import Labels
 from streamnb.history.tracker import Readings, Tracker
+from streamnb.jit import Flags, Floats, Ints
 from streamnb.model.input import times
 from streamnb.model.input.encoding import Refusals
 from streamnb.model.input.values import shown

@@ -4,10 +4,10 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
-from streamnb._jit import Floats
 from streamnb.evaluation import figures, plots
 from streamnb.evaluation.prequential import Evaluation
 from streamnb.files.chunk import Chunk
+from streamnb.jit import Floats
 from streamnb.model.summary import FeatureSummary
 from streamnb.terminal import printable
 

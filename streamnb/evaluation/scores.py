@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from msgspec import Struct
 
-from streamnb._jit import Flags, Floats, Ints
 from streamnb.errors import SettingsError
 from streamnb.evaluation.ranking import Histogram, Ranking, ranked_classes
 from streamnb.files.names import find, folded, listed
+from streamnb.jit import Flags, Floats, Ints
 from streamnb.model.input import values
 
 BINS = 10

@@ -21,7 +21,6 @@ import msgspec
 import numpy as np
 from fastavro.schema import SchemaParseException
 
-from streamnb._jit import Ints
 from streamnb.errors import Refused
 from streamnb.events.connect import TIMES, VARIABLE_DECIMAL, decimal
 from streamnb.events.documents import too_deep
@@ -29,6 +28,7 @@ from streamnb.events.framed import Schema
 from streamnb.events.grammar import DOUBLE
 from streamnb.events.programs import Program
 from streamnb.events.transcoder import STACK, Op, run
+from streamnb.jit import Ints
 
 _Type = Any  # A name, a list for a union, or a dictionary.
 

@@ -5,7 +5,7 @@ Indexes are made unsigned, which spares each access the test for a negative one.
 
 import numpy as np
 
-from streamnb._jit import Bytes, inlined
+from streamnb.jit import Bytes, inlined
 
 _ZERO = ord("0")
 

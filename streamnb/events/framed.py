@@ -11,11 +11,11 @@ from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
-from streamnb._jit import Bytes, Ints
 from streamnb.errors import Refused, SettingsError
 from streamnb.events.buffers import read_only
 from streamnb.events.documents import MAX_RECORD_BYTES, check_size, parse_json
 from streamnb.events.transcoder import ROOM, STACK, Op, transcode
+from streamnb.jit import Bytes, Ints
 
 _MAGIC, _HEADER_BYTES = b"\0", 5
 _CACHED_SCHEMAS = 1024

@@ -17,8 +17,8 @@ from fractions import Fraction
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from streamnb._jit import Bytes, Flags, Floats, Ints, helper, inlined, loop
 from streamnb.events.buffers import byte_at, word_at
+from streamnb.jit import Bytes, Flags, Floats, Ints, helper, inlined, loop
 
 PARENT, NAME, CHILD = range(3)  # Columns of `keys`. NAME is a span.
 COLUMN, LAST_ROW, IS_MIXED = range(3)  # Columns of `nodes`.

@@ -15,9 +15,9 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from streamnb._jit import Bytes, Floats, Ints, inlined, kernel
 from streamnb.events.buffers import put_digits, put_word, word_at
 from streamnb.events.grammar import DOUBLE, MISSING, NULL, PADDING, SIZE, SIZE_BITS
+from streamnb.jit import Bytes, Floats, Ints, inlined, kernel
 
 NOTHING = 1 << SIZE_BITS  # A span of no bytes. The span 0 is written as null.
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from streamnb._jit import Bytes, Floats, Ints
 from streamnb.events.lines import NOTHING, Pieces, lines_of, rounded
 from streamnb.events.mapping import Event
+from streamnb.jit import Bytes, Floats, Ints
 from streamnb.model.scoring.compiled import CompiledPredictor
 from streamnb.model.scoring.exact import Predictor
 

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 import msgspec
 import numpy as np
 
-from streamnb._jit import Ints
 from streamnb.events.transcoder import ARGUMENT, JUMP, Op
+from streamnb.jit import Ints
 
 
 class Program:

@@ -14,13 +14,13 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message import DecodeError
 
-from streamnb._jit import Ints
 from streamnb.errors import Refused
 from streamnb.events import descriptors
 from streamnb.events.connect import decimal
 from streamnb.events.framed import Schema
 from streamnb.events.programs import Program
 from streamnb.events.transcoder import Op
+from streamnb.jit import Ints
 
 _VARINT, _EIGHT_BYTES, _DELIMITED, _FOUR_BYTES = 0, 1, 2, 5  # Wire types.
 # By a field's type: its wire type, the instruction that reads it, and the one that writes it.

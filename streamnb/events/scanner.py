@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from streamnb._jit import Bytes, Flags, Floats, Ints
 from streamnb.events import grammar
 from streamnb.events.connect import converter
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.events.grammar import CHILD, COLUMN, IS_MIXED, LAST_ROW, NAME, NONE, PARENT, SIZE_BITS
 from streamnb.events.lines import NOTHING, Pieces, lines_of, unmarked
 from streamnb.events.mapping import FirstOf, Path
+from streamnb.jit import Bytes, Flags, Floats, Ints
 from streamnb.model.input.columns import DictionaryColumn
 from streamnb.model.limits import MAX_FEATURES
 

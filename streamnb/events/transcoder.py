@@ -9,10 +9,10 @@ from enum import IntEnum, auto
 
 import numpy as np
 
-from streamnb._jit import Bytes, Ints, helper, loop
 from streamnb.events.buffers import byte_at, has_prefix, put_digits, put_word, read_varint, word_at
 from streamnb.events.documents import MAX_DEPTH, MAX_RECORD_BYTES
 from streamnb.events.grammar import DOUBLE, NULL
+from streamnb.jit import Bytes, Ints, helper, loop
 
 
 class Op(IntEnum):

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from streamnb._jit import Floats
 from streamnb.files.chunk import Origin
 from streamnb.files.options import Request
+from streamnb.jit import Floats
 from streamnb.model.densities.registry import FAMILIES
 from streamnb.model.input import time_spellings, type_rules, values
 from streamnb.model.input.columns import Column

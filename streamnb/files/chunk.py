@@ -8,8 +8,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from streamnb._jit import Flags
 from streamnb.errors import InputError, Refused
+from streamnb.jit import Flags
 from streamnb.model.engine import Engine
 from streamnb.model.input.columns import Column, Columns, take
 from streamnb.model.input.values import Category

@@ -9,8 +9,8 @@ from itertools import repeat, zip_longest
 
 import numpy as np
 
-from streamnb._jit import Floats
 from streamnb.files.chunk import Chunk, rows_per_chunk
+from streamnb.jit import Floats
 
 
 class Sorter:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Floats
+from streamnb.jit import Floats
 from streamnb.model.input import times, type_rules, values
 
 Role = Literal["time", "id", "key", "category", "number", "mixed", "nothing"]

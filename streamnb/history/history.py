@@ -13,7 +13,6 @@ import msgspec
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from streamnb._jit import Floats
 from streamnb.atomic import write_atomically
 from streamnb.durations import Duration
 from streamnb.errors import HealthWarning, ModelFileError, Refused, SettingsError
@@ -22,6 +21,7 @@ from streamnb.history.rates import Labels
 from streamnb.history.recent import REMEMBERED
 from streamnb.history.spec import DEFAULT_EXPIRE, DEFAULT_MAX_KEYS, HistorySpec
 from streamnb.history.tracker import ENOUGH_TO_JUDGE, ID, Tracker
+from streamnb.jit import Floats
 from streamnb.model.input import frames
 from streamnb.model.input.columns import Columns, Events
 from streamnb.model.input.encoding import raise_first

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb._jit import Flags, Floats, Ints, Record, Structured, helper, inlined, loop
+from streamnb.jit import Flags, Floats, Ints, Record, Structured, helper, inlined, loop
 
 LAST, SEEN, EARLIER, FIRST_CELL = range(4)
 SIZE, EVENTS, COMMITTED, CHANGED, LABELS = range(5)

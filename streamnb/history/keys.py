@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from streamnb._jit import Bytes, Flags, Ints, inlined, kernel
 from streamnb.errors import SettingsError
+from streamnb.jit import Bytes, Flags, Ints, inlined, kernel
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column, DictionaryColumn
 from streamnb.model.input.encoding import Refusals, apply_rule

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from streamnb._jit import Floats, Ints, Structured
 from streamnb.history import kernels
 from streamnb.history.spec import HistorySpec
 from streamnb.history.table import Table, TableState
+from streamnb.jit import Floats, Ints, Structured
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column
 from streamnb.model.input.encoding import Refusals, apply_rule

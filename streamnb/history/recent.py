@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, inlined, loop
 from streamnb.history.kernels import (
     COMMITTED,
     EARLIER,
@@ -25,6 +24,7 @@ from streamnb.history.kernels import (
 from streamnb.history.keys import NO_KEY
 from streamnb.history.spec import HistorySpec
 from streamnb.history.table import Table, TableState
+from streamnb.jit import Floats, Ints, inlined, loop
 
 REMEMBERED = 32_768
 _ODD, _BITS = 0x2545F4914F6CDD1D, 2**52 - 1

@@ -15,11 +15,11 @@ import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from streamnb._jit import Flags, Floats, Ints
 from streamnb.durations import seconds
 from streamnb.history import kernels
 from streamnb.history.kernels import CHANGED, COMMITTED, EARLIER, EVENTS, LAST, SEEN, SIZE
 from streamnb.history.spec import HistorySpec, Kind, Statistic
+from streamnb.jit import Flags, Floats, Ints
 from streamnb.model.input.feature import category_code
 
 _FEWEST_BETWEEN_SWEEPS, _KEYS_PER_EVENT_SWEPT = 1024, 16

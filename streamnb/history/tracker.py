@@ -13,13 +13,13 @@ from typing import NamedTuple, cast
 import numpy as np
 from msgspec import Struct
 
-from streamnb._jit import Floats, Ints
 from streamnb.errors import Refused
 from streamnb.history import fields, keys
 from streamnb.history.rates import Labels, Rates
 from streamnb.history.recent import Recent
 from streamnb.history.spec import MOST, HistorySpec
 from streamnb.history.table import Table, TableState, home
+from streamnb.jit import Floats, Ints
 from streamnb.model.input import times
 from streamnb.model.input.columns import Column, Columns, Events
 from streamnb.model.input.encoding import Refusals, encode_column

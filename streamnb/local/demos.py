@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from streamnb._jit import Ints
 from streamnb.errors import InputError, ServiceError
+from streamnb.jit import Ints
 from streamnb.local.payments import DAY, DAYS, HISTORY, simulate
 from streamnb.local.scoreboard import Scoreboard
 from streamnb.local.sensors import Example

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Flags, Ints
+from streamnb.jit import Flags, Ints
 
 DAY = 86_400
 DAYS = 30

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb._jit import Floats, Ints, helper, inlined
-from streamnb._lanes import either
+from streamnb.jit import Floats, Ints, helper, inlined
+from streamnb.lanes import either
 
 SLOTS = 4096
 # The grid leaves out this share of the knots at each end, where they are far apart.

@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb._jit import Floats
 from streamnb.errors import HealthWarning, NotReady, Refused
+from streamnb.jit import Floats
 from streamnb.model.engine import Engine
 from streamnb.model.health import Finding, Monitor
 from streamnb.model.input import frames, values

@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from streamnb._jit import Floats
 from streamnb.atomic import write_atomically
 from streamnb.errors import ModelFileError, NotReady
+from streamnb.jit import Floats
 from streamnb.model import health
 from streamnb.model.densities.statistics import Densities
 from streamnb.model.file import migrations

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 from msgspec import Struct
 
-from streamnb._jit import Floats, Ints
-from streamnb._lanes import padded
+from streamnb.jit import Floats, Ints
+from streamnb.lanes import padded
 from streamnb.model.densities.statistics import Densities
 from streamnb.model.input import values
 from streamnb.model.input.feature import Feature

@@ -13,7 +13,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import Meta
 
-from streamnb._jit import Floats, Structured
+from streamnb.jit import Floats, Structured
 from streamnb.model.limits import MAX_CLASSES
 
 # Noise can take the difference below zero, so the default keeps this share of its raw posterior.

@@ -22,7 +22,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb._jit import Flags, Floats, Ints, Record, Structured, helper, loop
+from streamnb.jit import Flags, Floats, Ints, Record, Structured, helper, loop
 from streamnb.model.bins import below
 from streamnb.model.densities.density import SparseRows
 from streamnb.model.densities.reservoir import insert, uniform

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from streamnb._jit import Ints
 from streamnb.errors import SettingsError
+from streamnb.jit import Ints
 from streamnb.model.densities.statistics import Statistics
 from streamnb.model.file.storage import ArrayReader, Document, check_names, require, seal
 from streamnb.model.input.values import shown

@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 from msgspec import Struct
 
-from streamnb._jit import Floats
+from streamnb.jit import Floats
 from streamnb.model.densities.statistics import Densities
 from streamnb.model.densities.time import Time
 from streamnb.model.input.columns import Column

@@ -9,8 +9,8 @@ from kafka.partitioner import murmur2
 from kafka.record.util import encode_varint
 from numpy.typing import NDArray
 
-from streamnb._jit import Bytes, Flags, Ints, inlined, loop
 from streamnb.events.buffers import put_bytes, read_only
+from streamnb.jit import Bytes, Flags, Ints, inlined, loop
 from streamnb.transport.records import KEY, VALUE, Header, Records
 
 # Columns of `Outgoing.table`. A start is followed by its size, which is -1 for null.

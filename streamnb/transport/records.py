@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from kafka.record.util import decode_varint
 
-from streamnb._jit import Bytes, Ints, inlined, kernel
 from streamnb.errors import Refused, ServiceError
 from streamnb.events.buffers import has_prefix, read_varint
+from streamnb.jit import Bytes, Ints, inlined, kernel
 
 # Columns of `Records.table`. A start is followed by its size, which is -1 for null.
 OFFSET, TIMESTAMP, KEY, KEY_SIZE, VALUE, VALUE_SIZE, HEADERS, HEADERS_SIZE, HEADER_COUNT = range(9)

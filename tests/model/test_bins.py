@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from streamnb._jit import loop
+from streamnb.jit import loop
 from streamnb.model import bins
 
 

@@ -12,7 +12,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, Structured, loop
+from streamnb.jit import Floats, Ints, Structured, loop
 from streamnb.model.bins import search
 from streamnb.model.densities.density import SIMPLE, CellSummaries, Density
 from streamnb.model.limits import MAX_CATEGORIES

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, Structured, inlined, loop
+from streamnb.jit import Flags, Floats, Ints, Structured, inlined, loop
 from streamnb.model.options import Options
 
 # A feature has four channels of evidence, each with a weight of its own. A density picks its

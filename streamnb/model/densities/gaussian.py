@@ -3,7 +3,7 @@
 import math
 from typing import ClassVar
 
-from streamnb._jit import Floats, Ints, Structured
+from streamnb.jit import Floats, Ints, Structured
 from streamnb.model.densities.density import SIMPLE, SLOPE, Density, pointwise
 
 # The slope levels off at this many standard deviations.

@@ -15,8 +15,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, Structured, helper, loop, vectorised
-from streamnb._lanes import exp
+from streamnb.jit import Flags, Floats, Ints, Structured, helper, loop, vectorised
+from streamnb.lanes import exp
 from streamnb.model.bins import around, below, midranks, search
 from streamnb.model.densities.density import SMOOTH, CellSummaries, Density, Support, pointwise
 from streamnb.model.densities.moments import joined, with_tails

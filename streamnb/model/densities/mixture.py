@@ -14,8 +14,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, Record, Structured, helper, inlined, loop
-from streamnb._lanes import exp, if_below, padded, quad_sum, quads
+from streamnb.jit import Flags, Floats, Ints, Record, Structured, helper, inlined, loop
+from streamnb.lanes import exp, if_below, padded, quad_sum, quads
 from streamnb.model.bins import around
 from streamnb.model.densities import moments
 from streamnb.model.densities.density import DETAILED, CellSummaries, Density, SparseRows, pointwise

@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from streamnb._jit import Record, Structured, helper, inlined, loop
+from streamnb.jit import Record, Structured, helper, inlined, loop
 from streamnb.model.densities.density import CellSummaries, SparseRows
 from streamnb.model.file.storage import floats, require, require_within
 from streamnb.model.limits import COUNT, MAX_MAGNITUDE, VALUE

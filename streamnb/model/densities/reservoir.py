@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, Record, Structured, helper, inlined, loop, vectorised
+from streamnb.jit import Floats, Ints, Record, Structured, helper, inlined, loop, vectorised
 from streamnb.model.bins import below
 from streamnb.model.densities.density import SparseRows, Support
 from streamnb.model.file.storage import ArrayReader, Arrays, grown, require, require_within

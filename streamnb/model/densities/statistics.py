@@ -12,7 +12,7 @@ from typing import Self
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, Structured, loop
+from streamnb.jit import Flags, Floats, Ints, Structured, loop
 from streamnb.model.bins import around
 from streamnb.model.densities import moments
 from streamnb.model.densities.density import CellSummaries, Density, SparseRows

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, Structured, loop
+from streamnb.jit import Flags, Floats, Ints, Structured, loop
 from streamnb.model.densities.density import SIMPLE, SMOOTH, Density, SparseRows
 from streamnb.model.file.storage import require, require_within
 from streamnb.model.limits import COUNT, MIN_WEIGHT

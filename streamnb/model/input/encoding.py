@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints
 from streamnb.errors import Refused
+from streamnb.jit import Floats, Ints
 from streamnb.model.input import times, values
 from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Events, pick
 from streamnb.model.input.feature import PLAIN_NUMBERS, Feature, Spellings, category_codes

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints
 from streamnb.errors import Refused
+from streamnb.jit import Floats, Ints
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Events
 from streamnb.model.input.encoding import Refusals, apply_rule, empty_rows, encode, factorize

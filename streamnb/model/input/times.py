@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Bytes, Floats, inlined, loop
 from streamnb.errors import Refused
+from streamnb.jit import Bytes, Floats, inlined, loop
 from streamnb.model.input import time_spellings, values
 from streamnb.model.input.columns import Column, DictionaryColumn
 from streamnb.model.input.time_spellings import NO_ZONE, UNITS, Ambiguous, Time

@@ -15,8 +15,8 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, Reals, helper, kernel, loop
-from streamnb._lanes import Lanes, if_below, lanes
+from streamnb.jit import Floats, Ints, Reals, helper, kernel, loop
+from streamnb.lanes import Lanes, if_below, lanes
 from streamnb.model.file.storage import Stored, blank
 from streamnb.model.joint.space import Points, Space
 from streamnb.model.joint.term import STUDENT, TILE, Block, DensityTerm, add_contrast, load_tile

@@ -12,8 +12,8 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb._jit import Floats, Ints, inlined, loop
-from streamnb._lanes import QUAD, Lanes, in_double, lanes, padded, quads, softmax
+from streamnb.jit import Floats, Ints, inlined, loop
+from streamnb.lanes import QUAD, Lanes, in_double, lanes, padded, quads, softmax
 from streamnb.model.file.storage import ArrayReader, Arrays, Stored, blank, named, require
 from streamnb.model.joint.space import KNOTS, MISSING, OTHER, SPAN, Levels, Points, Space
 from streamnb.model.joint.term import Block, JointTerm

@@ -17,7 +17,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb._jit import Flags, Floats, Ints, kernel
+from streamnb.jit import Flags, Floats, Ints, kernel
 from streamnb.model.bins import Bins, indexed, locate, midranks, quantiles
 from streamnb.model.densities.statistics import Families
 from streamnb.model.file.storage import ArrayReader, Stored, require

@@ -12,8 +12,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, Reals, helper
-from streamnb._lanes import Lanes, if_below, lanes
+from streamnb.jit import Floats, Ints, Reals, helper
+from streamnb.lanes import Lanes, if_below, lanes
 from streamnb.model.file.storage import ArrayReader, Arrays, named
 from streamnb.model.joint.space import Points, Space
 

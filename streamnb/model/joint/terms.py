@@ -11,8 +11,8 @@ from typing import Self
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints
-from streamnb._lanes import padded
+from streamnb.jit import Floats, Ints
+from streamnb.lanes import padded
 from streamnb.model.densities.statistics import Statistics
 from streamnb.model.file.storage import ArrayReader, Arrays, named, require
 from streamnb.model.joint.densities import Covariance, Mixture

@@ -15,8 +15,8 @@ from typing import Self
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, Reals, kernel, loop
-from streamnb._lanes import in_double, padded, quads, softmax
+from streamnb.jit import Floats, Ints, Reals, kernel, loop
+from streamnb.lanes import in_double, padded, quads, softmax
 from streamnb.model.bins import Bins, indexed, locate
 from streamnb.model.densities.statistics import Densities
 from streamnb.model.scoring.exact import BLOCK, Predictor

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints
+from streamnb.jit import Floats, Ints
 from streamnb.model.densities.statistics import Densities
 from streamnb.model.input.encoding import Encoder
 from streamnb.model.options import Options

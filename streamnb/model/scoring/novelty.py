@@ -13,7 +13,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints, loop
+from streamnb.jit import Flags, Floats, Ints, loop
 from streamnb.model.densities.density import CellSummaries
 from streamnb.model.joint.densities import Covariance
 from streamnb.model.samples import EventBuffer

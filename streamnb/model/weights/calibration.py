@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints
+from streamnb.jit import Floats, Ints
 from streamnb.model.densities.moments import RESERVE
 from streamnb.model.densities.statistics import Densities, Statistics
 from streamnb.model.file.storage import ArrayReader, Arrays, require

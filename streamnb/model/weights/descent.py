@@ -12,8 +12,8 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Bytes, Floats, Ints, Reals, Record, Structured, inlined, loop
-from streamnb._lanes import Lanes, if_below, in_double, lanes, quad_sum, quads, softmax
+from streamnb.jit import Bytes, Floats, Ints, Reals, Record, Structured, inlined, loop
+from streamnb.lanes import Lanes, if_below, in_double, lanes, quad_sum, quads, softmax
 from streamnb.model.bins import search
 from streamnb.model.densities.reservoir import uniform
 from streamnb.model.densities.statistics import CHANNELS

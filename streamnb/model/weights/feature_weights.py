@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, Structured, loop
-from streamnb._lanes import padded
+from streamnb.jit import Floats, Ints, Structured, loop
+from streamnb.lanes import padded
 from streamnb.model.bins import quantiles
 from streamnb.model.densities.statistics import CHANNELS, Densities, Statistics
 from streamnb.model.file.storage import ArrayReader, Arrays, blank, grown, named, require

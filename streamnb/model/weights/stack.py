@@ -16,8 +16,8 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, loop
-from streamnb._lanes import quad_sum, quads, softmax
+from streamnb.jit import Floats, Ints, loop
+from streamnb.lanes import quad_sum, quads, softmax
 from streamnb.model.file.storage import ArrayReader, Arrays, Stored, named, require
 from streamnb.model.limits import MAX_CLASSES
 

@@ -10,9 +10,9 @@ from itertools import compress
 import numpy as np
 from msgspec import Struct
 
-from streamnb._jit import Floats
 from streamnb.errors import ServiceError, SettingsError
 from streamnb.evaluation.scores import Scores, columns_of, log_losses
+from streamnb.jit import Floats
 from streamnb.model.engine import Engine
 from streamnb.model.input import values
 from streamnb.model.input.encoding import apply_rule

@@ -10,13 +10,13 @@ from typing import Self
 import numpy as np
 from msgspec.structs import replace
 
-from streamnb._jit import Floats, Ints, Structured
 from streamnb.container import Container
 from streamnb.errors import ModelFileError
 from streamnb.history.kernels import LAST
 from streamnb.history.spec import HistorySpec
 from streamnb.history.table import Table
 from streamnb.history.tracker import HistoryState, Tracker
+from streamnb.jit import Floats, Ints, Structured
 from streamnb.service.runtime.changelog import Checkpoint
 from streamnb.service.runtime.topics import Position
 from streamnb.transport.outgoing import Outgoing

@@ -12,7 +12,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from streamnb._jit import Bytes, Floats, Ints
 from streamnb.errors import Refused
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.events.lines import NOTHING, Pieces
@@ -20,6 +19,7 @@ from streamnb.history import fields
 from streamnb.history.keys import NO_KEY
 from streamnb.history.spec import HistorySpec
 from streamnb.history.tracker import Readings, Tracker
+from streamnb.jit import Bytes, Floats, Ints
 from streamnb.service.enrich.labels import carried_keys
 from streamnb.service.enrich.source import SOURCE_HEADER, TIME_HEADER, header_values
 from streamnb.service.input.decoding import Decoded, Decoder

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Bytes, Flags, Floats, Ints
 from streamnb.history.rates import Labels
 from streamnb.history.tracker import Readings, Tracker
+from streamnb.jit import Bytes, Flags, Floats, Ints
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column
 from streamnb.model.input.encoding import apply_rule

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamnb._jit import Bytes, Ints
 from streamnb.events.mapping import FieldMap, Mapper, escaped
+from streamnb.jit import Bytes, Ints
 from streamnb.service.clock import Timer
 from streamnb.service.enrich.checkpoints import HistoryCheckpoint
 from streamnb.service.input.slices import Log

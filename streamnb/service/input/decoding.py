@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from streamnb._jit import Bytes
 from streamnb.errors import Refused
 from streamnb.events.documents import Parse
 from streamnb.events.mapping import NATIVE, Mapper, key_id
 from streamnb.events.scanner import Scanner, is_sparse, plain_number
+from streamnb.jit import Bytes
 from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Events
 from streamnb.service.input.native import place_id
 from streamnb.service.input.reading import EventReader

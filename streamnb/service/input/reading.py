@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from msgspec import DecodeError, json
 
-from streamnb._jit import Bytes, Ints
 from streamnb.errors import Refused
 from streamnb.events.documents import Parse, parse_json
 from streamnb.events.mapping import NATIVE, Event, Mapper
 from streamnb.events.scanner import Scan, Scanner
+from streamnb.jit import Bytes, Ints
 from streamnb.service.input import native
 from streamnb.transport.records import Records
 

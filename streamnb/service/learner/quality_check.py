@@ -8,9 +8,9 @@ each rare class's labels against what a much older version expects, and sees the
 
 import numpy as np
 
-from streamnb._jit import Flags, Floats, Ints
 from streamnb.evaluation.ranking import ranked_classes, rare_classes
 from streamnb.evaluation.scores import columns_of, log_losses
+from streamnb.jit import Flags, Floats, Ints
 from streamnb.model.engine import Engine
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column, DictionaryColumn, Events, take

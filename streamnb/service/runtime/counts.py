@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from streamnb._jit import Floats, Ints, kernel
+from streamnb.jit import Floats, Ints, kernel
 from streamnb.model.scoring.exact import Predictor
 
 

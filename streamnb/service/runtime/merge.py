@@ -16,7 +16,7 @@ from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from streamnb._jit import Ints, kernel
+from streamnb.jit import Ints, kernel
 from streamnb.service.clock import Timer
 from streamnb.service.input.slices import lag_behind
 from streamnb.service.runtime.context import Share

@@ -14,8 +14,8 @@ from prometheus_client import CollectorRegistry, Counter, Metric, ProcessCollect
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from streamnb._jit import Floats
 from streamnb.errors import ServiceError, SettingsError
+from streamnb.jit import Floats
 from streamnb.service.clock import Clock, Timer
 from streamnb.service.runtime.counts import Counts
 

@@ -17,11 +17,11 @@ import msgspec
 import numpy as np
 from aiohttp import http, web
 
-from streamnb._jit import Floats, Ints
 from streamnb.errors import NotReady, Refused
 from streamnb.events.connect import open_envelope
 from streamnb.events.documents import MAX_RECORD_BYTES, parse_json
 from streamnb.events.mapping import Event
+from streamnb.jit import Floats, Ints
 from streamnb.service.runtime.counts import Counts
 from streamnb.service.runtime.metrics import Metrics, binding
 from streamnb.service.serving.responder import ROLE, Responder

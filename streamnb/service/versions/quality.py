@@ -10,9 +10,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamnb._jit import Flags, Floats, Ints
 from streamnb.evaluation import scores
 from streamnb.evaluation.ranking import Histogram, Threshold, logits
+from streamnb.jit import Flags, Floats, Ints
 
 HALF_LIFE = 500
 # In nats. If the model is right about its odds, a spell has a chance of exp(-30) to cost this much.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from streamnb._jit import loop
+from streamnb.jit import loop
 from streamnb.model.densities.reservoir import uniform
 from streamnb.model.input.columns import Columns
 from tests.model.samples import TEXTBOOK, engine_of

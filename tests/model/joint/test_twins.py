@@ -7,7 +7,7 @@ import pytest
 from scipy.special import softmax
 from sklearn.metrics import mutual_info_score
 
-from streamnb._lanes import padded
+from streamnb.lanes import padded
 from streamnb.model.joint import groups, space
 from streamnb.model.joint.densities import (
     COMPONENTS,

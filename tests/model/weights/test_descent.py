@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from streamnb._jit import loop
+from streamnb.jit import loop
 from streamnb.model.densities.reservoir import uniform
 from streamnb.model.input import frames
 from streamnb.model.weights import descent

@@ -20,7 +20,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model
 from numba.np.arrayobj import populate_array
 
-from streamnb._jit import helper, inlined
+from streamnb.jit import helper, inlined
 
 Lanes = Any
 QUAD = 4
