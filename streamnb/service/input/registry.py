@@ -90,8 +90,11 @@ class SchemaRegistry:
         """An id is unique only within a context, which the registry tells by a topic's subject."""
         path, what, stored = f"/schemas/ids/{schema_id}", f"schema with id {schema_id}", None
         for part in ("value", "key") if topic else ():
-            with suppress(Refused, ServiceError):  # Its schemas may be under other subjects.
+            try:
                 stored = stored or self._stored(f"{path}?subject={topic}-{part}", what)
+            except (Refused, ServiceError) as error:  # Its schemas may be under other subjects.
+                if isinstance(error, Unavailable):  # The bare id could give another context's.
+                    raise
         stored = stored or self._stored(path, what)
         # JSON is read without its schema.
         referred = [] if stored.format == "JSON" else self._referred(stored, set())

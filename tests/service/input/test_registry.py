@@ -224,6 +224,15 @@ def test_a_schema_is_found_in_the_context_of_its_topic():
         assert client.find(1, "refunds").texts == ['"long"']
 
 
+def test_an_outage_that_ends_within_a_search_does_not_give_the_default_contexts_schema():
+    outage = [(503, "")]
+    with Gateway(lambda path: outage.pop() if outage else linked(path)) as gateway:
+        client = SchemaRegistry(Registry(url=gateway.url))
+        with pytest.raises(Unavailable, match="503"):
+            client.find(1, "orders")
+        assert client.find(1, "orders").texts[1:] == ['"Code"']
+
+
 def test_a_user_who_may_not_read_the_topics_subject_still_gets_the_schema():
     denied = 403, json.dumps({"error_code": 40301})
     with Gateway(lambda path: denied if "subject" in path else FOUND) as gateway:
