@@ -108,10 +108,6 @@ class Engine(State):
             return Summary(self.options, 0, self.class_counts, (), ())
         return summarise(self, self.predictor(exact=True))
 
-    def presence(self) -> dict[str, float]:
-        """The features that most labelled events have, each with that share."""
-        return health.usual_presence(self)
-
     def threshold(self) -> dict[str, float] | None:
         """The option `threshold`, or the one that keeps to `budget` at present."""
         return (self.predictor(exact=True).decide if self._budget() else self.options).threshold

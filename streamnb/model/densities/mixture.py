@@ -19,7 +19,7 @@ from streamnb.lanes import exp, if_below, padded, quad_sum, quads
 from streamnb.model.bins import around
 from streamnb.model.densities import moments
 from streamnb.model.densities.density import DETAILED, CellSummaries, Density, SparseRows, pointwise
-from streamnb.model.densities.moments import with_tails
+from streamnb.model.densities.moments import TINY, with_tails
 from streamnb.model.file.storage import floats, require
 from streamnb.model.limits import MIN_WEIGHT
 from streamnb.model.options import Options
@@ -37,7 +37,6 @@ SETTLED = 8.001
 SPIKE = 1e-4
 # A variance more than this many times another is no guide to it: a sentinel or a tail made it.
 SAME_SCALE = 30.0
-TINY = 1e-290
 
 COMPONENT = floats("count", "mean", "m2")
 BELL = floats("log_height", "mean", "deviation")
@@ -72,8 +71,7 @@ class Mixture(Density):
         _log_density(fitted, self.cells.cell_of, features, values, out[DETAILED])
 
     def knots(self, feature: int, cells: Ints) -> Floats:
-        bells = self.bells[cells].ravel()
-        bells = bells[bells["deviation"] > 0]
+        bells = self.bells[cells][self.bells["deviation"][cells] > 0]
         return around(bells["mean"], bells["deviation"])
 
 

@@ -111,8 +111,7 @@ class FeatureWeights:
         interval = max(int(min(interval, LONGEST_INTERVAL)), self._shortest_interval())
         progress["due"] = events + interval
         # Classes yet to come have a place too, or the first of them would wait out the interval.
-        seen, counts = np.zeros(MAX_CLASSES, np.int64), statistics.tallies["seen"][:MAX_CLASSES]
-        seen[: len(counts)] = counts
+        seen = grown(statistics.tallies["seen"].astype(np.int64), MAX_CLASSES)[:MAX_CLASSES]
         classes, tables = np.flatnonzero(seen >= ESTABLISHED), _NO_TABLES
         if len(classes) > 1:
             densities, buffers = Densities(statistics, classes), (self._recent, self._sample)

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from streamnb.errors import Refused
 from streamnb.history.tracker import Tracker
 from streamnb.model.engine import Engine
-from streamnb.model.health import Finding, Monitor, about_missing, gone_missing
+from streamnb.model.health import Finding, Monitor, about_missing, gone_missing, usual_presence
 from streamnb.model.input import values
 from streamnb.service.input.keyed import wrong_keys
 from streamnb.service.input.slices import scan_kept
@@ -78,7 +78,7 @@ class Checker:
         self._engine.carry(settings.stored())
         # The sample has no past, so only the fields that a history feature is made from can tell.
         self._usual, self._absent, self._events = dict[str, float](), Counter[str](), 0
-        for name, share in self._engine.presence().items():
+        for name, share in usual_presence(self._engine).items():
             self._usual |= dict.fromkeys((history and history.keys_of(name)) or [name], share)
         self._unlabelled, self._monitor = Engine(self._engine.options), Monitor()
 

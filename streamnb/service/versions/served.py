@@ -10,6 +10,7 @@ import numpy as np
 from streamnb.errors import ServiceError, SettingsError
 from streamnb.events.posteriors import PosteriorWriter
 from streamnb.model.engine import Engine
+from streamnb.model.health import usual_presence
 from streamnb.model.scoring.exact import Predictor
 from streamnb.model.scoring.novelty import Novelty
 from streamnb.service.clock import Timer
@@ -32,7 +33,7 @@ class Served:
 
     def __init__(self, engine: Engine, version: int, created: float, settings: Settings) -> None:
         self.version, self.created, self.settings = version, created, settings
-        self.presence = engine.presence()
+        self.presence = usual_presence(engine)
         whole = engine.predictor(exact=settings.exact)
         novelty = engine.novelty() if settings.novelty else None
         self.predictor, self.features = whole, whole.features
