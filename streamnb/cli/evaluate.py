@@ -126,6 +126,7 @@ def evaluate(
                 f"block of {block} and the first label, so there is nothing to score; give {advice}"
             )
         evaluation.model.scores.positive()  # Raises if it never came.
+    evaluation.model.engine.carry(labelled.settings.stored())  # Its keys bear on the findings.
     screen.warn_of(evaluation.model.engine.health())
     if as_json:
         screen.say_json(evaluation.figures(), indent=2)

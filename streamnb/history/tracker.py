@@ -186,11 +186,8 @@ class Tracker:
         """
         instants, by_table, values, ids = readings
         instants, values = np.where(np.isnan(instants), 0.0, instants), values.astype(float, "C")
-        arrivals, by_table = (
-            (instants if clock is None else clock.astype(float))[:, None],
-            by_table.T.copy(),
-        )
-        length, has_time = len(instants), self.spec.time is not None
+        arrivals = (instants if clock is None else clock.astype(float))[:, None]
+        length, has_time, by_table = len(instants), self.spec.time is not None, by_table.T.copy()
         shapes = (len(self.tables), length), (length, len(self._numeric)), (length,), (length, 1)
         if (by_table.shape, values.shape, ids.shape, arrivals.shape) != shapes:
             raise ValueError("the readings are not of this history")

@@ -72,10 +72,11 @@ def test_evaluate_and_train_need_nothing_but_the_job():
     assert invoke("train", "f.csv", "-c", "job.toml", "-o", "m.snb")[0] == 0
 
 
-def test_a_key_that_fixes_a_category_draws_no_warning_but_a_constant_column_does():
+@pytest.mark.parametrize("command", [("train", "-o", "m.snb"), ("evaluate", "--block", "512")])
+def test_a_key_that_fixes_a_category_draws_no_warning_but_a_constant_column_does(command):
     rows = ROWS.assign(online=np.where(CARDS % 2, "yes", "no"), version=7)
     assert init("--label-time", "settled", "-o", "job.toml", rows=rows)[0] == 0
-    code, _, err = invoke("train", "f.csv", "-c", "job.toml", "-o", "m.snb")
+    code, _, err = invoke(*command, "f.csv", "-c", "job.toml")
     assert (code, "'version'" in err, "online_share" in err) == (0, True, False)
 
 
