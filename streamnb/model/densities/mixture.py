@@ -71,7 +71,8 @@ class Mixture(Density):
         _log_density(fitted, self.cells.cell_of, features, values, out[DETAILED])
 
     def knots(self, feature: int, cells: Ints) -> Floats:
-        bells = self.bells[cells][self.bells["deviation"][cells] > 0]
+        bells = self.bells[cells].ravel()
+        bells = bells[bells["deviation"] > 0]
         return around(bells["mean"], bells["deviation"])
 
 

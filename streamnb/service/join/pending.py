@@ -64,7 +64,7 @@ class Pending:
         )
         self._thread, self._earliest = ThreadPoolExecutor(1, "disk"), -math.inf
         self._writing = self._thread.submit(self._execute, *([it] for it in _SCHEMA.split(";")))
-        self.roll_back()
+        self._writing.result()
 
     def get(self, ids: Iterable[str]) -> dict[str, Row]:
         """The rows of these ids, and of any others that have the same checksums."""
