@@ -78,7 +78,8 @@ def examine(state: State) -> list[Finding]:
     found, statistics = [*_of_features(state), *_of_options(state)], state.statistics
     # One key may fix another, as a plane does its airline, and users cannot leave that share out.
     keys = tuple(f"{key}." for key in ((state.job or {}).get("history") or {}).get("keys", ()))
-    found = [it for it in found if not (it[1].startswith(keys) and it[1].endswith("_share"))]
+    shares = {name for _, name in found if name.startswith(keys) and name.endswith("_share")}
+    found = [(why, name) for why, name in found if why != "one_value" or name not in shares]
     # A bound on the compiled tables, which spares most models the fitting.
     pieces = statistics.features * compiled.PIECES + 3 * statistics.reservoir.blocks["size"].sum()
     if pieces * (16 + 24 * padded(statistics.classes)) > compiled.TABLE_BYTES:
