@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from streamnb.jit import Floats, Ints, helper, inlined
 from streamnb.lanes import either
 
-SLOTS = 4096
+# A grid has four slots for each knot, within these bounds. A finer one would crowd the cache.
+_SLOTS = 1024, 4096
 # The grid leaves out this share of the knots at each end, where they are far apart.
 _TAILS = 0.025
 
@@ -30,15 +31,16 @@ class Bins(NamedTuple):
 def indexed(features: list[Floats]) -> Bins:
     """Bins from each feature's sorted knots, which end in infinity."""
     knots, first = np.concatenate([np.zeros(0), *features]), 0
-    axes, grid = np.empty((len(features), 2)), np.empty((len(features), SLOTS + 1), np.uint32)
+    size = int(np.clip(4 * max(map(len, features), default=0), *_SLOTS))
+    axes, grid = np.empty((len(features), 2)), np.empty((len(features), size + 1), np.uint32)
     with np.errstate(all="ignore"):
         scales = np.nan_to_num(1.0 / np.diff(knots, append=np.inf), posinf=1e300)
         for number, own in enumerate(features):
             count = int(np.isfinite(own).sum())
             low, high = own[[int(count * _TAILS), count - 1 - int(count * _TAILS)]]
-            axes[number] = low, (SLOTS - 1) / max(high - low, 1e-150)
-            slots = np.clip((own[1:count] - low) * axes[number, 1], 0, SLOTS - 1).astype(np.int64)
-            grid[number] = first + np.cumsum(np.bincount(slots + 1, minlength=SLOTS + 1))
+            axes[number] = low, (size - 1) / max(high - low, 1e-150)
+            slots = np.clip((own[1:count] - low) * axes[number, 1], 0, size - 1).astype(np.int64)
+            grid[number] = first + np.cumsum(np.bincount(slots + 1, minlength=size + 1))
             first += len(own)
     return Bins(knots, scales, axes, grid)
 
@@ -72,11 +74,13 @@ def search(knots: Floats, first: Any, count: Any, value: float, strictly: bool =
     If none is, it is the first.
     """
     place, span = np.int64(first), np.int64(count)
-    while span > 1:
-        half = span >> 1
-        knot = knots[np.uint64(place + half)]
-        place = either(knot < value if strictly else knot <= value, place + half, place)
-        span -= half
+    while span > 1:  # By quarters, since three loads at once take hardly longer than one.
+        start, step = place, max(span >> 2, 1)
+        for quarter in range(1, 4):
+            at = start + min(quarter * step, span - 1)
+            knot = knots[np.uint64(at)]
+            place = either(knot < value if strictly else knot <= value, at, place)
+        span -= 3 * step
     return int(place)
 
 
@@ -94,11 +98,11 @@ def locate(bins: Bins, feature: int, values: Floats, found: Numbers) -> None:
     Each value is replaced by how far it is towards the next knot, from 0 to 1. NaN stays.
     """
     knots, slots, one = bins.knots, bins.grid[feature], np.uint64(1)
-    origin, scale = bins.axes[feature, 0], bins.axes[feature, 1]
+    origin, scale, last = bins.axes[feature, 0], bins.axes[feature, 1], len(slots) - 2.0
     for row in range(len(values)):  # A pass of its own, which uses vector instructions.
         position = (values[row] - origin) * scale
         position = position if position > 0.0 else 0.0  # NaN goes here too.
-        found[row] = np.int32(position if position < SLOTS - 1.0 else SLOTS - 1.0)
+        found[row] = np.int32(position if position < last else last)
     for row in range(len(values)):
         value, knot = values[row], np.uint64(slots[found[row]])
         knot += np.uint64(knots[knot + one] <= value)

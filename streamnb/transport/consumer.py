@@ -44,7 +44,9 @@ class KafkaReader(_Consumer):
             time.sleep(timeout)
             return []
         with translated():
-            if polled := self.consumer.poll(timeout_ms=timeout * 1000):
+            polled = self.consumer.poll(timeout_ms=timeout * 1000)
+            # Once it has caught up, an early fetch would only be stale by the time it is wanted.
+            if any(it[-1].next_offset != self.consumer.highwater(tp) for tp, it in polled.items()):
                 kafka_internals.prefetch(self.consumer)
         return [piece for pieces in polled.values() for piece in pieces]
 

@@ -29,7 +29,7 @@ def events(table: Any) -> Events:
         return _columns(list(table), table.values())
     if isinstance(table, Sequence) and all(isinstance(row, Mapping) for row in table):
         return table
-    if (frame := as_frame(table)) is not None:
+    if not isinstance(table, np.ndarray) and (frame := as_frame(table)) is not None:
         return _columns(frame.columns, frame.iter_columns())
     if hasattr(table, "columns"):  # A table that Narwhals does not know.
         keys = list(getattr(table, "column_names", table.columns))

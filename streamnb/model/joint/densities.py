@@ -77,7 +77,7 @@ class Covariance(DensityTerm):
         out, factors = np.zeros(points.levels.shape), self._fitted[0][..., :-1]
         precisions = factors.transpose(0, 2, 1) @ factors
         for classes, sign in ((first, -0.5), (second, 0.5)):
-            gaps = np.nan_to_num(points.coordinates - self.state.means.T[classes])
+            gaps = np.nan_to_num(points.coordinates.T - self.state.means.T[classes])
             out[:, : gaps.shape[1]] += sign * gaps * (precisions[classes] @ gaps[..., None])[..., 0]
         return out
 
@@ -88,9 +88,9 @@ def _update(state: Moments, block: Block, deltas: Floats) -> None:
     for row, label in enumerate(block.classes):
         for i in range(len(deltas)):
             deltas[i] = 0.0
-            if np.isnan(points[row, i]):
+            if np.isnan(points[i, row]):
                 continue
-            delta, count = points[row, i] - means[i, label], counts[i, label]
+            delta, count = points[i, row] - means[i, label], counts[i, label]
             share = weights[row] / (count + weights[row])
             counts[i, label] += weights[row]
             means[i, label] += delta * share
@@ -166,12 +166,12 @@ def _marginalise(inverse: Reals, missing: Ints, count: int, vectors: Reals) -> L
 @kernel
 def _measure(fitted: Any, points: Floats, weight: float, logits: Floats, distances: Floats) -> None:
     """Add to `logits`, and fill `distances` unless it is empty."""
-    (whitening, scales, beliefs), size = fitted, points.shape[1]
+    (whitening, scales, beliefs), size = fitted, len(points)
     vectors = np.empty((MOST_MISSING + 2, size, TILE), beliefs.dtype)
     roots, missing = np.empty((len(scales), TILE), beliefs.dtype), np.empty((TILE, size), np.int64)
     tile, own = vectors[-1], lanes(vectors, TILE)
     values, most = lanes(tile, TILE), min(MOST_MISSING, size - 2)
-    for start in range(0, len(points) if size > 1 else 0, TILE):
+    for start in range(0, points.shape[1] if size > 1 else 0, TILE):
         present, count = load_tile(points, start, tile), 0
         lanes(roots, TILE)[0] = present
         for lane in range(TILE):
@@ -235,8 +235,8 @@ class Mixture(DensityTerm):
         scales = shares ** (-2 / STUDENT) * roots.prod(axis=0)
         slopes = np.sqrt(scales / self._variances)
         super().fit(prior, precision)
-        terms = np.array([slopes, slopes * self._means, 1.0 / roots], precision)
-        self._fitted = terms, scales * (STUDENT - len(means)), self.beliefs
+        terms = np.array([slopes, slopes * self._means, 1.0 / roots], precision).swapaxes(1, 2)
+        self._fitted = terms.copy(), scales * (STUDENT - len(means)), self.beliefs
 
     def add_evidence(self, points: Points, weight: float, logits: Floats) -> None:
         _evaluate(self._fitted, points.coordinates, weight, logits, np.empty((0, 0), np.int64))
@@ -248,7 +248,7 @@ class Mixture(DensityTerm):
         _evaluate(self._fitted, points.coordinates, 0.0, np.zeros(shape), nearest)
         for classes, sign in ((first, -0.5), (second, 0.5)):
             own = nearest[np.arange(len(first)), classes]
-            variances, gaps = self._variances.T[own], points.coordinates - self._means.T[own]
+            variances, gaps = self._variances.T[own], points.coordinates.T - self._means.T[own]
             costs = np.nan_to_num(np.log(variances) + gaps**2 / variances)
             out[:, : len(self._means)] += sign * costs
         return out
@@ -262,7 +262,7 @@ def _update_clusters(state: Clusters, metric: Floats, block: Block, distances: F
         for k in range(len(distances)):
             distances[k] = 0.0
         for j in range(len(metric)):
-            value, scale = points[row, j], metric[j]
+            value, scale = points[j, row], metric[j]
             for k in range(0 if np.isnan(value) else len(distances)):
                 distances[k] += scale * (value - means[j, k, label]) ** 2
         nearest, least = 0, math.inf
@@ -273,8 +273,8 @@ def _update_clusters(state: Clusters, metric: Floats, block: Block, distances: F
         share = weights[row] / (min(counts[nearest, label], MEMORY) + weights[row])
         counts[nearest, label] += weights[row]
         for j in range(len(metric)):
-            if not np.isnan(points[row, j]):
-                delta = points[row, j] - means[j, nearest, label]
+            if not np.isnan(points[j, row]):
+                delta = points[j, row] - means[j, nearest, label]
                 means[j, nearest, label] += share * delta
                 variances[j, nearest, label] += share * delta * delta
                 variances[j, nearest, label] *= 1.0 - share
@@ -289,10 +289,10 @@ def _evaluate(fitted: Any, points: Floats, weight: float, logits: Floats, neares
     """
     terms, bases, beliefs = fitted
     slopes, shifts, factors = terms[0], terms[1], terms[2]
-    tile = np.empty((len(slopes), TILE), terms.dtype)
+    tile = np.empty((len(points), TILE), terms.dtype)
     roots = np.empty((len(bases), TILE), terms.dtype)
     values, own, classes = lanes(tile, TILE), lanes(roots, TILE), beliefs.shape[1]
-    for start in range(0, len(points) if len(tile) > 1 else 0, TILE):
+    for start in range(0, points.shape[1] if len(tile) > 1 else 0, TILE):
         own[0] = present = load_tile(points, start, tile)
         is_whole = True
         for count in roots[0]:
@@ -300,12 +300,12 @@ def _evaluate(fitted: Any, points: Floats, weight: float, logits: Floats, neares
         for k in range(len(own)):
             root, factor = bases[k], 1.0
             for j in range(len(values) if is_whole else 0):
-                gap = values[j] * slopes[j, k] - shifts[j, k]
+                gap = values[j] * slopes[k, j] - shifts[k, j]
                 root += gap * gap
             for j in range(0 if is_whole else len(values)):
-                gap = if_below(values[j], math.inf, values[j] * slopes[j, k] - shifts[j, k], 0.0)
+                gap = if_below(values[j], math.inf, values[j] * slopes[k, j] - shifts[k, j], 0.0)
                 root += gap * gap
-                factor *= if_below(values[j], math.inf, 1.0, factors[j, k])
+                factor *= if_below(values[j], math.inf, 1.0, factors[k, j])
             own[k] = root * factor
         for lane in range(min(TILE, len(nearest) - start)):
             best = nearest[start + lane]

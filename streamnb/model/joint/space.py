@@ -43,7 +43,7 @@ LEAST = 0.002
 
 
 class Points(NamedTuple):
-    coordinates: Floats  # By event and numeric feature; NaN for missing.
+    coordinates: Floats  # By numeric feature and event; NaN for missing.
     levels: Levels  # By event and feature.
 
 
@@ -68,7 +68,7 @@ class Space:
         """`columns` says where each of its features is in `rows`, unless those have no others."""
         columns = np.arange(len(self.knots)) if columns is None else columns
         levels = np.empty((len(rows), len(self.knots)), np.uint16)
-        points = Points(np.empty((len(rows), len(self.coordinates))), levels)
+        points = Points(np.empty((len(self.coordinates), len(rows))), levels)
         _locate(self._bins, self.periods, self.coordinates, rows, columns, points)
         return points
 
@@ -121,7 +121,7 @@ def _locate(
 ) -> None:
     room, found = np.empty(_ROWS), np.empty(_ROWS, np.uint32)
     for start in range(0, len(rows), _ROWS):
-        some, points, own = rows[start : start + _ROWS], out.coordinates[start:], out.levels[start:]
+        some, own = rows[start : start + _ROWS], out.levels[start:]
         along = room[: len(some)]
         for place in range(len(columns)):
             column, period = np.uint64(columns[place]), periods[place]
@@ -133,7 +133,8 @@ def _locate(
             for row in range(len(some) if place < len(heights) else 0):
                 level = found[row] & (KNOTS - 1)
                 low = heights[place, level]
-                points[row, place] = low + along[row] * (heights[place, level + 1] - low)
+                height = low + along[row] * (heights[place, level + 1] - low)
+                out.coordinates[place, np.uint64(start + row)] = height
                 own[row, place] = MISSING if np.isnan(along[row]) else level
             for row in range(0 if place < len(heights) else len(some)):
                 value = some[row, column]

@@ -104,11 +104,11 @@ class DensityTerm(JointTerm):
 
 @helper
 def load_tile(points: Floats, start: int, tile: Reals) -> Lanes:
-    """Transpose the events from `start` into `tile`; returns how many values each has."""
-    for lane in range(TILE):
-        row = min(start + lane, len(points) - 1)
-        for feature in range(len(tile)):
-            tile[feature, lane] = points[row, feature]
+    """Copy the events from `start` into `tile`; returns how many values each has."""
+    for feature in range(len(tile)):
+        own = points[feature, start : start + TILE]
+        for lane in range(TILE):
+            tile[feature, lane] = own[lane if len(own) == TILE else min(lane, len(own) - 1)]
     present = 0.0
     for values in lanes(tile, TILE):
         present += if_below(values, math.inf, 1.0, 0.0)

@@ -211,6 +211,7 @@ def _normalise(rows: Floats, presence: Floats, bias: Floats, logits: Floats, out
                 logits[row, label] += added[label]
         for quad in range(sums.shape[1]):
             sums[row, quad] += quads(bias)[quad]
+    for row in range(len(rows)):  # In a loop of its own, the rows' long chains of work overlap.
         softmax(sums[row], sums[row])
     for label in range(out.shape[1]):
         for row in range(len(rows)):

@@ -71,7 +71,8 @@ class FeatureWeights:
     def test(self, events: EventBuffer, slots: Ints, terms: int) -> Floats:
         """The stack's evidence by term, event and padded place, with the first two filled in."""
         sums = np.zeros((terms, len(slots), padded(len(self.frozen.classes))))
-        descent.test(self._model(), events.slots, slots, events is self._sample, sums)
+        model = self.frozen, self.weights, self._scratch
+        descent.test(model, events.slots, slots, events is self._sample, sums)
         sums[1] -= sums[0]
         return sums
 
@@ -85,7 +86,8 @@ class FeatureWeights:
         shares = self._sample.importances(self.frozen.classes, np.exp(self.frozen.log_prior))
         fresh = self._recent.slots, slots, (importances := self.importances(slots))
         past = self._sample.slots, shares, statistics.options.seed, statistics.events - len(slots)
-        if loss := descent.learn(self.progress, self._model(), fresh, past, statistics.decay > 0):
+        model = self.frozen, weights, self._scratch
+        if loss := descent.learn(self.progress, model, fresh, past, statistics.decay > 0):
             progress["loss"] = min(progress["loss"] + loss / 2, MEAN_SPAN)
             share = loss / max(progress["loss"], loss)
             for own in weights:
@@ -160,14 +162,10 @@ class FeatureWeights:
 
     def _use(self, tables: Frozen) -> None:
         self.frozen, self.places = tables, np.full(MAX_CLASSES, -1)  # By class; -1 for none.
-        self.places[tables.classes] = np.arange(len(tables.classes))
-
-    def _model(self) -> tuple[Frozen, Weights, Scratch]:
-        width = max(each.slots.values.shape[1] for each in (self._recent, self._sample))
-        count = len(self.frozen.classes)
+        width, count = self._statistics.features, len(tables.classes)
+        self.places[tables.classes] = np.arange(count)
         room, logits = np.empty((width + 1, count, CHANNELS)), np.full((2, padded(count)), -np.inf)
-        scratch = Scratch(self.places, np.empty(width, np.int64), room[1:], room[0], *logits)
-        return self.frozen, self.weights, scratch
+        self._scratch = Scratch(self.places, np.empty(width, np.int64), room[1:], room[0], *logits)
 
 
 def imbalance(prior: Floats) -> float:

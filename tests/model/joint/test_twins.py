@@ -68,18 +68,18 @@ def test_coordinates_interpolate_between_knots_and_level_off():
     knots = SPACE.knots[0][np.isfinite(SPACE.knots[0])]
     found = SPACE.locate(np.tile(values[:, None], SIZE), SPACE.features)
     expected = np.interp(values, knots, SPACE.coordinates[0, : len(knots)])
-    np.testing.assert_allclose(found.coordinates[:, 0], expected, atol=1e-12)
+    np.testing.assert_allclose(found.coordinates[0], expected, atol=1e-12)
     levels = np.r_[knots.searchsorted(values[:-1], "right").clip(1) - 1, space.MISSING]
     np.testing.assert_array_equal(found.levels[:, 0], levels)
 
 
 @precisions
 def test_the_covariance_is_the_batch_one_and_marginalises_what_is_missing(precision, error):
-    Z, term, lean = POINTS.coordinates, taught(Covariance, precision), SIZE + 2
+    Z, term, lean = POINTS.coordinates.T, taught(Covariance, precision), SIZE + 2
     own = [(Z[c == Y], WEIGHTS[c == Y]) for c in range(CLASSES)]
     m2 = [np.cov(z.T, aweights=w, bias=True) * w.sum() for z, w in own]
     pooled = (sum(m2) + np.eye(SIZE)) / (WEIGHTS.sum() + 1)
-    for point, found in zip(HOLED.coordinates, evidence(term), strict=True):
+    for point, found in zip(HOLED.coordinates.T, evidence(term), strict=True):
         has, densities = ~np.isnan(point), np.zeros(CLASSES)
         for label, (z, w) in enumerate(own):
             matrix = (m2[label] + lean * pooled) / (w.sum() + lean) + RIDGE * np.eye(SIZE)
@@ -95,7 +95,7 @@ def test_the_mixture_keeps_the_moments_of_each_components_events(precision, erro
     counts, means, variances = term.state
     for label in range(CLASSES):
         clusters = []
-        for point, weight in zip(POINTS.coordinates[label == Y], WEIGHTS[label == Y], strict=True):
+        for point, weight in zip(POINTS.coordinates.T[label == Y], WEIGHTS[label == Y], strict=True):
             if len(clusters) < COMPONENTS:
                 clusters.append(([point], [weight]))
                 continue
@@ -113,7 +113,7 @@ def test_the_mixture_keeps_the_moments_of_each_components_events(precision, erro
     typical = (m2.sum(axis=(1, 2), keepdims=True) + 1) / (freedom.sum() + 1)
     fitted = (m2 + LEAN * typical) / (freedom + LEAN)
     fitted += LEAST_VARIANCE / metric[:, None, None]
-    for point, found in zip(HOLED.coordinates, evidence(term), strict=True):
+    for point, found in zip(HOLED.coordinates.T, evidence(term), strict=True):
         has = ~np.isnan(point)
         distances = ((point[:, None, None] - means) ** 2 / fitted)[has].sum(axis=0)
         parts = counts / counts.sum(axis=0) * student(distances) / fitted[has].prod(axis=0) ** 0.5
