@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.runtime import rtsys
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -42,8 +43,11 @@ class _Cache(FunctionCache):  # type: ignore[misc]
         name = f"{function.__name__}-{hashlib.sha256(parts.encode()).hexdigest()[:20]}"
         self._cache_file = IndexDataCacheFile(self.cache_path, name, source_stamp=None)
         found = None
-        with suppress(ImportError):  # The entry names a file from which its code has since moved.
-            found = super().load_overload(signature, context)
+        # Numba's own method would first import all of its compiler, a fifth of a command's start.
+        rtsys.initialize(context)
+        # An ImportError means that the entry names a file from which its code has since moved.
+        with suppress(ImportError), self._guard_against_spurious_io_errors():
+            found = self._load_overload(signature, context)
         if _Cache.is_first and found is None:
             logging.getLogger("streamnb.kernels").info(
                 "compiling for this processor, which is done once"

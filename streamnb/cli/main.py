@@ -1,5 +1,7 @@
 """The `streamnb` command: its subcommands, and how errors become exit codes."""
 
+import atexit
+import gc
 import signal
 import sys
 
@@ -14,7 +16,7 @@ from streamnb.cli.evaluate import evaluate, train
 from streamnb.cli.explain import explain
 from streamnb.cli.init import init
 from streamnb.cli.inspect import inspect
-from streamnb.cli.process import FirstRun, report_failure
+from streamnb.cli.process import FirstRun, report_failure, tune_memory
 from streamnb.cli.run import join, run, serve
 from streamnb.cli.score import score
 from streamnb.cli.send import send
@@ -38,6 +40,8 @@ def streamnb() -> None:
 
 
 def main() -> None:
+    tune_memory()
+    atexit.register(gc.freeze)  # Or the exit would first walk all of Numba's objects.
     FirstRun(learns=sys.argv[1:2] in (["train"], ["evaluate"]))
     # Unwind the stack, so that no draft and no temporary copy of a file's rows is left behind.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -60,7 +60,7 @@ def interrupt_on_signals() -> None:
 
 
 def tune_memory() -> None:
-    """Call it once start-up's imports are done."""
+    """Call it again after any large imports."""
     # Full collections would walk all of Numba's objects, and show in the tail latency.
     gc.freeze()
     gc.set_threshold(50_000)
