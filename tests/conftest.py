@@ -1,6 +1,7 @@
 import os
 import uuid
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -36,31 +37,7 @@ for variable in [name for name in os.environ if name.startswith("STREAMNB_")]:
 os.environ.setdefault("JDK_JAVA_OPTIONS", LIGHT_JAVA)
 
 # Tests that take seconds without a broker, by a part of their id. Others carry the mark themselves.
-SLOW = (
-    "test_alerts.py",
-    "test_crashes.py",
-    "test_floods.py",
-    "test_laws.py",
-    "test_processes.py",
-    "test_river.py",
-    "a_backlog_gives_what_live_traffic_gave",
-    "a_flood_of_feature_names",
-    "a_late_class_is_recognised",
-    "batching_reloading_and_units",
-    "comes_within_two_points_of_the_best_rule",
-    "damage_with_a_valid_checksum",
-    "each_line_of_a_pipe",
-    "faults_change_nothing",
-    "fits_nothing_that_the_general_way_reads_otherwise",
-    "flipped_labels_surprise_the_model",
-    "many_schemas_and_much_text",
-    "memory_does_not_grow",
-    "odd_values_at_the_start",
-    "reaches_back_two_days",
-    "recovers_from_drift",
-    "size_is_bounded_however_many_classes",
-    "weights_that_a_drift_contradicts",
-)
+SLOW = (Path(__file__).parent / "slow.txt").read_text().split()
 
 
 def pytest_configure(config):

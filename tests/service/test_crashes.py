@@ -1,6 +1,7 @@
 """The real learner and scorer logic, without a broker, with a fault at every step."""
 
 from contextlib import closing
+from functools import cache
 
 import pytest
 from hypothesis import given
@@ -28,12 +29,17 @@ def run(faults, options=PLAIN, **settings):
     return driver
 
 
+@cache
+def expected_model(**options):
+    return trained(LABELLED, **options).to_bytes()
+
+
 def assert_exactly_once(driver):
     assert [each["id"] for each in driver.read_json("posteriors")] == [q["id"] for q in QUERIES]
     assert sorted(value for value, _ in driver.read("dead")) == [b"bad 0", b"bad 1", b"bad label"]
     with closing(ModelTopic(driver.cluster, "streamnb.model")) as topic:
         newest = topic.newest()
-    assert newest.model == trained(LABELLED, **driver.settings.model_options).to_bytes()
+    assert newest.model == expected_model(**driver.settings.model_options)
     versions = [each.version for each in newest.versions()]
     assert versions == list(range(1, len(versions) + 1))
 
