@@ -18,7 +18,7 @@ demo: .venv/.base
 test: kernels
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
-quick: kernels
+quick: .venv/.dev
 	$(BIN)/pytest --numprocesses auto -m 'not broker and not slow' $(ARGS)
 
 lowest: .venv/.dev

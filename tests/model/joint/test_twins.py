@@ -94,8 +94,8 @@ def test_the_mixture_keeps_the_moments_of_each_components_events(precision, erro
     term, metric = taught(Mixture, precision), np.sqrt(SPACE.relevance / 0.5)
     counts, means, variances = term.state
     for label in range(CLASSES):
-        clusters = []
-        for point, weight in zip(POINTS.coordinates.T[label == Y], WEIGHTS[label == Y], strict=True):
+        clusters, own = [], label == Y
+        for point, weight in zip(POINTS.coordinates.T[own], WEIGHTS[own], strict=True):
             if len(clusters) < COMPONENTS:
                 clusters.append(([point], [weight]))
                 continue
