@@ -73,7 +73,7 @@ def search(knots: Floats, first: Any, count: Any, value: float, strictly: bool =
 
     If none is, it is the first.
     """
-    place, span = np.int64(first), np.int64(count)
+    place, span = int(np.int64(first)), int(np.int64(count))
     while span > 1:  # By quarters, since three loads at once take hardly longer than one.
         start, step = place, max(span >> 2, 1)
         for quarter in range(1, 4):
@@ -81,7 +81,7 @@ def search(knots: Floats, first: Any, count: Any, value: float, strictly: bool =
             knot = knots[np.uint64(at)]
             place = either(knot < value if strictly else knot <= value, at, place)
         span -= 3 * step
-    return int(place)
+    return place
 
 
 @inlined

@@ -49,10 +49,6 @@ class State:
         return [it.name for it in self.vocabulary.features if not it.name.startswith(DROPPED)]
 
     @property
-    def dropped(self) -> frozenset[str]:
-        return frozenset(self.vocabulary.dropped)
-
-    @property
     def classes(self) -> tuple[str, ...]:
         return tuple(sorted(self.vocabulary.classes))
 
@@ -138,7 +134,8 @@ class State:
         document = Document(self.options, self.events, *names, {}, self.statistics.adaptive)
         document.put(arrays)
         document.job, document.origin = self.job, self.origin
-        document.dropped, document.replacements = sorted(self.dropped), [*self.replacements.items()]
+        document.dropped = sorted(self.vocabulary.dropped)
+        document.replacements = [*self.replacements.items()]
         return seal(document)
 
     def restore(self, document: Document) -> None:

@@ -48,4 +48,4 @@ def test_a_declared_time_that_never_came_can_be_dropped():
     engine = Engine(Options(features={"when": "time"}))
     engine.learn(EVENTS[:50], LABELS[:50])
     engine.drop(["when"])
-    assert Engine.from_bytes(engine.to_bytes()).dropped == {"when"}
+    assert Engine.from_bytes(engine.to_bytes()).vocabulary.dropped == {"when"}

@@ -8,6 +8,8 @@ import pytest
 from sklearn import datasets
 
 from streamnb import HealthWarning, NaiveBayes
+from streamnb.model.engine import Engine
+from streamnb.model.options import Options
 from tests.harness.ordinary import decided_by, postcodes, regions, two_classes
 from tests.model.samples import learned, mixed_events
 
@@ -116,3 +118,13 @@ def test_a_few_unseen_categories_or_new_ids_draw_none():
     with pytest.warns(HealthWarning, match="hardly ever repeats"):
         model = learned(*with_feature(lambda row, x: f"id-{row}"))
     assert len(model.predict_many(with_feature(lambda row, x: f"new-{row}")[0])) == 400
+
+
+def test_a_keys_share_is_spared_the_finding_of_one_value_and_no_other():
+    engine, (events, labels) = Engine(Options()), two_classes(400)
+    engine.carry({"history": {"keys": ["card"]}})
+    for row, event in enumerate(events):
+        event |= {"card.city_share": 0.0, "card.shop_share": f"id-{row}", "market_share": 0.0}
+    assert not engine.learn(events, labels)
+    found = {each.reason: each.names for each in engine.health()}
+    assert found == {"one_value": ("market_share",), "no_repeats": ("card.shop_share",)}

@@ -29,8 +29,6 @@ FIRST_SQUARES, MOST_SQUARES = 4.0, 1000.0
 NEGLIGIBLE = 1e-3
 # What a missing value adds to a cell's number: more than any present ones can.
 _ABSENT = 8 * CELLS
-# Events that go through a few tables together, while those are in the first cache.
-_ROWS = 512
 
 Singles = NDArray[np.float32]
 Numbers = NDArray[np.uint16]
@@ -178,13 +176,12 @@ def _sum_of_four(table: Lanes, cells: Numbers, quad: int) -> Lanes:
 @loop
 def _add_logits(logits: Singles, cells: Numbers, weight: float, out: Floats) -> None:
     table, sums = quads(logits), quads(out)
-    for start in range(0, len(cells), _ROWS):
-        for group in range(0, len(table) // CELLS, QUAD):
-            for row in range(np.uint64(start), np.uint64(min(start + _ROWS, len(cells)))):
-                own = cells[row, group:]
-                sums[row, 0] += weight * _sum_of_four(table, own, 0)
-                for quad in range(1, table.shape[1]):
-                    sums[row, quad] += weight * _sum_of_four(table, own, quad)
+    for group in range(0, len(table) // CELLS, QUAD):  # Four tables fit in the first cache.
+        for row in range(len(cells)):
+            own = cells[row, group:]
+            sums[row, 0] += weight * _sum_of_four(table, own, 0)
+            for quad in range(1, table.shape[1]):
+                sums[row, quad] += weight * _sum_of_four(table, own, quad)
 
 
 @loop

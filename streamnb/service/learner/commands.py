@@ -185,7 +185,7 @@ def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
             engine.change(**{it: value for it in lacking if (value := getattr(live.options, it))})
         except SettingsError as error:
             raise SettingsError(f"{error}; remove that first with `model set`") from None
-        engine.drop(live.dropped - {*engine.features})
+        engine.drop(live.vocabulary.dropped - {*engine.features})
 
 
 def ask_champion(cluster: Cluster, settings: Settings) -> None:

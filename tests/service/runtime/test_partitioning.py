@@ -127,6 +127,26 @@ def test_partitioned_state_is_not_opened_under_another_setting(key):
         driver.settle()
 
 
+def test_a_task_waits_for_a_partition_that_its_broker_has_yet_to_hear_of(monkeypatch):
+    events, looks = with_cards(30, cards=9), []
+    with Driver(role="enricher", **SPREAD) as driver:
+        current = driver.cluster.topics
+
+        def lagging(*names):
+            """A task that opens asks for all its topics at once. The second gets a stale answer."""
+            topics, state = current(*names), "streamnb.history"
+            looks.extend([names] * (len(names) > 2))
+            if len(names) > 2 and len(looks) == 2:
+                topics[state] = topics[state]._replace(partitions=topics[state].partitions[:1])
+            return topics
+
+        monkeypatch.setattr(driver.cluster, "topics", lagging)
+        driver.step()
+        send(driver, "events", events)
+        driver.settle(["enricher"])
+    assert_as_the_library(driver.read_json("enriched"), events)
+
+
 def moved(faults):
     """A name with pending events, early labels and held pairs goes on under partition_by."""
     events, rules = with_cards(30, cards=9), {"window": "1s", "grace": "0s", "role": "all"}
