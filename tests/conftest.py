@@ -1,5 +1,6 @@
 import os
 import uuid
+from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -103,9 +104,18 @@ def kafka(bootstrap):
 
 
 @pytest.fixture
-def name():
-    """A prefix of topics and groups for this test alone."""
-    return f"test-{uuid.uuid4().hex[:8]}"
+def name(request):
+    """A prefix of topics and groups for this test alone.
+
+    On a shared broker its topics are then deleted, since even idle ones take processor time.
+    """
+    prefix, shared = f"test-{uuid.uuid4().hex[:8]}", os.environ.get("STREAMNB_TEST_BOOTSTRAP")
+    has_broker = "bootstrap" in request.fixturenames
+    is_shared = has_broker and request.getfixturevalue("bootstrap") == shared
+    admin = request.getfixturevalue("kafka").admin if is_shared else None
+    yield prefix
+    if is_shared and (own := [it for it in admin.list_topics(timeout=30).topics if prefix in it]):
+        wait(admin.delete_topics(own).values())
 
 
 @pytest.fixture
