@@ -107,14 +107,12 @@ def kafka(bootstrap):
 def name(request):
     """A prefix of topics and groups for this test alone.
 
-    On a shared broker its topics are then deleted, since even idle ones take processor time.
+    On the session's broker its topics are then deleted, since even idle ones take processor time.
     """
-    prefix, shared = f"test-{uuid.uuid4().hex[:8]}", os.environ.get("STREAMNB_TEST_BOOTSTRAP")
-    has_broker = "bootstrap" in request.fixturenames
-    is_shared = has_broker and request.getfixturevalue("bootstrap") == shared
-    admin = request.getfixturevalue("kafka").admin if is_shared else None
+    prefix, has_broker = f"test-{uuid.uuid4().hex[:8]}", "bootstrap" in request.fixturenames
+    admin = request.getfixturevalue("kafka").admin if has_broker else None
     yield prefix
-    if is_shared and (own := [it for it in admin.list_topics(timeout=30).topics if prefix in it]):
+    if has_broker and (own := [it for it in admin.list_topics(timeout=30).topics if prefix in it]):
         wait(admin.delete_topics(own).values())
 
 

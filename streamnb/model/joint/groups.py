@@ -176,7 +176,7 @@ def _sum_of_four(table: Lanes, cells: Numbers, quad: int) -> Lanes:
 @loop
 def _add_logits(logits: Singles, cells: Numbers, weight: float, out: Floats) -> None:
     table, sums = quads(logits), quads(out)
-    for group in range(0, len(table) // CELLS, QUAD):  # Four tables fit in the first cache.
+    for group in range(0, len(table) // CELLS, QUAD):  # A few tables at a time stay in cache.
         for row in range(len(cells)):
             own = cells[row, group:]
             sums[row, 0] += weight * _sum_of_four(table, own, 0)

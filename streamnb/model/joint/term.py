@@ -107,7 +107,7 @@ def load_tile(points: Floats, start: int, tile: Reals) -> Lanes:
     """Copy the events from `start` into `tile`; returns how many values each has."""
     for feature in range(len(tile)):
         own = points[feature, start : start + TILE]
-        for lane in range(TILE):
+        for lane in range(TILE):  # A full tile needs no `min`, and so can be copied by vectors.
             tile[feature, lane] = own[lane if len(own) == TILE else min(lane, len(own) - 1)]
     present = 0.0
     for values in lanes(tile, TILE):
