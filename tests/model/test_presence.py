@@ -90,6 +90,18 @@ def test_many_fields_that_come_together_and_say_nothing_do_no_harm():
     assert log_loss(padded) < log_loss(events) + 0.01
 
 
+def test_features_that_every_event_has_from_some_time_on_do_no_harm():
+    """An event that is left out of its class must not count as one that lacks them."""
+    random = np.random.default_rng(0)
+    labels = random.integers(2, size=30_000)
+    X = random.normal(size=(30_000, 10)) + 0.5 * labels[:, None]
+    grown = learned(X[:15_000, :1], labels[:15_000], half_life=500)
+    grown.learn_many(X[15_000:25_000], labels[15_000:25_000])
+    always = learned(X[:25_000], labels[:25_000], half_life=500)
+    found, expected = (it.predict_proba_many(X[25_000:]) for it in (grown, always))
+    assert np.abs(found - expected).mean() < 0.04
+
+
 @pytest.mark.parametrize("options", [{}, {"half_life": 100}])
 def test_batching_reloading_and_narrowing_change_nothing(options):
     (events, labels), alone = bags(300, 80, [5, 5, 5]), Engine(Options(**options))

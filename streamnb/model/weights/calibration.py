@@ -87,8 +87,11 @@ class Presence:
         events = np.maximum(remembered(tallies["recent"], tallies["time"]), 1e-3)
         weights = (cells["count"] + cells["low_weight"] + cells["high_weight"]) * (index >= 0)
         self._counts = np.minimum(remembered(weights, cells["time"]), events)
-        self._events, self._leans = events, LEAN * events / events.sum()
-        self._length = -np.log1p(np.log1p(self._odds(self._counts)).sum(axis=0) / SHAPE)
+        # The lean makes the odds the same for every class that has not had the feature.
+        self._leans = LEAN * events / events.sum()
+        self._lacking = events - self._counts + self._leans
+        odds = (self._counts + self._leans) / self._lacking
+        self._length = -np.log1p(np.log1p(odds).sum(axis=0) / SHAPE)
 
     @classmethod
     def of(cls, statistics: Statistics, classes: Ints) -> Self | None:
@@ -102,7 +105,7 @@ class Presence:
     def weighted(self, weight: float) -> tuple[Floats, Floats]:
         """What it adds to each class's logit: for each feature that is present, and always."""
         table = np.zeros((self._size, len(self._length)))
-        table[self.features] = self._evidence(self._counts)
+        table[self.features] = self._evidence(self._counts, self._lacking)
         return weight * table, weight * SHAPE * self._length
 
     def test(self, events: EventBuffer, slots: Ints, places: Ints, out: Floats) -> None:
@@ -111,15 +114,11 @@ class Presence:
         counts, own = self._counts[columns], (np.arange(len(rows)), places[rows])
         counts[own] = np.maximum(counts[own] - events.slots.weights[slots][rows] / self._unit, 0.0)
         out[:] = SHAPE * self._length
-        np.add.at(out, rows, self._evidence(counts))
+        np.add.at(out, rows, self._evidence(counts, self._lacking[columns]))
 
-    def _odds(self, counts: Floats) -> Floats:
-        """The lean makes them the same for every class that has not had the feature."""
-        return np.asarray((counts + self._leans) / (self._events - counts + self._leans))
-
-    def _evidence(self, counts: Floats) -> Floats:
+    def _evidence(self, counts: Floats, lacking: Floats) -> Floats:
         is_known = counts.sum(axis=1, keepdims=True) > 1e-6
-        logs = np.log(self._odds(counts)) + self._length
+        logs = np.log((counts + self._leans) / lacking) + self._length
         return np.asarray((logs - logs.mean(axis=1, keepdims=True)) * is_known)
 
 

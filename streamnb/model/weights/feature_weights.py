@@ -17,7 +17,7 @@ from streamnb.model.file.storage import ArrayReader, Arrays, blank, grown, named
 from streamnb.model.limits import COUNT, MAX_CLASSES, MAX_WEIGHT, MIN_WEIGHT
 from streamnb.model.samples import EventBuffer, RecentEvents, ReplayBuffer
 from streamnb.model.weights import descent
-from streamnb.model.weights.descent import MEAN, VALUE, Frozen, Scratch, Weights
+from streamnb.model.weights.descent import MEAN, SQUARES, VALUE, Frozen, Scratch, Weights
 
 # Bounds on the events between two freezes.
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 8, 4096
@@ -104,11 +104,12 @@ class FeatureWeights:
         statistics, progress, events = self._statistics, self.progress[0], self._statistics.events
         if events < progress["due"]:
             return False
-        # After a drift, small steps would take many half-lives to undo the weights, so they fade
-        # and their steps grow again. Fading them at all times would cost accuracy.
+        # After a drift the weights fade, so that their steps grow again, and so do the past events
+        # that are replayed. The latest shared weights stay, since they mostly hold afterwards too.
         shortfall, age = CONTRADICTED - progress["log_scale"], events - progress["frozen_at"]
-        for weights in self.weights if shortfall > 0.0 else ():
-            weights *= math.exp(-FADING * shortfall * statistics.decay * age)
+        (shared, own, bias), replayed = self.weights, self._sample.slots.weights
+        for array in (shared[:, SQUARES:], own, bias, replayed) if shortfall > 0.0 else ():
+            array *= math.exp(-FADING * shortfall * statistics.decay * age)
         progress["frozen_at"], progress["mean_weight"] = events, statistics.mean_weight
         interval = max(int(min(interval, LONGEST_INTERVAL)), self._shortest_interval())
         progress["due"] = events + interval
@@ -143,7 +144,7 @@ class FeatureWeights:
         self.progress = reader.take("progress", PROGRESS, 1, within=ranges)
         sizes = {name: getattr(statistics, name) for name in ("features", "cells", "classes")}
         self._weights = reader.read(Weights, "weights", **sizes)
-        squares = np.concatenate([own[:, descent.SQUARES] for own in self._weights], axis=None)
+        squares = np.concatenate([own[:, SQUARES] for own in self._weights], axis=None)
         require(squares.min(initial=0.0) >= 0, "the weights' steps are out of range")
         tables = reader.read(Frozen, "frozen")
         require(
