@@ -102,6 +102,13 @@ def test_features_that_every_event_has_from_some_time_on_do_no_harm():
     assert np.abs(found - expected).mean() < 0.04
 
 
+def test_a_half_life_leaves_rare_words_what_so_many_events_can_teach():
+    """Their densities stop fading, but their counts must fade as their classes' do."""
+    stream, later = bags(8000, 150, [10, 10]), bags(2000, 150, [10, 10], seed=1)
+    short = learned(stream[0][-600:], stream[1][-600:])
+    assert accuracy(learned(*stream, half_life=300), *later) > accuracy(short, *later) - 0.02
+
+
 @pytest.mark.parametrize("options", [{}, {"half_life": 100}])
 def test_batching_reloading_and_narrowing_change_nothing(options):
     (events, labels), alone = bags(300, 80, [5, 5, 5]), Engine(Options(**options))

@@ -43,7 +43,7 @@ def test_provisional_labels_end_in_the_posteriors_of_the_true_ones(options):
         < np.abs(naive.predict_proba_many(later) - expected).mean() / 2
     )
     np.testing.assert_allclose(found.mean(axis=0), list(SHARES.values()), atol=0.03)
-    np.testing.assert_allclose(model.compile().predict_proba_many(later), found, atol=0.01)
+    np.testing.assert_allclose(model.compile().predict_proba_many(later), found, atol=1e-3)
 
 
 def test_explanations_add_up_and_thresholds_see_the_corrected_posteriors():

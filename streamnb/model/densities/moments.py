@@ -29,7 +29,10 @@ RELATIVE_FLOOR = 1e-9
 TINY = 1e-290
 
 TALLY = floats("total", "recent", "seen", "time")
-MOMENTS = floats("count", "mean", "m2", "low", "low_weight", "high", "high_weight", "seen", "time")
+# As in a tally, `recent` is the weight that would be left if there were no reserve.
+MOMENTS = floats(
+    "count", "mean", "m2", "low", "low_weight", "high", "high_weight", "seen", "time", "recent"
+)
 # `events` is `count` in units of an event's weight; `variance` is `observed` after smoothing.
 NORMAL = floats("count", "events", "mean", "observed", "variance", "pooled")
 # A feature is `informative` once it has varied, and two classes have it.
@@ -60,14 +63,15 @@ def update(
             cell = cells[np.uint64(batch.cells[entry])]
             value, weight = batch.values[entry], batch.weights[row]
             total = cell.count + cell.low_weight + cell.high_weight
+            fade = math.exp(decay * (cell.time - now)) if decay > 0.0 else 1.0
             if decay > 0.0 and total > reserve * weight:
-                factor = max(math.exp(decay * (cell.time - now)), reserve * weight / total, 1e-30)
+                factor = max(fade, reserve * weight / total, 1e-30)
                 batch.fades[entry] = factor
                 cell.count *= factor
                 cell.m2 *= factor
                 cell.low_weight *= factor
                 cell.high_weight *= factor
-            cell.time, cell.seen = now, cell.seen + 1.0
+            cell.time, cell.seen, cell.recent = now, cell.seen + 1.0, fade * cell.recent + weight
             if cell.seen == 1.0:
                 cell.low, cell.high, cell.low_weight = value, value, weight
                 continue

@@ -170,7 +170,7 @@ class Statistics:
             "the class counts contradict the rest",
         )
         ranges = {"low": VALUE, "high": VALUE, "low_weight": COUNT, "high_weight": COUNT}
-        ranges |= {"seen": clock, "time": clock}
+        ranges |= {"seen": clock, "time": clock, "recent": COUNT}
         self.moments = own = reader.take("moments", moments.MOMENTS, cells, within=ranges)
         moments.check("moments", own)
         weight = own["count"] + own["low_weight"] + own["high_weight"]

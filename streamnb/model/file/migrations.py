@@ -41,6 +41,9 @@ def opened(data: bytes, kind: type[_State]) -> _State:
     if version < 3:
         tallies = np.zeros((len(document.features), 3))
         document.put({"common": tallies, "common.points": empty, "common.counts": empty})
+        # A cell gains its recent weight, which starts as its count and its two extremes' weights.
+        cells = ArrayReader(document.arrays).take("moments", np.dtype((float, 9))).reshape(-1, 9)
+        document.put({"moments": np.c_[cells, cells[:, [0, 4, 6]].sum(axis=1)]})
         # Avro's times, and in format 1 Connect's too, were learned as the counts that they hold.
         document.features = [it._replace(counts_time=it.is_numeric) for it in document.features]
         if has_weights:

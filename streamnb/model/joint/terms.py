@@ -59,14 +59,17 @@ class JointTerms:
         if not is_due and (minority < FEWEST or events < choice["checked"] + interval):
             return False
         choice["checked"] = events
-        candidates = np.flatnonzero(self._sample.presence() >= max(FEWEST, size // 32))
+        presence = self._sample.presence() / max(FEWEST, size // 32)
+        candidates = np.flatnonzero(presence >= 1)
         sample = self._sample.matrix(features=candidates)
         families = self._statistics.families
         periods = families.periods[candidates]
         np.mod(sample, periods, out=sample, where=periods > 0)
         varies = np.fmin.reduce(sample, axis=0) < np.fmax.reduce(sample, axis=0)
         candidates, sample = candidates[varies], sample[:, varies]
-        is_due = is_due or self.space is None or self._has_moved(self.space)
+        # Features that have stopped coming must go: with many missing there is no covariance.
+        kept = self.space if self.space and presence[self.space.features].min() > 0.25 else None
+        is_due = is_due or kept is None or self._has_moved(kept)
         known = np.isin(candidates, self.space.features if self.space else [])
         if not is_due and known.all():
             return False

@@ -25,7 +25,8 @@ from streamnb.model.scoring.exact import BLOCK, Predictor
 LOGITS = 2**13
 # Rows that go through each feature's table together.
 _ROWS = 256
-# The error allowed in the log-odds of a whole event; a posterior's is at most a quarter of it.
+# The error allowed in the log-odds of a whole event. A posterior's is at most a quarter of it, but
+# may be all of it once replaced labels are corrected for.
 TOLERANCE = 2e-3
 MOST_HALVINGS = 24
 # Beside a larger term, as only the textbook classifier has, rounding would swallow the others.
@@ -144,7 +145,7 @@ def _differences(exact: Predictor, features: Ints, values: Floats) -> Floats:
 
 
 def _refine(exact: Predictor, knots: dict[int, Floats], room: Ints) -> Iterator[Pieces]:
-    tolerance = TOLERANCE / math.sqrt(exact.densities.breadth)
+    tolerance = TOLERANCE / math.sqrt(exact.densities.breadth) / (4 if exact.correction else 1)
     features = np.repeat(list(knots), [len(some) - 1 for some in knots.values()])
     left = np.concatenate([some[:-1] for some in knots.values()])
     width = np.concatenate([np.diff(some) for some in knots.values()])

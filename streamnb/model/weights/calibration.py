@@ -33,7 +33,9 @@ _HEAVIEST = 1e4
 LEAN = 4.0
 # Its k: an event's length varies by about half of its mean.
 SHAPE = 4.0
-OFTEN_ABSENT = 0.95  # The share of events that have it is below this.
+# The share of events that have it is below these. They sit off round numbers, as sums are rounded.
+MOSTLY_ABSENT, OFTEN_ABSENT = 0.499999, 0.949999
+_FAINTEST = 1e-3  # Of an event. Less is forgotten.
 
 
 class Pace(NamedTuple):
@@ -75,18 +77,10 @@ class Presence:
     which a long text does not mislead.
     """
 
-    def __init__(self, statistics: Statistics, classes: Ints, features: Ints) -> None:
-        self._size, self._unit = statistics.features, statistics.mean_weight
-        self.features = features
-        index = statistics.index[features][:, classes]
-        cells, tallies = statistics.moments[index], statistics.tallies[classes]
-
-        def remembered(weights: Floats, times: Floats) -> Floats:
-            return weights / self._unit * np.exp(statistics.decay * (times - statistics.events))
-
-        events = np.maximum(remembered(tallies["recent"], tallies["time"]), 1e-3)
-        weights = (cells["count"] + cells["low_weight"] + cells["high_weight"]) * (index >= 0)
-        self._counts = np.minimum(remembered(weights, cells["time"]), events)
+    def __init__(self, counts: Floats, events: Floats, features: Ints, unit: float) -> None:
+        """By class: the `events` that are remembered, and by feature the `counts` that had it."""
+        self._size, self._unit, self.features = len(counts), unit, features
+        self._counts = np.minimum(counts[features], events)
         # The lean makes the odds the same for every class that has not had the feature.
         self._leans = LEAN * events / events.sum()
         self._lacking = events - self._counts + self._leans
@@ -96,11 +90,16 @@ class Presence:
     @classmethod
     def of(cls, statistics: Statistics, classes: Ints) -> Self | None:
         """None unless some feature is mostly absent. Then all that are often absent count."""
-        seen = statistics.seen()
-        if not len(classes) or not ((seen > 0) & (2 * seen < statistics.events)).any():
+        index, unit = statistics.index[: statistics.features, classes], statistics.mean_weight
+        counts, events = (
+            own["recent"] / unit * np.exp(statistics.decay * (own["time"] - statistics.events))
+            for own in (statistics.moments[index], statistics.tallies[classes])
+        )
+        counts, events = counts * (index >= 0), np.maximum(events, _FAINTEST)
+        seen = np.where(counts.sum(axis=1) > _FAINTEST, counts.sum(axis=1), np.inf)
+        if not (seen < MOSTLY_ABSENT * events.sum()).any():
             return None
-        is_optional = (seen > 0) & (seen < OFTEN_ABSENT * statistics.events)
-        return cls(statistics, classes, np.flatnonzero(is_optional))
+        return cls(counts, events, np.flatnonzero(seen < OFTEN_ABSENT * events.sum()), unit)
 
     def weighted(self, weight: float) -> tuple[Floats, Floats]:
         """What it adds to each class's logit: for each feature that is present, and always."""

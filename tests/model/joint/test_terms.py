@@ -34,6 +34,15 @@ def test_features_that_say_nothing_alone_are_read_together(random, veteran):
     assert accuracy(learned(X, y, interactions=False), *crossed(random, 3000, noise=2)) < 0.55
 
 
+def test_features_that_were_renamed_leave_the_joint_terms(random):
+    (X, y), model = crossed(random, 12_000, noise=8), NaiveBayes(half_life=500)
+    model.learn_many(pd.DataFrame(X[:3000]).add_prefix("old"), y[:3000])
+    model.learn_many(X[3000:], y[3000:])
+    engine = opened(model)
+    read = [engine.features[number] for number in engine.calibration.joint.space.features]
+    assert sorted(read) == [f"x{number}" for number in range(10)]
+
+
 def test_curved_classes_are_followed(random):
     ring, angle = random.integers(4, size=8000), random.uniform(0, 2 * np.pi, 8000)
     X = np.c_[np.cos(angle), np.sin(angle)] * (ring + random.normal(1, 0.15, 8000))[:, None]

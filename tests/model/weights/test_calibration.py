@@ -45,7 +45,10 @@ def test_weights_that_a_drift_contradicts_are_forgotten():
     X += 4 * random.normal(size=(len(y), 1))
     model = learned(X[:30_000], y[:30_000], half_life=1000)
     before = accuracy(model, X[35_000:], y[35_000:])
-    model.learn_many(X[30_000:35_000], 1 - y[30_000:35_000])
+    model.learn_many(X[30_000:31_500], 1 - y[30_000:31_500])
+    replayed = opened(model).calibration.sample.slots.weights
+    assert np.mean(replayed < 0.1) > 0.25  # The events from before the drift.
+    model.learn_many(X[31_500:35_000], 1 - y[31_500:35_000])
     assert accuracy(model, X[35_000:], 1 - y[35_000:]) > before - 0.02
 
 
