@@ -23,6 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamnb.jit import Flags, Floats, Ints, Record, Structured, helper, loop
+from streamnb.lanes import either
 from streamnb.model.bins import below
 from streamnb.model.densities.density import SparseRows
 from streamnb.model.densities.reservoir import insert, uniform
@@ -345,8 +346,8 @@ def _rounded(points: Floats, place: int, value: float, seen: int) -> float:
     size, gaps = len(points), min(GAPS, len(points) // 2)
     if not gaps:
         return math.nan
-    if place == size or (place and value - points[place - 1] < 1.001 * (points[place] - value)):
-        place -= 1
+    lower, upper = max(place - 1, 0), min(place, size - 1)
+    place = either(value - points[lower] < 1.001 * (points[upper] - value), lower, upper)
     # The narrower side sets the step, so that an outlier among the points does not.
     before = points[place] - points[place - gaps] if place >= gaps else math.inf
     above = points[place + gaps] - points[place] if place + gaps < size else math.inf

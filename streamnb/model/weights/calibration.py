@@ -90,6 +90,8 @@ class Presence:
     @classmethod
     def of(cls, statistics: Statistics, classes: Ints) -> Self | None:
         """None unless some feature is mostly absent. Then all that are often absent count."""
+        if statistics.moments["seen"].sum() == statistics.events * statistics.features:
+            return None  # Every event has had every feature.
         index, unit = statistics.index[: statistics.features, classes], statistics.mean_weight
         counts, events = (
             own["recent"] / unit * np.exp(statistics.decay * (own["time"] - statistics.events))
