@@ -40,10 +40,12 @@ def load_settings(
     if isinstance(budget := asked.get("budget"), dict):
         asked["budget"] = {name: share(given) for name, given in budget.items()}
     # A format for the history's time need be given only once.
-    if isinstance(history := chosen.get("history"), dict) and isinstance(
-        formats := asked.get("time_formats"), dict
-    ):
-        chosen["history"] = {"time_format": formats.get(str(history.get("time")))} | history
+    history, formats = chosen.get("history"), asked.get("time_formats", {})
+    if isinstance(history, dict) and isinstance(formats, dict) and (time := history.get("time")):
+        chosen["history"] = history = {"time_format": formats.get(str(time))} | history
+        is_dropped = isinstance(drop := history.get("drop"), list | tuple) and time in drop
+        if isinstance(history["time_format"], str) and not is_dropped:
+            asked["time_formats"] = {str(time): history["time_format"]} | formats
     chosen["job_asked"] = [name for name in Job.__struct_fields__ if name in chosen]
     try:
         options = msgspec.convert(asked, Options, strict=False)

@@ -101,7 +101,8 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def label_rules(self) -> LabelRules:
         try:
-            default = None if self.default_label is None else values.label(self.default_label)
+            given, alias = self.default_label, Mapper(self.mapping).alias
+            default = None if given is None else values.label(alias(given))
         except Refused as refusal:
             raise SettingsError(f"setting default_label: {refusal}") from None
         window, grace = seconds(self.window, "window"), seconds(self.grace, "grace")

@@ -45,7 +45,10 @@ def train(output: Path, **reading: Any) -> None:
     kinds.update("numeric" if feature.is_numeric else feature.family for feature in schema)
     *first, last = (f"{count:,} {kind}" for kind, count in kinds.items())
     origin = "" if tracker is None else past.save_trained(tracker, output)
-    engine.carry(labelled.settings.stored(), origin)
+    settings, order = labelled.settings, chunk.origin.order
+    if settings.history and not settings.history.time_format:  # Later events may not show it.
+        settings = replace(settings, history=replace(settings.history, time_format=order))
+    engine.carry(settings.stored(), origin)
     engine.save(output)
     screen.warn_of(engine.health())
     screen.say(

@@ -14,7 +14,7 @@ from msgspec.structs import asdict, replace
 from streamnb.cli import screen
 from streamnb.durations import seconds
 from streamnb.errors import SettingsError
-from streamnb.files.names import is_label_time
+from streamnb.files.names import find, is_label_time
 from streamnb.files.options import FileOptions, Request
 from streamnb.settings import Settings
 
@@ -41,8 +41,11 @@ class LabelledFile:
         settings = _with_label_times(settings, label_time)
         mapping, history = settings.mapping, settings.history
         ignore = tuple(dict.fromkeys([*mapping.ignore, *file_options.ignore]))
-        for field in set(history.fields if history else ()).intersection(file_options.ignore):
+        read, dropped = (history.fields, history.drop) if history else ([], ())
+        for field in set(read).intersection(file_options.ignore):
             raise SettingsError(f"[history] reads {field!r}; use its drop instead of --ignore")
+        for name in (it for it in dropped if find(it, read) not in (it, None)):
+            raise SettingsError(f"[history] drops {name!r}, but reads it in another spelling")
         self.file, self.settings = file, replace(settings, mapping=replace(mapping, ignore=ignore))
 
         # Times are read even from a column that the model is not to see.
@@ -133,8 +136,10 @@ def request_for(
     families.pop(settings.mapping.label_time or "", None)  # It may be among `time_formats`.
     if history := settings.history:
         raw = [name for name in history.fields if name not in history.value_fields]
+        # A misspelt name in `drop` must not leave its column in the model.
+        raw += [name for name in history.drop if labelled and name not in history.fields]
         families = {name: it for name, it in families.items() if not history.keys_of(name)}
-        families |= dict.fromkeys(history.value_fields, "auto")
+        families = dict.fromkeys(history.value_fields, "auto") | families
     return Request(
         **asdict(options),
         mapping=settings.mapping,

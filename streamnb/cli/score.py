@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import click
-from msgspec.structs import replace
 
 from streamnb.cli import flags, screen
 from streamnb.cli.reading import progress_bar, request_for
@@ -47,9 +46,7 @@ def score(
     if settings.history and settings.past and any(map(settings.history.keys_of, engine.features)):
         tracker = past.load(history or past.beside(model), engine, settings.history)
     replay, past_ends = Replay(settings, tracker=tracker), tracker and tracker.latest
-    if replay.tracker is not None:
-        settings = replace(settings, history=replay.tracker.spec)
-    elif history or save_history:
+    if replay.tracker is None and (history or save_history):
         raise SettingsError("this model has no [history] table, so there is no past to keep")
     for name, asked in settings.model_options.items():
         if asked != (stored := getattr(engine.options, name)):
@@ -63,6 +60,9 @@ def score(
     verb = None if sys.stdout.isatty() else "Scoring"
     families = {feature.name: feature.family for feature in predictor.schema}
     known = {name: families[name] for name in engine.features}
+    if tracker is not None:  # It may have chosen fields that the model has since dropped.
+        known = dict.fromkeys(tracker.spec.key_fields, "categorical") | known
+        known = dict.fromkeys(tracker.spec.value_fields, "auto") | known
     request, monitor = request_for(file_options, settings, labelled=False, known=known), Monitor()
     with progress_bar(verb) as progress:
         chunks = read_events(file, request, progress)

@@ -4,7 +4,7 @@ So every score is on events that the model had not seen, in the order that they 
 block is only learned. With a holdout, that block is long, and nothing after it is learned.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from statistics import fmean
@@ -86,8 +86,7 @@ class Evaluation:
         self._trials = list(dict.fromkeys([self.model, *self.rivals.values()]))
         # The baselines predict the class frequencies, and the label that came last.
         self.majority, self.repeat = Scores(positive), Curve()
-        self._counts, self._last_label = Counter[str](), ""
-        self._prior: dict[str, int] = {}  # The counts as the block began.
+        self._last_label, self._prior = "", dict[str, float]()  # The counts as the block began.
 
     def feed(self, step: Step) -> list[tuple[Predictor, Chunk]]:
         """Returns the events that were scored, each block with the model that scored it.
@@ -100,7 +99,7 @@ class Evaluation:
         while start < len(events):
             if self.rows % self.block == 0 and self._is_learning():
                 self._learn(labels[learned : known[start]])
-                learned, self._prior = known[start], dict(sorted(self._counts.items()))
+                learned, self._prior = known[start], self.model.engine.class_counts
                 for trial in self._trials if self.model.engine.events else ():
                     trial.predictor = trial.engine.predictor(exact=True)
             rows = slice(start, start + self.block - self.rows % self.block)
@@ -121,8 +120,6 @@ class Evaluation:
     def _learn(self, labelled: Chunk) -> None:
         for trial in self._trials if labelled else ():
             labelled.teach(trial.engine)
-        self._counts.update(_labels(labelled))
-        self._counts.subtract(str(label) for label, _ in filter(None, labelled.replaces))
 
     def _score(self, events: Chunk, last_labels: Column) -> None:
         for trial in self._trials:

@@ -172,12 +172,15 @@ class Replay:
 
     def _read(self, tracker: Tracker, chunk: Chunk) -> tuple[Readings, Refusals]:
         tracker.admit(chunk.without(self._hidden).features)
-        return tracker.read(chunk.features, ids=chunk.ids)
+        return tracker.read(chunk.features, ids=chunk.ids if chunk.origin.has_ids else None)
 
     def _label_times(self, chunk: Chunk, happened: Floats) -> tuple[Floats, Flags]:
         """When the joiner would pass each event on, and whether with a real label."""
-        rules = self.rules
-        is_real = np.array([label != rules.default_label for label in chunk.labels])
+        rules, default = self.rules, self.rules.default_label
+        if default and (near := find(default, {*map(str, chunk.labels)}) or default) != default:
+            cause = f"the label {shown(near)} and the default label {shown(default)}"
+            raise chunk.origin.error(None, f"{cause} would be two classes; spell them alike")
+        is_real = np.array([label != default for label in chunk.labels])
         arrivals = happened + (self.delay or 0)
         if self.delay is None:
             name = self.settings.mapping.label_time

@@ -62,7 +62,6 @@ class Cells:
         self._allows_thousands = request.decimal is not None
         families = self._families = request.families
         self._raw, self._find_order = request.raw, cache(find_order)
-        self._order: str | None = None
         self._as_written = {name for name in families if not FAMILIES[families[name]].numeric}
         self._has_words, self._has_codes = set[str](), set[str]()
         # By column with words, how many more of its cells have looked like numbers than have not.
@@ -134,11 +133,11 @@ class Cells:
         """Each date such as 01/02/2015 with the file's order, if the file shows one."""
         if not has_year_last(cells):
             return cells
-        self._order = self._order or order_in(cells) or self._find_order()
-        if not self._order:
+        order = self._origin.order = self._origin.order or order_in(cells) or self._find_order()
+        if not order:
             return cells
         is_date = time_spellings.has_year_last
-        return [f"{str(it).strip()} [{self._order}]" if is_date(it) else it for it in cells]
+        return [f"{str(it).strip()} [{order}]" if is_date(it) else it for it in cells]
 
     def with_point(self, cell: object) -> object:
         """A cell that should be a number, spelled as the value rules expect."""

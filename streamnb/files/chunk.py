@@ -31,6 +31,8 @@ class Origin:
     unit: str = "line"  # Parquet has rows.
     delimiter: str | None = None  # Only CSV and its relatives have one.
     share_read: float | None = None
+    order: str | None = None  # Of day and month in its dates.
+    has_ids: bool = False  # Or else its events are known by their numbers.
 
     def error(self, line: int | None, cause: object) -> InputError:
         return InputError(f"{self._at(line)}: {cause}")

@@ -52,6 +52,7 @@ class Rules:
         features = {name: self._feature(name, cells, chunk) for name, cells in columns.items()}
         nothing, first = [None] * len(chunk), self.events + 1
         self.events += len(chunk)
+        self._origin.has_ids |= bool(chunk.ids)
         return replace(
             chunk,
             features=Columns(features, len(chunk)),

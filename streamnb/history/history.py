@@ -85,17 +85,20 @@ class History:
         self._warn(count)
         return extended
 
-    def extend_many(self, frame: Any, *, count: bool = True) -> Any:
+    def extend_many(self, frame: Any, *, count: bool = True, by_time: bool = False) -> Any:
         """`extend_one` for each row in turn. If any is refused, none is counted.
 
         It takes a data frame, a dict of columns or a list of dicts, and returns one of that kind.
+        With `by_time` the rows take their turns in time order, as a file's do.
         """
         tracker, events = self._tracker, self._events(frame, self._tracker.declared.fields)
         readings, refusals = tracker.read(events)
         raise_first(refusals, allow_empty=False)
         if count and tracker.admit(events):
             readings, _ = tracker.read(events)
-        features, spec = tracker.features(readings, count=count), tracker.spec
+        turns = np.argsort(readings.times, kind="stable") if by_time else slice(None)
+        features, spec = tracker.features(readings.take(turns), count=count), tracker.spec
+        features[turns] = features.copy()
         self._warn(count * len(events))
         if isinstance(frame, Mapping):
             kept = {name: cells for name, cells in frame.items() if name not in spec.drop}
@@ -193,13 +196,16 @@ class History:
             warnings.warn(f"these history features start afresh: {afresh}", stacklevel=2)
         return history
 
-    def __getstate__(self) -> bytes:
+    def __getstate__(self) -> Any:
         with self._tracker.lock:
-            return b"".join(storage.dump(self._tracker))
+            data = b"".join(storage.dump(self._tracker))
+        return (data, self._unlabelled) if self._unlabelled else data
 
-    def __setstate__(self, state: bytes) -> None:
-        document = storage.read_document(file := io.BytesIO(state))
+    def __setstate__(self, state: Any) -> None:
+        data, unlabelled = state if isinstance(state, tuple) else (state, {})
+        document = storage.read_document(file := io.BytesIO(data))
         self._take(storage.read_tables(file, document, document.spec))
+        self._unlabelled |= unlabelled
 
     def __repr__(self) -> str:
         return f"<History of {list(self._tracker.spec.features)} with {self.key_count} keys>"
@@ -228,7 +234,7 @@ class History:
             elif label_times is None and self._tracker.rates:
                 raise SettingsError("to fit rates, the history needs a time, or labels would leak")
             self.label_many(X, y, label_times)
-        return self.extend_many(X)
+        return self.extend_many(X, by_time=True)
 
     def fit(self, X: Any, y: Any = None, label_times: Any = None) -> Self:
         self.fit_transform(X, y, label_times)
@@ -236,7 +242,10 @@ class History:
 
     def transform(self, X: Any) -> Any:
         """`extend_many` on a copy: the rows see each other, and the next call sees none of them."""
-        return copy.deepcopy(self).extend_many(X)
+        twin = copy.deepcopy(self)
+        if twin._tracker.latest is not None:  # The next step expects the columns that `fit` gave.
+            twin._tracker.declared = twin._tracker.spec
+        return twin.extend_many(X, by_time=True)
 
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import Tags, TargetTags, TransformerTags

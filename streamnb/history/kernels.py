@@ -131,7 +131,7 @@ def advance_rates(store: Store, steps: Structured, work: Work, bounds: Bounds, s
             if not label["arrival"] < work.values[event, 0]:
                 break
             marks[LABELS] += 1
-            if _touch(store, work, bounds, _count_label(store, steps, label, time)):
+            if _touch(store, work, bounds, _count_label(store, steps, bounds, label, time)):
                 return event
         if key == 0:
             continue
@@ -212,9 +212,11 @@ def _touch(store: Store, work: Work, bounds: Bounds, row: int) -> bool:
 
 
 @inlined
-def _count_label(store: Store, steps: Structured, label: Record, now: float) -> int:
+def _count_label(store: Store, steps: Structured, bounds: Bounds, label: Record, now: float) -> int:
     """Add a label to its key's row, and return the row. A negative weight takes one back."""
     rows, row, time = store.rows, row_of(store, label["key"], True), label["time"]
+    if min(time, now) - rows[row, LAST] > bounds.expire:  # No sweep has dropped it yet.
+        _wipe(store, row)
     # Nothing that has been counted is later than `now`, so a stray time does not last.
     last = time if math.isnan(rows[row, LAST]) else min(rows[row, LAST], max(now, time))
     rows[row, LAST] = latest = max(last, time)

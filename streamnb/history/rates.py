@@ -77,6 +77,12 @@ class Rates(Table):
         if due and not count:
             self._copy_for(ids).advance(ids, times, values, out, True)
             return
+        if due and (np.diff(values[:, 0]) < 0).any():
+            # Once a later event had made a label count, an earlier one would see it, even its own.
+            turns = np.argsort(values[:, 0], kind="stable")
+            self.advance(ids[turns], times[turns], values[turns], found := out[turns], count)
+            out[turns] = found
+            return
         labels, self.waiting = self.waiting[:due], self.waiting[due:]
         self._run(kernels.Work(ids, times, values, out, np.empty(due, np.int64), labels), count)
 

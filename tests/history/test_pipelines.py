@@ -53,3 +53,26 @@ def test_a_river_pipeline_learns_a_late_label_with_the_features_that_were_scored
             pipeline.learn_one(events[late], Y[late])
             history.label_one(events[late], Y[late])
             model.learn_one(extended[late], Y[late])
+
+
+def test_rows_in_any_order_get_the_features_that_they_have_in_time_order():
+    """As after `train_test_split`. Otherwise most rows would see their own labels."""
+    expected, order = History(**TABLE).fit_transform(X, Y), DRAW.permutation(len(X))
+    found = History(**TABLE).fit_transform(X.iloc[order], Y[order])
+    pd.testing.assert_frame_equal(found.sort_index(), expected)
+    by_hand = History(**TABLE)
+    by_hand.label_many(X, Y, X.time)
+    rates = by_hand.extend_many(X.iloc[order]).filter(like="rate")
+    pd.testing.assert_frame_equal(rates.sort_index(), expected.filter(like="rate"))
+
+
+def test_transform_gives_the_columns_that_fit_gave():
+    frame, history = X.assign(late=np.where(X.index < 800, np.nan, 1.0)), History(**TABLE)
+    columns = list(history.fit_transform(frame[:800], Y[:800]))
+    assert list(history.transform(frame[800:])) == columns
+
+
+def test_an_event_that_waits_for_its_label_is_still_known_after_pickling():
+    history, event = History(features={"n": {"statistic": "count", "by": "k"}}), {"k": "a"}
+    first = history.transform_one(event)
+    assert pickle.loads(pickle.dumps(history)).transform_one(event) == first == event | {"n": 0}

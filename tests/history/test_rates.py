@@ -176,3 +176,13 @@ def test_a_class_that_never_comes_and_a_key_that_never_repeats_are_named():
     first, second = (str(each.message) for each in caught)
     assert "key 'ref' has come twice" in first
     assert "no label so far is 'Fraud'" in second
+
+
+def test_a_rate_that_has_expired_does_not_come_back_with_the_next_label():
+    rate = {"statistic": "rate", "of": "fraud", "by": "card"}
+    history = History(time="time", expire="1d", features={"rate": rate})
+    first = [{"time": START, "card": card} for card in "ab" * 20]
+    history.label_many(first, ["fraud", "fine"] * 20)
+    assert history.extend_one({"time": START + HOUR, "card": "a"})["rate"] > 3
+    history.label_one({"card": "a"}, "fine", START + 20 * DAY)
+    assert history.extend_one({"time": START + 20 * DAY + HOUR, "card": "a"})["rate"] < 0
