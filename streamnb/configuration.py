@@ -21,7 +21,8 @@ def fields_of(struct: type[msgspec.Struct]) -> dict[str, inspect.Field]:
 
 
 FIELDS = fields_of(Settings) | fields_of(Options)
-del FIELDS["model_options"], FIELDS["job_asked"], FIELDS["given"]  # Worked out, and never given.
+# These are worked out, and never given.
+del FIELDS["model_options"], FIELDS["job_asked"], FIELDS["given"], FIELDS["outdates"]
 _PREFIX = "STREAMNB_"
 CONFIG_VARIABLE = f"{_PREFIX}CONFIG"
 # The test suite's variables, and those that Kubernetes makes for a Service called streamnb-*.

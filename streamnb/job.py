@@ -45,13 +45,6 @@ class LabelRules(NamedTuple):
         """Whether an event gets the default label at once, which its real label then replaces."""
         return self.label_order == "provisional" and self.default_label is not None
 
-    def is_sampled(self, id_: str) -> bool:
-        """Whether this event's default label is passed on, with `1 / default_sample` its weight."""
-        if self.default_sample == 1:
-            return True
-        digest = blake2b(id_.encode(), digest_size=4).digest()
-        return int.from_bytes(digest) < self.default_sample * 2**32
-
     def meet(self, event_time: Any, label_time: Any) -> Any:
         """Whether the two are close enough to be joined."""
         return abs(label_time - event_time) <= self.window
@@ -59,6 +52,13 @@ class LabelRules(NamedTuple):
     def closes(self, event_time: Any) -> Any:
         """When the event stops waiting for a label, and gets the default one."""
         return event_time + self.window + self.grace
+
+
+def is_sampled(id_: str, share: float) -> bool:
+    """Whether this event's default label is passed on, with `1 / share` of its weight."""
+    if share == 1:
+        return True
+    return int.from_bytes(blake2b(id_.encode(), digest_size=4).digest()) < share * 2**32
 
 
 class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -80,6 +80,8 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         LabelOrder,
         Meta(description="With a default label: give it at once and replace it, or wait."),
     ] = "provisional"
+    # The `digest` of the learner's settings when a command changed the job. They count no more.
+    outdates: str = ""
 
     def __post_init__(self) -> None:
         _ = self.label_rules  # Checks them.
@@ -115,6 +117,9 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         if Job(**parts) == Job():
             return None
         return msgspec.json.decode(msgspec.json.encode(parts), type=dict[str, Any])
+
+    def digest(self) -> str:
+        return blake2b(msgspec.json.encode(self.stored()), digest_size=8).hexdigest()
 
 
 def combined(

@@ -174,7 +174,9 @@ class Settings(Job, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def under(self, job: Mapping[str, Any] | None, learned: Collection[str] = ()) -> Self:
         """These settings for a model that carries `job`, and has `learned` those features."""
         given = self.given or Job(**{name: getattr(self, name) for name in Job.__struct_fields__})
-        parts = asdict(given) if job is None else combined(job, given, self.job_asked, learned)
+        is_outdated = job is not None and job.get("outdates") == given.digest()
+        laid, asked = (Job(), ()) if is_outdated else (given, self.job_asked)
+        parts = asdict(given) if job is None else combined(job, laid, asked, learned)
         return replace(self, given=given, **parts)
 
     def group(self, role: RoleName) -> str:

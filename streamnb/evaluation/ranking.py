@@ -102,8 +102,9 @@ class Ranking:
         self._waiting = 0
         self._width = _FIRST_WIDTH
 
-    def add(self, posteriors: Floats, is_positive: Flags) -> None:
-        self._parts.append(np.column_stack([posteriors, is_positive, np.ones(len(posteriors))]))
+    def add(self, posteriors: Floats, is_positive: Flags, weights: Floats | float = 1.0) -> None:
+        events = weights * np.ones(len(posteriors))
+        self._parts.append(np.column_stack([posteriors, is_positive * events, events]))
         self._waiting += len(posteriors) + 8  # A part of one event takes memory too.
         if self._waiting > _MOST_BINS:
             self.histogram()

@@ -21,6 +21,7 @@ from streamnb.files.sorting import Sorter
 from streamnb.history.rates import Labels
 from streamnb.history.tracker import Readings, Tracker
 from streamnb.jit import Flags, Floats, Ints
+from streamnb.job import is_sampled
 from streamnb.model.input import times
 from streamnb.model.input.encoding import Refusals
 from streamnb.model.input.values import shown
@@ -133,9 +134,10 @@ class Replay:
         """What the joiner would pass on: any provisional labels, and then the final ones."""
         rules, default = self.rules, self.rules.default_label
         due, is_real = self._label_times(chunk, happened)
-        may_default = np.array([bool(default) and rules.is_sampled(str(it)) for it in chunk.ids])
+        share = rules.default_sample
+        may_default = np.array([bool(default) and is_sampled(str(it), share) for it in chunk.ids])
         own = np.nan_to_num(np.array(chunk.weights or [1] * len(chunk), float), nan=1.0)
-        heavier = (own / rules.default_sample).tolist()
+        heavier = (own / share).tolist()
         if rules.is_provisional:
             first = replace(chunk, labels=[default] * len(chunk), weights=heavier)
             yield _Sent(first, may_default, happened)

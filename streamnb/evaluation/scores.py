@@ -32,12 +32,13 @@ def log_losses(posteriors: Floats, truth: Ints) -> Floats:
     return np.asarray(-np.log(np.maximum(likelihood, FLOOR)))
 
 
-def add_by_confidence(sums: Floats, posteriors: Floats, truth: Ints) -> Floats:
+def add_by_confidence(sums: Floats, posteriors: Floats, truth: Ints, weights: Floats) -> Floats:
     """Add each event's 1, top probability, hit and log loss to the row for that probability."""
     confidence, hits = posteriors.max(axis=1), posteriors.argmax(axis=1) == truth
     bins = np.minimum(confidence * BINS, BINS - 1).astype(np.int64)
     terms = np.column_stack([np.ones(len(bins)), confidence, hits, log_losses(posteriors, truth)])
-    np.add.at(sums, bins, terms)  # One by one, so that no digit depends on how the stream was cut.
+    # One by one, so that no digit depends on how the stream was cut.
+    np.add.at(sums, bins, terms * weights[:, None])
     return sums
 
 
@@ -99,20 +100,24 @@ class Scores:
         posteriors: Floats,
         predictions: Sequence[int],
         labels: Sequence[str],
+        weights: Floats | None = None,
     ) -> None:
         """A label that is not among `classes` had no chance, and counts as a miss."""
         truth = columns_of(labels, classes)
-        add_by_confidence(self._bins, posteriors, truth)
-        self._rank(classes, posteriors, labels)
+        weights = np.ones(len(truth)) if weights is None else weights
+        add_by_confidence(self._bins, posteriors, truth, weights)
+        self._rank(classes, posteriors, labels, weights)
         self.rows += len(labels)
-        self.hits.add(truth == predictions)
+        self.hits.add(weights * (truth == predictions))
         self.losses.add(log_losses(posteriors, truth))
         predicted = [classes[each] for each in predictions]
         self.confusion.update(zip(labels, predicted, strict=True))
         self.support.update(labels)
         self.predicted.update(predicted)
 
-    def _rank(self, classes: Sequence[str], posteriors: Floats, labels: Sequence[str]) -> None:
+    def _rank(
+        self, classes: Sequence[str], posteriors: Floats, labels: Sequence[str], weights: Floats
+    ) -> None:
         for name in sorted({*classes, *labels} - self._rankings.keys()):
             is_asked = self._asked and folded(name) == folded(self._asked)
             if is_asked or (not self._asked and len(self._rankings) < _MOST_RANKED):
@@ -120,7 +125,7 @@ class Scores:
         named = np.array([*labels], object)
         for name, ranking in self._rankings.items():
             own = posteriors[:, classes.index(name)] if name in classes else np.zeros(len(labels))
-            ranking.add(own, named == name)
+            ranking.add(own, named == name, weights)
 
     def positive(self) -> str | None:
         came = self.support
@@ -145,15 +150,16 @@ class Scores:
 
     @property
     def accuracy(self) -> float:
-        return self.hits.accuracy
+        return self.hits.accuracy * float(self.rows / self._bins[:, 0].sum())
 
     @property
     def log_loss(self) -> float:
-        return float(self._bins[:, _LOSS].sum() / self.rows)
+        return float(self._bins[:, _LOSS].sum() / self._bins[:, 0].sum())
 
     @property
     def ece(self) -> float:
-        return calibration_error(self._bins[:, _CONFIDENCE] - self._bins[:, _HITS], self.rows)
+        gaps = self._bins[:, _CONFIDENCE] - self._bins[:, _HITS]
+        return calibration_error(gaps, self._bins[:, 0].sum())
 
     def reliability(self) -> tuple[Floats, Floats, Floats]:
         """By tenth of the top probability: the events, their mean of it, and their accuracy."""

@@ -109,7 +109,7 @@ class State:
             _require_known(name, named if name in changes else set(), "classes", classes)
         # Times that need a format were refused, so the model may not have met their feature.
         named = given.keys() - formats - vocabulary.dropped
-        _require_known("features", named, "features", vocabulary.numbers)
+        _require_known("features", named, "features", self.features)
         if new.priors and (missing := sorted(classes.keys() - new.priors.keys())):
             raise SettingsError(f"option priors must name every class, and lacks {shown(missing)}")
 

@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import Struct
 
 from streamnb.errors import ServiceError, SettingsError
+from streamnb.evaluation.ranking import ranked_classes
 from streamnb.evaluation.scores import Scores, columns_of, log_losses
 from streamnb.jit import Floats
 from streamnb.model.engine import Engine
@@ -46,10 +47,11 @@ class _Contender:
         self.predictor = Engine.from_bytes(snapshot.model).predictor(exact=False)
         self.scores, self.absent = Scores(positive), np.ones(len(self.predictor.features), bool)
 
-    def score(self, rows: Floats, labels: list[str]) -> Floats:
+    def score(self, rows: Floats, labels: list[str], weights: Floats) -> Floats:
         """Each event's log loss."""
         posteriors, classes = self.predictor.posteriors(rows), self.predictor.classes
-        self.scores.add(classes, posteriors, self.predictor.decide(posteriors).tolist(), labels)
+        predictions = self.predictor.decide(posteriors).tolist()
+        self.scores.add(classes, posteriors, predictions, labels, weights)
         self.absent &= np.isnan(rows).all(axis=0)
         return log_losses(posteriors, columns_of(labels, classes))
 
@@ -59,18 +61,22 @@ def compare(own: Remote, other: str, limit: int, positive: str | None = None) ->
     versions, starts, ends = _choose(own, remotes, limit)
     # Both before any tables are built, in which time a learner could retire a version.
     found = {it: remote.snapshot(versions[it], with_model=True) for it, remote in remotes.items()}
+    if own.settings.default_sample < 1:  # Then the labels themselves do not show which is rare.
+        positive = positive or next(iter(ranked_classes(found[name].manifest.class_counts)), None)
     both = {it: _Contender(snapshot, positive) for it, snapshot in found.items()}
-    decoder, differences = Decoder(own.reader, members=LATE_MEMBERS), [np.zeros(0)]
+    decoder, differences = Decoder(own.reader, members=LATE_MEMBERS), [np.zeros((2, 0))]
     replaced: set[object] = set()  # These events count once, with their real label.
     for decoded in map(decoder.decode, scan(own.source, starts, ends)):
         replaced.update(compress(decoded.ids(), decoded.member("replaces")))
     for decoded in map(decoder.decode, scan(own.source, starts, ends)):
         differences.append(_differences(decoded, replaced, *both.values()))
-    if len(losses := np.concatenate(differences)) < _FEWEST_LABELS:
+    losses, weights = np.hstack(differences)
+    if len(losses) < _FEWEST_LABELS:
         raise ServiceError(
             f"{len(losses)} labels were new to both models, and a comparison needs "
             f"{_FEWEST_LABELS}; try again when more have come"
         )
+    losses *= weights / weights.mean()
     gap, margin = float(losses.mean()), margin_of_mean(losses)
     better = None if abs(gap) <= margin else other if gap < 0 else name
     models = {it: each.origin | each.scores.figures() for it, each in both.items()}
@@ -137,7 +143,10 @@ def _past(remote: Remote, newest: Snapshot, topic: Topic) -> Iterator[Manifest]:
 
 
 def _differences(decoded: Decoded, replaced: set[object], *both: _Contender) -> Floats:
-    """An event with none of a model's features gets its prior. Other refusals drop it for both."""
+    """Each event's difference in log loss, above its weight.
+
+    An event with none of a model's features gets its prior. Other refusals drop it for both.
+    """
     features = decoded.features()
     names, places, refusals = apply_rule(values.label, decoded.labels(), "")
     encoded = [each.predictor.encode(features) for each in both]
@@ -146,6 +155,7 @@ def _differences(decoded: Decoded, replaced: set[object], *both: _Contender) -> 
     dropped += [row for row, (id_, is_provisional) in marked if is_provisional and id_ in replaced]
     kept = np.delete(np.arange(len(places)), [*refusals, *dropped])
     if not len(kept):
-        return np.zeros(0)
-    labels = [names[place] for place in places[kept].tolist()]
-    return both[1].score(encoded[1][0][kept], labels) - both[0].score(encoded[0][0][kept], labels)
+        return np.zeros((2, 0))
+    labels, weights = [names[place] for place in places[kept].tolist()], decoded.samples()[kept]
+    own, other = (it.score(encoded[n][0][kept], labels, weights) for n, it in enumerate(both))
+    return np.array([other - own, weights])

@@ -72,7 +72,8 @@ class Remote(Context):
         if not manifest.progress.caught_up:
             raise SettingsError(f"{name!r} is still reading its labelled backlog; try again later")
         note, labelled = f"promote {name} version {manifest.version}", manifest.progress.labelled
-        return self.ask("promote", patience, model, note=note, labelled=labelled)
+        gaps = manifest.progress.left_out
+        return self.ask("promote", patience, model, note=note, labelled=labelled, left_out=gaps)
 
     def ask(self, action: Any, patience: float, *files: bytes, **fields: Any) -> str:
         """Send a `Command`, after any model and its keys' past, and wait for the answer."""
@@ -106,13 +107,15 @@ class Remote(Context):
         if not (record := self._last(names.posteriors, id_, native)):
             raise ServiceError(f"{names.posteriors!r} has no posterior with the id {shown(id_)}")
         posterior = msgspec.json.decode(record.values()[0] or b"")
-        record = self._last(names.enriched, id_, native) if self.settings.history else None
-        reader = native if record else self.reader
-        if not (record := record or self._last(names.events, id_, reader)):
-            raise ServiceError(f"event {shown(id_)} was scored, but its topic no longer has it")
         kept = [each.version for each in self.snapshot().versions() if each.events]
         version = min(kept, key=lambda each: abs(each - posterior["model"]))
         engine = Engine.from_bytes(self.snapshot(version, with_model=True).model)
+        # An event from before the history has a copy too, but was not scored with it.
+        has_history = (engine.job or {}).get("history")
+        record = self._last(names.enriched, id_, native) if has_history else None
+        reader = native if record else self.reader
+        if not (record := record or self._last(names.events, id_, reader)):
+            raise ServiceError(f"event {shown(id_)} was scored, but its topic no longer has it")
         predictor = engine.predictor(exact=True)
         features = dict(reader.read(record).events[0].features)
         (explanation,) = predictor.explain(predictor.encode_one(features))

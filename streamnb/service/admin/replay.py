@@ -46,6 +46,7 @@ _UNREADABLE = {
     *("bad_json", "bad_shape", "bad_id", "too_deep", "unreadable_batch"),
     *("bad_avro", "bad_protobuf", "bad_schema", "unknown_schema", "no_registry"),
 }
+_NO_LABEL = {"missing_label", "bad_label", "bad_weight"}  # Nor did these count in any rate.
 
 
 class _Left(Struct, frozen=True):
@@ -176,6 +177,9 @@ class Replay:
             elif other and not self._is_event(letter):
                 letter = self._with_features_of(other, letter)
             elif self._is_event(letter) and (other or was_readable):
+                letter = letter._replace(headers=[*dict([*letter.headers, JOINED]).items()])
+            is_labelled = letter.origin.topic == self._context.names.labelled
+            if is_labelled and was_readable and letter.reason not in _NO_LABEL:
                 letter = letter._replace(headers=[*dict([*letter.headers, JOINED]).items()])
             self.sent[letter.origin.topic] += 1
             self.superseded += len(settled) - 1

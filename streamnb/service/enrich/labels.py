@@ -19,6 +19,7 @@ from streamnb.model.input.columns import Column
 from streamnb.model.input.encoding import apply_rule
 from streamnb.model.input.feature import category_code
 from streamnb.service.input.decoding import LATE_MEMBERS, Decoder
+from streamnb.service.input.native import JOINED
 from streamnb.service.input.reading import EventReader
 from streamnb.transport.ports import Offsets, Reader
 from streamnb.transport.records import Partition, Records
@@ -130,6 +131,7 @@ class LabelFeed:
 
     def _read(self, records: Records) -> _Piece:
         """The labels among labelled events. A bad one is left for the learner to dead-letter."""
+        records = records.without(records.find_header(JOINED[0])[:, 1].nonzero()[0].tolist())
         decoded, tracker = self._decoder.decode(records), self._tracker
         stamps, weights = records.timestamps[decoded.rows], decoded.weights()
         keys = tracker.read_keys(decoded.features())[0][:, -len(tracker.rates) :]

@@ -14,6 +14,8 @@ class NativeEvent(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
     provisional: bool = False  # Whether its real label may yet follow.
     replaces: str | None = None  # The provisional label that it had.
     replaces_weight: object = None  # The weight that it had then, if that was another.
+    sample: float = 1.0  # On a real label: the share of default labels that is passed on beside it.
+    event_time: int | None = None  # Under provisional labels: what ties an event's two records.
     keys: str | None = None  # For the enricher's rates, as `carried_keys` gives them.
     arrived: int | None = None  # For those too: when the label came, in milliseconds.
 
@@ -25,7 +27,8 @@ NATIVE_HEADERS = Headers.of([NATIVE])
 # Headers by which a replay of dead letters avoids having an event learned twice.
 REAL_LABEL, DEFAULT_LABEL = (b"streamnb.label", b"real"), (b"streamnb.label", b"default")
 NATIVE_REAL, NATIVE_DEFAULT = Headers.of([NATIVE, REAL_LABEL]), Headers.of([NATIVE, DEFAULT_LABEL])
-JOINED = b"streamnb.joined", b"1"  # On an event that the joiner has had before.
+# On an event that the joiner has had before, or a labelled one that the enricher has.
+JOINED = b"streamnb.joined", b"1"
 
 
 def place_id(partition: Partition, offset: int) -> str:

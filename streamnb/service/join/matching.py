@@ -14,6 +14,7 @@ from contextlib import suppress
 from msgspec import Raw, json
 
 from streamnb.errors import Refused
+from streamnb.job import is_sampled
 from streamnb.model.input import values
 from streamnb.model.input.values import shown
 from streamnb.service.input.native import NATIVE_DEFAULT, NATIVE_REAL, NativeEvent, encode_event
@@ -42,6 +43,7 @@ class Joining(Task):
         limit, self._rules = share.cluster.size_limit(share.names.join), share.settings.label_rules
         self._labels = LateLabels(share.reader, share.settings, limit)
         self._target = share.topics["labelled"].beside(share.partitions[0])
+        self._sample = self._rules.default_sample if self._rules.default_label else 1.0
         self._labelled: list[tuple[bytes, Headers]] = []
 
     def process(self, batch: Merged[Records], transaction: Transaction) -> None:
@@ -94,7 +96,8 @@ class Joining(Task):
     def _match(self, arrivals: list[Row], known: dict[str, Row]) -> None:
         """Bring the `known` rows up to date. The two usual cases call no other method."""
         horizon, most_bytes, pass_on = self.store.horizon, self._most_bytes, self._labelled.append
-        window, joined = -1 if self._rules.holds_labels else self._rules.window, 0
+        is_usual = not self._rules.holds_labels and self._sample == 1
+        window, joined = self._rules.window if is_usual else -1, 0
         for new in arrivals:
             id_, time, kind, body = new
             if (old := known.get(id_)) is None:
@@ -119,10 +122,11 @@ class Joining(Task):
         """Take in a new row, and pass its event on at once if that gets a provisional label."""
         if row[2] == LABEL:
             return *row[:3], row[3].packed()
-        if label := self._provisional(row):
+        label, share = _provisional(row)
+        if label:
             with suppress(Refused):  # The letter of its label, if one comes, will say why.
-                event = self._event(row, label, row[1], self._rules.default_sample)
-                event.provisional = True
+                event = self._event(row, label, row[1], share)
+                event.provisional, event.event_time = True, row[1]
                 self._labelled.append((self._line(event), NATIVE_DEFAULT))
         return row
 
@@ -168,8 +172,10 @@ class Joining(Task):
         is_held = self._rules.holds_labels and (time, id_) > self.store.horizon
         try:
             labelled = self._event(event, label.name, self._rules.closes(time) if is_held else met)
-            if isinstance(label, NewLabel) and (earlier := self._provisional(event)):
-                labelled.replaces, share = earlier, self._rules.default_sample
+            earlier, share = _provisional(event)
+            labelled.sample, labelled.event_time = share or self._sample, time if share else None
+            if isinstance(label, NewLabel) and earlier:
+                labelled.replaces = earlier
                 if label.weight is not None or share < 1:
                     labelled.replaces_weight = self._event(event, earlier, 0, share).weight or 1
             labelled.weight = labelled.weight if label.weight is None else label.weight
@@ -195,11 +201,11 @@ class Joining(Task):
             self._labelled.append((rows.unpack_list(body)[1], NATIVE_REAL))
         elif kind == JOINED:
             return
-        elif self._provisional(row):
+        elif (provisional := _provisional(row))[0]:
             self._count("defaulted")
         elif rules.default_label is None:
             self._count("expired")
-        elif not rules.is_sampled(id_):
+        elif provisional[1] or not is_sampled(id_, rules.default_sample):
             self._count("skipped", "not_sampled")
         else:
             try:
@@ -209,11 +215,6 @@ class Joining(Task):
                 self._count("defaulted")
             except Refused as refusal:
                 self._count("skipped", refusal.reason)
-
-    def _provisional(self, row: Row) -> str:
-        """The label with which an event is passed on at once, or nothing."""
-        label = rows.event_parts(row[3])[3] if row[2] == EVENT else b""
-        return label.decode() if label and self._rules.is_sampled(row[0]) else ""
 
     def _event(self, row: Row, label: str, arrived: int, share: float = 1.0) -> NativeEvent:
         """The row's event with a label. Its weight is divided by the `share` that is sampled."""
@@ -235,6 +236,13 @@ class Joining(Task):
         if len(line := encode_event(event)) > self._most_bytes:
             raise Refused("too_large", f"with its label it is over {self._most_bytes} bytes")
         return line
+
+
+def _provisional(row: Row) -> tuple[str, float]:
+    """The label with which an event is passed on at once, if any, and the share that gets one."""
+    part = rows.event_parts(row[3])[3] if row[2] == EVENT else b""
+    share, label = (part or b"0 ").decode().split(" ", 1)
+    return label if label and is_sampled(row[0], float(share)) else "", float(share)
 
 
 def _label(row: Row) -> NewLabel | rows.Label:

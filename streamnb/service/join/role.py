@@ -1,12 +1,11 @@
 """The joiner's role: where each task's rows are, and where in its two inputs it goes on."""
 
 import logging
-import math
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from streamnb.errors import ServiceError, SettingsError
+from streamnb.errors import ServiceError
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.service.input.native import DEFAULT_LABEL, REAL_LABEL
 from streamnb.service.input.slices import Log
@@ -19,12 +18,12 @@ from streamnb.service.runtime.changelog import PartitionedRole
 from streamnb.service.runtime.context import Share
 from streamnb.service.runtime.merge import Merge
 from streamnb.service.runtime.task import Opening
-from streamnb.service.runtime.topics import Position, retention
+from streamnb.service.runtime.topics import Position, kept_for, require_window
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import OVERHEAD, Outgoing
 from streamnb.transport.records import Records
 
-_MOST_CHANGES = 16  # Of the label order or the default label, within one window.
+_MOST_CHANGES = 16  # Of the rules for default labels, within one window.
 _HEADER_BYTES = 64
 log = logging.getLogger(__name__)
 
@@ -40,28 +39,21 @@ class Joiner(PartitionedRole):
     def prepare(self, settings: Settings) -> None:
         """Check the window against what the topics keep."""
         super().prepare(settings)
-        names, needed = settings.topics, settings.label_rules.closes(0)
-        # With a history the copies are read back, from a place that is found among the events.
+        cluster, names = self.context.cluster, settings.topics
+        kept = require_window(cluster, settings)
         source = names.enriched if settings.history else names.events
-        kept, events = min((self._retention(it), it) for it in {names.events, source})
-        if kept < needed:
-            raise SettingsError(
-                f"window {settings.window} and grace {settings.grace} need retention.ms of at "
-                f"least {needed} on topic {events!r}, which has {kept}; pending events are read "
-                "back from there, so raise it or shorten the window"
-            )
-        is_compacted = "compact" in self.context.cluster.config(source).get("cleanup.policy", "")
+        is_compacted = "compact" in cluster.config(source).get("cleanup.policy", "")
         if is_compacted and not settings.mapping.id_from_key:
             log.warning("joiner: %r is compacted, so each event needs a key of its own", source)
-        if settings.default_label is not None and self._retention(names.labels) < kept:
-            both = names.labels, events
+        if settings.default_label is not None and kept_for(cluster, names.labels) < kept:
+            both = names.labels, source
             cost = "on a first start old events whose labels are gone get the default label"
             log.warning("joiner: %r keeps records for less long than %r, so %s", *both, cost)
 
     def restore(self, share: Share, changelog: Log, last: JoinCheckpoint | None) -> Opening:
         cluster, rules = share.cluster, share.settings.label_rules
         start = share.carried_over(last or self._beginning(share), [*self.inputs])
-        label, spans = rules.default_label if rules.is_provisional else None, start.provisional
+        label, spans = rows.provisional_part(rules), start.provisional
         if label != (spans[-1][1] if spans else None):
             start = replace(start, provisional=(*spans[-_MOST_CHANGES:], (start.events, label)))
         store = JoinStore(share, start, self._disk(share.number), self.events)
@@ -100,11 +92,6 @@ class Joiner(PartitionedRole):
             self._disks[number] = Pending(Path(folder, file) if folder else None)
             self.resources.callback(self._disks[number].close)
         return self._disks[number]
-
-    def _retention(self, topic: str) -> float:
-        """In milliseconds; infinite also where it may not be seen."""
-        kept = retention(self.context.cluster, topic)
-        return math.inf if kept is None or kept < 0 else kept
 
     def _beginning(self, share: Share) -> JoinCheckpoint:
         """A first checkpoint. A task that lost its last one skips what its group has read."""

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from streamnb.container import Container
 from streamnb.errors import ModelFileError
 from streamnb.events.mapping import key_id
+from streamnb.job import LabelRules
 from streamnb.service.runtime.changelog import Checkpoint
 from streamnb.service.runtime.topics import Position
 from streamnb.service.runtime.transaction import Original
@@ -57,7 +58,7 @@ class JoinCheckpoint(Checkpoint, frozen=True, kw_only=True):
     waiting_labels: int = 0
     held: int = 0
     outcomes: dict[str, int] = field(default_factory=dict)  # Since the very first start.
-    # From each of these places on, events got that provisional label, or none.
+    # From each of these places on, events got that `provisional_part`.
     provisional: tuple[tuple[Position, str | None], ...] = ()
     is_enriched: bool = False  # Whether the events were read from the enriched topic.
 
@@ -68,8 +69,13 @@ class JoinCheckpoint(Checkpoint, frozen=True, kw_only=True):
         return replace(own, waiting_events=0, outcomes=outcomes, provisional=provisional)
 
 
+def provisional_part(rules: LabelRules) -> str | None:
+    """The share of events that gets a provisional label, and that label."""
+    return f"{rules.default_sample} {rules.default_label}" if rules.is_provisional else None
+
+
 def event_parts(body: bytes) -> list[bytes]:
-    """Its features and its weight as JSON, the keys that it carries, and its provisional label.
+    """Its features and its weight as JSON, the keys that it carries, and its `provisional_part`.
 
     They are set apart by NUL, and all but the first may be empty or left off.
     """

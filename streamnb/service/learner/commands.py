@@ -10,14 +10,14 @@ from msgspec.structs import asdict, replace
 
 from streamnb.errors import ModelFileError, SettingsError
 from streamnb.events.mapping import FieldMap
-from streamnb.job import Job, combined
+from streamnb.job import Job, LabelRules, combined
 from streamnb.model.engine import Engine
 from streamnb.model.input.values import shown
 from streamnb.service.learner.store import LearnerInput, ModelStore
-from streamnb.service.runtime.topics import Position
-from streamnb.service.versions.model_topic import ModelTopic, newest_manifest, uploaded
+from streamnb.service.runtime.topics import Position, require_window
+from streamnb.service.versions.model_topic import ModelTopic, uploaded
 from streamnb.service.versions.quality import Quality
-from streamnb.service.versions.snapshots import Manifest, Past, unfit_because
+from streamnb.service.versions.snapshots import Gap, Manifest, Past, unfit_because
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster, Offsets, Topic
@@ -46,6 +46,7 @@ class Command(msgspec.Struct, frozen=True, omit_defaults=True):
     purge: bool = False
     has_past: bool = False  # Whether a history file was sent too, under the id and "h".
     labelled: Position = Position()  # How far a promoted model has learned.
+    left_out: tuple[Gap, ...] = ()  # And what it has not.
 
 
 def send(cluster: Cluster, topic: str, records: Outgoing) -> int:
@@ -63,7 +64,7 @@ def carry_out(command: Command, store: ModelStore, feed: LearnerInput) -> str:
         store.note(paused=action == "pause")
         message = "learning is paused" if action == "pause" else "learning has resumed"
     elif action == "set" and (command.job or command.drop):
-        store.adopt(_with_new_job(store.engine, command))
+        store.adopt(_with_new_job(store, command))
     elif action == "set":
         store.engine.change(**command.options)
     elif action == "rollback":
@@ -86,7 +87,10 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
         engine.carry(store.engine.job)
     offsets, outcome = plan_rollback(cluster, labelled, old, feed.positions, command.resume_from)
     starts = cluster.starts(labelled.partitions) | was.labelled.within(labelled)
-    gap = Position.of(labelled, starts), Position.of(labelled, offsets)
+    until = store.progress.provisional_until
+    until = until if command.resume_from is None or not until else command.resume_from
+    start, end = Position.of(labelled, starts), Position.of(labelled, offsets)
+    gap = Gap(start, end, was.provisional_until, until)
     store.adopt(engine)
     store.note(quality=was.quality, feed=was.feed, left_out=(*was.left_out, gap)[-_ROLLBACKS:])
     feed.seek(offsets)
@@ -136,6 +140,12 @@ def _replace_model(command: Command, store: ModelStore, offsets: Offsets) -> Off
         starts = cluster.starts(labelled.partitions)
         if lost := _ranges(starts | offsets, starts):
             raise SettingsError(f"that model has yet to learn {lost}, which have been deleted")
+        for gap in {*store.progress.left_out} - {*command.left_out}:
+            if bad := learned_of(gap, store, offsets):
+                raise SettingsError(
+                    f"that model has learned {bad}, which were rolled back here; first roll it "
+                    "back to before them with --resume-from version, and it will pass over them"
+                )
     elif command.resume_from is not None:
         offsets = cluster.offsets_at(labelled.partitions, command.resume_from)
     store.adopt(engine)
@@ -145,10 +155,20 @@ def _replace_model(command: Command, store: ModelStore, offsets: Offsets) -> Off
     return offsets
 
 
-def _with_new_job(live: Engine, command: Command) -> Engine:
+def learned_of(gap: Gap, store: ModelStore, offsets: Offsets) -> str:
+    """In words, the part of a gap that is still on the topic and comes before `offsets`."""
+    firsts, ends = store.share.cluster.starts(offsets), gap.end.within(store.labelled)
+    starts = {it: max(at, firsts.get(it, 0)) for it, at in gap.start.within(store.labelled).items()}
+    return _ranges(starts, {it: min(end, offsets.get(it, 0)) for it, end in ends.items()})
+
+
+def _with_new_job(store: ModelStore, command: Command) -> Engine:
     """A copy of the live model, after `model set` with --job or --drop."""
-    engine = Engine.from_bytes(live.to_bytes())
+    engine, settings = Engine.from_bytes((live := store.engine).to_bytes()), store.settings
     job = Job(**combined(live.job or {}, _job(command.job), command.job or (), live.features))
+    job = replace(job, outdates=(settings.given or Job()).digest())
+    if job.label_rules.closes(0) > settings.label_rules.closes(0):  # No joiner would start.
+        require_window(store.share.cluster, settings.under(job.stored(), live.features))
     names, known = set(command.drop), set(live.features)
     if history := job.history:
         known |= {*history.features, *history.keys}
@@ -176,6 +196,10 @@ def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
         known = set(live.features) - own.mapping.paths.keys()
         named = {name: paths for name, paths in other.mapping.paths.items() if name not in known}
         other = replace(other, mapping=FieldMap(named={**named}, ignore=other.mapping.ignore))
+    # A shorter window would close waiting events for good. A file fills in only what is not set.
+    rules = {name: getattr(own, name) for name in (*LabelRules._fields, "outdates")}
+    kept = {name: it for name, it in rules.items() if not is_import or it != getattr(Job(), name)}
+    other = replace(other, **kept)
     engine.carry(Job(**combined(live.job or {}, other, (), live.features)).stored())
     if is_import:
         has = engine.options
@@ -188,10 +212,10 @@ def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
         engine.drop(live.vocabulary.dropped - {*engine.features})
 
 
-def ask_champion(cluster: Cluster, settings: Settings) -> None:
+def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> None:
     """Have a challenger's champion add its new features, as it writes the labelled events."""
     history, paths, name = settings.history, settings.mapping.paths, settings.champion
-    if not (name and history and (manifest := newest_manifest(cluster, f"{name}.model"))):
+    if not (name and history):
         return
     theirs = Settings(name=name).under(manifest.job)
     names = [*manifest.features, *paths, *history.fields]

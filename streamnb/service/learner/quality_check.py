@@ -43,6 +43,8 @@ class _Version:
         self.number, self.events, self.counts = number, engine.events, engine.class_events
         self.predictor = predictor = engine.predictor(exact=True)
         self.rare = rare_classes(self.counts)
+        # Where default labels are sampled, only the weights show which class is rare.
+        self.ranked = ranked_classes(engine.class_counts) or ranked_classes(self.counts)
         self.spacing = self.events / self.counts[self.rare[0]] if self.rare else 0.0
         is_lopsided = max(self.counts.values()) >= _LOPSIDED * self.events
         self.tolerance = _RARE_TOLERANCE if is_lopsided else 1.0
@@ -84,6 +86,7 @@ class QualityCheck:
         labels: Column,
         replaces: Column | None = None,
         provisional: Column | None = None,
+        weights: Floats | None = None,
     ) -> Quality:
         """`version` is the number last published. Call this before `engine` learns the events.
 
@@ -97,11 +100,11 @@ class QualityCheck:
         blank = DictionaryColumn([None], np.zeros(len(places), np.int64))
         earlier, which, _ = apply_rule(lambda it: replaced_label(it)[0], replaces or blank, "")
         flags, at, _ = apply_rule(bool, provisional or blank, False)
-        is_final = ~np.array(flags)[at]
+        is_final, weights = ~np.array(flags)[at], np.ones(len(at)) if weights is None else weights
         if not newest.rare:
             sample = self._sample(len(places), seed=engine.events)
             events, places = take(events, sample), places[sample]
-            which, is_final = which[sample], is_final[sample]
+            which, is_final, weights = which[sample], is_final[sample], weights[sample]
         if not len(places):
             return quality
         posteriors, truth, usable = newest.score(events, names, places)
@@ -114,16 +117,17 @@ class QualityCheck:
         half_life = max(HALF_LIFE, _RARE_HALF_LIFE * newest.spacing)
         prior = np.broadcast_to(newest.predictor.prior, posteriors.shape)
         excess = log_losses(posteriors, truth) - newest.tolerance * log_losses(prior, truth)
-        ranking = None
-        for name in ranked_classes(newest.counts)[:1]:
+        ranking, weights = None, weights[usable]
+        for name in newest.ranked[:1]:
             is_same = quality.ranking and quality.ranking.positive == name
             ranking = (is_same and quality.ranking) or RecentRanking(name)
             column = newest.predictor.classes.index(name)
-            ranking = ranking.after(posteriors[:, column], truth == column, is_again, half_life)
+            added = weights * (truth == column), weights - is_again
+            ranking = ranking.after(posteriors[:, column], *added, half_life)
         is_watched = newest.rare and is_final.all() and not is_again.any()
         return Quality(
-            quality.model.after(posteriors, truth, count, half_life, withdrawn),
-            quality.prior.after(prior, truth, count, half_life, withdrawn),
+            quality.model.after(posteriors, truth, count, half_life, withdrawn, weights),
+            quality.prior.after(prior, truth, count, half_life, withdrawn, weights),
             _cumulative_sum(quality.deficit, excess[is_final[usable]], SURPRISING),
             newest.tolerance,
             ranking,

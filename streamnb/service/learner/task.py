@@ -11,7 +11,7 @@ from streamnb.model.engine import Engine
 from streamnb.service.clock import Timer
 from streamnb.service.input.decoding import LATE_MEMBERS, Decoder
 from streamnb.service.input.native import DEFAULT_LABEL, REAL_LABEL
-from streamnb.service.input.reading import EventReader
+from streamnb.service.input.reading import EventReader, member_of
 from streamnb.service.learner import commands
 from streamnb.service.learner.quality_check import QualityCheck
 from streamnb.service.learner.store import LearnerInput, ModelStore
@@ -20,7 +20,7 @@ from streamnb.service.runtime.task import Cadence, Task
 from streamnb.service.runtime.transaction import Transaction
 from streamnb.service.versions.model_topic import UPLOAD_KEY, newest_manifest
 from streamnb.service.versions.quality import Quality
-from streamnb.service.versions.snapshots import Reply
+from streamnb.service.versions.snapshots import Manifest, Reply
 from streamnb.transport.outgoing import Headers
 from streamnb.transport.records import Records
 
@@ -41,8 +41,8 @@ class Learning:
     ) -> Quality:
         decoded = self._decoder.decode(records)
         features, labels = decoded.features(), decoded.labels()
-        replaces, provisional = decoded.replaces(), decoded.member("provisional")
-        tested = self._check.test(quality, engine, version, features, labels, replaces, provisional)
+        late = (replaces := decoded.replaces()), decoded.member("provisional"), decoded.samples()
+        tested = self._check.test(quality, engine, version, features, labels, *late)
         refused = engine.learn(features, labels, decoded.weights(), replaces)
         refusals = {int(decoded.rows[index]): refusal for index, refusal in refused.items()}
         to.refuse_rows(records, decoded.refusals | refusals)
@@ -58,8 +58,9 @@ class LearnerTask(Task):
     def __init__(self, store: ModelStore, feed: LearnerInput) -> None:
         self.store, self.feed, self._share, clock = store, feed, store.share, store.share.clock
         self._look, self._warning = Timer(clock, _LOOK_SECONDS), Timer(clock, _QUIET_SECONDS)
+        self._champion: Manifest | None = None
         self._follow_job()
-        commands.ask_champion(store.share.cluster, store.settings)
+        self._follow_champion()
 
     def process(self, batch: Records, transaction: Transaction) -> None:
         store, metrics = self.store, self._share.metrics
@@ -69,7 +70,8 @@ class LearnerTask(Task):
                 if value and not (key or b"").startswith(UPLOAD_KEY):
                     self._obey(value)
             return
-        if store.settings.champion and (rows := self._rolled_back(batch)):
+        self._follow_champion()
+        if rows := self._rolled_back(batch):
             transaction.counts.count("skipped", len(rows), "rolled_back")
             batch = batch.without(rows)
         if self._history and self._warning.is_due():
@@ -82,6 +84,8 @@ class LearnerTask(Task):
         model = store.engine, store.version, before.quality
         quality = self._learning.learn(*model, batch, transaction)
         store.note(feed=feed, quality=quality)
+        for row in np.flatnonzero(sizes == _HEADER_SIZES[1])[-1:].tolist():
+            store.note(provisional_until=_event_time(batch, row) or before.provisional_until)
         # Alarms count by the batch. The model adapts, so they may be over by the next version.
         metrics.worse_than_prior.inc(quality.is_worse_than_prior())
         metrics.surprises.inc(quality.is_surprised())
@@ -123,15 +127,28 @@ class LearnerTask(Task):
         self._learning = Learning(self._reader)
         self._history = list(history.expanded().features if history else ())
 
+    def _follow_champion(self) -> None:
+        """Note its rollbacks that come in time, and ask again for features that one took away."""
+        store, cluster, before = self.store, self._share.cluster, self._champion
+        if store.settings.champion and self._look.fires():
+            self._champion = now = newest_manifest(cluster, f"{store.settings.champion}.model")
+            if now and not (before and before.job == now.job):
+                commands.ask_champion(cluster, store.settings, now)
+            for gap in {*(now.progress.left_out if now else ())} - {*store.progress.left_out}:
+                if not commands.learned_of(gap, store, self.feed.positions):
+                    store.note(left_out=(*store.progress.left_out, gap))
+
     def _rolled_back(self, records: Records) -> list[int]:
-        """The rows that a challenger's champion has left out by a rollback."""
-        if self._look.fires():
-            topic = f"{self.store.settings.champion}.model"
-            self._champion = newest_manifest(self._share.cluster, topic)
-        is_out = np.zeros(len(records), bool)
-        for ends in self._champion.progress.left_out if self._champion else ():
-            start, end = (it.within(self.store.labelled).get(records.partition, 0) for it in ends)
+        """The rows in a champion's gaps, and real labels whose provisional ones were in any gap."""
+        is_out, labelled = np.zeros(len(records), bool), self.store.labelled
+        for gap in self._champion.progress.left_out if self._champion else ():
+            start, end = (it.within(labelled).get(records.partition, 0) for it in gap[:2])
             is_out |= (start <= records.offsets) & (records.offsets < end)
+        if spans := [gap for gap in self.store.progress.left_out if gap.after < gap.until]:
+            is_real = records.find_header(REAL_LABEL[0])[:, 1] == _HEADER_SIZES[0]
+            for row in np.flatnonzero(is_real).tolist():
+                time = _event_time(records, row)
+                is_out[row] |= any(gap.after < time <= gap.until for gap in spans)
         return list(np.flatnonzero(is_out).tolist())
 
     def _check_history(self, records: Records) -> None:
@@ -165,3 +182,7 @@ class LearnerTask(Task):
         store.note(replies=(*store.progress.replies, reply)[-_REPLIES:])
         if store.engine is not engine:
             self._follow_job()
+
+
+def _event_time(records: Records, row: int) -> int:
+    return time if isinstance(time := member_of(records.only([row]), "event_time"), int) else 0

@@ -1,5 +1,7 @@
 """The topics that each role needs, places in them, and noticing when they change under it."""
 
+import math
+
 from msgspec import Struct
 
 from streamnb.errors import SettingsError
@@ -63,6 +65,26 @@ def retention(cluster: Cluster, topic: str) -> int | None:
     """In milliseconds, and -1 for ever. None if it may not be seen, or the topic only compacts."""
     config = cluster.config(topic)
     return int(config["retention.ms"]) if "delete" in config.get("cleanup.policy", "") else None
+
+
+def kept_for(cluster: Cluster, topic: str) -> float:
+    """`retention`, but infinite where no limit is known."""
+    return math.inf if (kept := retention(cluster, topic)) is None or kept < 0 else kept
+
+
+def require_window(cluster: Cluster, settings: Settings) -> float:
+    """Raise unless pending events can be read back. Returns for how long they are kept."""
+    names, needed = settings.topics, settings.label_rules.closes(0)
+    # With a history the copies are read back, from a place that is found among the events.
+    sources = cluster.existing(names.events, *[names.enriched] * bool(settings.history))
+    kept, topic = min(((kept_for(cluster, it), it) for it in sources), default=(math.inf, ""))
+    if kept < needed:
+        raise SettingsError(
+            f"window {settings.window} and grace {settings.grace} need retention.ms of at least "
+            f"{needed} on topic {topic!r}, which has {kept}; pending events are read back from "
+            "there, so raise it or shorten the window"
+        )
+    return kept
 
 
 def require_state_topic(cluster: Cluster, name: str, *, is_single: bool) -> None:

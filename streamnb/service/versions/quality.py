@@ -50,16 +50,18 @@ class RecentScores(Struct, frozen=True):
         events: int,
         half_life: float = HALF_LIFE,
         withdrawn: tuple[Flags, Ints] | None = None,
+        weights: Floats | None = None,
     ) -> "RecentScores":
         """With a sample that stands for `events` more. A truth of -1 is a class not yet known.
 
         `withdrawn` has the rows that were counted before with another label, and those labels.
         """
         kept, each = _fading(events, len(truth), half_life)
-        sums = scores.add_by_confidence(np.zeros((scores.BINS, 4)), posteriors, truth)
+        weights = np.ones(len(truth)) if weights is None else weights
+        sums = scores.add_by_confidence(np.zeros((scores.BINS, 4)), posteriors, truth, weights)
         if withdrawn:
             rows, earlier = withdrawn
-            sums -= scores.add_by_confidence(np.zeros(sums.shape), posteriors[rows], earlier)
+            scores.add_by_confidence(sums, posteriors[rows], earlier, -np.ones(len(earlier)))
         weight, confidence, hits, loss = each * sums.T
         before = np.array([self.weight, self.correct, self.loss])
         totals = (kept * before + np.sum([weight, hits, loss], axis=1)).tolist()
@@ -80,13 +82,13 @@ class RecentRanking(Struct, frozen=True):
         return Histogram(*bins[:, bins[2] > 0])
 
     def after(
-        self, posteriors: Floats, is_positive: Flags, is_again: Flags, half_life: float
+        self, posteriors: Floats, of_class: Floats, of_all: Floats, half_life: float
     ) -> "RecentRanking":
-        """An event that `is_again` was counted before, with a provisional label."""
+        """With what each event adds to the count `of_class`, and to that `of_all` events."""
         kept, each = _fading(len(posteriors), len(posteriors), half_life)
         bins, size = np.searchsorted(_LOGITS, logits(posteriors), "right"), len(self.events)
-        positives = kept * np.array(self.positives) + each * np.bincount(bins, is_positive, size)
-        events = kept * np.array(self.events) + each * np.bincount(bins, ~is_again, size)
+        positives = kept * np.array(self.positives) + each * np.bincount(bins, of_class, size)
+        events = kept * np.array(self.events) + each * np.bincount(bins, of_all, size)
         return RecentRanking(self.positive, tuple(positives.tolist()), tuple(events.tolist()))
 
 

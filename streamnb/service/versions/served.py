@@ -67,13 +67,13 @@ class JobWatcher(Follower):
         self.topic, self.settings, self.past = context.names.model, context.settings, past
 
     def step(self) -> float:
-        """An enricher or a joiner may run without the right to read the topic."""
+        """An enricher or a joiner may be denied the topic, or be unable to run its job."""
         try:
             return super().step()
-        except ServiceError as error:
+        except (ServiceError, SettingsError) as error:
             if isinstance(error, Interrupted):
                 raise
-            log.warning("the model's job cannot be followed, so only the settings count: %s", error)
+            log.warning("the model's job cannot be followed, so this one stays: %s", error)
             return _DENIED_REST
 
     def open(self, topic: Topic, reader: Reader) -> None:

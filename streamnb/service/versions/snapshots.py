@@ -68,6 +68,19 @@ class Past(Struct, frozen=True):
     end: int = 0
 
 
+class Gap(NamedTuple):
+    """The labelled events that a rollback left out.
+
+    Its provisional labels were of events `after` one time and `until` another, in milliseconds.
+    Their real labels may come much later, and are left out too, or the model would learn only them.
+    """
+
+    start: Position
+    end: Position
+    after: int
+    until: int
+
+
 class Progress(Struct, frozen=True, kw_only=True):
     """The learner's state apart from the model."""
 
@@ -80,7 +93,8 @@ class Progress(Struct, frozen=True, kw_only=True):
     commanded: tuple[str, ...] = ()  # Options that a command has changed, whatever settings say.
     feed: LabelWatch = LabelWatch()
     past: Past | None = None
-    left_out: tuple[tuple[Position, Position], ...] = ()  # The labelled events of each rollback.
+    left_out: tuple[Gap, ...] = ()  # A challenger also has its champion's that it passed over.
+    provisional_until: int = 0  # The time of the event whose provisional label was read last.
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
