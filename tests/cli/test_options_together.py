@@ -47,7 +47,7 @@ def test_codes_that_the_history_took_for_numbers_are_scored_as_they_were_learned
 
 
 def test_an_event_may_lack_a_category_that_the_history_chose():
-    assert run("train", KEYS).code == 0
+    assert run("train", KEYS, rows=ROWS.assign(shop=["a", "b", "c"] * 200)).code == 0
     assert len(scored('{"time": "2025-03-01T10:00Z", "card": "a", "x": 1}', "one.jsonl")) == 1
 
 

@@ -92,3 +92,15 @@ def test_group_tables_give_up_the_time_at_the_first_replacement_however_it_is_ba
     assert pickle.dumps(parts) == pickle.dumps(whole)
     assert np.mean(plain.predict_many(events) == labels) > 0.9
     assert np.mean(whole.predict_many(events) == labels) < 0.6
+
+
+def test_a_batch_of_real_labels_does_not_raise_every_posterior():
+    """As when each day's chargebacks come in one file."""
+    random, model = np.random.default_rng(0), NaiveBayes()
+    for _ in range(4):
+        is_fraud = np.arange(8000) % 100 == 0
+        X = random.normal(size=(8000, 3)) + is_fraud[:, None]
+        model.learn_many(X, ["fine"] * 8000)
+        model.learn_many(X[is_fraud], ["fraud"] * 80, replaces=["fine"] * 80)
+    model.learn_many(X[1:40], ["fine"] * 39)
+    assert model.predict_proba_many(X)[:, 1].mean() == pytest.approx(0.01, rel=0.3)

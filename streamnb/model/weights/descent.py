@@ -33,9 +33,9 @@ MOST_SQUARES = 1000.0
 # A class's weights are left alone when its probability is this close to right.
 NEGLIGIBLE = 1e-3
 # A run of one label is a burst, and teaches the weights nothing, once it is this long and its
-# log probability under the prior this low.
-BURST_LENGTH = 64
-BURST_SURPRISE = -14.0
+# log probability under the prior this low. A common class's run gets there while that many events
+# of a rare class are due, so labels that come in batches still count in the right proportion.
+BURST_LENGTH, BURST_SURPRISE = 14, -14.0
 # The prior is evidence too, and is bounded like the rest.
 LEAST_LOG_PRIOR = -20.0
 

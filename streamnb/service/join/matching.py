@@ -173,7 +173,8 @@ class Joining(Task):
         try:
             labelled = self._event(event, label.name, self._rules.closes(time) if is_held else met)
             earlier, share = _provisional(event)
-            labelled.sample, labelled.event_time = share or self._sample, time if share else None
+            labelled.sample = sample if (sample := share or self._sample) < 1 else None
+            labelled.event_time = time if share else None
             if isinstance(label, NewLabel) and earlier:
                 labelled.replaces = earlier
                 if label.weight is not None or share < 1:

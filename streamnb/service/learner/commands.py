@@ -94,6 +94,8 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     store.adopt(engine)
     store.note(quality=was.quality, feed=was.feed, left_out=(*was.left_out, gap)[-_ROLLBACKS:])
     feed.seek(offsets)
+    if store.settings.history and store.settings.history.has_rates and start != end:
+        outcome += "; the keys' rates still count the labels that are left out"
     return f"rolled back to version {command.version}; this {outcome}"
 
 

@@ -57,7 +57,7 @@ class LearnerTask(Task):
 
     def __init__(self, store: ModelStore, feed: LearnerInput) -> None:
         self.store, self.feed, self._share, clock = store, feed, store.share, store.share.clock
-        self._look, self._warning = Timer(clock, _LOOK_SECONDS), Timer(clock, _QUIET_SECONDS)
+        self._warning = Timer(clock, _QUIET_SECONDS)
         self._champion: Manifest | None = None
         self._follow_job()
         self._follow_champion()
@@ -70,7 +70,6 @@ class LearnerTask(Task):
                 if value and not (key or b"").startswith(UPLOAD_KEY):
                     self._obey(value)
             return
-        self._follow_champion()
         if rows := self._rolled_back(batch):
             transaction.counts.count("skipped", len(rows), "rolled_back")
             batch = batch.without(rows)
@@ -93,6 +92,7 @@ class LearnerTask(Task):
 
     def on_time(self, transaction: Transaction) -> bool:
         store, settings = self.store, self._share.settings
+        self._follow_champion()
         # Dead letters go out only with a version, and even those wait for the budget.
         affordable = len(store.newest.model) / settings.publish_budget if store.newest else 0
         interval = max(affordable, settings.publish_interval)
@@ -125,6 +125,7 @@ class LearnerTask(Task):
         history = self.store.settings.history
         self._reader = self._share.under(self.store.settings).reader
         self._learning = Learning(self._reader)
+        self._look = Timer(self._share.clock, _LOOK_SECONDS)  # It is due before more is learned.
         self._history = list(history.expanded().features if history else ())
 
     def _follow_champion(self) -> None:

@@ -1,0 +1,222 @@
+"""Where a command meets provisional labels, sampled defaults, a challenger or old settings."""
+
+import json
+import math
+import random
+import time
+from pathlib import Path
+
+import pytest
+
+from streamnb.service.versions.model_topic import newest_manifest
+from streamnb.transport.memory import MemoryCluster
+from streamnb.transport.ports import TopicNeed
+from tests.harness.driver import Driver
+
+START = int(1000 * time.time()) - 3_600_000
+PLAIN = {"calibrate": False, "density": "gaussian"}
+COUNT = {"statistic": "count", "by": "card"}
+
+
+@pytest.fixture(autouse=True)
+def _in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def service(**settings):
+    usual = {"role": "all", "partitions": 1, "default_label": "fine", "model_options": PLAIN}
+    return Driver(**usual | settings)
+
+
+def challenger(live, **settings):
+    usual = {"name": "new", "champion": "streamnb", "partitions": 1, "model_options": PLAIN}
+    return Driver(cluster=live.cluster, **usual | settings)
+
+
+def pay(driver, first, count):
+    """Send payments, of which every tenth is fraud. Returns their chargebacks."""
+    draw, numbers = random.Random(first), range(first, first + count)
+    features = ({"x": draw.gauss(2 * (n % 10 == 0), 1), "card": f"c{n % 7}"} for n in numbers)
+    events = [{"id": n, "features": it} for n, it in zip(numbers, features, strict=True)]
+    driver.send("events", events, at=START + first)
+    return [{"id": n, "label": "fraud"} for n in numbers if n % 10 == 0]
+
+
+def teach(driver, first, count):
+    driver.send("labels", pay(driver, first, count), at=START + first + 1)
+    driver.settle()
+    return manifest(driver).version
+
+
+def manifest(driver):
+    return newest_manifest(driver.cluster, driver.settings.topics.model)
+
+
+def done(driver, *arguments):
+    code, out, err = driver.command(*arguments)
+    assert code == 0, err
+    driver.settle()
+    return out
+
+
+def set_job(driver, text):
+    Path("job.toml").write_text(text)
+    return done(driver, "model", "set", "--job", "job.toml")
+
+
+@pytest.mark.parametrize(
+    ("flags", "learned"), [((), 400), (("--resume-from", "version"), 1000)], ids=["out", "again"]
+)
+def test_real_labels_are_learned_only_with_their_provisional_ones(flags, learned):
+    with service() as driver:
+        owed = pay(driver, 0, 100)
+        good = teach(driver, 100, 200)
+        owed += pay(driver, 300, 600)
+        driver.settle()
+        done(driver, "model", "rollback", good, *flags)
+        owed += pay(driver, 900, 100)
+        driver.crash()
+        driver.send("labels", owed, at=START + 2000)
+        driver.settle()
+        assert manifest(driver).class_counts == {"fine": 0.9 * learned, "fraud": 0.1 * learned}
+
+
+@pytest.mark.parametrize("shares", [(1, 0.2), (0.2, 1)])
+def test_a_label_replaces_what_its_event_got_before_the_sample_changed(shares):
+    with service(default_sample=shares[0]) as driver:
+        owed = pay(driver, 0, 500)
+        driver.settle(["joiner", "learner"])
+        Path("job.toml").write_text(f"default_sample = {shares[1]}")
+        assert driver.command("model", "set", "--job", "job.toml").code == 0
+        driver.crash()
+        driver.send("labels", owed, at=START + 1000)
+        driver.settle()
+        records = driver.read_json("labelled")
+        assert manifest(driver).job["default_sample"] == shares[1]
+    got = {it["id"]: it.get("weight", 1) for it in records if "provisional" in it}
+    withdrawn = {it["id"]: it.get("replaces_weight", 1) for it in records if "replaces" in it}
+    assert withdrawn == {id_: it for id_, it in got.items() if int(id_) % 10 == 0} != {}
+
+
+def test_quality_and_comparisons_allow_for_sampled_defaults():
+    """The challenger's priors suit the labelled topic, and not the payments."""
+    even = PLAIN | {"priors": {"fine": 0.5, "fraud": 0.5}}
+    with service(default_sample=0.1) as live:
+        teach(live, 0, 500)
+        with challenger(live, role="learner", model_options=even) as new:
+            for first in range(500, 8000, 500):
+                new.settle(["learner"])
+                teach(live, first, 500)
+            found = json.loads(done(live, "compare", "new", "--json"))
+        prior = manifest(live).progress.quality.figures()["prior"]
+    assert found["positive"] == "fraud"
+    assert found["models"]["streamnb"]["accuracy"] > 0.88 > found["models"]["new"]["accuracy"]
+    assert found["log_loss_difference"] > 0.1
+    assert prior["accuracy"] == pytest.approx(0.9, abs=0.03)
+    assert prior["average_precision"] == pytest.approx(0.1, abs=0.03)
+
+
+def test_a_new_job_counts_over_the_file_that_the_service_was_started_with():
+    with service(window="1h") as driver:
+        teach(driver, 0, 100)
+        set_job(driver, 'window = "2h"')
+        driver.crash()
+        teach(driver, 100, 100)
+        assert manifest(driver).job["window"] == "2h"
+    with service(cluster=driver.cluster, window="3h") as driver:
+        teach(driver, 200, 100)
+        assert manifest(driver).job["window"] == "3h"
+
+
+def test_a_window_that_no_joiner_could_start_with_is_refused():
+    (cluster := MemoryCluster()).prepare({"streamnb.events": TopicNeed((), 1)})
+    week = {"retention.ms": "604800000", "cleanup.policy": "delete"}
+    cluster.described["streamnb.events"] = cluster.described["streamnb.events"][0], week
+    with service(cluster=cluster) as driver:
+        teach(driver, 0, 100)
+        Path("job.toml").write_text('window = "30d"')
+        code, _, err = driver.command("model", "set", "--job", "job.toml")
+    assert (code, "need retention.ms" in err) == (2, True)
+
+
+def test_a_promotion_keeps_the_live_rules_for_late_labels():
+    with service(window="1h", history={"features": {"n": COUNT}}) as live:
+        teach(live, 0, 100)
+        with challenger(live) as new:
+            new.settle()
+        set_job(live, 'window = "6d"')
+        done(live, "model", "promote", "new")
+        assert manifest(live).job["window"] == "6d"
+
+
+def test_a_challenger_is_promoted_only_without_the_labels_that_were_rolled_back():
+    with service() as live:
+        good = teach(live, 0, 200)
+        with challenger(live, role="learner") as new:
+            new.settle(["learner"])
+            before = manifest(new).version
+            teach(live, 200, 300)
+            new.settle(["learner"])
+            done(live, "model", "rollback", good)
+            assert "which were rolled back here" in live.command("model", "promote", "new").err
+            again = "--resume-from", "version", "--champion", "streamnb"
+            assert new.command("model", "rollback", before, *again).code == 0
+            teach(live, 500, 100)
+            new.settle(["learner"])
+        done(live, "model", "promote", "new")
+        assert manifest(live).class_counts == {"fine": 270, "fraud": 30}
+
+
+def test_a_challenger_asks_again_for_a_feature_that_a_rollback_took_away():
+    with service(history={"features": {"n": COUNT}}) as live:
+        good = teach(live, 0, 100)
+        added = {"features": {"m": COUNT | {"half_life": "1h"}}}
+        with challenger(live, role="learner", history=added) as new:
+            new.settle(["learner"])
+            teach(live, 100, 100)
+            new.settle(["learner"])
+            done(live, "model", "rollback", good)
+            assert "m" not in manifest(live).job["history"]["features"]
+            for _ in range(10):
+                new.step()
+                live.step()
+            teach(live, 200, 100)
+        assert "m" in live.read_json("enriched")[-1]["features"]
+
+
+def test_an_enricher_keeps_its_job_when_the_new_one_does_not_fit_its_partitions(caplog):
+    history = {"features": {"n": COUNT}}
+    with Driver(role="learner", history=history) as learner:
+        own = {"role": "enricher", "history": history, "partition_by": "card"}
+        with Driver(cluster=learner.cluster, **own) as enricher:
+            enricher.step()
+            learner.step()
+            Path("job.toml").write_text('[history.features]\nm = {statistic="count", by="x"}')
+            assert learner.command("model", "set", "--job", "job.toml").code == 0
+            enricher.send("events", [{"features": {"card": "a", "x": 1}}], keys=[b"a"])
+            enricher.settle(["enricher"])
+            assert [it["features"]["n"] for it in enricher.read_json("enriched")] == [0]
+    assert "the model's job cannot be followed" in caplog.text
+
+
+def test_a_replayed_label_counts_once_in_the_rates():
+    rate = {"statistic": "rate", "of": "fraud", "by": "card"}
+    with service(history={"features": {"rate": rate}}, label_order="arrival") as driver:
+        driver.send("labelled", [{"features": {"x": n}, "label": n % 2} for n in range(100)])
+        driver.send("events", [{"id": "a", "features": {"x": "oops", "card": "z"}}], at=START)
+        driver.send("labels", [{"id": "a", "label": "fraud"}], at=START + 1)
+        driver.settle()
+        Path("letters.json").write_text(done(driver, "dead", "list", "--json").replace("oops", "1"))
+        done(driver, "dead", "replay", "--mended", "letters.json")
+        driver.send("events", [{"features": {"x": 1, "card": "z"}}], at=START + 1000)
+        driver.settle()
+        assert manifest(driver).class_counts["fraud"] == 1
+        found = driver.read_json("enriched")[-1]["features"]["rate"]
+    assert found == pytest.approx(math.log(1 + 1 / 1.5))  # One label, against it and a half.
+
+
+def test_an_event_from_before_the_history_is_explained_without_it():
+    with service() as driver:
+        teach(driver, 0, 100)
+        set_job(driver, '[history]\ndrop = ["card"]\nfeatures.n = {statistic="count", by="card"}')
+        assert [*json.loads(done(driver, "explain", "7", "--json"))["features"]] == ["x", "card"]
