@@ -80,7 +80,7 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         LabelOrder,
         Meta(description="With a default label: give it at once and replace it, or wait."),
     ] = "provisional"
-    # The `digest` of the learner's settings when a command changed the job. They count no more.
+    # The `job_digest` of the learner's settings when a command changed the job. They count no more.
     outdates: str = ""
 
     def __post_init__(self) -> None:
@@ -117,9 +117,6 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         if Job(**parts) == Job():
             return None
         return msgspec.json.decode(msgspec.json.encode(parts), type=dict[str, Any])
-
-    def digest(self) -> str:
-        return blake2b(msgspec.json.encode(self.stored()), digest_size=8).hexdigest()
 
 
 def combined(

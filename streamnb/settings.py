@@ -1,6 +1,7 @@
 """Every setting of the service, declared once. Flags, variables and TOML keys derive from this."""
 
 from collections.abc import Collection, Mapping
+from hashlib import blake2b
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -173,11 +174,20 @@ class Settings(Job, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def under(self, job: Mapping[str, Any] | None, learned: Collection[str] = ()) -> Self:
         """These settings for a model that carries `job`, and has `learned` those features."""
-        given = self.given or Job(**{name: getattr(self, name) for name in Job.__struct_fields__})
-        is_outdated = job is not None and job.get("outdates") == given.digest()
-        laid, asked = (Job(), ()) if is_outdated else (given, self.job_asked)
-        parts = asdict(given) if job is None else combined(job, laid, asked, learned)
-        return replace(self, given=given, **parts)
+        given, asked = self._given(), self.job_asked
+        if job is None:
+            return replace(self, given=given, **asdict(given))
+        if job.get("outdates") == self.job_digest() or not (asked or given.stored()):
+            return replace(self, given=given, **combined(job, Job(), (), learned))
+        return replace(self, given=given, **combined(job, given, asked, learned) | {"outdates": ""})
+
+    def job_digest(self) -> str:
+        """Tells what these settings say of the job from what others do."""
+        said = msgspec.json.encode([self._given().stored(), self.job_asked])
+        return blake2b(said, digest_size=8).hexdigest()
+
+    def _given(self) -> Job:
+        return self.given or Job(**{name: getattr(self, name) for name in Job.__struct_fields__})
 
     def group(self, role: RoleName) -> str:
         """The role's consumer group, which also starts its transactional id."""

@@ -49,6 +49,8 @@ def train(output: Path, **reading: Any) -> None:
     if settings.history and not settings.history.time_format:  # Later events may not show it.
         settings = replace(settings, history=replace(settings.history, time_format=order))
     engine.carry(settings.stored(), origin)
+    # On a topic the mapping would let these through: it names them, or spells them otherwise.
+    engine.drop(chunk.origin.ignored - ({*settings.mapping.ignore} - {*settings.mapping.paths}))
     engine.save(output)
     screen.warn_of(engine.health())
     screen.say(

@@ -14,6 +14,7 @@ from msgspec.structs import asdict, replace
 from streamnb.cli import screen
 from streamnb.durations import seconds
 from streamnb.errors import SettingsError
+from streamnb.events.mapping import FLAT, Mapper
 from streamnb.files.names import find, is_label_time
 from streamnb.files.options import FileOptions, Request
 from streamnb.settings import Settings
@@ -41,6 +42,8 @@ class LabelledFile:
         settings = _with_label_times(settings, label_time)
         mapping, history = settings.mapping, settings.history
         ignore = tuple(dict.fromkeys([*mapping.ignore, *file_options.ignore]))
+        if mapping.features == FLAT:  # A topic's events are like the rows, and have these too.
+            ignore += tuple(filter(None, (file_options.label, file_options.weight)))
         read, dropped = (history.fields, history.drop) if history else ([], ())
         for field in set(read).intersection(file_options.ignore):
             raise SettingsError(f"[history] reads {field!r}; use its drop instead of --ignore")
@@ -137,7 +140,8 @@ def request_for(
     if history := settings.history:
         raw = [name for name in history.fields if name not in history.value_fields]
         # A misspelt name in `drop` must not leave its column in the model.
-        raw += [name for name in history.drop if labelled and name not in history.fields]
+        dropped = {*history.drop} - {*history.fields, options.label or settings.mapping.label}
+        raw += sorted(filter(Mapper(settings.mapping).feature_path, dropped if labelled else ()))
         families = {name: it for name, it in families.items() if not history.keys_of(name)}
         families = dict.fromkeys(history.value_fields, "auto") | families
     return Request(

@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+import numpy as np
 from msgspec import Struct, field, json
 from msgspec.structs import force_setattr
 
@@ -27,6 +28,7 @@ class FirstOf(tuple[Any, ...]):
 Id = str | int | float
 
 FLAT = "."
+_SEQUENCES = list, tuple, np.ndarray
 _STEP = re.compile(r"((?:\\.|[^.\[\\])+)((?:\[[0-9]+\])*)")
 
 
@@ -115,11 +117,12 @@ def escaped(name: str) -> str:
 def find(node: Any, path: Path) -> Any:
     """What is at `path`, or None where the event has nothing there."""
     if isinstance(path, FirstOf):
-        return next((it for each in path if (it := find(node, each)) is not None), None)
+        found = (find(node, each) for each in path)
+        return next((it for it in found if it is not None and not _is_nan(it)), None)
     for step in path:
         if isinstance(node, dict):
             node = node.get(str(step))
-        elif isinstance(node, list) and isinstance(step, int) and step < len(node):
+        elif isinstance(step, int) and isinstance(node, _SEQUENCES) and step < len(node):
             node = node[step]
         else:
             return None
@@ -143,11 +146,10 @@ class Mapper:
         # The object whose members are features, apart from those that are read as something else.
         self.holder = parse_path(fields.features) if isinstance(fields.features, str) else None
         depth = len(self.holder or ())
+        others = fields.id, fields.label, fields.weight_path or FLAT, fields.label_time or FLAT
         self._not_features = frozenset(fields.ignore) | {
             str(path[depth])
-            for path in chain(
-                *paths.values(), [parse_path(fields.id), self.label, self.weight or ()]
-            )
+            for path in chain(*paths.values(), map(parse_path, others))
             if len(path) > depth and path[:depth] == self.holder
         }
 

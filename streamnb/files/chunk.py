@@ -32,6 +32,7 @@ class Origin:
     delimiter: str | None = None  # Only CSV and its relatives have one.
     share_read: float | None = None
     order: str | None = None  # Of day and month in its dates.
+    ignored: frozenset[str] = frozenset()  # Columns, as it spells them.
     has_ids: bool = False  # Or else its events are known by their numbers.
 
     def error(self, line: int | None, cause: object) -> InputError:

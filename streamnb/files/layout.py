@@ -16,7 +16,7 @@ from streamnb.events.mapping import FLAT, Event, FieldMap, Mapper, escaped, pars
 from streamnb.files.chunk import Chunk, Origin, rows_per_chunk
 from streamnb.files.names import find, listed
 from streamnb.files.options import Request
-from streamnb.model.input.values import as_category, shown
+from streamnb.model.input.values import as_category, is_missing, shown
 
 _ONE_A_LINE = "each line must hold one event (`jq -c '.[]'` turns an array into lines)"
 
@@ -177,4 +177,4 @@ def _column(path: str) -> str:
 
 
 def _first_present(first: Sequence[object], second: Sequence[object]) -> Sequence[object]:
-    return [b if a is None or a == "" else a for a, b in zip(first, second, strict=True)]
+    return [b if is_missing(a) else a for a, b in zip(first, second, strict=True)]

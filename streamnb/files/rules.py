@@ -80,7 +80,11 @@ class Rules:
         """The columns to keep, under the names that the model knows them by."""
         self._unmet = [name for name in self._unmet if find(name, columns) is None]
         request = self._request
-        ignored = {find(name, columns) for name in (*request.ignore, *request.mapping.ignore)}
+        # As on a topic, the mapping ignores no feature that it names, but for the labels' time.
+        named = request.mapping.paths.keys() - {request.mapping.label_time}
+        names = {*request.mapping.ignore} - named | {*request.ignore}
+        ignored = {it for name in names if (it := find(name, columns)) is not None}
+        self._origin.ignored |= ignored
         known = {find(name, columns): name for name in request.families if name not in columns}
         known |= {name: name for name in request.families}
         return {

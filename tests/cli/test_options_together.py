@@ -89,3 +89,11 @@ def test_the_majority_baseline_allows_for_sampled_defaults():
     late = "--label-delay", "3h", "--default-label", "fine", "--default-sample", "0.1"
     majority = json.loads(run("evaluate", "", *late).out)["baselines"]["majority"]
     assert majority["accuracy"] > 0.75
+
+
+@pytest.mark.parametrize("missing", ["", "NaN"])
+def test_a_missing_value_gives_way_to_the_next_path_and_ignore_spares_a_named_feature(missing):
+    job = '[mapping]\nfeatures = "."\nnamed = { y = ["new", "x"] }\nignore = ["y", "time", "zip"]'
+    assert run("train", job, rows=ROWS.assign(x=ROWS.x + (ROWS.label == "fraud"))).code == 0
+    found = scored(f"card,new,x\na,{missing},3\na,3,0\na,0,0\n", "three.csv")
+    assert found[0] == found[1] > found[2]

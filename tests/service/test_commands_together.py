@@ -11,6 +11,7 @@ import pytest
 from streamnb.service.versions.model_topic import newest_manifest
 from streamnb.transport.memory import MemoryCluster
 from streamnb.transport.ports import TopicNeed
+from tests.harness.commands import invoke
 from tests.harness.driver import Driver
 
 START = int(1000 * time.time()) - 3_600_000
@@ -81,6 +82,43 @@ def test_real_labels_are_learned_only_with_their_provisional_ones(flags, learned
         assert manifest(driver).class_counts == {"fine": 0.9 * learned, "fraud": 0.1 * learned}
 
 
+def test_a_gap_does_not_go_by_timestamps_and_is_each_partitions_own():
+    def send(partition, numbers, at):
+        events = [{"id": n, "features": {"x": n % 10 + n % 7 / 10}} for n in numbers]
+        driver.send("events", events, partition, at=at)
+        driver.settle(["joiner", "learner"])
+        return [{"id": n, "label": "fraud"} for n in numbers if n % 10 == 0]
+
+    with service(partitions=2) as driver:
+        owed, good = send(1, range(1000, 1100), START), teach(driver, 0, 100)
+        owed += send(0, range(100, 600), START + 1_800_000) + send(1, range(600, 700), START + 500)
+        done(driver, "model", "rollback", good, "--resume-from", "now")
+        owed += send(0, range(700, 800), START + 600)
+        driver.send("labels", owed, at=START + 1_900_000)
+        driver.settle()
+        assert manifest(driver).class_counts == {"fine": 270, "fraud": 30}
+
+
+@pytest.mark.parametrize("rolled_back", ["live", "new"])
+def test_a_promotion_keeps_the_gaps_of_both_names(rolled_back):
+    """The live name's lies ahead of the challenger, which has stopped."""
+    with service() as live:
+        good = teach(live, 0, 200)
+        with challenger(live, role="learner") as new:
+            new.settle(["learner"])
+            own, owed = manifest(new).version, pay(live, 200, 300)
+            live.settle()
+            if rolled_back == "new":
+                new.settle(["learner"])
+                assert new.command("model", "rollback", own, "--champion", "streamnb").code == 0
+        if rolled_back == "live":
+            done(live, "model", "rollback", good)
+        done(live, "model", "promote", "new")
+        live.send("labels", owed, at=START + 1000)
+        live.settle()
+        assert manifest(live).class_counts == {"fine": 180, "fraud": 20}
+
+
 @pytest.mark.parametrize("shares", [(1, 0.2), (0.2, 1)])
 def test_a_label_replaces_what_its_event_got_before_the_sample_changed(shares):
     with service(default_sample=shares[0]) as driver:
@@ -123,9 +161,10 @@ def test_a_new_job_counts_over_the_file_that_the_service_was_started_with():
         driver.crash()
         teach(driver, 100, 100)
         assert manifest(driver).job["window"] == "2h"
-    with service(cluster=driver.cluster, window="3h") as driver:
-        teach(driver, 200, 100)
-        assert manifest(driver).job["window"] == "3h"
+    for first, window in ((200, "3h"), (300, "1h")):
+        with service(cluster=driver.cluster, window=window) as restarted:
+            teach(restarted, first, 100)
+            assert manifest(restarted).job["window"] == window
 
 
 def test_a_window_that_no_joiner_could_start_with_is_refused():
@@ -220,3 +259,26 @@ def test_an_event_from_before_the_history_is_explained_without_it():
         teach(driver, 0, 100)
         set_job(driver, '[history]\ndrop = ["card"]\nfeatures.n = {statistic="count", by="card"}')
         assert [*json.loads(done(driver, "explain", "7", "--json"))["features"]] == ["x", "card"]
+
+
+@pytest.mark.parametrize(
+    ("features", "flags", "field"),
+    [
+        ('{ x = "x", leak = "leak" }', ("--ignore", "leak"), "leak"),
+        ('"."', ("--ignore", "leak"), "Leak"),
+        ('"."', ("--weight", "w"), "w"),
+        ('"p"', ("--label-time", "p.when", "--time", "at"), "when"),
+    ],
+)
+def test_what_train_kept_from_the_model_is_not_learned_from_a_topic(features, flags, field):
+    rows = [{"x": n % 2 + n / 100, "at": START + n, field: 10**9 + n} for n in range(100)]
+    rows = [{"p": it | {"when": START + 500}} for it in rows] if field == "when" else rows
+    labelled = [it | {"label": n % 2} for n, it in enumerate(rows)]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, labelled)))
+    Path("job.toml").write_text(f"[mapping]\nfeatures = {features}")
+    code, _, err = invoke("train", "rows.jsonl", "-c", "job.toml", "-o", "m.snb", *flags)
+    assert code == 0, err
+    with Driver(model="m.snb") as driver:
+        driver.send("labelled", labelled)
+        driver.settle()
+        assert (manifest(driver).events, field in manifest(driver).features) == (200, False)

@@ -71,9 +71,9 @@ class Remote(Context):
         manifest, _, model = self.other(name).snapshot(with_model=True)
         if not manifest.progress.caught_up:
             raise SettingsError(f"{name!r} is still reading its labelled backlog; try again later")
-        note, labelled = f"promote {name} version {manifest.version}", manifest.progress.labelled
-        gaps = manifest.progress.left_out
-        return self.ask("promote", patience, model, note=note, labelled=labelled, left_out=gaps)
+        note = f"promote {name} version {manifest.version}"
+        read = {it: getattr(manifest.progress, it) for it in ("labelled", "left_out", "places")}
+        return self.ask("promote", patience, model, note=note, **read)
 
     def ask(self, action: Any, patience: float, *files: bytes, **fields: Any) -> str:
         """Send a `Command`, after any model and its keys' past, and wait for the answer."""

@@ -15,12 +15,15 @@ class NativeEvent(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
     replaces: str | None = None  # The provisional label that it had.
     replaces_weight: object = None  # The weight that it had then, if that was another.
     sample: float | None = None  # On a real label: the share of default labels that is passed on.
-    event_time: int | None = None  # Under provisional labels: what ties an event's two records.
+    place: int | None = None  # Ties a provisional label to its real one. See `PLACE_BITS`.
     keys: str | None = None  # For the enricher's rates, as `carried_keys` gives them.
     arrived: int | None = None  # For those too: when the label came, in milliseconds.
 
 
 encode_event = msgspec.json.Encoder().encode
+
+# A place is an event's offset, under so many bits, and above them a number for its partition.
+PLACE_BITS = 37
 
 NATIVE = b"streamnb.native", b"1"  # A header: the user's mapping does not apply to this record.
 NATIVE_HEADERS = Headers.of([NATIVE])

@@ -1,5 +1,6 @@
 """Events and late labels to rows, by the batch. An event waits as the features to be learned."""
 
+import zlib
 from collections.abc import Callable
 from functools import cache
 from itertools import repeat
@@ -38,11 +39,15 @@ class Arrivals:
     """
 
     def __init__(
-        self, reader: EventReader, keyed_by: str | None, provisional: list[tuple[Offsets, str]]
+        self,
+        reader: EventReader,
+        keyed_by: str | None,
+        provisional: list[tuple[Offsets, str]],
+        topic_id: str,
     ) -> None:
         self._reader, self._keyed_by, self._provisional = reader, keyed_by, provisional
         self._whole, self._id_alone = Decoder(reader, members=["keys"]), Decoder(reader, ())
-        self.last_in_seconds = -1
+        self.last_in_seconds, self._first_number = -1, zlib.crc32(topic_id.encode())
 
     def in_milliseconds(self, records: Records) -> Records:
         """Mend the timestamps that a producer gave in seconds."""
@@ -86,7 +91,9 @@ class Arrivals:
         features, (weights, places) = events.features_json(), factorize(events.weights())
         labels, offsets = np.full(len(features), b"", object), records.offsets[events.rows]
         for starts, label in self._provisional:
-            labels[offsets >= starts.get(records.partition, 0)] = label.encode()
+            part, rows = label.encode(), offsets >= starts.get(records.partition, 0)
+            first = (self._first_number + records.partition.number) % 2**16 << native.PLACE_BITS
+            labels[rows] = [part and b"%d %s" % (first + it, part) for it in offsets[rows].tolist()]
         texts = np.array([b"" if it is None else json.encode(it) for it in weights], object)
         keys = events.member("keys")
         if not (texts.any() or (self._provisional and labels.any()) or any(keys.values)):

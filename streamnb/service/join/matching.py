@@ -122,11 +122,11 @@ class Joining(Task):
         """Take in a new row, and pass its event on at once if that gets a provisional label."""
         if row[2] == LABEL:
             return *row[:3], row[3].packed()
-        label, share = _provisional(row)
+        label, share, place = _provisional(row)
         if label:
             with suppress(Refused):  # The letter of its label, if one comes, will say why.
                 event = self._event(row, label, row[1], share)
-                event.provisional, event.event_time = True, row[1]
+                event.provisional, event.place = True, place
                 self._labelled.append((self._line(event), NATIVE_DEFAULT))
         return row
 
@@ -172,10 +172,10 @@ class Joining(Task):
         is_held = self._rules.holds_labels and (time, id_) > self.store.horizon
         try:
             labelled = self._event(event, label.name, self._rules.closes(time) if is_held else met)
-            earlier, share = _provisional(event)
+            # An event whose label was waiting got no provisional one.
+            earlier, share, labelled.place = _provisional(event, isinstance(label, NewLabel))
             labelled.sample = sample if (sample := share or self._sample) < 1 else None
-            labelled.event_time = time if share else None
-            if isinstance(label, NewLabel) and earlier:
+            if earlier:
                 labelled.replaces = earlier
                 if label.weight is not None or share < 1:
                     labelled.replaces_weight = self._event(event, earlier, 0, share).weight or 1
@@ -239,11 +239,12 @@ class Joining(Task):
         return line
 
 
-def _provisional(row: Row) -> tuple[str, float]:
-    """The label with which an event is passed on at once, if any, and the share that gets one."""
-    part = rows.event_parts(row[3])[3] if row[2] == EVENT else b""
-    share, label = (part or b"0 ").decode().split(" ", 1)
-    return label if label and is_sampled(row[0], float(share)) else "", float(share)
+def _provisional(row: Row, is_admitted: bool = True) -> tuple[str, float, int | None]:
+    """The label that an event gets at once, if any, the share that gets one, and its place."""
+    if not (part := is_admitted and row[2] == EVENT and rows.event_parts(row[3])[3]):
+        return "", 0.0, None
+    place, share, label = part.decode().split(" ", 2)
+    return label if is_sampled(row[0], float(share)) else "", float(share), int(place)
 
 
 def _label(row: Row) -> NewLabel | rows.Label:

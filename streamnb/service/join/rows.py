@@ -75,9 +75,10 @@ def provisional_part(rules: LabelRules) -> str | None:
 
 
 def event_parts(body: bytes) -> list[bytes]:
-    """Its features and its weight as JSON, the keys that it carries, and its `provisional_part`.
+    """Its features and its weight as JSON, the keys that it carries, and its provisional label.
 
-    They are set apart by NUL, and all but the first may be empty or left off.
+    That is its place and `provisional_part`, with a space between.
+    The parts are set apart by NUL, and all but the first may be empty or left off.
     """
     return [*body.split(b"\0", 3), b"", b"", b""][:4]
 

@@ -50,7 +50,7 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         spans = [(at.within(self.events), label or "") for at, label in start.provisional]
         # With a history, the enricher has checked the keys.
         keyed_by = None if share.settings.history else share.settings.partition_by
-        self.arrivals = Arrivals(source.event_reader, keyed_by, spans)
+        self.arrivals = Arrivals(source.event_reader, keyed_by, spans, self.events.id)
 
     @property
     def waiting_events(self) -> int:

@@ -15,9 +15,10 @@ from streamnb.model.engine import Engine
 from streamnb.model.input.values import shown
 from streamnb.service.learner.store import LearnerInput, ModelStore
 from streamnb.service.runtime.topics import Position, require_window
+from streamnb.service.versions.gaps import Gap
 from streamnb.service.versions.model_topic import ModelTopic, uploaded
 from streamnb.service.versions.quality import Quality
-from streamnb.service.versions.snapshots import Gap, Manifest, Past, unfit_because
+from streamnb.service.versions.snapshots import Manifest, Past, unfit_because
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster, Offsets, Topic
@@ -46,7 +47,8 @@ class Command(msgspec.Struct, frozen=True, omit_defaults=True):
     purge: bool = False
     has_past: bool = False  # Whether a history file was sent too, under the id and "h".
     labelled: Position = Position()  # How far a promoted model has learned.
-    left_out: tuple[Gap, ...] = ()  # And what it has not.
+    left_out: tuple[Gap, ...] = ()  # These two are as in its `Progress`.
+    places: dict[int, int] = {}
 
 
 def send(cluster: Cluster, topic: str, records: Outgoing) -> int:
@@ -64,7 +66,7 @@ def carry_out(command: Command, store: ModelStore, feed: LearnerInput) -> str:
         store.note(paused=action == "pause")
         message = "learning is paused" if action == "pause" else "learning has resumed"
     elif action == "set" and (command.job or command.drop):
-        store.adopt(_with_new_job(store, command))
+        _adopt(store, _with_new_job(store, command))
     elif action == "set":
         store.engine.change(**command.options)
     elif action == "rollback":
@@ -77,6 +79,13 @@ def carry_out(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     return message
 
 
+def _adopt(store: ModelStore, engine: Engine) -> None:
+    new = store.settings.under(engine.job, engine.features)
+    if new.label_rules.closes(0) > store.settings.label_rules.closes(0):
+        require_window(store.share.cluster, new)  # Or no joiner would start again.
+    store.adopt(engine)
+
+
 def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     cluster, labelled = store.share.cluster, store.labelled
     with closing(ModelTopic(cluster, store.share.names.model)) as topic:
@@ -87,12 +96,10 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
         engine.carry(store.engine.job)
     offsets, outcome = plan_rollback(cluster, labelled, old, feed.positions, command.resume_from)
     starts = cluster.starts(labelled.partitions) | was.labelled.within(labelled)
-    until = store.progress.provisional_until
-    until = until if command.resume_from is None or not until else command.resume_from
     start, end = Position.of(labelled, starts), Position.of(labelled, offsets)
-    gap = Gap(start, end, was.provisional_until, until)
-    store.adopt(engine)
-    store.note(quality=was.quality, feed=was.feed, left_out=(*was.left_out, gap)[-_ROLLBACKS:])
+    gaps = (*was.left_out, *[Gap(start, end, was.places, {})] * (start != end))
+    _adopt(store, engine)
+    store.note(quality=was.quality, feed=was.feed, left_out=gaps[-_ROLLBACKS:], places=was.places)
     feed.seek(offsets)
     if store.settings.history and store.settings.history.has_rates and start != end:
         outcome += "; the keys' rates still count the labels that are left out"
@@ -133,6 +140,7 @@ def _replace_model(command: Command, store: ModelStore, offsets: Offsets) -> Off
         raise SettingsError(f"{loss}; send it again") from None
     _require_fit(engine, "that model", store.settings.min_labels)
     _inherit(engine, store.engine, is_import=command.action == "import")
+    gaps, places = store.progress.left_out, store.progress.places
     if command.action == "promote":  # It goes on from its own offsets, to learn each label once.
         if not (offsets := command.labelled.within(labelled)):
             raise SettingsError(
@@ -142,35 +150,41 @@ def _replace_model(command: Command, store: ModelStore, offsets: Offsets) -> Off
         starts = cluster.starts(labelled.partitions)
         if lost := _ranges(starts | offsets, starts):
             raise SettingsError(f"that model has yet to learn {lost}, which have been deleted")
-        for gap in {*store.progress.left_out} - {*command.left_out}:
+        for gap in (own := lacking_in(command.left_out, store.progress.left_out)):
             if bad := learned_of(gap, store, offsets):
                 raise SettingsError(
                     f"that model has learned {bad}, which were rolled back here; first roll it "
                     "back to before them with --resume-from version, and it will pass over them"
                 )
+        gaps, places = (*command.left_out, *own), command.places
     elif command.resume_from is not None:
         offsets = cluster.offsets_at(labelled.partitions, command.resume_from)
-    store.adopt(engine)
+        gaps = tuple(gap for gap in gaps if learned_of(gap, store, offsets))  # Not those ahead.
+    _adopt(store, engine)
+    store.note(left_out=gaps[-_ROLLBACKS:], places=places)
     past = Past(f"{command.id}h", command.start, command.end)
     store.note(quality=Quality(), past=past if command.has_past else store.progress.past)
     store.purge = command.purge
     return offsets
 
 
+def lacking_in(own: tuple[Gap, ...], others: tuple[Gap, ...]) -> list[Gap]:
+    return [gap for gap in others if gap[:2] not in [it[:2] for it in own]]
+
+
 def learned_of(gap: Gap, store: ModelStore, offsets: Offsets) -> str:
     """In words, the part of a gap that is still on the topic and comes before `offsets`."""
-    firsts, ends = store.share.cluster.starts(offsets), gap.end.within(store.labelled)
-    starts = {it: max(at, firsts.get(it, 0)) for it, at in gap.start.within(store.labelled).items()}
-    return _ranges(starts, {it: min(end, offsets.get(it, 0)) for it, end in ends.items()})
+    spans = {each: gap.offsets(store.labelled, each) for each in offsets}
+    kept = store.share.cluster.starts(offsets)
+    starts = {it: max(at, spans[it].start) for it, at in kept.items()}
+    return _ranges(starts, {it: min(at, spans[it].stop) for it, at in offsets.items()})
 
 
 def _with_new_job(store: ModelStore, command: Command) -> Engine:
     """A copy of the live model, after `model set` with --job or --drop."""
-    engine, settings = Engine.from_bytes((live := store.engine).to_bytes()), store.settings
+    engine = Engine.from_bytes((live := store.engine).to_bytes())
     job = Job(**combined(live.job or {}, _job(command.job), command.job or (), live.features))
-    job = replace(job, outdates=(settings.given or Job()).digest())
-    if job.label_rules.closes(0) > settings.label_rules.closes(0):  # No joiner would start.
-        require_window(store.share.cluster, settings.under(job.stored(), live.features))
+    job = job if command.unlearned else replace(job, outdates=store.settings.job_digest())
     names, known = set(command.drop), set(live.features)
     if history := job.history:
         known |= {*history.features, *history.keys}

@@ -10,8 +10,8 @@ from streamnb.evaluation.ranking import ALERT_RATES
 from streamnb.model.engine import Engine
 from streamnb.service.clock import Timer
 from streamnb.service.input.decoding import LATE_MEMBERS, Decoder
-from streamnb.service.input.native import DEFAULT_LABEL, REAL_LABEL
-from streamnb.service.input.reading import EventReader, member_of
+from streamnb.service.input.native import DEFAULT_LABEL, PLACE_BITS, REAL_LABEL
+from streamnb.service.input.reading import EventReader
 from streamnb.service.learner import commands
 from streamnb.service.learner.quality_check import QualityCheck
 from streamnb.service.learner.store import LearnerInput, ModelStore
@@ -83,8 +83,6 @@ class LearnerTask(Task):
         model = store.engine, store.version, before.quality
         quality = self._learning.learn(*model, batch, transaction)
         store.note(feed=feed, quality=quality)
-        for row in np.flatnonzero(sizes == _HEADER_SIZES[1])[-1:].tolist():
-            store.note(provisional_until=_event_time(batch, row) or before.provisional_until)
         # Alarms count by the batch. The model adapts, so they may be over by the next version.
         metrics.worse_than_prior.inc(quality.is_worse_than_prior())
         metrics.surprises.inc(quality.is_surprised())
@@ -125,6 +123,7 @@ class LearnerTask(Task):
         history = self.store.settings.history
         self._reader = self._share.under(self.store.settings).reader
         self._learning = Learning(self._reader)
+        self._placing = Decoder(self._reader, (), ("place", "provisional"))
         self._look = Timer(self._share.clock, _LOOK_SECONDS)  # It is due before more is learned.
         self._history = list(history.expanded().features if history else ())
 
@@ -135,21 +134,27 @@ class LearnerTask(Task):
             self._champion = now = newest_manifest(cluster, f"{store.settings.champion}.model")
             if now and not (before and before.job == now.job):
                 commands.ask_champion(cluster, store.settings, now)
-            for gap in {*(now.progress.left_out if now else ())} - {*store.progress.left_out}:
+            theirs = now.progress.left_out if now else ()
+            for gap in commands.lacking_in(store.progress.left_out, theirs):
                 if not commands.learned_of(gap, store, self.feed.positions):
                     store.note(left_out=(*store.progress.left_out, gap))
 
     def _rolled_back(self, records: Records) -> list[int]:
-        """The rows in a champion's gaps, and real labels whose provisional ones were in any gap."""
-        is_out, labelled = np.zeros(len(records), bool), self.store.labelled
-        for gap in self._champion.progress.left_out if self._champion else ():
-            start, end = (it.within(labelled).get(records.partition, 0) for it in gap[:2])
-            is_out |= (start <= records.offsets) & (records.offsets < end)
-        if spans := [gap for gap in self.store.progress.left_out if gap.after < gap.until]:
-            is_real = records.find_header(REAL_LABEL[0])[:, 1] == _HEADER_SIZES[0]
-            for row in np.flatnonzero(is_real).tolist():
-                time = _event_time(records, row)
-                is_out[row] |= any(gap.after < time <= gap.until for gap in spans)
+        """The rows that are in a gap, or are the real labels of those. It notes the places."""
+        store, offsets, gaps = self.store, records.offsets, self.store.progress.left_out
+        is_out = np.zeros(len(records), bool)
+        for span in (gap.offsets(store.labelled, records.partition) for gap in gaps):
+            is_out |= (span.start <= offsets) & (offsets < span.stop)
+        if gaps or _HEADER_SIZES[1] in records.find_header(REAL_LABEL[0])[:, 1]:
+            decoded = self._placing.decode(records)
+            parts = decoded.rows.tolist(), decoded.member("place"), decoded.member("provisional")
+            placed = [(n, at, it) for n, at, it in zip(*parts, strict=True) if isinstance(at, int)]
+            provisional = [at for row, at, is_first in placed if is_first and not is_out[row]]
+            real = {row: at for row, at, is_first in placed if not is_first}
+            gaps = tuple(gap.closed_by(provisional) for gap in gaps)
+            places = sorted([*store.progress.places.values(), *provisional])
+            store.note(left_out=gaps, places={it >> PLACE_BITS: it for it in places})
+            is_out[[row for row, it in real.items() if any(gap.has(it) for gap in gaps)]] = True
         return list(np.flatnonzero(is_out).tolist())
 
     def _check_history(self, records: Records) -> None:
@@ -183,7 +188,3 @@ class LearnerTask(Task):
         store.note(replies=(*store.progress.replies, reply)[-_REPLIES:])
         if store.engine is not engine:
             self._follow_job()
-
-
-def _event_time(records: Records, row: int) -> int:
-    return time if isinstance(time := member_of(records.only([row]), "event_time"), int) else 0

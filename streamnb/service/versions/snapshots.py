@@ -18,6 +18,7 @@ from streamnb.model.engine import Engine
 from streamnb.model.health import Finding
 from streamnb.service.runtime.changelog import seal, unseal
 from streamnb.service.runtime.topics import Position
+from streamnb.service.versions.gaps import Gap
 from streamnb.service.versions.quality import LabelWatch, Quality
 from streamnb.transport.outgoing import OVERHEAD, Outgoing
 from streamnb.transport.records import Records
@@ -68,19 +69,6 @@ class Past(Struct, frozen=True):
     end: int = 0
 
 
-class Gap(NamedTuple):
-    """The labelled events that a rollback left out.
-
-    Its provisional labels were of events `after` one time and `until` another, in milliseconds.
-    Their real labels may come much later, and are left out too, or the model would learn only them.
-    """
-
-    start: Position
-    end: Position
-    after: int
-    until: int
-
-
 class Progress(Struct, frozen=True, kw_only=True):
     """The learner's state apart from the model."""
 
@@ -94,7 +82,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     feed: LabelWatch = LabelWatch()
     past: Past | None = None
     left_out: tuple[Gap, ...] = ()  # A challenger also has its champion's that it passed over.
-    provisional_until: int = 0  # The time of the event whose provisional label was read last.
+    places: dict[int, int] = {}  # By events' partition, that of the latest provisional label.
 
 
 class Manifest(Struct, frozen=True, kw_only=True):

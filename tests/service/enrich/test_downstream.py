@@ -32,8 +32,8 @@ def test_the_manuals_job():
     copy = driver.read_json("enriched")[1]
     assert copy == shown | {"features": shown["features"] | {"usual": 0}}
     _, fine, fraud, _ = driver.read_json("labelled")
-    assert fine == copy | {"label": "fine", "provisional": True, "event_time": 1000}
-    assert fraud == copy | {"label": "fraud", "replaces": "fine", "event_time": 1000}
+    assert fine == copy | {"label": "fine", "provisional": True, "place": fraud["place"]}
+    assert fraud == copy | {"label": "fraud", "replaces": "fine", "place": fine["place"]}
 
 
 @pytest.mark.slow
