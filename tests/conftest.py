@@ -2,6 +2,7 @@ import os
 import uuid
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from streamnb.cli.main import streamnb
 from streamnb.cli.process import tune_memory
 from streamnb.local.jars import NoBroker, java_command
 from streamnb.service.learner.role import Learner
+from streamnb.service.runtime.task import made_up
 from tests.harness.brokers import LIGHT_JAVA, any_broker
 from tests.harness.processes import Process
 from tests.harness.requirements import cannot_run
@@ -65,8 +67,8 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session", autouse=True)
 def _one_warm_up():
-    """A warm-up only compiles, and would be most of a test that starts a learner many times."""
-    warm_up, seen = Learner.warm_up, set()
+    """A warm-up only compiles, and would be much of a test that starts a role many times."""
+    warm_up, all_made_up, seen = Learner.warm_up, cache(made_up), set()
 
     def once(role):
         settings = role.context.settings
@@ -74,7 +76,16 @@ def _one_warm_up():
             warm_up(role)
             seen.add(kind)
 
-    with patch.object(Learner, "warm_up", once):
+    def few(fields):
+        records, is_new = all_made_up(tuple(fields)), tuple(fields) not in seen
+        seen.add(tuple(fields))
+        return records if is_new else records.only([1])
+
+    with (
+        patch.object(Learner, "warm_up", once),
+        patch("streamnb.service.enrich.role.made_up", few),
+        patch("streamnb.service.scorer.role.made_up", few),
+    ):
         yield
 
 

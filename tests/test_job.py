@@ -1,11 +1,12 @@
 """What settings may add to a model's job, and what they may not change."""
 
 import msgspec
+import numpy as np
 import pytest
 
 from streamnb.configuration import load_settings
 from streamnb.errors import SettingsError
-from streamnb.events.mapping import Mapper
+from streamnb.events.mapping import FieldMap, Mapper
 from streamnb.settings import Settings
 
 COUNT = {"statistic": "count", "by": "card", "half_life": "1h"}
@@ -92,3 +93,9 @@ def test_the_id_may_be_a_key_and_is_still_kept_from_the_model(mapping):
     keyed = settings(mapping=mapping, history={"features": {"n": COUNT | {"by": "id"}}})
     assert features(keyed, {"id": "a", "features": {}})["id"] == "a"
     assert keyed.history.drop == ("id",)
+
+
+def test_a_path_passes_over_nan_and_reaches_into_tuples_and_arrays():
+    mapper = Mapper(FieldMap(features={"x": ("new", "old[0]")}))
+    for old in ([3.0], (3.0,), np.array([3.0])):
+        assert mapper.event({"new": np.nan, "old": old}).features == {"x": 3.0}

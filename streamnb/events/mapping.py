@@ -6,6 +6,7 @@ The native shape is only the default mapping, so there is one way to read an eve
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -88,6 +89,7 @@ class Event(Struct, gc=False):
     fields: dict[str, object] | None
 
 
+@lru_cache(1024)
 def parse_path(text: str) -> Path:
     r"""The steps of a dotted path. A backslash makes the next character part of the name.
 

@@ -374,9 +374,3 @@ def test_a_key_gives_the_id_inside_or_a_refusal_with_the_cause(schema, key, expe
     assert key_id(written(schema, key), parser(schema)) == expected
     refused = refusal(lambda it: key_id(it, parse_without_registry), written(schema, key))
     assert (refused.reason, "STREAMNB_REGISTRY_URL" in refused.message) == ("bad_id", True)
-
-
-def test_a_path_passes_over_nan_and_reaches_into_tuples_and_arrays():
-    mapper = Mapper(FieldMap(features={"x": ("new", "old[0]")}))
-    for old in ([3.0], (3.0,), np.array([3.0])):
-        assert mapper.event({"new": np.nan, "old": old}).features == {"x": 3.0}
