@@ -36,6 +36,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 chaos: kernels
+	STREAMNB_TEST_EVERY_CALL=1 $(BIN)/pytest --numprocesses auto -m 'not broker' -k 'any_step or failed_commit'
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 bench: .venv/.bench

@@ -1,6 +1,7 @@
 """The real loops on an in-memory cluster, a step at a time, with a fault at any call of Kafka."""
 
 import json
+import os
 from concurrent.futures import Future
 from contextlib import suppress
 from unittest.mock import patch
@@ -235,3 +236,9 @@ class Driver:
         except Interrupted:
             return False
         return True
+
+
+def sweep(calls, phase=0):
+    """The calls at which to try a fault: each third, or under `make chaos` every one."""
+    stride = 1 if os.environ.get("STREAMNB_TEST_EVERY_CALL") else 3
+    return range(1 + phase % stride, calls + 1, stride)

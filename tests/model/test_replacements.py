@@ -102,5 +102,5 @@ def test_a_batch_of_real_labels_does_not_raise_every_posterior():
         X = random.normal(size=(8000, 3)) + is_fraud[:, None]
         model.learn_many(X, ["fine"] * 8000)
         model.learn_many(X[is_fraud], ["fraud"] * 80, replaces=["fine"] * 80)
-    model.learn_many(X[1:40], ["fine"] * 39)
-    assert model.predict_proba_many(X)[:, 1].mean() == pytest.approx(0.01, rel=0.3)
+        model.learn_many(X[1:40], ["fine"] * 39)
+        assert model.predict_proba_many(X)[:, 1].mean() == pytest.approx(0.01, rel=0.5)

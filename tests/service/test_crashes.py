@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from streamnb.service.versions.model_topic import ModelTopic
 from streamnb.transport.ports import Interrupted
-from tests.harness.driver import FAULTS, Crash, Driver
+from tests.harness.driver import FAULTS, Crash, Driver, sweep
 from tests.harness.events import events, labelled_events
 from tests.harness.threads import trained
 
@@ -46,12 +46,12 @@ def assert_exactly_once(driver):
 
 @pytest.mark.parametrize(("error", "when"), FAULTS)
 def test_one_fault_at_any_step_loses_and_doubles_nothing(error, when):
-    for call in range(1, run({}).calls + 1):
+    for call in sweep(run({}).calls, FAULTS.index((error, when))):
         assert_exactly_once(run({call: (error, when)}))
 
 
 def test_nothing_that_was_scored_during_a_failed_commit_is_written():
-    for call in range(1, run({}, commit_steps=3).calls + 1):
+    for call in sweep(run({}, commit_steps=3).calls):
         assert_exactly_once(run({call: (Interrupted, "before")}, commit_steps=3))
 
 
@@ -65,7 +65,7 @@ def test_faults_during_recovery_lose_and_double_nothing(faults, commit_steps):
 
 def test_the_default_model_is_the_same_to_the_bit_after_a_crash_at_any_step():
     """Its reservoirs, mixtures and calibration hold state that the plain model lacks."""
-    for call in range(1, run({}, options={}).calls + 1):
+    for call in sweep(run({}, options={}).calls, 1):
         assert_exactly_once(run({call: (Crash, "after")}, options={}))
 
 

@@ -36,6 +36,8 @@ NEGLIGIBLE = 1e-3
 # log probability under the prior this low. A common class's run gets there while that many events
 # of a rare class are due, so labels that come in batches still count in the right proportion.
 BURST_LENGTH, BURST_SURPRISE = 14, -14.0
+# A class's first events may all be one burst. Each then brings more replays, over the classes.
+YOUNG, YOUNG_REPLAYS = 128, 240
 # The prior is evidence too, and is bounded like the rest.
 LEAST_LOG_PRIOR = -20.0
 
@@ -198,15 +200,18 @@ def learn(state: Structured, model: Any, fresh: Any, past: Any, tempers: bool) -
     `shares` is the importance of each event in `sample`. That of a fresh one in a burst becomes 0.
     """
     frozen, weights, scratch = model
-    (recent, slots, importances), (sample, shares, seed, clock) = fresh, past
+    (recent, slots, importances, seen), (sample, shares, seed, clock) = fresh, past
     progress, logits, errors, loss = state[0], scratch.logits, scratch.errors, 0.0
     for row, newest in enumerate(slots):
         label = recent.classes[newest]
         run = progress.run_length + 1 if label == progress.run_label else 1
         progress.run_label, progress.run_length, truth = label, run, scratch.places[label]
+        replays = REPLAYS
         if truth < 0 or (run > BURST_LENGTH and run * frozen.log_prior[truth] < BURST_SURPRISE):
             importances[row] = 0.0
-        for turn in range(1 + REPLAYS if len(frozen.classes) > 1 else 0):
+            if truth >= 0 and seen[label] <= YOUNG:
+                replays += YOUNG_REPLAYS // max(len(frozen.classes), 4)
+        for turn in range(1 + replays if len(frozen.classes) > 1 else 0):
             is_fresh = turn == 0 and importances[row] > 0.0
             if is_fresh:
                 events, slot, importance = recent, newest, importances[row]

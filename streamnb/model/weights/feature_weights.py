@@ -84,7 +84,8 @@ class FeatureWeights:
         """Step on the latest events; returns their importances, with 0 for one in a burst."""
         statistics, progress, weights = self._statistics, self.progress[0], self.weights
         shares = self._sample.importances(self.frozen.classes, np.exp(self.frozen.log_prior))
-        fresh = self._recent.slots, slots, (importances := self.importances(slots))
+        importances = self.importances(slots)
+        fresh = self._recent.slots, slots, importances, statistics.tallies["seen"].copy()
         past = self._sample.slots, shares, statistics.options.seed, statistics.events - len(slots)
         model = self.frozen, weights, self._scratch
         if loss := descent.learn(self.progress, model, fresh, past, statistics.decay > 0):

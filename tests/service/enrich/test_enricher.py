@@ -16,7 +16,7 @@ from streamnb.settings import Settings
 from streamnb.transport.outgoing import Headers, Outgoing
 from streamnb.transport.records import Partition
 from tests.harness import recordings
-from tests.harness.driver import FAULTS, Driver
+from tests.harness.driver import FAULTS, Driver, sweep
 from tests.history.samples import DAY, EVERY_KIND, FEATURES, START, assert_close, payments
 from tests.service.enrich.samples import PLAIN, TABLE, enricher, native
 
@@ -181,7 +181,7 @@ def test_one_fault_at_any_step_of_the_enricher_loses_and_doubles_nothing(error, 
         assert (found, len(driver.read("dead"))) == (History(**TABLE).extend_many(events), 1)
         return driver.calls
 
-    for call in range(1, run({}) + 1):
+    for call in sweep(run({}), FAULTS.index((error, when))):
         run({call: (error, when)})
 
 
