@@ -209,7 +209,7 @@ def learn(state: Structured, model: Any, fresh: Any, past: Any, tempers: bool) -
         replays = REPLAYS
         if truth < 0 or (run > BURST_LENGTH and run * frozen.log_prior[truth] < BURST_SURPRISE):
             importances[row] = 0.0
-            if truth >= 0 and seen[label] <= YOUNG:
+            if truth >= 0 and seen[label] <= YOUNG <= clock // 4:  # Or they would overfit.
                 replays += YOUNG_REPLAYS // max(len(frozen.classes), 4)
         for turn in range(1 + replays if len(frozen.classes) > 1 else 0):
             is_fresh = turn == 0 and importances[row] > 0.0
