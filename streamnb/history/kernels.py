@@ -142,7 +142,7 @@ def advance_rates(store: Store, steps: Structured, work: Work, bounds: Bounds, s
             if is_known:
                 fade = math.exp(-max(time - rows[row, LAST], 0.0) * step["decay"])
                 own, others = rows[row, step["cell"]], rows[row, step["cell"] + 1]
-                feature = _log_odds(step, own * fade, others * fade)
+                feature = _log_odds(step, max(own * fade, 0.0), max(others * fade, 0.0))
             work.features[event, step["target"]] = feature
     return len(work.keys)
 
@@ -226,17 +226,17 @@ def _count_label(store: Store, steps: Structured, bounds: Bounds, label: Record,
         for at in range(cell, cell + 2):
             rows[row, at] *= math.exp((last - latest) * step["decay"])
         at = cell if is_own else cell + 1
-        weight = label["weight"] * math.exp((time - latest) * step["decay"])
-        rows[row, at] = max(rows[row, at] + weight, 0.0)
-        step["part"] = max(step["part"] + label["weight"] * is_own, 0.0)
-        step["whole"] = max(step["whole"] + label["weight"], step["part"])
+        # It may dip below 0: a rollback takes back a provisional label before its withdrawal.
+        rows[row, at] += label["weight"] * math.exp((time - latest) * step["decay"])
+        step["part"] += label["weight"] * is_own
+        step["whole"] += label["weight"]
     return row
 
 
 @inlined
 def _log_odds(step: Record, own: float, others: float) -> float:
     """A key's odds over all keys' odds, in nats. It leans on them by half a label of the rarer."""
-    all_own, all_others = step["part"] + 0.5, step["whole"] - step["part"] + 0.5
+    all_own, all_others = max(step["part"], 0.0) + 0.5, max(step["whole"] - step["part"], 0.0) + 0.5
     scale = 2.0 * min(all_own, all_others)
     return math.log((1.0 + own * scale / all_own) / (1.0 + others * scale / all_others))
 

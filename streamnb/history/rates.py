@@ -89,8 +89,8 @@ class Rates(Table):
     def release(self) -> None:
         """Count every label that waits."""
         if len(self.waiting):
-            now, never = np.array([self.waiting["time"].max()]), np.full((1, 1), np.inf)
-            self.advance(np.zeros(1, np.int64), now, never, np.empty((1, 0)), True)
+            never = np.full((1, 1), np.inf)
+            self.advance(np.zeros(1, np.int64), never[0], never, np.empty((1, 0)), True)
 
     def _copy_for(self, ids: Ints) -> "Rates":
         """A table that describes these keys as this one does, and that may be changed."""

@@ -27,7 +27,6 @@ _EVICTED_SHARE, _ROWS_IN_EIGHT_SLOTS = 32, 5
 _MOST_DROPPED = 200_000  # In one sweep, since each is a record in the enricher's transaction.
 _RECENT_EVENTS = 256
 _Count = Annotated[int, Meta(ge=0, le=2**53)]
-_Amount = Annotated[float, Meta(ge=0)]
 Role = Literal["events", "labels", "recent"]
 NO_LABELS = np.zeros(0, kernels.LABEL)
 
@@ -42,7 +41,7 @@ class TableState(Struct, frozen=True, forbid_unknown_fields=True):
     number: Annotated[int, Meta(ge=0, lt=2**32)]
     key: tuple[str, ...]
     statistics: tuple[Statistic, ...] = ()
-    spreads: tuple[tuple[_Amount, _Amount], ...] = ()
+    spreads: tuple[tuple[float, float], ...] = ()
     layouts: tuple[tuple[Annotated[int, Meta(ge=-1, lt=4096)], ...], ...] = ()
     events: _Count = 0
     next_sweep: _Count = _FEWEST_BETWEEN_SWEEPS
@@ -234,7 +233,7 @@ class Table:
             raise ValueError("a key's row does not fit its layout")
         sources = np.array(self.layouts[layout])
         rows = np.where(sources >= 0, stored[:, sources], self._store.fresh)
-        amounts = rows[:, self._store.fresh == 0]
+        amounts = rows[:, (self._store.fresh == 0) & (self.role != "labels")]  # Those may dip.
         if np.isinf(rows).any() or np.isnan(rows[:, LAST]).any() or not (amounts >= 0).all():
             raise ValueError("a key's row holds an impossible number")
         return rows

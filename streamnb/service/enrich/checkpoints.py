@@ -19,6 +19,7 @@ from streamnb.history.tracker import HistoryState, Tracker
 from streamnb.jit import Floats, Ints, Structured
 from streamnb.service.runtime.changelog import Checkpoint
 from streamnb.service.runtime.topics import Position
+from streamnb.service.versions.gaps import Gaps
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.records import KEY, KEY_SIZE, VALUE, VALUE_SIZE, Records
 
@@ -38,8 +39,10 @@ class HistoryCheckpoint(Checkpoint, frozen=True, kw_only=True):
     first: Position = Position()
     copied: Position = Position()
     enriched: Position = Position()
-    labelled: Position = Position()  # Empty without rates.
-    skew: float = 0.0  # See `LabelFeed`.
+    labelled: Position = Position()  # This and the rest are a `LabelFeed`'s, if there are rates.
+    skew: float = 0.0
+    gaps: Gaps = ()
+    counted: tuple[Position, Gaps] = (Position(), ())
 
     def of_task(self, number: int) -> Self:
         """Each task reads all of the labelled topic."""

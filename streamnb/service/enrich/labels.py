@@ -7,7 +7,7 @@ sees its own label or a later one, whichever of the two topics is further behind
 from binascii import hexlify
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,10 +18,14 @@ from streamnb.model.input import values
 from streamnb.model.input.columns import Column
 from streamnb.model.input.encoding import apply_rule
 from streamnb.model.input.feature import category_code
-from streamnb.service.input.decoding import LATE_MEMBERS, Decoder
+from streamnb.service.enrich.checkpoints import HistoryCheckpoint
+from streamnb.service.input.decoding import LATE_MEMBERS, Decoded, Decoder
 from streamnb.service.input.native import JOINED
-from streamnb.service.input.reading import EventReader
-from streamnb.transport.ports import Offsets, Reader
+from streamnb.service.input.slices import lag_behind
+from streamnb.service.runtime.context import Share
+from streamnb.service.runtime.topics import Position
+from streamnb.service.versions.gaps import Gaps, lacking_in, left_out
+from streamnb.transport.ports import Offsets
 from streamnb.transport.records import Partition, Records
 
 _MEMBERS = "keys", "arrived", *LATE_MEMBERS
@@ -59,27 +63,40 @@ class _Piece(NamedTuple):
 
 
 class LabelFeed:
-    """Tells a tracker the labels from `positions` on, and moves those.
+    """Tells a tracker the labels from `positions` on, but not those in `gaps` or of other tasks.
 
-    With `own`, it passes over those whose events were in another partition. Arrivals are record
-    timestamps, and `skew` is how far the latest event's time was ahead of its timestamp.
+    Arrivals are record timestamps, and `skew` is how far the latest event's time was ahead of its
+    timestamp. When the gaps change, it reads again what was `counted` under the former ones, and
+    tells the difference.
     """
 
-    def __init__(
-        self,
-        tracker: Tracker,
-        source: Reader,
-        reader: EventReader,
-        positions: Offsets,
-        ends: Offsets,
-        own: int | None,
-        skew: float,
-    ) -> None:
-        source.seek(positions)
-        self.positions, self.skew = positions, skew
-        self._tracker, self._source, self._backlog, self._own = tracker, source, ends, own
+    def __init__(self, tracker: Tracker, share: Share, start: HistoryCheckpoint) -> None:
+        self._tracker, self._share, self._source = tracker, share, share.keep()
+        self.skew, self.gaps, self.counted = start.skew, start.gaps, start.counted
+        self._topic = topic = share.topics["labelled"]
+        self._seek(share.resume_points(topic.partitions, start.labelled.within(topic)))
         fields = sorted({field for table in tracker.rates for field in table.key})
-        self._decoder = Decoder(reader, fields, _MEMBERS)
+        self._decoder = Decoder(share.reader, fields, _MEMBERS)
+
+    def stored(self) -> dict[str, Any]:
+        """Its fields of the checkpoint."""
+        own = {name: getattr(self, name) for name in ("skew", "gaps", "counted")}
+        return own | {"labelled": Position.of(self._topic, self.positions)}
+
+    def leave_out(self, gaps: Gaps) -> None:
+        """Take the model's gaps for its own, once any earlier change has been counted."""
+        topic, at = self._topic, self.positions
+        new, gone = lacking_in(self.gaps, gaps), lacking_in(gaps, self.gaps)
+        if (new or gone) and not any(lag_behind(self.counted[0].within(topic), at).values()):
+            self.counted = Position.of(topic, at), self.gaps
+            self.gaps = lacking_in(gone, self.gaps) + new  # It may have closed its own sooner.
+            firsts = {it: min(gap.offsets(topic, it).start for gap in new + gone) for it in at}
+            kept = self._share.cluster.starts(at)
+            self._seek({it: min(at[it], max(firsts[it], kept[it])) for it in at})
+
+    def _seek(self, positions: Offsets) -> None:
+        self._source.seek(positions)
+        self.positions, self._backlog = positions, self._share.cluster.ends(positions)
         self._queues: dict[Partition, deque[_Piece]] = {each: deque() for each in positions}
 
     def tell_before(self, readings: Readings, timestamps: Ints) -> Floats:
@@ -141,8 +158,8 @@ class LabelFeed:
             for place, code in enumerate(_codes(tracker)):
                 found, at = np.nonzero(words[:, 2::2] == code)
                 keys[rows[found], place] = words[found, 3 + 2 * at]
-            if self._own is not None:
-                keys[rows[words[:, 0] != self._own]] = 0
+            if self._share.tasks > 1:
+                keys[rows[words[:, 0] != self._share.number]] = 0
         arrived = np.fmin(_numbers(decoded.member("arrived")), stamps)
         labels, _ = Labels.read(keys, decoded.labels(), 1e3 * arrived, weights)
         is_provisional = np.array(list(map(bool, decoded.member("provisional"))), bool)
@@ -155,9 +172,21 @@ class LabelFeed:
             np.where(amounts >= 0, amounts, earlier.rest["weight"]) * is_counted
         )
         both = np.column_stack([earlier.withdrawn(1e3 * arrived).rest, labels.rest]).ravel()
+        both["weight"] *= self._signs(decoded)[decoded.rows].repeat(2)
         rows = (kept := np.flatnonzero(both["weight"])) // 2
         offsets, is_fresh = records.offsets[decoded.rows][rows], (stamps - arrived < _FRESH)[rows]
         return _Piece(Labels(keys[rows], both[kept]), offsets, is_fresh, records.next_offset)
+
+    def _signs(self, read: Decoded) -> Ints:
+        """For each record, 1 to count it, -1 to take it back, or 0."""
+        (through, former), topic = self.counted, self._topic
+        signs = (read.records.offsets >= through.within(topic).get(read.records.partition, 0)) * 1
+        if former and not signs.all():
+            signs |= left_out(former, topic, read)[0]
+        if self.gaps:
+            is_out, self.gaps, _ = left_out(self.gaps, topic, read)
+            signs -= is_out
+        return signs
 
 
 def _numbers(column: Column) -> Floats:

@@ -75,20 +75,17 @@ class Enricher(PartitionedRole):
             kept = [name for name in tracker.spec.features if name not in tracker.afresh] or "none"
             message = "%s: the [history] table is new: %s start afresh, and %s keep their past"
             log.warning(message, self.name, tracker.afresh, kept)
-        labels, place = None, Position()
-        if labelled := rated.get("labelled"):
-            at = share.resume_points(labelled.partitions, start.labelled.within(labelled))
-            number, place = share.number if share.tasks > 1 else None, Position.of(labelled, at)
-            source, ends = share.keep(), cluster.ends(at)
-            labels = LabelFeed(tracker, source, share.reader, at, ends, number, start.skew)
-        start = replace(start, history=tracker.state, events=points, labelled=place)
+        labels = LabelFeed(tracker, share, start) if rated else None
+        told = labels.stored() if labels else {"labelled": Position(), "counted": (Position(), ())}
+        start = replace(start, history=tracker.state, events=points, **told)
         store = HistoryStore(share, start, replica, events)
         store.labels, store.is_urgent = labels, store.checkpoint != last  # Scorers wait for it.
         if self._past and self._past.id != tracker.origin:
             self._take_in(self._past, tracker, is_new=last is None)
             tracker.origin, store.is_urgent = self._past.id, True
         # Scorers with no [history] table have dead-lettered what is bad, and so has a lost task.
-        yield Enriching(store, {it: max(scored.get(it, 0), own.get(it, 0)) for it in store.offsets})
+        refused = {it: max(scored.get(it, 0), own.get(it, 0)) for it in store.offsets}
+        yield Enriching(store, refused, self.watcher)
 
     def _take_in(self, wanted: Past, tracker: Tracker, *, is_new: bool) -> None:
         """Read the model's history file. Without it, a new history needs leave to start empty."""

@@ -17,6 +17,7 @@ from streamnb.service.runtime.metrics import Gauges
 from streamnb.service.runtime.task import Cadence, Task
 from streamnb.service.runtime.topics import Position
 from streamnb.service.runtime.transaction import Transaction
+from streamnb.service.versions.served import JobWatcher
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Offsets, Topic
 
@@ -42,7 +43,7 @@ class HistoryStore(LoggedStore[HistoryCheckpoint]):
             table.take_changes()
 
     def has_changes(self) -> bool:
-        return bool(self._orphans) or self._labelled() != self.checkpoint.labelled
+        return bool(self._orphans) or replace(self.checkpoint, **self._told()) != self.checkpoint
 
     def write_changes(self, transaction: Transaction) -> None:
         state, keys, orphans = self.tracker.state, len(self.tracker), 0
@@ -52,17 +53,15 @@ class HistoryStore(LoggedStore[HistoryCheckpoint]):
             orphans += len(rows[-1].table)
         places = {"events": transaction.offsets, "copied": self.copied}
         read = {field: Position.of(self._events, offsets) for field, offsets in places.items()}
-        rates = {"labelled": self._labelled(), "skew": self.labels.skew if self.labels else 0.0}
-        self.write(transaction, rows, history=state, keys=keys, **read, **rates)
+        self.write(transaction, rows, history=state, keys=keys, **read, **self._told())
 
     def committed(self, written: Offsets) -> None:
         for table in self.tracker.tables:
             for reason in list(table.dropped):
                 self.share.metrics.dropped_keys.labels(reason).inc(table.dropped.pop(reason))
 
-    def _labelled(self) -> Position:
-        offsets = tuple(self.labels.positions.values()) if self.labels else ()
-        return replace(self.checkpoint.labelled, offsets=offsets)
+    def _told(self) -> dict[str, object]:
+        return self.labels.stored() if self.labels else {}
 
 
 class Enriching(Task):
@@ -71,7 +70,7 @@ class Enriching(Task):
     store: HistoryStore
     feed: Merge[Arrived]
 
-    def __init__(self, store: HistoryStore, refused: Offsets) -> None:
+    def __init__(self, store: HistoryStore, refused: Offsets, watcher: JobWatcher) -> None:
         share, self.store, self._tracker, self._refused = store.share, store, store.tracker, refused
         cluster, interval = share.cluster, share.settings.commit_interval
         size_limit, self._enriched = cluster.size_limit(share.names.enriched), share.own("enriched")
@@ -79,7 +78,7 @@ class Enriching(Task):
         self.feed = Merge(share, share.keep(), store.offsets, self._copier.read)
         self.feed.most_ahead = _MOST_AHEAD
         self.cadence = Cadence(interval, _BACKLOG_SECONDS)
-        self._lull = Timer(share.clock, _LULL_SECONDS)
+        self._lull, self._watcher = Timer(share.clock, _LULL_SECONDS), watcher
         self._unseen_keys, self._events_seen = {it.key for it in self._tracker.tables}, 0
 
     def process(self, batch: Merged[Arrived], transaction: Transaction) -> None:
@@ -100,6 +99,8 @@ class Enriching(Task):
         self._lull.restart()
 
     def on_time(self, transaction: Transaction) -> bool:
+        if self.store.labels and (gaps := self._watcher.left_out) is not None:
+            self.store.labels.leave_out(gaps)
         if self.store.labels and self._lull.fires():
             self.store.labels.tell_in_lull(self.feed.is_read)
         return True

@@ -17,7 +17,7 @@ from streamnb.service.input.native import place_id
 from streamnb.service.input.reading import EventReader
 from streamnb.transport.records import Records
 
-LATE_MEMBERS = "provisional", "replaces", "replaces_weight", "sample"
+LATE_MEMBERS = "provisional", "replaces", "replaces_weight", "sample", "place"
 _encode = msgspec.json.Encoder().encode
 _raw_lines = msgspec.json.Decoder(msgspec.Raw).decode_lines
 
@@ -73,7 +73,7 @@ class Decoded:
         if gone := [*self.refusals, *self.nulls]:
             self.rows = np.delete(self.rows, gone)
             self._scan = scan.only(self.rows)
-        self._records, self._names, self._events = records, decoder.features, [*events.values()]
+        self.records, self._names, self._events = records, decoder.features, [*events.values()]
         self._others = self.rows.searchsorted(list(events))  # Where the reader's events go.
         if events:
             self._scan.spans[self._others] = ~np.arange(len(events))[:, None]
@@ -86,7 +86,7 @@ class Decoded:
             if len(events) == len(self.rows):
                 return events
             if is_sparse(len(self.rows), len(names), len(scan.text)):
-                return [each.features for each in self._reader.read(self._records).events.values()]
+                return [each.features for each in self._reader.read(self.records).events.values()]
         present = {*chain.from_iterable(events)}
         places = {name: scan.place(self._mapper.feature_path(name)) for name in names}
         places = {name: place for name, place in places.items() if place >= 0 or name in present}
@@ -123,7 +123,7 @@ class Decoded:
         """The ids, with its place in the topic for an event that has none."""
         if None not in (ids := self.ids()):
             return ids
-        partition, offsets = self._records.partition, self._records.offsets[self.rows].tolist()
+        partition, offsets = self.records.partition, self.records.offsets[self.rows].tolist()
         pairs = zip(ids, offsets, strict=True)
         return [place_id(partition, at) if id_ is None else id_ for id_, at in pairs]
 
@@ -145,10 +145,10 @@ class Decoded:
     def member(self, name: str) -> DictionaryColumn:
         """A part that only the native shape has."""
         is_native, others = self._reader.mapper.holder == NATIVE.holder, self.rows[self._others]
-        parse: Any = self._reader.on(self._records.partition.topic).parse
+        parse: Any = self._reader.on(self.records.partition.topic).parse
         own = [
             parse(value).get(name) if is_native or row in self._native else None
-            for row, value in zip(others.tolist(), self._records.only(others).values(), strict=True)
+            for row, value in zip(others.tolist(), self.records.only(others).values(), strict=True)
         ]
         return self._scan.column((name,) if self._mapper.holder == NATIVE.holder else None, own)
 

@@ -15,7 +15,7 @@ from streamnb.model.engine import Engine
 from streamnb.model.input.values import shown
 from streamnb.service.learner.store import LearnerInput, ModelStore
 from streamnb.service.runtime.topics import Position, require_window
-from streamnb.service.versions.gaps import Gap
+from streamnb.service.versions.gaps import Gap, lacking_in
 from streamnb.service.versions.model_topic import ModelTopic, uploaded
 from streamnb.service.versions.quality import Quality
 from streamnb.service.versions.snapshots import Manifest, Past, unfit_because
@@ -101,8 +101,6 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     _adopt(store, engine)
     store.note(quality=was.quality, feed=was.feed, left_out=gaps[-_ROLLBACKS:], places=was.places)
     feed.seek(offsets)
-    if store.settings.history and store.settings.history.has_rates and start != end:
-        outcome += "; the keys' rates still count the labels that are left out"
     return f"rolled back to version {command.version}; this {outcome}"
 
 
@@ -166,10 +164,6 @@ def _replace_model(command: Command, store: ModelStore, offsets: Offsets) -> Off
     store.note(quality=Quality(), past=past if command.has_past else store.progress.past)
     store.purge = command.purge
     return offsets
-
-
-def lacking_in(own: tuple[Gap, ...], others: tuple[Gap, ...]) -> list[Gap]:
-    return [gap for gap in others if gap[:2] not in [it[:2] for it in own]]
 
 
 def learned_of(gap: Gap, store: ModelStore, offsets: Offsets) -> str:

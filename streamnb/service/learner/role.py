@@ -39,9 +39,9 @@ class Learner(Role):
 
     def warm_up(self) -> None:
         learning, engine = Learning(self.context.reader), Engine(self._options)
-        records = made_up(classes=self._options.declared_classes)
+        decoded = learning.decode(made_up(classes=self._options.declared_classes))
         for _ in range(2):  # The second batch is tested as well.
-            learning.learn(engine, 0, Quality(), records, Transaction())
+            learning.learn(engine, 0, Quality(), decoded, Transaction())
 
     def open(self, share: Share, member: Member, writer: Writer) -> Opening:
         store = self._store = self._restored(share)

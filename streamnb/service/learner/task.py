@@ -3,13 +3,12 @@
 import logging
 
 import msgspec
-import numpy as np
 
 from streamnb.errors import ModelFileError, SettingsError
 from streamnb.evaluation.ranking import ALERT_RATES
 from streamnb.model.engine import Engine
 from streamnb.service.clock import Timer
-from streamnb.service.input.decoding import LATE_MEMBERS, Decoder
+from streamnb.service.input.decoding import LATE_MEMBERS, Decoded, Decoder
 from streamnb.service.input.native import DEFAULT_LABEL, PLACE_BITS, REAL_LABEL
 from streamnb.service.input.reading import EventReader
 from streamnb.service.learner import commands
@@ -18,6 +17,7 @@ from streamnb.service.learner.store import LearnerInput, ModelStore
 from streamnb.service.runtime.metrics import Gauges
 from streamnb.service.runtime.task import Cadence, Task
 from streamnb.service.runtime.transaction import Transaction
+from streamnb.service.versions.gaps import lacking_in, left_out
 from streamnb.service.versions.model_topic import UPLOAD_KEY, newest_manifest
 from streamnb.service.versions.quality import Quality
 from streamnb.service.versions.snapshots import Manifest, Reply
@@ -34,18 +34,17 @@ class Learning:
     """Tests a model on each batch of labelled events, and then has it learn them."""
 
     def __init__(self, reader: EventReader) -> None:
-        self._decoder, self._check = Decoder(reader, members=LATE_MEMBERS), QualityCheck()
+        self.decode, self._check = Decoder(reader, members=LATE_MEMBERS).decode, QualityCheck()
 
     def learn(
-        self, engine: Engine, version: int, quality: Quality, records: Records, to: Transaction
+        self, engine: Engine, version: int, quality: Quality, decoded: Decoded, to: Transaction
     ) -> Quality:
-        decoded = self._decoder.decode(records)
         features, labels = decoded.features(), decoded.labels()
         late = (replaces := decoded.replaces()), decoded.member("provisional"), decoded.samples()
         tested = self._check.test(quality, engine, version, features, labels, *late)
         refused = engine.learn(features, labels, decoded.weights(), replaces)
         refusals = {int(decoded.rows[index]): refusal for index, refusal in refused.items()}
-        to.refuse_rows(records, decoded.refusals | refusals)
+        to.refuse_rows(decoded.records, decoded.refusals | refusals)
         to.counts.count("learned", len(decoded.rows) - len(refused))
         to.counts.count("skipped", len(decoded.nulls))
         return tested
@@ -70,18 +69,22 @@ class LearnerTask(Task):
                 if value and not (key or b"").startswith(UPLOAD_KEY):
                     self._obey(value)
             return
-        if rows := self._rolled_back(batch):
+        decoded, before = self._learning.decode(batch), store.progress
+        is_out, gaps, places = left_out(before.left_out, store.labelled, decoded)
+        places = sorted([*before.places.values(), *places])
+        store.note(left_out=gaps, places={it >> PLACE_BITS: it for it in places})
+        if rows := is_out.nonzero()[0].tolist():
             transaction.counts.count("skipped", len(rows), "rolled_back")
-            batch = batch.without(rows)
+            decoded = self._learning.decode(batch := batch.without(rows))
         if self._history and self._warning.is_due():
             self._check_history(batch)
         # The size of the joiner's header tells a real label from a default one.
-        sizes, before = batch.find_header(REAL_LABEL[0])[:, 1], store.progress
+        sizes = batch.find_header(REAL_LABEL[0])[:, 1]
         feed = before.feed.after(*(sizes == size for size in _HEADER_SIZES))
         if feed.is_dead() and not before.feed.is_dead():
             log.warning("learner: %s", feed.warning())
         model = store.engine, store.version, before.quality
-        quality = self._learning.learn(*model, batch, transaction)
+        quality = self._learning.learn(*model, decoded, transaction)
         store.note(feed=feed, quality=quality)
         # Alarms count by the batch. The model adapts, so they may be over by the next version.
         metrics.worse_than_prior.inc(quality.is_worse_than_prior())
@@ -123,7 +126,6 @@ class LearnerTask(Task):
         history = self.store.settings.history
         self._reader = self._share.under(self.store.settings).reader
         self._learning = Learning(self._reader)
-        self._placing = Decoder(self._reader, (), ("place", "provisional"))
         self._look = Timer(self._share.clock, _LOOK_SECONDS)  # It is due before more is learned.
         self._history = list(history.expanded().features if history else ())
 
@@ -135,27 +137,9 @@ class LearnerTask(Task):
             if now and not (before and before.job == now.job):
                 commands.ask_champion(cluster, store.settings, now)
             theirs = now.progress.left_out if now else ()
-            for gap in commands.lacking_in(store.progress.left_out, theirs):
+            for gap in lacking_in(store.progress.left_out, theirs):
                 if not commands.learned_of(gap, store, self.feed.positions):
                     store.note(left_out=(*store.progress.left_out, gap))
-
-    def _rolled_back(self, records: Records) -> list[int]:
-        """The rows that are in a gap, or are the real labels of those. It notes the places."""
-        store, offsets, gaps = self.store, records.offsets, self.store.progress.left_out
-        is_out = np.zeros(len(records), bool)
-        for span in (gap.offsets(store.labelled, records.partition) for gap in gaps):
-            is_out |= (span.start <= offsets) & (offsets < span.stop)
-        if gaps or _HEADER_SIZES[1] in records.find_header(REAL_LABEL[0])[:, 1]:
-            decoded = self._placing.decode(records)
-            parts = decoded.rows.tolist(), decoded.member("place"), decoded.member("provisional")
-            placed = [(n, at, it) for n, at, it in zip(*parts, strict=True) if isinstance(at, int)]
-            provisional = [at for row, at, is_first in placed if is_first and not is_out[row]]
-            real = {row: at for row, at, is_first in placed if not is_first}
-            gaps = tuple(gap.closed_by(provisional) for gap in gaps)
-            places = sorted([*store.progress.places.values(), *provisional])
-            store.note(left_out=gaps, places={it >> PLACE_BITS: it for it in places})
-            is_out[[row for row, it in real.items() if any(gap.has(it) for gap in gaps)]] = True
-        return list(np.flatnonzero(is_out).tolist())
 
     def _check_history(self, records: Records) -> None:
         """Warn of events that did not come by way of the enricher, which writes every name."""

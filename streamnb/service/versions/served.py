@@ -17,6 +17,7 @@ from streamnb.service.clock import Timer
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.metrics import Gauges
 from streamnb.service.runtime.supervisor import Follower
+from streamnb.service.versions.gaps import Gaps
 from streamnb.service.versions.model_topic import ModelTopic, agreeing, seed
 from streamnb.service.versions.snapshots import Manifest, Past, unfit_because
 from streamnb.settings import Settings
@@ -61,6 +62,7 @@ class JobWatcher(Follower):
     """Keeps `settings` and `past` up to date. `settings` is a new object when either changes."""
 
     name = "follower"  # Its label in the metrics.
+    left_out: Gaps | None = None  # Those of the newest version, once one has been read.
 
     def __init__(self, context: Context, past: Past | None = None) -> None:
         super().__init__(context)
@@ -92,6 +94,7 @@ class JobWatcher(Follower):
         return 0
 
     def _note(self, manifest: Manifest) -> None:
+        self.left_out = manifest.progress.left_out
         settings = self.settings.under(manifest.job, manifest.features)
         if (settings.stored(), manifest.progress.past) != (self.settings.stored(), self.past):
             self.past = manifest.progress.past  # First, so that whoever sees the settings has it.

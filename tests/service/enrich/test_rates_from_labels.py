@@ -19,6 +19,7 @@ DRAW = random.Random(0)
 EVENTS = [{"time": START + 600 * n, "card": DRAW.choice("abcd"), "x": n % 7} for n in range(40)]
 LABELS = [DRAW.choice(["fraud", "fine", "fine"]) for _ in EVENTS]
 ARRIVALS = [event["time"] + DRAW.choice([0, 300, 1500, 4000]) for event in EVENTS]
+LAST = {"time": max(ARRIVALS) + 1, "card": "a"}
 
 
 def timeline(labels=LABELS, sent=("fraud", "fine")):
@@ -135,11 +136,62 @@ def test_a_provisional_label_and_its_replacement_count_once_whatever_fails():
         assert counts == {"fraud": LABELS.count("fraud"), "fine": LABELS.count("fine") + 4}
 
 
+def assert_rates_are_those_of(driver, rows, unanswered=()):
+    history = History(**TABLE)
+    for n in rows:
+        is_fraud = LABELS[n] == "fraud" and n not in unanswered
+        told = ("fraud", ARRIVALS[n]) if is_fraud else ("fine", EVENTS[n]["time"])
+        history.label_one(EVENTS[n], *told)
+    history.label_one(LAST, "fine", LAST["time"])
+    with watching(driver) as watcher:
+        for card in "abcd":
+            event = {"time": LAST["time"] + 1, "card": card}
+            expected, found = history.extend_one(event, count=False), watcher.extend(event)
+            assert [found[it] for it in RATES] == pytest.approx([expected[it] for it in RATES])
+
+
+@pytest.mark.parametrize("faults", [0, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rolled_back_at", [20, 39])
+def test_a_rollback_takes_its_labels_out_of_the_rates_and_its_undoing_puts_them_back(
+    rolled_back_at, faults
+):
+    def until(row):
+        due = [it for it in records if it[0] <= 1000 * EVENTS[row]["time"]]
+        del records[: len(due)]
+        play(driver, due, every=1000)
+        driver.settle()
+        return driver.status().model.version
+
+    def roll_back(version, *flags):
+        assert driver.command("model", "rollback", version, *flags).code == 0
+        soon = range(driver.calls, driver.calls + 1000)
+        driver.faults = {generator.choice(soon): generator.choice(FAULTS) for _ in range(faults)}
+        driver.settle()
+
+    records, generator = timeline(sent=["fraud"]), random.Random(0)
+    records.append((1000 * LAST["time"], "events", "a", {"id": "e40", "features": LAST}))
+    with service(default_label="fine", min_labels=1, publish_interval=10) as driver:
+        good, cut = until(9), 1000 * EVENTS[rolled_back_at]["time"]
+        until(rolled_back_at)
+        roll_back(good)
+        play(driver, records, every=1000)
+        driver.settle()
+        driver.faults = {}
+        # A chargeback in the gap is lost too, though its event came before.
+        lost = [n for n in range(10) if EVENTS[9]["time"] < ARRIVALS[n] <= cut / 1000]
+        kept = [*range(10), *range(rolled_back_at + 1, 40)]
+        assert_rates_are_those_of(driver, kept, lost)
+        roll_back(good, "--resume-from", "version")
+        driver.faults = {}
+        assert_rates_are_those_of(driver, range(40))
+
+
 def watching(driver):
     spec = driver.settings.history
     watcher = HistoryWatcher(Context(driver.cluster, driver.settings), spec)
-    for _ in range(50):
-        watcher.step()
+    for _ in range(1000):
+        if not watcher.context.metrics.ready.get("history"):
+            watcher.step()
     return closing(watcher)
 
 
