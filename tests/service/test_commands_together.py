@@ -261,6 +261,15 @@ def test_an_event_from_before_the_history_is_explained_without_it():
         assert [*json.loads(done(driver, "explain", "7", "--json"))["features"]] == ["x", "card"]
 
 
+@pytest.mark.parametrize("later", [{"x": "oops"}, {}, 5])
+def test_an_event_is_explained_though_a_later_one_of_its_id_was_refused(later):
+    with service() as driver:
+        teach(driver, 0, 100)
+        driver.send("events", [{"id": "a", "features": it} for it in ({"x": 2}, later)])
+        driver.settle()
+        assert json.loads(done(driver, "explain", "a", "--json"))["features"] == {"x": 2}
+
+
 @pytest.mark.parametrize(
     ("features", "flags", "field"),
     [

@@ -2,12 +2,15 @@
 
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from streamnb.errors import ServiceError, SettingsError
+from streamnb.errors import Refused, ServiceError, SettingsError
+from streamnb.events.ids import id_text
 from streamnb.events.mapping import NATIVE
 from streamnb.model.engine import Engine
 from streamnb.model.input.values import shown
@@ -104,36 +107,37 @@ class Remote(Context):
         """Find a past event by its id, and explain its posterior."""
         names, native = self.names, EventReader(NATIVE)
         self._topic_id()  # With a wrong name, say that.
-        if not (record := self._last(names.posteriors, id_, native)):
+        if not (record := next(self._with_id(names.posteriors, id_, native), None)):
             raise ServiceError(f"{names.posteriors!r} has no posterior with the id {shown(id_)}")
         posterior = msgspec.json.decode(record.values()[0] or b"")
         kept = [each.version for each in self.snapshot().versions() if each.events]
         version = min(kept, key=lambda each: abs(each - posterior["model"]))
         engine = Engine.from_bytes(self.snapshot(version, with_model=True).model)
         # An event from before the history has a copy too, but was not scored with it.
-        has_history = (engine.job or {}).get("history")
-        record = self._last(names.enriched, id_, native) if has_history else None
-        reader = native if record else self.reader
-        if not (record := record or self._last(names.events, id_, reader)):
-            raise ServiceError(f"event {shown(id_)} was scored, but its topic no longer has it")
+        copies = [(names.enriched, native)] if (engine.job or {}).get("history") else []
         predictor = engine.predictor(exact=True)
-        features = dict(reader.read(record).events[0].features)
-        (explanation,) = predictor.explain(predictor.encode_one(features))
-        return Explained(posterior, features, version, explanation)
+        for topic, reader in (*copies, (names.events, self.reader)):
+            for record in self._with_id(topic, id_, reader):
+                for event in reader.read(record).events.values():
+                    with suppress(Refused):  # So the posterior is of an earlier one.
+                        (why,) = predictor.explain(predictor.encode_one(event.features))
+                        return Explained(posterior, dict(event.features), version, why)
+        raise ServiceError(f"event {shown(id_)} was scored, but its topic no longer has it")
 
-    def _last(self, topic: str, id_: str, reader: EventReader) -> Records | None:
-        """The latest record with this id, looking back from the end in growing stretches."""
-        decoder, stretch, found = Decoder(reader, features=()), _FIRST_STRETCH, list[Records]()
-        partitions = self.partitions_of(topic)
+    def _with_id(self, topic: str, id_: str, reader: EventReader) -> Iterator[Records]:
+        """The records with this id, latest first. It looks back in growing stretches."""
+        decoder, partitions = Decoder(reader, features=()), self.partitions_of(topic)
         first, ends = self.cluster.starts(partitions), self.cluster.ends(partitions)
-        while ends != first and not found:
+        stretch, found = _FIRST_STRETCH, list[Records]()
+        while ends != first:
             starts = {each: max(end - stretch, first[each]) for each, end in ends.items()}
             for records in filter(len, scan(self.source, starts, ends)):
                 decoded = decoder.decode(records)
-                pairs = zip(decoded.rows.tolist(), decoded.known_ids(), strict=True)
-                found += [records.only([row]) for row, own in pairs if str(own) == id_][-1:]
-            ends, stretch = starts, 4 * stretch
-        return max(reversed(found), key=lambda it: int(it.timestamps[0]), default=None)
+                for row, own in zip(decoded.rows.tolist(), decoded.known_ids(), strict=True):
+                    if str(own) == id_ or (isinstance(own, float) and id_text(own) == id_):
+                        found.append(records.only([row]))
+            yield from sorted(found, key=lambda it: int(it.timestamps[0]))[::-1]
+            ends, stretch, found = starts, 4 * stretch, []
 
     def _topic_id(self) -> str:
         for topic in self.cluster.existing(self.names.model).values():
