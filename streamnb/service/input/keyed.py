@@ -1,12 +1,13 @@
 """Checks that events are keyed by the field of `partition_by`, as the tasks rely on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from streamnb.errors import Refused
 from streamnb.events.documents import Parse
 from streamnb.events.mapping import key_id
 from streamnb.history import keys
+from streamnb.jit import Ints
 from streamnb.model.input.columns import Column
 
 
@@ -20,13 +21,13 @@ def wrong_keys(
     return {
         row: Refused("wrong_key", message)
         for row in (plain != wanted).nonzero()[0].tolist()
-        if wanted[row] not in keys.ids_of(field, _readings(record_keys[row], parse))[0]
+        if wanted[row] not in _readings(field, record_keys[row], parse)
     }
 
 
-def _readings(key: bytes | None, parse: Parse) -> list[object]:
-    """What a key may stand for: a value in JSON or with a schema, or Java's Integer or Long."""
-    found: list[object] = [int.from_bytes(key, signed=True)] if key and len(key) in (4, 8) else []
+def _readings(field: str, key: bytes | None, parse: Parse) -> Iterator[Ints]:
+    """What a key may stand for: Java's Integer or Long, or only then a value that needs parsing."""
+    if key and len(key) in (4, 8):
+        yield keys.ids_of(field, [int.from_bytes(key, signed=True)])[0]
     with suppress(Refused):
-        found.append(key_id(key, parse))
-    return found
+        yield keys.ids_of(field, [key_id(key, parse)])[0]

@@ -122,10 +122,9 @@ class LateLabels:
     """A label that is in any doubt is read alone, to word its refusal."""
 
     def __init__(self, reader: EventReader, settings: Settings, size_limit: int) -> None:
-        mapping, paths, key = settings.mapping, settings.mapping.labels, settings.partition_by
+        mapping, paths = settings.mapping, settings.mapping.labels
         self._reader, self._most_bytes = reader, size_limit - ROOM_FOR_THE_REST
-        self._mapped, self._keyed_by = LabelMapper(mapping), key
-        self._keys_may_be_ids = key == mapping.id or mapping.id_from_key
+        self._mapped, self._keyed_by = LabelMapper(mapping), settings.partition_by
         # To the decoder a label is a flat event, none of whose features is wanted.
         own = {name: getattr(paths, name) for name in ("id", "id_from_key", "label", "weight")}
         mapper = Mapper(FieldMap(**own, aliases=mapping.aliases, features="."))
@@ -152,10 +151,9 @@ class LateLabels:
                 rows[at] = self._row(records, came, at, at in marked)
             except Refused as refusal:
                 rows[at], refusals[at] = None, Refused(*refusal.args)
-        # A label lacks the field of `partition_by`, so only no key or its id is surely wrong.
+        # A label lacks the field of `partition_by`, so only a missing key is surely wrong.
         for at, key in enumerate(records.keys() if self._keyed_by else ()):
-            is_id = (row := rows[at]) and key == row[0].encode() and not self._keys_may_be_ids
-            if row and (is_id or not key):
+            if rows[at] and not key:
                 message = f"with partition_by, a label's key must be {self._keyed_by!r}"
                 rows[at], refusals[at] = None, Refused("wrong_key", message)
         return rows, refusals

@@ -4,9 +4,9 @@ Two things meet only if their times are within the window of each other; otherwi
 expires. So it makes no difference how long after its window a row is swept away. Only a label that
 is ahead of the clock expires in the older one's place, since its timestamp cannot be right.
 
-A row's time is never before that of any event of its id. That is what lets pending events be read
-back from their own topic: an event is still pending just if it is past the horizon and later than
-the row of its id.
+A row's time is never before that of any good event of its id. That is what lets pending events be
+read back from their own topic: an event is still pending just if it is past the horizon and
+supersedes the row of its id.
 """
 
 from contextlib import suppress
@@ -48,16 +48,18 @@ class Joining(Task):
 
     def process(self, batch: Merged[Records], transaction: Transaction) -> None:
         store, self._transaction, found = self.store, transaction, list[Row | None]()
+        marks: list[Row] = []
         for records in batch.pieces:
             if records.partition in store.events.partitions:
-                found += store.arrivals.rows(records, transaction)
+                found += (events := store.arrivals.rows(records, transaction))
+                marks += store.marks(records, events)
             else:
                 labels, refusals = self._labels.rows(records)
                 transaction.refuse_rows(records, refusals)
                 transaction.counts.count("skipped", labels.count(None) - len(refusals))
                 found += labels
         store.clock = max(store.clock, batch.time)
-        arrivals = [*filter(None, map(found.__getitem__, batch.order.tolist()))]
+        arrivals = [*filter(None, map(found.__getitem__, batch.order.tolist())), *marks]
         before = store.pending.get([row[0] for row in arrivals])
         self._match(arrivals, after := before.copy())
         store.pending.put(after.values())
@@ -161,7 +163,7 @@ class Joining(Task):
         if LABEL in (kind, old_kind):
             return self._join(old, new) if kind == LABEL else self._join(new, old)
         self._count("duplicate_event")
-        if time <= old_time:
+        if not rows.supersedes(new, old, self._rules):
             return old
         if old_kind >= JOINED:
             return id_, time, old_kind, old_body
@@ -196,8 +198,8 @@ class Joining(Task):
     def _expire(self, row: Row) -> None:
         (id_, time, kind, body), rules = row, self._rules
         if kind == LABEL:
-            refusal = Refused("unmatched_label", f"no event {shown(id_)} came within the window")
-            self._transaction.refuse(_label(row).original, refusal)
+            message = f"no event {shown(id_)} came within the window{self.store.share.title}"
+            self._transaction.refuse(_label(row).original, Refused("unmatched_label", message))
         elif kind == HELD:
             self._labelled.append((rows.unpack_list(body)[1], NATIVE_REAL))
         elif kind == JOINED:

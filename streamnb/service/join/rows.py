@@ -7,7 +7,7 @@ events topic has them already.
 from collections.abc import Mapping
 from typing import Any, Self
 
-from msgspec import DecodeError, Struct, field, msgpack
+from msgspec import DecodeError, Raw, Struct, field, json, msgpack
 from msgspec.structs import replace
 
 from streamnb.container import Container
@@ -44,6 +44,7 @@ class Label(Struct, array_like=True, gc=False):
 pack, unpack_label = msgpack.Encoder().encode, msgpack.Decoder(Label).decode
 unpack_list = msgpack.Decoder(list[Any]).decode  # Of a `Label` or a held pair, the name is first.
 _unpack_row = msgpack.Decoder(tuple[int, int, bytes]).decode
+_members = json.Decoder(dict[str, Raw]).decode
 
 
 class JoinCheckpoint(Checkpoint, frozen=True, kw_only=True):
@@ -81,6 +82,14 @@ def event_parts(body: bytes) -> list[bytes]:
     The parts are set apart by NUL, and all but the first may be empty or left off.
     """
     return [*body.split(b"\0", 3), b"", b"", b""][:4]
+
+
+def supersedes(event: Row, old: Row, rules: LabelRules) -> bool:
+    """The later counts, but one with no values, such as a row's deletion, spares one that waits."""
+    if event[1] <= old[1] or old[2] != EVENT or not rules.meet(event[1], old[1]):
+        return event[1] > old[1]
+    features = _members(event_parts(event[3])[0]) if event[2] == EVENT else {}
+    return any(bytes(it) != b"null" for it in features.values())
 
 
 def encode_changes(changes: Mapping[str, Row | None]) -> Outgoing:

@@ -17,12 +17,22 @@ from streamnb.service.input.slices import Log, lag_behind, scan
 from streamnb.service.join import rows
 from streamnb.service.join.arrivals import Arrivals
 from streamnb.service.join.pending import Pending
-from streamnb.service.join.rows import BAD_EVENT, EVENT, HELD, LABEL, JoinCheckpoint, Row
+from streamnb.service.join.rows import (
+    BAD_EVENT,
+    EVENT,
+    HELD,
+    JOINED,
+    LABEL,
+    REFUSED,
+    JoinCheckpoint,
+    Row,
+)
 from streamnb.service.runtime.changelog import LoggedStore
 from streamnb.service.runtime.context import EventSource, Share
 from streamnb.service.runtime.topics import Position
 from streamnb.service.runtime.transaction import Transaction
 from streamnb.transport.ports import Offsets
+from streamnb.transport.records import Records
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +73,15 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         self._changes |= {row[0]: None for row in gone if row[2] >= LABEL}
         self._changes |= {row[0]: row for row in come if row[2] >= LABEL}
 
+    def marks(self, records: Records, events: list[Row | None]) -> list[Row]:
+        """A row for each event that could not be read, and so got no provisional label.
+
+        A rebuild may be able to read it, once the mapping or the registry has been mended.
+        """
+        places = enumerate(events if self.checkpoint.provisional else ())
+        unread = records.only([at for at, row in places if not row or row[2] == BAD_EVENT])
+        return [(id_, time, JOINED, REFUSED) for id_, time in _mark_ids(unread)]
+
     def restore(self, changelog: Log) -> Iterator[Offsets]:
         """First the label rows, and then the events that may still be pending."""
         goal, pending, end = self.checkpoint, self.pending, changelog.end()
@@ -86,11 +105,18 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         bounds = [self.share.cluster.offsets_at(read, since), self._source.bounds(read)[0]]
         bounds += goal.first.within(self.events), mark.events.within(self.events)
         done = {p: min(max(it.get(p, 0) for it in bounds), at) for p, at in read.items()}
+        any_marks = "SELECT 1 FROM rows WHERE kind = ? AND body = ? LIMIT 1", JOINED, REFUSED
+        has_marks, rules = done != read and pending.run(*any_marks), self.share.settings.label_rules
         for records in scan(self.reader, dict(done), read):
-            found = [*filter(None, self.arrivals.rows(records, Transaction()))]
+            events = self.arrivals.rows(records, Transaction())
+            marked = pending.get(ids := [it for it, _ in _mark_ids(records)] if has_marks else [])
+            for at, id_ in enumerate(ids):
+                if id_ in marked and (row := events[at]) and row[2] == EVENT:
+                    events[at] = *row[:3], row[3].rsplit(b"\0", 1)[0]
+            found = [*filter(None, events)]
             latest, later = pending.get(row[0] for row in found), {}
             for event in found:
-                if event[0] not in latest or event[1] > latest[event[0]][1]:
+                if event[0] not in latest or rows.supersedes(event, latest[event[0]], rules):
                     latest[event[0]] = later[event[0]] = event
             pending.put(later.values())
             done[records.partition] = min(records.next_offset, read[records.partition])
@@ -146,3 +172,8 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         log.info("joiner: building the pending events on disk from Kafka")
         self.pending.run("DELETE FROM rows")
         return _Bookmark(source)
+
+
+def _mark_ids(records: Records) -> list[tuple[str, int]]:
+    pairs = zip(records.offsets.tolist(), records.timestamps.tolist(), strict=True)
+    return [(f"unread {records.partition}:{at} of {time}", time) for at, time in pairs]

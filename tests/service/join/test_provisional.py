@@ -45,6 +45,31 @@ def test_the_default_label_goes_at_once_and_only_once(records, learned, restarts
         assert send(driver, event(LONG_AFTER, "last")) == [*learned, ("last", "fine")]
 
 
+@pytest.mark.parametrize("features", [{}, {"x": None}, None], ids=["empty", "nulls", "refused"])
+@pytest.mark.parametrize("order", ["provisional", "event"])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_the_deletion_of_a_row_spares_the_event_that_waits(features, order, restarts):
+    with joiner(default_label="fine", label_order=order) as driver:
+        send(driver, event(1, "a"), ("events", 2, {"id": "a", "features": features}, 0))
+        if restarts:
+            driver.crash()
+        send(driver, label(3, "a"), event(LONG_AFTER, "last"))
+        (real,) = (it for it in driver.read_json("labelled") if it["label"] == "fraud")
+        assert (real["features"], driver.read("dead")) == ({"x": 1}, [])
+
+
+@pytest.mark.parametrize("ref", ["id", "other"], ids=["with its id", "without"])
+def test_an_event_that_only_a_rebuild_can_read_had_no_provisional_label(ref):
+    """One is then sent again, one gets its label first, and one waits until its window closes."""
+    events = [("events", n, {"id": it, "row": {"x": n}}, 0) for n, it in enumerate("abc")]
+    with joiner(default_label="fine", mapping={"id": ref}) as first:
+        assert send(first, *events) == []
+    with joiner(default_label="fine", mapping={"features": "row"}, cluster=first.cluster) as mended:
+        again = [(purpose, 10, *rest) for purpose, _, *rest in events[:2]]
+        found = send(mended, label(5, "b"), *again, label(20, "a"), event(LONG_AFTER, "last"))
+    assert found == [("b", "fraud"), ("a", "fine"), ("a", "fraud", "fine"), ("c", "fine")]
+
+
 @pytest.mark.parametrize(
     ("orders", "learned"),
     [

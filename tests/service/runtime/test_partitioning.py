@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamnb import History, LiveModel, SettingsError
+from streamnb.service.input.keyed import wrong_keys
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import partition_for
 from tests.harness.commands import write_csv
@@ -71,7 +72,7 @@ def test_a_record_whose_key_is_not_the_field_is_refused(history):
     with Driver(role="all", **SPREAD | {"history": history}, **PLAIN) as driver:
         driver.send("labelled", LESSON)
         driver.send("events", native([event | {"recent": 1}] * 6), keys=keys)
-        driver.send("labels", labels_of(native([event] * 3)), keys=[b"17", b"1", None])
+        driver.send("labels", labels_of(native([event] * 3)), keys=[b"17", b"", None])
         driver.settle()
     dead = [(it["streamnb.topic"], it["streamnb.offset"]) for _, it in driver.read("dead")]
     assert sorted(dead) == [
@@ -80,6 +81,21 @@ def test_a_record_whose_key_is_not_the_field_is_refused(history):
     ]
     assert {headers["streamnb.reason"] for _, headers in driver.read("dead")} == {"wrong_key"}
     assert driver.status().join.outcomes["joined"] == 1
+
+
+def test_a_label_whose_key_is_also_its_id_is_joined():
+    with Driver(role="all", partition_by="card", **PLAIN) as driver:
+        driver.send("events", [{"id": 7, "features": {"card": 7}}], keys=[b"7"])
+        driver.send("labels", [{"id": 7, "label": "fraud"}], keys=[b"7"])
+        driver.settle(["joiner"])
+        assert driver.status().join.outcomes == {"joined": 1}
+
+
+def test_a_key_of_javas_long_is_not_taken_for_a_schemas_id():
+    def parse(key):
+        pytest.fail("the registry was asked")
+
+    assert wrong_keys("card", [7], [(7).to_bytes(8)], parse) == {}
 
 
 def test_settings_that_cannot_be_partitioned_are_refused():
