@@ -8,7 +8,8 @@ from streamnb.evaluation import figures, plots
 from streamnb.evaluation.prequential import Evaluation
 from streamnb.files.chunk import Chunk
 from streamnb.jit import Floats
-from streamnb.model.summary import FeatureSummary
+from streamnb.model.input.values import for_display
+from streamnb.model.summary import FeatureSummary, log_density_of_codes
 from streamnb.terminal import printable
 
 _MOST_FEATURES, _MOST_CONFUSED, _MOST_CATEGORIES = 200, 40, 7
@@ -76,9 +77,11 @@ def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
 
     def categories(feature: FeatureSummary) -> list[tuple[str, list[float]]]:
         """The commonest that the model may name, each with its probability in every class."""
-        names = sorted({name for it in feature.classes.values() for name in it.categories or ()})
-        found = engine.density(feature.name, names)[rows].T
-        shares = zip(names, found.tolist(), strict=True)
+        named = engine.common.named([number := engine.vocabulary.numbers[feature.name]])
+        (codes,) = for_display([{text: code for code, text in named.items()}])
+        fitted = engine.predictor(exact=True).densities
+        found = log_density_of_codes(fitted, number, np.array([*codes.values()], float))
+        shares = sorted(zip(codes, np.exp(found[:, rows]).tolist(), strict=True))
         return sorted(shares, key=lambda item: -max(item[1]))[:_MOST_CATEGORIES]
 
     return _TEMPLATES.get_template("report.html").render(

@@ -258,8 +258,9 @@ class CommonValues:
 
     def note(self, spellings: dict[float, str]) -> None:
         for code, text in spellings.items():
-            cut = len(text) > SPELLING_LENGTH
-            self.spellings[code] = text[: SPELLING_LENGTH - 1] + "…" if cut else text
+            if len(text) > SPELLING_LENGTH:  # Its end tells it from others that begin alike.
+                text = f"{text[: SPELLING_LENGTH - 5]}…{int(code) % 2**16:04x}"
+            self.spellings[code] = text
         if len(self.spellings) > 2 * self._named + 4096:
             self.spellings = self.named(range(self._statistics.features))
             self._named = len(self.spellings)

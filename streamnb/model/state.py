@@ -80,7 +80,9 @@ class State:
                 parts[option] = {name: said[name] for name in said if name not in names} or None
             self.statistics.options = Options(**parts)
             self.vocabulary.redeclare(self.options, [])
-            self.restart([n for n in map(self.vocabulary.drop, names) if n is not None])
+            if numbers := [n for n in map(self.vocabulary.drop, names) if n is not None]:
+                self.budget_counts = np.zeros(0)
+            self.restart(numbers)
 
     def change(self, **changes: Any) -> None:
         """Set any of `CHANGEABLE`; or else raise and change nothing.
@@ -113,7 +115,7 @@ class State:
         if new.priors and (missing := sorted(classes.keys() - new.priors.keys())):
             raise SettingsError(f"option priors must name every class, and lacks {shown(missing)}")
 
-        if (new.budget or {}).keys() != (old.budget or {}).keys() or "priors" in changes:
+        if (new.budget or {}).keys() != (old.budget or {}).keys() or "priors" in changes or given:
             self.budget_counts = np.zeros(0)
         self.statistics.options, restarted = new, [it for it in given if it in vocabulary.numbers]
         vocabulary.redeclare(new, restarted)

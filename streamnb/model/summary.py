@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from streamnb.jit import Floats
 from streamnb.model.densities.statistics import Densities
-from streamnb.model.densities.time import Time
+from streamnb.model.densities.time import WEEK, Time
 from streamnb.model.input.columns import Column
 from streamnb.model.input.encoding import encode_column, raise_first
 from streamnb.model.input.values import for_display, shown
@@ -112,8 +112,11 @@ def log_density(predictor: Predictor, feature: str, column: Column) -> Floats:
         raise ValueError(f"the model has no number or category named {shown(feature)}")
     codes, refusals = encode_column(column, predictor.schema[known[feature]])
     raise_first(refusals, False)
-    out, present = np.full((len(codes), len(predictor.classes)), np.nan), ~np.isnan(codes)
-    number, densities = known[feature], predictor.densities
+    return log_density_of_codes(predictor.densities, known[feature], codes)
+
+
+def log_density_of_codes(densities: Densities, number: int, codes: Floats) -> Floats:
+    out, present = np.full((len(codes), len(densities.classes)), np.nan), ~np.isnan(codes)
     if not len(densities.cells_of(number)):
         return out
     # Smoothing lays a floor under every category. -1 stands for all that were never seen.
@@ -186,8 +189,8 @@ def _drawn(densities: Densities, count: int) -> Floats:
         if weights.sum() > 0:
             rows[events, feature] = random.choice(values, len(events), p=weights / weights.sum())
         else:
-            deviation = normal["observed"] ** 0.5
-            rows[events, feature] = random.normal(normal["mean"], deviation, len(events))
+            drawn = random.normal(normal["mean"], normal["observed"] ** 0.5, len(events))
+            rows[events, feature] = drawn if densities.families.numeric[feature] else drawn % WEEK
     return rows
 
 

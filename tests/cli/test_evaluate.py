@@ -169,6 +169,15 @@ def test_the_report_gives_every_class_a_bar_for_each_category_and_names_no_rare_
     assert "No category is common enough to be named." in texts
 
 
+def test_the_report_gives_long_categories_that_begin_alike_their_own_shares(tmp_path):
+    rows = [["Mozilla/5.0 " * 5 + c, c] for _ in range(200) for c in "ab"]
+    file = write_csv(tmp_path / "agents.csv", [["agent", "label"], *rows])
+    invoke("evaluate", file, "--report", tmp_path / "r.html")
+    texts = [text.strip() for text in Page(tmp_path / "r.html").texts if text.strip()]
+    bars = [texts[at + 1 : at + 3] for at, text in enumerate(texts) if text.startswith("Mozilla")]
+    assert sorted([float(it[:-1]) > 95 for it in own] for own in bars) == [[0, 1], [1, 0]]
+
+
 def test_the_report_draws_a_time_by_hour_and_weekday_and_says_what_a_key_is_worth(tmp_path):
     times = np.datetime64("2024-01-01T00:20") + np.arange(400) * np.timedelta64(1, "h")
     rows = [[time, f"c{n % 7}", "ab"[n % 24 < 6]] for n, time in enumerate(times)]

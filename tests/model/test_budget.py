@@ -70,6 +70,15 @@ def test_a_budget_takes_the_place_of_a_threshold_at_once():
     assert (engine.options.threshold, alerts.mean()) == (None, pytest.approx(0.1, rel=0.3))
 
 
+def test_alerts_keep_their_share_when_the_best_feature_is_dropped():
+    rows, engine = X + [5, 0] * (Y == "late")[:, None], Engine(Options(budget={"late": 0.03}))
+    engine.learn(frames.events(rows[:4000]), Y[:4000])
+    engine.drop(["x0"])
+    predictor = engine.predictor(exact=True)
+    found = predictor.decide(predictor.posteriors(predictor.encode(frames.events(rows))[0]))
+    assert (found == predictor.classes.index("late")).mean() == pytest.approx(0.03, rel=0.4)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

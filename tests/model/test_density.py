@@ -52,3 +52,17 @@ def test_what_has_no_density_is_refused_by_name(model):
             model.density(name, [1.0])
     with pytest.raises(Refused, match=r"row 1: .*'size'"):
         model.density("size", [1.0, [2]])
+
+
+@pytest.mark.parametrize("family", ["auto", "kde"])
+def test_the_density_of_a_crowded_feature_fades_beyond_its_values(family):
+    values = np.random.default_rng(0).lognormal(0, 3, 2000)
+    (model := NaiveBayes(density=family)).learn_many({"x": values}, ["a", "b"] * 1000)
+    assert model.density("x", [1e9]).max() * 1e9 < 1e-3
+
+
+def test_a_time_has_a_contribution_in_the_textbook_classifier():
+    hours = np.arange(400) % 2 * 10 + np.random.default_rng(0).normal(0, 2, 400)
+    times = np.datetime64("2026-01-05") + ((np.arange(400) % 7 * 24 + hours) * 3600).astype("m8[s]")
+    (model := NaiveBayes(calibrate=False, smoothing=0)).learn_many({"t": times}, ["a", "b"] * 200)
+    assert model.contributions()["t"] > 1

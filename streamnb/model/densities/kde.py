@@ -268,10 +268,9 @@ def _quantiles(sample: Support, normals: Structured, index: Ints, out: Floats) -
 
 @helper
 def _z(scale: Floats, value: float) -> tuple[float, float]:
-    """z at `value`, which is level beyond the fences, and the slope on its right."""
+    """z at `value`, and the slope on its right. Beyond the fences the nearest slope goes on."""
     x, z = scale[0], scale[1]
-    value = min(max(value, x[0]), x[-1])
-    low = search(x, 0, len(x) - 1, value)
+    low = search(x, 0, len(x) - 1, min(max(value, x[0]), x[-1]))
     while low and x[low] == x[-1]:
         low -= 1
     slope = (z[low + 1] - z[low]) / (x[low + 1] - x[low]) if x[low + 1] > x[low] else 1.0
@@ -287,7 +286,10 @@ def _rescale(cells: CellSummaries, features: Ints, scales: Floats) -> None:
             if number >= 0:
                 total = mean = m2 = 0.0
                 for i in range(sample.starts[number], sample.starts[number + 1]):
-                    z = sample.values[i] = _z(scales[feature], sample.values[i])[0]
+                    value = min(
+                        max(sample.values[i], scales[feature, 0, 0]), scales[feature, 0, -1]
+                    )
+                    z = sample.values[i] = _z(scales[feature], value)[0]
                     total, mean, m2 = joined(total, mean, m2, sample.weights[i], z - mean, 0.0)
                 # As if one more event had the variance of the ranks themselves.
                 events = normals[number].events

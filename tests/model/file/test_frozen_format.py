@@ -139,3 +139,11 @@ def test_format_2_opens_with_a_longer_block_than_its_stream_would_now_get(tmp_pa
     assert model.predict_proba_one({"x": -0.3, "y": 0.5})["a"] == pytest.approx(0.216816934)
     model.learn_many([{"x": 0.1, "y": 0.2}] * 40, ["a"] * 40)
     assert sum(model.class_counts.values()) == 1510 + 40
+
+
+def test_format_2_forgets_the_text_of_one_heavy_event(tmp_path):
+    """Of its 40 events ten are "often". The others came once each, and one has weight 20."""
+    old = FIXTURE.with_name("model-v2-weighted.snb")
+    NaiveBayes.load(old).save(new := tmp_path / "new.snb")
+    names = [[it for _, it in storage.unseal(at.read_bytes())[0].spellings] for at in (old, new)]
+    assert ("person 7" in names[0], names[1]) == (True, ["often"])
