@@ -4,9 +4,9 @@ Two things meet only if their times are within the window of each other; otherwi
 expires. So it makes no difference how long after its window a row is swept away. Only a label that
 is ahead of the clock expires in the older one's place, since its timestamp cannot be right.
 
-A row's time is never before that of any good event of its id. That is what lets pending events be
-read back from their own topic: an event is still pending just if it is past the horizon and
-supersedes the row of its id.
+A row's time is never before that of any unmarked event of its id. That is what lets pending events
+be read back from their own topic: an event is still pending just if it is past the horizon and
+later than the row of its id.
 """
 
 from contextlib import suppress
@@ -48,20 +48,23 @@ class Joining(Task):
 
     def process(self, batch: Merged[Records], transaction: Transaction) -> None:
         store, self._transaction, found = self.store, transaction, list[Row | None]()
-        marks: list[Row] = []
+        self._marks: list[Row] = []
         for records in batch.pieces:
             if records.partition in store.events.partitions:
                 found += (events := store.arrivals.rows(records, transaction))
-                marks += store.marks(records, events)
+                places = enumerate(events if store.checkpoint.provisional else ())
+                bad = [at for at, row in places if not row or row[2] != EVENT]
+                self._marks += rows.unread(records.only(bad))
             else:
                 labels, refusals = self._labels.rows(records)
                 transaction.refuse_rows(records, refusals)
                 transaction.counts.count("skipped", labels.count(None) - len(refusals))
                 found += labels
         store.clock = max(store.clock, batch.time)
-        arrivals = [*filter(None, map(found.__getitem__, batch.order.tolist())), *marks]
+        arrivals = [*filter(None, map(found.__getitem__, batch.order.tolist()))]
         before = store.pending.get([row[0] for row in arrivals])
         self._match(arrivals, after := before.copy())
+        after |= {mark[0]: mark for mark in self._marks}
         store.pending.put(after.values())
         store.note(before.values(), after.values())
         self._pass_on()
@@ -163,11 +166,15 @@ class Joining(Task):
         if LABEL in (kind, old_kind):
             return self._join(old, new) if kind == LABEL else self._join(new, old)
         self._count("duplicate_event")
-        if not rows.supersedes(new, old, self._rules):
+        if time <= old_time:
             return old
         if old_kind >= JOINED:
             return id_, time, old_kind, old_body
-        return new if old_kind == EVENT and rows.event_parts(old_body)[3] else self._admit(new)
+        # A real label must replace just what was learned, and a row's deletion has no values.
+        if old_kind == EVENT and (rows.event_parts(old_body)[3] or not rows.has_values(new)):
+            self._marks.append(rows.passed_over(new))
+            return old
+        return self._admit(new)
 
     def _join(self, event: Row, label_row: Row) -> Row:
         (id_, time, _, _), label, met = event, _label(label_row), max(event[1], label_row[1])

@@ -1,7 +1,7 @@
 """What the joiner knows of one id, and the format of the join topic, which must stay readable.
 
 That topic is a changelog of the label rows, keyed `id/ID`. Pending events are not copied there: the
-events topic has them already.
+events topic has them already. A mark is a row that tells a rebuild what it cannot see there.
 """
 
 from collections.abc import Mapping
@@ -84,12 +84,20 @@ def event_parts(body: bytes) -> list[bytes]:
     return [*body.split(b"\0", 3), b"", b"", b""][:4]
 
 
-def supersedes(event: Row, old: Row, rules: LabelRules) -> bool:
-    """The later counts, but one with no values, such as a row's deletion, spares one that waits."""
-    if event[1] <= old[1] or old[2] != EVENT or not rules.meet(event[1], old[1]):
-        return event[1] > old[1]
+def has_values(event: Row) -> bool:
     features = _members(event_parts(event[3])[0]) if event[2] == EVENT else {}
     return any(bytes(it) != b"null" for it in features.values())
+
+
+def passed_over(event: Row) -> Row:
+    """The mark of an event that left an earlier one of its id waiting."""
+    return f"passed over at {event[1]}: {event[0]}", event[1], JOINED, REFUSED
+
+
+def unread(records: Records) -> list[Row]:
+    """The marks of events that could not be read, and so got no provisional label."""
+    pairs = zip(records.offsets.tolist(), records.timestamps.tolist(), strict=True)
+    return [(f"unread at {it}: {records.partition}:{at}", it, JOINED, REFUSED) for at, it in pairs]
 
 
 def encode_changes(changes: Mapping[str, Row | None]) -> Outgoing:

@@ -73,15 +73,6 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         self._changes |= {row[0]: None for row in gone if row[2] >= LABEL}
         self._changes |= {row[0]: row for row in come if row[2] >= LABEL}
 
-    def marks(self, records: Records, events: list[Row | None]) -> list[Row]:
-        """A row for each event that could not be read, and so got no provisional label.
-
-        A rebuild may be able to read it, once the mapping or the registry has been mended.
-        """
-        places = enumerate(events if self.checkpoint.provisional else ())
-        unread = records.only([at for at, row in places if not row or row[2] == BAD_EVENT])
-        return [(id_, time, JOINED, REFUSED) for id_, time in _mark_ids(unread)]
-
     def restore(self, changelog: Log) -> Iterator[Offsets]:
         """First the label rows, and then the events that may still be pending."""
         goal, pending, end = self.checkpoint, self.pending, changelog.end()
@@ -106,17 +97,13 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         bounds += goal.first.within(self.events), mark.events.within(self.events)
         done = {p: min(max(it.get(p, 0) for it in bounds), at) for p, at in read.items()}
         any_marks = "SELECT 1 FROM rows WHERE kind = ? AND body = ? LIMIT 1", JOINED, REFUSED
-        has_marks, rules = done != read and pending.run(*any_marks), self.share.settings.label_rules
+        has_marks = done != read and pending.run(*any_marks)
         for records in scan(self.reader, dict(done), read):
             events = self.arrivals.rows(records, Transaction())
-            marked = pending.get(ids := [it for it, _ in _mark_ids(records)] if has_marks else [])
-            for at, id_ in enumerate(ids):
-                if id_ in marked and (row := events[at]) and row[2] == EVENT:
-                    events[at] = *row[:3], row[3].rsplit(b"\0", 1)[0]
-            found = [*filter(None, events)]
+            found = [*(self._as_marked(records, events) if has_marks else filter(None, events))]
             latest, later = pending.get(row[0] for row in found), {}
             for event in found:
-                if event[0] not in latest or rows.supersedes(event, latest[event[0]], rules):
+                if event[0] not in latest or event[1] > latest[event[0]][1]:
                     latest[event[0]] = later[event[0]] = event
             pending.put(later.values())
             done[records.partition] = min(records.next_offset, read[records.partition])
@@ -153,6 +140,16 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         """Only now does the disk commit, so that it is never ahead of Kafka."""
         self._save(written[self.share.partitions[0]] + 1, self.checkpoint.events)
 
+    def _as_marked(self, records: Records, events: list[Row | None]) -> Iterator[Row]:
+        """Events as they were first taken. A mended mapping or registry may now read more."""
+        pairs = zip(events, rows.unread(records), strict=True)
+        marks = [(it, rows.passed_over(it)[0], unread[0]) for it, unread in pairs if it]
+        known = self.pending.get(id_ for _, *ids in marks for id_ in ids)
+        for (id_, time, kind, body), passed_over, unread in marks:
+            if passed_over not in known:
+                is_mended = kind == EVENT and unread in known
+                yield id_, time, kind, body.rsplit(b"\0", 1)[0] if is_mended else body
+
     def _save(self, state_offset: int, events: Position) -> None:
         self._mark.state_offset, self._mark.events = state_offset, events
         self.pending.commit(json.encode(self._mark))
@@ -172,8 +169,3 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         log.info("joiner: building the pending events on disk from Kafka")
         self.pending.run("DELETE FROM rows")
         return _Bookmark(source)
-
-
-def _mark_ids(records: Records) -> list[tuple[str, int]]:
-    pairs = zip(records.offsets.tolist(), records.timestamps.tolist(), strict=True)
-    return [(f"unread {records.partition}:{at} of {time}", time) for at, time in pairs]

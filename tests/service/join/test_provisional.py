@@ -58,6 +58,35 @@ def test_the_deletion_of_a_row_spares_the_event_that_waits(features, order, rest
         assert (real["features"], driver.read("dead")) == ({"x": 1}, [])
 
 
+@pytest.mark.parametrize("order", ["provisional", "event", "arrival"])
+@pytest.mark.parametrize("later", [[label(50, "a")], [event(130, "b")], []])
+def test_a_rebuild_passes_over_a_deletion_whatever_became_of_its_event(order, later):
+    found = []
+    for restarts in (False, True):
+        with joiner(default_label="fine", label_order=order) as driver:
+            send(driver, event(0, "a", 1), ("events", 80, {"id": "a", "features": {}}, 0))
+            send(driver, *later)
+            if restarts:
+                driver.crash()
+            send(driver, label(90, "a"), event(LONG_AFTER, "last"))
+            found.append([it for it in driver.read_json("labelled") if it["id"] == "a"])
+    for record in (*found[0], *found[1]):
+        record.pop("place", None)
+    assert found[0] == found[1]
+    assert {it["features"]["x"] for it in found[0]} == {0}
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_real_label_has_the_features_and_place_of_its_provisional_one(restarts):
+    with joiner(default_label="fine") as driver:
+        send(driver, event(1, "a"), event(2, "a"))
+        if restarts:
+            driver.crash()
+        send(driver, label(3, "a"))
+        first, second = ((it["features"], it["place"]) for it in driver.read_json("labelled"))
+    assert first == second
+
+
 @pytest.mark.parametrize("ref", ["id", "other"], ids=["with its id", "without"])
 def test_an_event_that_only_a_rebuild_can_read_had_no_provisional_label(ref):
     """One is then sent again, one gets its label first, and one waits until its window closes."""
