@@ -18,7 +18,7 @@ from streamnb.model.input.encoding import Refusals, raise_first
 from streamnb.model.input.labelled import EncodedRows, prepare, prepare_one
 from streamnb.model.samples import RECENT
 from streamnb.model.scoring.compiled import CompiledPredictor
-from streamnb.model.scoring.exact import Predictor
+from streamnb.model.scoring.exact import Predictor, log_odds
 from streamnb.model.scoring.novelty import Novelty
 from streamnb.model.state import BUDGET_BINS, State
 from streamnb.model.summary import Summary, log_density, summarise
@@ -93,7 +93,8 @@ class Engine(State):
             self._densities = Densities(self.statistics, self.class_numbers(), self._densities)
             self._exact = new = Predictor(self, self._densities)
             if alerts := self._budget():
-                new.decide.threshold = {alerts[0]: _threshold(self, new, *alerts)}
+                new.decide.log_odds = least = _threshold(self, new, *alerts)
+                new.decide.threshold = {alerts[0]: float(np.exp(-np.logaddexp(0.0, -least)))}
         return self._exact if exact else CompiledPredictor(self._exact)
 
     def novelty(self) -> Novelty:
@@ -182,7 +183,7 @@ def _count_alerts(state: State, predictor: Predictor, name: str, share: float) -
 
 
 def _threshold(state: State, predictor: Predictor, name: str, share: float) -> float:
-    """The lowest posterior of the class `name` that at most `share` of the events reach.
+    """The lowest log-odds of the class `name` that at most `share` of the events reach.
 
     It is a quantile of the log-odds that recent versions gave to the labelled events. Late labels
     come in bursts, which move all log-odds up or down together. So each is counted from its
@@ -192,7 +193,7 @@ def _threshold(state: State, predictor: Predictor, name: str, share: float) -> f
     counts = counts if len(counts) else _recent_counts(state, predictor, name, level)
     above = np.cumsum(counts[::-1])[::-1][1:]  # The events beyond each edge.
     edge = _EDGES[min(int((above > share * counts.sum()).sum()), len(_EDGES) - 1)]
-    return float(np.exp(-np.logaddexp(0.0, -(level + edge))))
+    return float(level + edge)
 
 
 def _recent_counts(state: State, predictor: Predictor, name: str, level: float) -> Floats:
@@ -218,11 +219,9 @@ def _level(state: State, predictor: Predictor, name: str) -> float:
     if not state.calibration or not (sample := state.calibration.sample).size:
         return 0.0
     classes = sample.slots.classes[: min(sample.size, _REFERENCE_EVENTS)]
-    rows = sample.matrix(np.flatnonzero(classes == np.bincount(classes).argmax()))
-    return float(np.quantile(_log_odds(predictor, rows, name), _LEVEL))
+    rows = sample.matrix(np.flatnonzero(classes == state.statistics.tallies["total"].argmax()))
+    return float(np.quantile(_log_odds(predictor, rows, name), _LEVEL)) if len(rows) else 0.0
 
 
 def _log_odds(predictor: Predictor, rows: Floats, name: str) -> Floats:
-    posteriors = predictor.posteriors(rows)[:, predictor.classes.index(name)]
-    posteriors = posteriors.clip(1e-300, 1 - 1e-16)
-    return np.asarray(np.log(posteriors) - np.log1p(-posteriors))
+    return log_odds(predictor.posteriors(rows), predictor.classes.index(name))

@@ -70,6 +70,23 @@ def test_a_budget_takes_the_place_of_a_threshold_at_once():
     assert (engine.options.threshold, alerts.mean()) == (None, pytest.approx(0.1, rel=0.3))
 
 
+def test_the_budget_holds_among_posteriors_that_round_to_1():
+    rows = np.c_[X, X[::-1] - (Y[::-1] == "late")[:, None]] + 5.0 * (Y == "late")[:, None]
+    model = NaiveBayes("gaussian", budget={"late": 0.03}, calibrate=False)
+    model.learn_many(rows[:6000], Y[:6000])
+    for scorer in model, model.compile():
+        assert (scorer.predict_many(rows[6000:]) == "late").mean() == pytest.approx(0.03, rel=0.3)
+
+
+def test_the_budget_holds_where_sampling_makes_the_classes_as_many():
+    kept = np.flatnonzero((Y == "late") | (np.arange(len(Y)) % 9 == 0))
+    model, shares = NaiveBayes("gaussian", budget={"late": 0.05}), []
+    for rows in np.array_split(kept, 16):
+        model.learn_many(X[rows], Y[rows], np.where(Y[rows] == "ok", 9, 1))
+        shares.append(share_of_alerts(model))
+    assert shares[4:] == pytest.approx([0.05] * 12, rel=0.4)
+
+
 def test_alerts_keep_their_share_when_the_best_feature_is_dropped():
     rows, engine = X + [5, 0] * (Y == "late")[:, None], Engine(Options(budget={"late": 0.03}))
     engine.learn(frames.events(rows[:4000]), Y[:4000])

@@ -38,8 +38,11 @@ class Explanations(NamedTuple):
 class Decision:
     """Gives each row's class: the most probable, or with costs the one of least expected cost.
 
-    A class with a `threshold` is chosen exactly when its posterior reaches it.
+    A class with a `threshold` is chosen exactly when its posterior reaches it. A budget gives it
+    as `log_odds` too, which tell apart the posteriors that round to 1.
     """
+
+    log_odds = 0.0
 
     def __init__(self, classes: Sequence[str], options: Options) -> None:
         self._classes, self.threshold, self._costs = classes, options.threshold, None
@@ -52,8 +55,16 @@ class Decision:
         for name, least in (self.threshold or {}).items():
             if name in self._classes:
                 place, merits = self._classes.index(name), merits.copy()
-                merits[:, place] = np.where(posteriors[:, place] >= least, np.inf, -np.inf)
+                is_alert = posteriors[:, place] >= least
+                if self.log_odds > 30:
+                    is_alert = log_odds(posteriors, place) >= self.log_odds
+                merits[:, place] = np.where(is_alert, np.inf, -np.inf)
         return np.asarray(merits.argmax(axis=1))
+
+
+def log_odds(posteriors: Floats, place: int) -> Floats:
+    own, others = posteriors[:, place], np.delete(posteriors, place, axis=1).sum(axis=1)
+    return np.asarray(np.log(own.clip(1e-300)) - np.log(others.clip(1e-300)))
 
 
 class Predictor(Encoder):
