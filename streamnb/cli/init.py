@@ -92,7 +92,8 @@ def init(
     if output.exists() and output.read_bytes() != text.encode():
         raise InputError(f"{output} has other settings, which would be lost; move it away first")
     output.write_text(text, "utf-8")
-    screen.say(f"Wrote {output}, with the keys {listed(job.keys) or 'none'}. Read it before use.")
+    chosen = f"the time {time!r} and the keys {listed(job.keys) or 'none'}"
+    screen.say(f"Wrote {output}, with {chosen}. Read it before use.")
 
 
 def _first_rows(file: str, options: FileOptions) -> tuple[dict[str, list[object]], list[object]]:
@@ -193,6 +194,10 @@ class _Draft:
         hours = max(math.ceil(np.nanmax(delays) / 3600), 1)
         if len(unsent) == 1:
             yield from _entry("default_label", unsent.pop(), "It has no time, so it is never sent.")
+            reason = (
+                "A key's history shows an event's age, and a provisional label is always young."
+            )
+            yield from _entry("label_order", self.keys and "event", reason)
         elif hours <= 24:  # The default window will do.
             return
         window = f"{hours}h" if hours < 72 else f"{math.ceil(hours / 24)}d"

@@ -15,7 +15,7 @@ from streamnb.jit import Floats
 from streamnb.model.input import times, type_rules, values
 
 Role = Literal["time", "id", "key", "category", "number", "mixed", "nothing"]
-_TIME_WORDS = {"time", "timestamp", "date", "datetime", "ts", "at", "when"}
+_TIME_WORDS = {"time", "timestamp", "date", "datetime", "ts", "at", "when", "created"}
 _CODE_WORDS = {"id", "code", "key", "ref", "ip", "zip", "postcode", "sku", "account", "card"}
 _CODE_WORDS |= {"customer", "device", "machine", "merchant", "product", "shop", "store", "user"}
 _MEASURE_WORDS = {"age", "amount", "balance", "cents", "count", "days", "distance", "duration"}

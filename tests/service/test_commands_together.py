@@ -188,6 +188,24 @@ def test_a_promotion_keeps_the_live_rules_for_late_labels():
         assert manifest(live).job["window"] == "6d"
 
 
+def test_a_promotion_keeps_the_live_budget():
+    with service(model_options=PLAIN | {"budget": {"fraud": 0.2}}) as live:
+        teach(live, 0, 200)
+        with challenger(live, role="learner") as new:
+            new.settle(["learner"])
+        done(live, "model", "promote", "new")
+        assert [*manifest(live).threshold] == ["fraud"]
+
+
+def test_a_file_is_not_sent_without_the_keys_that_the_name_needs():
+    Path("rows.csv").write_text("card,x\na,1\n")
+    with service(partition_by="card", partitions=2) as driver:
+        driver.settle(["joiner"])
+        code, _, err = driver.command("send", "rows.csv")
+        assert (code, "--partition-by" in err, driver.read("events")) == (2, True, [])
+        assert driver.command("send", "rows.csv", "--partition-by", "card").code == 0
+
+
 def test_a_challenger_is_promoted_only_without_the_labels_that_were_rolled_back():
     with service() as live:
         good = teach(live, 0, 200)

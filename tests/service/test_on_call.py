@@ -83,6 +83,42 @@ def test_a_dead_label_feed_is_told_everywhere(order, caplog):
         assert told(3500, 4000, is_alive=True) == (False, 0, 0)
 
 
+def test_provisional_labels_raise_no_alarm_until_a_window_has_passed_without_a_real_one():
+    rules = {"role": "all", "partitions": 1, "window": "1h", "default_label": "ok"}
+    with Driver(model_options={"density": "gaussian"}, **rules) as driver:
+
+        def alarms(rows, at):
+            driver.send("events", events(rows), at=at)
+            driver.settle(["joiner", "learner"])
+            return gauge(driver, "excess_log_loss") > 1, gauge(driver, "labels_stopped")
+
+        labelled = [
+            it | {"label": "late" if IS_LATE[it["id"]] else "ok"} for it in events(range(999))
+        ]
+        driver.send("labelled", labelled, at=NOW)
+        driver.settle(["learner"])
+        assert alarms(range(1000, 1600), NOW) == alarms(range(1600, 2200), NOW + 1) == (False, 0)
+        assert alarms(range(2200, 2210), NOW + 3_600_001)[1] == 1
+
+
+def test_a_rush_of_new_keys_is_no_loss_of_features():
+    def payments(cards):
+        return [
+            {"features": {"time": NOW + n, "card": it, "x": n % 9}} for n, it in enumerate(cards)
+        ]
+
+    history = {"time": "time", "keys": ["card"], "drop": ["card"]}
+    with Driver(role="all", partitions=1, history=history, min_labels=0) as driver:
+        known = [it | {"id": n} for n, it in enumerate(payments("abc" * 100))]
+        driver.send("events", known)
+        driver.send("labels", [{"id": n, "label": n % 2} for n in range(300)])
+        driver.settle()
+        for cards, is_lost in ((map(str, range(1000)), False), ([None] * 1000, True)):
+            driver.send("events", payments(cards))
+            driver.settle()
+            assert bool(driver.status().missing_features) == is_lost
+
+
 def test_labels_that_come_once_a_day_raise_the_alarm_only_the_first_night():
     feed, alarms = LabelWatch(), []
     for _ in range(5):

@@ -149,7 +149,7 @@ class Checker:
     def _accept(self, accepted: list[Mapping[str, object]], findings: Findings) -> None:
         findings.accepted += len(accepted)
         schema = self._engine.predictor(exact=True).schema if self._engine.events else ()
-        known = {feature.name for feature in schema}
+        known = set(self._engine.features)
         measured = {feature.name for feature in schema if feature.family != "categorical"}
         for event in accepted:
             present = {name for name, it in event.items() if not values.is_missing(it)}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle
 
+from streamnb.errors import SettingsError
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.files.chunk import Chunk
 from streamnb.history.keys import spelling
@@ -59,6 +60,10 @@ class Sender:
     """All goes to one partition, to keep its order, but for events that have no history."""
 
     def __init__(self, cluster: Cluster, settings: Settings, purpose: str) -> None:
+        states = cluster.existing(settings.topics.history, settings.topics.join).values()
+        is_keyed = purpose != "labelled" and any(it.partitions[1:] for it in states)
+        if is_keyed and not settings.partition_by:
+            raise SettingsError("this name runs with partition_by, so give --partition-by too")
         prepare_topics(cluster, settings, purpose)
         self.topic: str = getattr(settings.topics, purpose)
         self.sent, self._settings, self._purpose = 0, settings, purpose

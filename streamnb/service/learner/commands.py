@@ -23,7 +23,6 @@ from streamnb.settings import Settings
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster, Offsets, Topic
 
-_ROLLBACKS = 20  # Those that a version remembers, for challengers.
 log = logging.getLogger(__name__)
 
 
@@ -99,7 +98,7 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     start, end = Position.of(labelled, starts), Position.of(labelled, offsets)
     gaps = (*was.left_out, *[Gap(start, end, was.places, {})] * (start != end))
     _adopt(store, engine)
-    store.note(quality=was.quality, feed=was.feed, left_out=gaps[-_ROLLBACKS:], places=was.places)
+    store.note(quality=was.quality, feed=was.feed, left_out=gaps, places=was.places)
     feed.seek(offsets)
     return f"rolled back to version {command.version}; this {outcome}"
 
@@ -159,7 +158,7 @@ def _replace_model(command: Command, store: ModelStore, offsets: Offsets) -> Off
         offsets = cluster.offsets_at(labelled.partitions, command.resume_from)
         gaps = tuple(gap for gap in gaps if learned_of(gap, store, offsets))  # Not those ahead.
     _adopt(store, engine)
-    store.note(left_out=gaps[-_ROLLBACKS:], places=places)
+    store.note(left_out=gaps, places=places)
     past = Past(f"{command.id}h", command.start, command.end)
     store.note(quality=Quality(), past=past if command.has_past else store.progress.past)
     store.purge = command.purge
@@ -199,7 +198,7 @@ def _with_new_job(store: ModelStore, command: Command) -> Engine:
 
 
 def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
-    """Give a model that replaces `live` all of its job, and from a file its decisions too."""
+    """Give a model that replaces `live` its job and budget, and from a file all its decisions."""
     own, other = _job(live.job), _job(engine.job)
     if is_import and (live.events or own.mapping != FieldMap()):
         # A file's mapping is of the file. The live one is of the topics.
@@ -211,15 +210,14 @@ def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
     kept = {name: it for name, it in rules.items() if not is_import or it != getattr(Job(), name)}
     other = replace(other, **kept)
     engine.carry(Job(**combined(live.job or {}, other, (), live.features)).stored())
-    if is_import:
-        has = engine.options
-        lacking = [it for it in ("costs", "priors") if not getattr(has, it)]
-        lacking += [] if has.threshold or has.budget else ["threshold", "budget"]
-        try:
-            engine.change(**{it: value for it in lacking if (value := getattr(live.options, it))})
-        except SettingsError as error:
-            raise SettingsError(f"{error}; remove that first with `model set`") from None
-        engine.drop(live.vocabulary.dropped - {*engine.features})
+    has = engine.options
+    lacking = [it for it in ("costs", "priors") if is_import and not getattr(has, it)]
+    lacking += [] if has.threshold or has.budget else ["budget", *["threshold"] * is_import]
+    try:
+        engine.change(**{it: value for it in lacking if (value := getattr(live.options, it))})
+    except SettingsError as error:
+        raise SettingsError(f"{error}; remove that first with `model set`") from None
+    engine.drop(live.vocabulary.dropped - {*engine.features} if is_import else ())
 
 
 def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> None:

@@ -81,10 +81,17 @@ class LearnerTask(Task):
         # The size of the joiner's header tells a real label from a default one.
         sizes = batch.find_header(REAL_LABEL[0])[:, 1]
         feed = before.feed.after(*(sizes == size for size in _HEADER_SIZES))
+        if feed.due != 0 and (feed.silence or feed.span) and len(batch):
+            rules, counts = store.settings.label_rules, store.engine.class_counts
+            share = 1 - counts.get(rules.default_label or "", 0) / (sum(counts.values()) or 1)
+            feed = feed.at(int(batch.timestamps[-1]), rules.window * rules.is_provisional, share)
         if feed.is_dead() and not before.feed.is_dead():
             log.warning("learner: %s", feed.warning())
         model = store.engine, store.version, before.quality
         quality = self._learning.learn(*model, decoded, transaction)
+        if feed.due and quality.prior.loss > 0:  # Most real labels have yet to come.
+            allowed = max(quality.tolerance, quality.model.loss / quality.prior.loss)
+            quality = msgspec.structs.replace(quality, tolerance=allowed)
         store.note(feed=feed, quality=quality)
         # Alarms count by the batch. The model adapts, so they may be over by the next version.
         metrics.worse_than_prior.inc(quality.is_worse_than_prior())

@@ -141,6 +141,8 @@ class LabelWatch(Struct, frozen=True):
     silence: int = 0  # Since the last.
     longest: float = 0.0
     good: int = 0
+    due: int | None = None  # When the first default label's window closes, and then 0.
+    expected: float = 0.0  # The share of real labels that the model knows of, as of then.
 
     def after(self, is_real: Flags, is_default: Flags) -> "LabelWatch":
         """With the next records of the labelled topic."""
@@ -154,10 +156,17 @@ class LabelWatch(Struct, frozen=True):
         reals, silence = self.reals + len(places), int(clock[-1] - places[-1])
         return LabelWatch(reals, self.span + span, silence, float(longest), self.good)
 
+    def at(self, now: int, window: int, share: float) -> "LabelWatch":
+        """With the clock, once default labels come. `window` is how long they stay provisional."""
+        due = now + window if self.due is None else self.due
+        return replace(self, due=0, expected=share) if 0 < due <= now else replace(self, due=due)
+
     def published(self, version: int) -> "LabelWatch":
         return replace(self, good=version) if self.silence <= self.longest else self
 
     def is_dead(self) -> bool:
+        if not self.reals:
+            return self.silence > _SHORTEST and self.silence * self.expected > _EXPECTED
         usual = self.span / max(self.reals, 1)
         limit = max(_EXPECTED * usual, _TIMES_LONGEST * self.longest, _SHORTEST)
         return self.silence > limit and bool(self.reals >= np.clip(usual, *_FEWEST_REALS))

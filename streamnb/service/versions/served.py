@@ -34,7 +34,10 @@ class Served:
 
     def __init__(self, engine: Engine, version: int, created: float, settings: Settings) -> None:
         self.version, self.created, self.settings = version, created, settings
-        self.presence = usual_presence(engine)
+        self.presence, history = usual_presence(engine), settings.history
+        for name in [it for it in self.presence if it.endswith((".gap", "_deviation"))]:
+            if history and history.keys_of(name):  # A new key has none, which is no fault.
+                del self.presence[name]
         whole = engine.predictor(exact=settings.exact)
         novelty = engine.novelty() if settings.novelty else None
         self.predictor, self.features = whole, whole.features
