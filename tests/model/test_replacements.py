@@ -46,6 +46,14 @@ def test_provisional_labels_end_in_the_posteriors_of_the_true_ones(options):
     np.testing.assert_allclose(model.compile().predict_proba_many(later), found, atol=1e-3)
 
 
+def test_priors_other_than_the_learned_shares_give_the_posteriors_of_the_true_labels():
+    options = {"priors": dict.fromkeys(SHARES, 1), "density": "mixture", "calibrate": False}
+    (true := NaiveBayes(**options)).learn_many(*stream()[0])
+    later = stream(2000, 1)[0][0]
+    found = provisional(**options).predict_proba_many(later)
+    assert np.abs(found - true.predict_proba_many(later)).mean() < 0.04
+
+
 def test_explanations_add_up_and_thresholds_see_the_corrected_posteriors():
     model = provisional(threshold={"fraud": 0.5})
     for x0, x1 in stream(100, 1)[0][0].tolist():

@@ -87,11 +87,11 @@ class Predictor(Encoder):
         self.joint, self.presence = self.weights.joint, self.weights.presence
         if options.priors:
             given = np.array([options.priors[name] for name in self.classes])
-            self.prior = given / given.sum()
-            raw = self.prior.copy()  # As if the replaced events had been learned twice.
-            if self.correction:
-                raw[self.correction.replaced] += self.prior @ self.correction.shares
-            log_prior = np.log(raw)
+            learned, self.prior = self.prior.clip(1e-100), given / given.sum()
+            log_prior, gain = np.log(self.prior), self.prior / learned
+            if own := self.correction:  # The default's density holds the others as they came.
+                own.shares[:] *= gain[own.replaced] / gain[:, None]
+                log_prior[own.replaced] = np.log(self.prior[own.replaced] + self.prior @ own.shares)
         self.bias: Floats = log_prior + self.weights.bias * is_learned
 
     def narrowed(self, numbers: Ints) -> Self:
