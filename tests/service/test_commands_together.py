@@ -272,6 +272,35 @@ def test_a_replayed_label_counts_once_in_the_rates():
     assert found == pytest.approx(math.log(1 + 1 / 1.5))  # One label, against it and a half.
 
 
+def test_a_pair_that_was_held_under_a_bad_mapping_is_learned_after_a_second_replay():
+    rules = {"label_order": "event", "window": "10s", "grace": "0s"}
+    with service(mapping={"features": {"x": "old"}}, **rules) as driver:
+        driver.send("labelled", [{"old": n, "label": n % 2} for n in range(100)], at=START)
+        driver.send("events", [{"id": "a", "new": 1}], at=START)
+        driver.send("labels", [{"id": "a", "label": "fraud"}], at=START + 1)
+        driver.settle()
+        set_job(driver, '[mapping.features]\nx = ["new", "old"]')
+        done(driver, "dead", "replay")
+        driver.send("events", [{"id": "b", "new": 2}], at=START + 20_000)
+        driver.settle()
+        done(driver, "dead", "replay")
+        assert manifest(driver).class_counts["fraud"] == 1
+        assert [it["id"] for it in driver.read_json("posteriors")] == ["a", "b"]
+
+
+def test_an_event_that_the_joiner_refused_for_its_key_is_joined_when_replayed():
+    with service(partition_by="card", window="10s") as driver:
+        rows = [{"id": n, "features": {"card": "b"}, "row": {"card": "ab"[n]}} for n in (0, 1)]
+        driver.send("events", rows[:1], keys=[b"a"], at=START)
+        driver.send("events", rows[1:], keys=[b"b"], at=START + 100_000)
+        driver.settle(["joiner", "learner"])
+        Path("job.toml").write_text('[mapping]\nfeatures = "row"')
+        assert driver.command("model", "set", "--job", "job.toml").code == 0
+        assert driver.command("dead", "replay").code == 0
+        driver.settle(["joiner"])
+        assert [it["id"] for it in driver.read_json("labelled")] == ["1", "0"]
+
+
 def test_an_event_from_before_the_history_is_explained_without_it():
     with service() as driver:
         teach(driver, 0, 100)

@@ -101,6 +101,11 @@ def test_provisional_labels_raise_no_alarm_until_a_window_has_passed_without_a_r
         assert alarms(range(2200, 2210), NOW + 3_600_001)[1] == 1
 
 
+def test_real_labels_do_not_prolong_the_first_window():
+    feed = LabelWatch().at(NOW, 1000, 0.1).after(np.array([False, True]), np.array([True, False]))
+    assert feed.at(NOW + 1000, 1000, 0.1).due == 0
+
+
 def test_a_rush_of_new_keys_is_no_loss_of_features():
     def payments(cards):
         return [

@@ -17,7 +17,7 @@ labelled event which the joiner made of it. Sent as they are, the two would be l
 import base64
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ CONTAINER = Container(b"SNBRCPTS", 2, "count of letters")
 BYTES_AT_ONCE, _LEAST_BYTES = 1024 * 1024, 256
 # An event that the scorer refused for one of these could not be read by the joiner either.
 _UNREADABLE = {
-    *("bad_json", "bad_shape", "bad_id", "too_deep", "unreadable_batch"),
+    *("bad_json", "bad_shape", "bad_id", "too_deep", "unreadable_batch", "wrong_key"),
     *("bad_avro", "bad_protobuf", "bad_schema", "unknown_schema", "no_registry"),
 }
 _NO_LABEL = {"missing_label", "bad_label", "bad_weight"}  # Nor did these count in any rate.
@@ -98,7 +98,10 @@ class Letters:
         self._replayed = {key for records in pieces for key in records.keys()}  # noqa: SIM118
 
     def __iter__(self) -> Iterator[Letter]:
-        seen = set(self._replayed)
+        return self.but(self._replayed)
+
+    def but(self, ids: Iterable[bytes | None]) -> Iterator[Letter]:
+        seen = set(ids)
         for records in scan_kept(self._cluster, {}, self._ends):
             for _, _, key, value, headers in originals(records):
                 letter = _opened(key, value or b"", headers)
@@ -201,7 +204,13 @@ class Replay:
             if (found := self._read(letter)) and found[0] in labelled:
                 events[found[0]] = letter  # Of two that wait, the joiner too takes the later.
                 self._letters_by_id[found[0]] += 1
+        # A pair that was held becomes a letter only after its event may have been replayed.
+        alone = {id_: it[0] for id_, it in labelled.items() if REAL_LABEL in it[0].headers}
         pairs: dict[str, Letter] = {}
+        for letter in filter(self._is_event, letters.but(()) if alone.keys() - events else ()):
+            if (found := self._read(letter)) and found[0] in alone and found[0] not in events:
+                pairs[alone[found[0]].id] = letter
+                self._letters_by_id[found[0]] += 1
         for id_, letter in events.items():
             pairs |= {letter.id: labelled[id_][-1]} | {it.id: letter for it in labelled[id_]}
         return pairs

@@ -81,7 +81,9 @@ class Enricher(PartitionedRole):
         store = HistoryStore(share, start, replica, events)
         store.labels, store.is_urgent = labels, store.checkpoint != last  # Scorers wait for it.
         if self._past and self._past.id != tracker.origin:
-            self._take_in(self._past, tracker, is_new=last is None)
+            # Without times, a server could not tell a key's own row from another task's copy.
+            if share.tasks == 1 or self._spec.time or not len(tracker):
+                self._take_in(self._past, tracker, is_new=last is None)
             tracker.origin, store.is_urgent = self._past.id, True
         # Scorers with no [history] table have dead-lettered what is bad, and so has a lost task.
         refused = {it: max(scored.get(it, 0), own.get(it, 0)) for it in store.offsets}

@@ -63,6 +63,7 @@ class Joiner(PartitionedRole):
         points = share.resume_points(inputs + store.labels.partitions, store.offsets, starts)
         if (lost := start.waiting_events - store.waiting_events) > 0:
             what = f"{lost} pending events are no longer on topic {share.names.events!r}"
+            what += ", or do not fit a changed mapping"
             if share.settings.history and not start.is_enriched:
                 what = f"the enricher has no copy of {lost} pending events"
             elif share.settings.on_lost_offsets != "skip":

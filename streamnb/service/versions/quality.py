@@ -154,7 +154,8 @@ class LabelWatch(Struct, frozen=True):
         gaps = np.diff(places, prepend=0 if self.reals else places[0])
         span, longest = int(gaps.sum()), max(self.longest - _FADING * gaps.sum(), gaps.max())
         reals, silence = self.reals + len(places), int(clock[-1] - places[-1])
-        return LabelWatch(reals, self.span + span, silence, float(longest), self.good)
+        span += self.span
+        return replace(self, reals=reals, span=span, silence=silence, longest=float(longest))
 
     def at(self, now: int, window: int, share: float) -> "LabelWatch":
         """With the clock, once default labels come. `window` is how long they stay provisional."""
