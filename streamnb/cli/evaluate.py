@@ -106,6 +106,8 @@ def evaluate(
         name, _, amount = budget.rpartition("=")
         allowed, name = share(amount), name or _class_of_alerts(labelled, positive)
         options = replace(options, threshold=None, budget={name: allowed})
+    if positive and options.budget and not find(positive, options.budget):
+        raise SettingsError("--positive and the budget must name the same class")
     evaluation = Evaluation(
         options,
         block,

@@ -53,6 +53,7 @@ class Sample:
 def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
     engine, scores = evaluation.model.engine, evaluation.model.scores
     by_size = sorted(engine.classes, key=engine.class_counts.__getitem__, reverse=True)
+    every_class = [*dict.fromkeys([*by_size, *scores.support])]  # A holdout may bring more.
     drawn = sorted(by_size[: len(plots.COLOURS)])
     summary, rows = engine.summary(), [engine.classes.index(c) for c in drawn]
     features = sorted(summary.features, key=lambda feature: -feature.contribution)
@@ -95,7 +96,7 @@ def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
         reliability=plots.reliability(*scores.reliability()),
         precision_recall=histogram and plots.precision_recall(histogram, budget),
         log_reliability=histogram and plots.log_reliability(histogram),
-        confused=scores.by_class(sorted(by_size[:_MOST_CONFUSED])),
+        confused=scores.by_class(sorted(every_class[:_MOST_CONFUSED])),
         classes=by_size,
         class_colours=list(zip(drawn, plots.COLOURS, strict=False)),
         summary=summary,

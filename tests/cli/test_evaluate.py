@@ -169,6 +169,19 @@ def test_the_report_gives_every_class_a_bar_for_each_category_and_names_no_rare_
     assert "No category is common enough to be named." in texts
 
 
+def test_a_budget_is_for_the_positive_class(frauds):
+    outcome = invoke("evaluate", frauds, "--budget", "fraud=1%", "--positive", "other")
+    assert (outcome.code, "the same class" in outcome.err) == (2, True)
+
+
+def test_the_report_counts_a_class_that_only_the_holdout_has(tmp_path):
+    rows = [[n % 2, "ab"[n % 2]] for n in range(193)] + [[2, "newcomer"]] * 7
+    file = write_csv(tmp_path / "late.csv", [["x", "label"], *rows])
+    invoke("evaluate", file, "--holdout", "40%", "--report", tmp_path / "r.html")
+    texts = [text.strip() for text in Page(tmp_path / "r.html").texts if text.strip()]
+    assert texts.count("newcomer") >= 2  # A row and a column.
+
+
 def test_the_report_gives_long_categories_that_begin_alike_their_own_shares(tmp_path):
     rows = [["Mozilla/5.0 " * 5 + c, c] for _ in range(200) for c in "ab"]
     file = write_csv(tmp_path / "agents.csv", [["agent", "label"], *rows])
