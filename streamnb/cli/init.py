@@ -194,9 +194,7 @@ class _Draft:
         hours = max(math.ceil(np.nanmax(delays) / 3600), 1)
         if len(unsent) == 1:
             yield from _entry("default_label", unsent.pop(), "It has no time, so it is never sent.")
-            reason = (
-                "A key's history shows an event's age, and a provisional label is always young."
-            )
+            reason = "With provisional labels, keys' growing counts would mislead the model."
             yield from _entry("label_order", self.keys and "event", reason)
         elif hours <= 24:  # The default window will do.
             return

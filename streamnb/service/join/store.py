@@ -17,16 +17,7 @@ from streamnb.service.input.slices import Log, lag_behind, scan
 from streamnb.service.join import rows
 from streamnb.service.join.arrivals import Arrivals
 from streamnb.service.join.pending import Pending
-from streamnb.service.join.rows import (
-    BAD_EVENT,
-    EVENT,
-    HELD,
-    JOINED,
-    LABEL,
-    REFUSED,
-    JoinCheckpoint,
-    Row,
-)
+from streamnb.service.join.rows import BAD_EVENT, EVENT, HELD, LABEL, JoinCheckpoint, Row
 from streamnb.service.runtime.changelog import LoggedStore
 from streamnb.service.runtime.context import EventSource, Share
 from streamnb.service.runtime.topics import Position
@@ -96,8 +87,8 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         bounds = [self.share.cluster.offsets_at(read, since), self._source.bounds(read)[0]]
         bounds += goal.first.within(self.events), mark.events.within(self.events)
         done = {p: min(max(it.get(p, 0) for it in bounds), at) for p, at in read.items()}
-        any_marks = "SELECT 1 FROM rows WHERE kind = ? AND body = ? LIMIT 1", JOINED, REFUSED
-        has_marks = done != read and pending.run(*any_marks)
+        any_marks = "SELECT 1 FROM rows WHERE kind = ? AND body = ? LIMIT 1"
+        has_marks = done != read and pending.run(any_marks, rows.JOINED, rows.REFUSED)
         for records in scan(self.reader, dict(done), read):
             events = self.arrivals.rows(records, Transaction())
             found = [*(self._as_marked(records, events) if has_marks else filter(None, events))]
