@@ -141,6 +141,13 @@ class Checker:
 
     def _label(self, records: Records, findings: Findings) -> None:
         rows, refusals = self._labels.rows(records)
+        field, mapper = self._context.settings.partition_by, self._context.reader.mapper
+        # The joiner must allow for chance, but a key that is the label's id is most likely wrong.
+        if field and mapper.id and mapper.feature_path(field) not in (None, mapper.id):
+            for at, (row, key) in enumerate(zip(rows, records.keys(), strict=True)):
+                if row and key == row[0].encode():
+                    message = f"with partition_by, a label's key must be {field!r}, not its id"
+                    rows[at], refusals[at] = None, Refused("wrong_key", message)
         findings.refuse(records, refusals)
         findings.labels.update(row[3].name for row in rows if row)
         findings.accepted = findings.labels.total()
