@@ -162,7 +162,8 @@ class Engine(State):
             self.common.blur(batch, RECENT - following)
             self.recent.add(batch)
             if calibration and not calibration.room:
-                calibration.close_block(has_replacements=bool(self.replacements))
+                named = list(vocabulary.classes), statistics.tallies, statistics.decay
+                calibration.close_block(self.replacements.shares(*named))
             if not self.events % RECENT and (alerts := self._budget()):
                 _count_alerts(self, self.predictor(exact=True), *alerts)
                 self._exact = None
@@ -209,8 +210,8 @@ def _recent_counts(state: State, predictor: Predictor, name: str, level: float) 
             at = np.searchsorted(codes, rows[own, feature])
             is_memorised = np.bincount(at, weights[own], len(codes)) > learned / 2
             rows[own[is_memorised[at]], feature] = np.nan
-    if predictor.correction:  # An event whose label was replaced is there twice.
-        weights = weights * (1.0 - predictor.correction.shares.sum(axis=1)).clip(0.0)[places]
+    if len(predictor.replaced):  # An event whose label was replaced is there twice.
+        weights = weights * (1.0 - predictor.replaced.sum(axis=1)).clip(0.0)[places]
     bins = np.searchsorted(_EDGES, _log_odds(predictor, rows, name) - level)
     return np.bincount(bins, weights, BUDGET_BINS).astype(float)
 

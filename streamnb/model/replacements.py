@@ -1,9 +1,12 @@
 """Labels that replace provisional ones, and the correction for having learned those events twice.
 
 An event that is learned at once with a default label, and again when its real label comes, makes
-the default class look as if it also held the others' events. Their part is taken out of its
-posterior again (Ktena et al., 2019): with raw posteriors b, it becomes b_default - Σ r_c · b_c,
-where r_c is the share of class c's weight that came as replacements.
+the default class look as if it also held the others' events (Ktena et al., 2019). If r_c is the
+share of class c's weight that came as replacements, true posteriors p give records whose labels are
+in proportion to p_c, and to p_default + Σ r_c · p_c.
+
+A calibrated model fits p to the labels through that relation (Patrini et al., 2017). Any other
+learns the records' posteriors, and has the sum taken out again when it scores.
 """
 
 import math
@@ -13,7 +16,8 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import Meta
 
-from streamnb.jit import Floats, Structured
+from streamnb.jit import Floats, Structured, inlined
+from streamnb.lanes import padded
 from streamnb.model.limits import MAX_CLASSES
 
 # Noise can take the difference below zero, so the default keeps this share of its raw posterior.
@@ -30,16 +34,6 @@ class Tally(NamedTuple):
     time: _Amount = 0.0
 
 
-class Correction(NamedTuple):
-    replaced: list[int]  # The places of the classes that were replaced.
-    shares: Floats  # By class and one of those.
-
-    def kept(self, raw: Floats) -> Floats:
-        """By row of raw posteriors and replaced class, the factor that corrects it."""
-        own = np.maximum(raw[:, self.replaced], 1e-300)
-        return np.maximum(1.0 - raw @ self.shares / own, LEAST_KEPT)
-
-
 class Replacements(dict[tuple[str, str], Tally]):
     """By the real label and the one that it replaced."""
 
@@ -49,15 +43,48 @@ class Replacements(dict[tuple[str, str], Tally]):
             recent *= math.exp(decay * (time - now))
             self[pair] = Tally(total + weight, recent + weight, seen + 1.0, float(now))
 
-    def correction(
-        self, classes: Sequence[str], tallies: Structured, decay: float
-    ) -> Correction | None:
-        """`tallies` are those of `classes`."""
-        replaced = sorted({name for _, name in self} & {*classes})
-        shares = np.zeros((len(classes), len(replaced)))
+    def shares(self, classes: Sequence[str], tallies: Structured, decay: float) -> Floats:
+        """r by real class and replaced one, or empty. `tallies` are those of `classes`."""
+        shares = np.zeros((len(classes) if self else 0,) * 2)
         for (label, name), tally in self.items():
-            if name in replaced and label in classes:
+            if name in classes and label in classes:
                 whole = tallies[place := classes.index(label)]
                 recent = tally.recent * math.exp(decay * min(tally.time - whole["time"], 0.0))
-                shares[place, replaced.index(name)] = recent / max(whole["recent"], 1e-300)
-        return Correction(list(map(classes.index, replaced)), shares) if replaced else None
+                shares[place, classes.index(name)] = recent / max(whole["recent"], 1e-300)
+        return shares
+
+
+def kept(raw: Floats, shares: Floats) -> Floats:
+    """The factors that take the replaced labels out of records' posteriors."""
+    return np.maximum(1.0 - raw @ shares / np.maximum(raw, 1e-300), LEAST_KEPT)
+
+
+def true_log_prior(raw: Floats, shares: Floats) -> Floats:
+    """From the log of each class's share of the records."""
+    if not len(shares):
+        return raw
+    logs = raw + np.log(kept(np.exp(raw), shares))
+    return np.asarray(logs - np.logaddexp.reduce(logs))
+
+
+def came_as(shares: Floats) -> Floats:
+    """`shares` for `to_errors`: by replaced class and then for any, and by padded real class."""
+    if not len(shares):
+        return shares
+    by_real = np.pad(shares, [(0, padded(len(shares)) - len(shares)), (0, 0)])
+    return np.array([*by_real.T, by_real.sum(axis=1)])
+
+
+@inlined
+def to_errors(posteriors: Floats, label: int, came: Floats) -> float:
+    """Turn true posteriors into the gradient of a record's log loss; returns its label's chance."""
+    own = chance = posteriors[label] + 1e-300
+    records = 1.0
+    if len(came):
+        for place, posterior in enumerate(posteriors):
+            records += posterior * came[-1, place]
+            chance += posterior * came[label, place]
+        for place in range(len(posteriors)):
+            posteriors[place] *= (1.0 + came[-1, place]) / records - came[label, place] / chance
+    posteriors[label] -= own / chance
+    return float(chance / records)

@@ -3,8 +3,12 @@ import pickle
 
 import numpy as np
 import pytest
+from scipy.optimize import approx_fprime
+from scipy.special import softmax
 
 from streamnb import NaiveBayes, Refused
+from streamnb.jit import kernel
+from streamnb.model.replacements import came_as, to_errors
 
 SHARES = {"fine": 0.6, "fraud": 0.25, "refund": 0.15}
 
@@ -54,8 +58,43 @@ def test_priors_other_than_the_learned_shares_give_the_posteriors_of_the_true_la
     assert np.abs(found - true.predict_proba_many(later)).mean() < 0.04
 
 
-def test_explanations_add_up_and_thresholds_see_the_corrected_posteriors():
-    model = provisional(threshold={"fraud": 0.5})
+@pytest.mark.parametrize("half_life", [None, 5000])
+def test_obvious_frauds_get_the_posterior_that_their_true_labels_give(half_life):
+    random = np.random.default_rng(0)
+    labels = np.where(random.random(8000) < 0.05, "fraud", "fine")
+    X = random.normal(2.0 * (labels == "fraud")[:, None], size=(8000, 5))
+    true, model = NaiveBayes(half_life=half_life), NaiveBayes(half_life=half_life)
+    true.learn_many(X, labels)
+    for rows in np.split(np.arange(8000), 80):
+        frauds = rows[labels[rows] == "fraud"]
+        model.learn_many(X[rows], ["fine"] * 100)
+        model.learn_many(X[frauds], labels[frauds], replaces=["fine"] * len(frauds))
+    later = random.normal(2.0, size=(1000, 5))
+    expected = true.predict_proba_many(later)[:, 1].mean()
+    assert model.predict_proba_many(later)[:, 1].mean() == pytest.approx(expected, abs=0.05)
+
+
+def test_the_errors_are_the_gradient_of_the_loss_of_a_record_s_label():
+    shares = np.array([[0, 0, 0], [0.9, 0, 0.05], [0.4, 0, 0]])
+
+    def chances(logits):
+        records = softmax(logits) + softmax(logits) @ shares
+        return records / records.sum()
+
+    @kernel
+    def errors_of(posteriors, label, came):
+        return to_errors(posteriors, label, came), posteriors
+
+    logits = np.array([0.3, -1.0, 0.8])
+    for label in range(3):
+        chance, errors = errors_of(np.append(softmax(logits), 0.0), label, came_as(shares))
+        slopes = approx_fprime(logits, lambda it, label=label: -np.log(chances(it)[label]))
+        assert (chance, *errors) == pytest.approx((chances(logits)[label], *slopes, 0), abs=1e-6)
+
+
+@pytest.mark.parametrize("calibrate", [True, False])
+def test_explanations_add_up_and_thresholds_see_the_corrected_posteriors(calibrate):
+    model = provisional(threshold={"fraud": 0.5}, calibrate=calibrate)
     for x0, x1 in stream(100, 1)[0][0].tolist():
         event = {"x0": x0, "x1": x1}
         posteriors, why = model.predict_proba_one(event), model.explain_one(event)

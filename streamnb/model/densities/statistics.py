@@ -131,11 +131,15 @@ class Statistics:
         return np.asarray(self.moments["seen"][index].sum(axis=1, dtype=int, where=index >= 0))
 
     @property
+    def is_weighted(self) -> bool:
+        return bool((self.tallies["total"] != self.tallies["seen"]).any())
+
+    @property
     def mean_weight(self) -> float:
         """The mean weight of the remembered events, or of all unless the model is `adaptive`."""
         tallies = self.tallies
         mean = math.fsum(tallies["total"].tolist()) / self.events
-        if not (self.decay and self.adaptive) or (tallies["total"] == tallies["seen"]).all():
+        if not (self.decay and self.adaptive and self.is_weighted):
             return mean
         faded = tallies["recent"] * np.exp(self.decay * (tallies["time"] - tallies["time"].max()))
         count = math.expm1(-self.decay * self.events) / math.expm1(-self.decay)

@@ -130,11 +130,10 @@ def _blur_kept_events(state: State) -> None:
     statistics, features = state.statistics, np.arange(state.statistics.features)
     buffers = [state.recent, state.calibration.sample] if state.calibration else [state.recent]
     matrices = [events.matrix() for events in buffers]
-    table, tallies = blank(Table, features=statistics.features), statistics.tallies
-    is_unweighted = (tallies["total"] == tallies["seen"]).all()  # Then the reservoir has counts.
+    table = blank(Table, features=statistics.features)
     for feature, column in enumerate(max(matrices, key=len).T):
         found, weights = column[~np.isnan(column)], None
-        if statistics.families.discrete[feature] and is_unweighted:
+        if statistics.families.discrete[feature] and not statistics.is_weighted:  # It has counts.
             _, found, weights = statistics.reservoir.sample(statistics.cells_of(feature))
         points, places = np.unique(found, return_inverse=True)
         counts = np.rint(np.bincount(places, weights)).clip(1, 2**40)

@@ -17,6 +17,7 @@ from streamnb.lanes import QUAD, Lanes, in_double, lanes, padded, quads, softmax
 from streamnb.model.file.storage import ArrayReader, Arrays, Stored, blank, named, require
 from streamnb.model.joint.space import KNOTS, MISSING, OTHER, SPAN, Levels, Points, Space
 from streamnb.model.joint.term import Block, JointTerm
+from streamnb.model.replacements import to_errors
 
 GROUPS = 64
 ALL_GROUPS = 2048  # Groups times classes.
@@ -197,7 +198,7 @@ def _update(
                 total += _sum_of_four(table, cells[row, group:], quad)
             sums[quad] = total
         softmax(sums, sums)
-        odds[truth] -= 1.0
+        to_errors(odds, truth, block.came)
         for quad, first in enumerate(range(0, len(odds), QUAD)):
             is_wrong = False
             for label in range(first, first + QUAD):

@@ -34,6 +34,7 @@ class Block(NamedTuple):
     within_class: Floats  # Weights that average 1 in each class.
     importances: Floats  # Weights that average 1 over all; 0 where the order of labels misleads.
     logits: Floats  # By event and padded class, from everything but this term.
+    came: Floats  # From `replacements.came_as`.
 
 
 class JointTerm(ABC):

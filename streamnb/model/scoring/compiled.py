@@ -145,7 +145,7 @@ def _differences(exact: Predictor, features: Ints, values: Floats) -> Floats:
 
 
 def _refine(exact: Predictor, knots: dict[int, Floats], room: Ints) -> Iterator[Pieces]:
-    tolerance = TOLERANCE / math.sqrt(exact.densities.breadth) / (4 if exact.correction else 1)
+    tolerance = TOLERANCE / math.sqrt(exact.densities.breadth) / (4 if exact.correction.size else 1)
     features = np.repeat(list(knots), [len(some) - 1 for some in knots.values()])
     left = np.concatenate([some[:-1] for some in knots.values()])
     width = np.concatenate([np.diff(some) for some in knots.values()])

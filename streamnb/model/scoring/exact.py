@@ -14,6 +14,7 @@ from streamnb.jit import Floats, Ints
 from streamnb.model.densities.statistics import Densities
 from streamnb.model.input.encoding import Encoder
 from streamnb.model.options import Options
+from streamnb.model.replacements import kept, true_log_prior
 from streamnb.model.state import State
 from streamnb.model.weights.calibration import EffectiveWeights
 from streamnb.model.weights.descent import LEAST_LOG_PRIOR
@@ -72,11 +73,13 @@ class Predictor(Encoder):
         features, options = tuple(state.vocabulary.features), state.options
         super().__init__(features, features)
         self.numbers = np.arange(len(features))  # By column, its feature's number.
-        self.classes, self.densities, log_prior = state.classes, densities, densities.log_prior
+        self.classes, self.densities = state.classes, densities
         self.decide = Decision(self.classes, options)
         tallies, decay = state.statistics.tallies[densities.classes], state.statistics.decay
-        self.correction = state.replacements.correction(self.classes, tallies, decay)
-        self.prior: Floats = self.corrected(np.exp(log_prior)[None])[0]
+        self.replaced = state.replacements.shares(self.classes, tallies, decay)
+        self.correction = self.replaced[:0] if state.calibration else self.replaced
+        log_prior = true_log_prior(densities.log_prior, self.replaced)
+        self.prior = self.learned_prior = np.exp(log_prior)
         is_learned = log_prior > -np.inf
         if state.calibration:
             self.weights = state.calibration.effective(densities)
@@ -87,11 +90,11 @@ class Predictor(Encoder):
         self.joint, self.presence = self.weights.joint, self.weights.presence
         if options.priors:
             given = np.array([options.priors[name] for name in self.classes])
-            learned, self.prior = self.prior.clip(1e-100), given / given.sum()
-            log_prior, gain = np.log(self.prior), self.prior / learned
-            if own := self.correction:  # The default's density holds the others as they came.
-                own.shares[:] *= gain[own.replaced] / gain[:, None]
-                log_prior[own.replaced] = np.log(self.prior[own.replaced] + self.prior @ own.shares)
+            self.prior, log_prior = given / given.sum(), np.log(given / given.sum())
+        if len(self.correction):  # The default's density holds the others as they came.
+            gain = self.prior.clip(1e-100) / self.learned_prior.clip(1e-100)
+            self.correction = self.replaced * gain / gain[:, None]
+            log_prior = densities.log_prior + np.log(gain)
         self.bias: Floats = log_prior + self.weights.bias * is_learned
 
     def narrowed(self, numbers: Ints) -> Self:
@@ -117,12 +120,9 @@ class Predictor(Encoder):
 
     def posteriors(self, rows: Floats) -> Floats:
         """By row and class. A row with no values gets the bias alone."""
-        return self.corrected(self.raw_posteriors(rows))
-
-    def corrected(self, raw: Floats) -> Floats:
-        """Take out, in place, what came of learning some events twice."""
-        if self.correction:
-            raw[:, self.correction.replaced] *= self.correction.kept(raw)
+        raw = self.raw_posteriors(rows)
+        if len(self.correction):
+            raw *= kept(raw, self.correction)
             raw /= raw.sum(axis=1, keepdims=True)
         return raw
 
@@ -188,10 +188,9 @@ class Predictor(Encoder):
     def _explain(self, rows: Floats, top: int | None) -> Explanations:
         (terms, logits, zeros), every = self._logits(rows), np.arange(len(rows))
         biases = np.tile(np.maximum(self.bias, -CERTAIN * (rows.shape[1] + 1)), (len(rows), 1))
-        if self.correction:  # It is of no one feature, so it joins the bias.
-            factors = np.log(self.correction.kept(self.raw_posteriors(rows)))
-            for sums in (biases, logits):
-                sums[:, self.correction.replaced] += factors
+        if len(self.correction):  # It is of no one feature, so it joins the bias.
+            factors = np.log(kept(self.raw_posteriors(rows), self.correction))
+            biases, logits = biases + factors, logits + factors
         likeliest = np.lexsort((-logits, zeros))[:, :2]
         best, second = likeliest[:, 0], likeliest[:, -1]
         firsts, seconds = (terms[every, :, classes] for classes in (best, second))

@@ -17,6 +17,7 @@ from streamnb.model.file.storage import ArrayReader, Arrays, require
 from streamnb.model.joint.groups import Groups
 from streamnb.model.joint.term import Block
 from streamnb.model.joint.terms import TERMS, JointPredictor, JointTerms
+from streamnb.model.replacements import came_as, true_log_prior
 from streamnb.model.samples import EventBuffer, RecentEvents, ReplayBuffer
 from streamnb.model.weights.descent import MEAN, VALUE
 from streamnb.model.weights.feature_weights import FeatureWeights
@@ -205,12 +206,12 @@ class Calibration:
         for term in self.joint.terms:
             term.fit(self._prior, np.float32)
 
-    def close_block(self, *, has_replacements: bool) -> None:
-        """Learn the open block, which must be full and among the recent events."""
+    def close_block(self, replaced: Floats) -> None:
+        """Learn the open block, which must be full and recent. `replaced` has the shares r."""
         statistics, recent, count = self._statistics, self._recent, self.pending
-        slots = recent.latest(count)
+        slots, self._replaced = recent.latest(count), replaced
         evidence = self.features.test(recent, slots, len(STACKED))
-        importances = self.features.learn(slots)
+        importances = self.features.learn(slots, *self._labelling())
         for term in self.joint.terms if statistics.decay else ():
             term.fade(math.exp(-statistics.decay * count), min(self._horizon / 10, RESERVE))
         is_burst = bool(2 * np.count_nonzero(importances) < count)
@@ -234,7 +235,7 @@ class Calibration:
         classes = self.features.frozen.classes
         is_wanted = statistics.options.interactions and len(classes)
         is_new = is_wanted and self.joint.choose_again(classes, self._horizon)
-        if has_replacements and self.joint.terms and isinstance(self.joint.terms[-1], Groups):
+        if len(replaced) and self.joint.terms and isinstance(self.joint.terms[-1], Groups):
             self.joint.terms[-1].leave_out_times()
         if is_new:
             self._seed_joint_terms(tests=is_burst)  # Then the stream tests nothing.
@@ -242,6 +243,12 @@ class Calibration:
             # The burst's start misled the biases, and no test is coming to put them right.
             self.stack.classes[:] = 0.0
         self._open_block()
+
+    def _labelling(self) -> tuple[Floats, Floats]:
+        """Of the tables' classes: the true log prior, and which labels their events came with."""
+        tables, shares = self.features.frozen, self._replaced
+        shares = shares[tables.classes][:, tables.classes] if len(shares) else shares
+        return true_log_prior(tables.log_prior, shares), came_as(shares)
 
     def _seed_joint_terms(self, *, tests: bool) -> None:
         self._open_block()
@@ -257,7 +264,7 @@ class Calibration:
         """Weights over their class's mean. With forgetting, the recent events give that."""
         tallies, slots, size = self._statistics.tallies, self._recent.slots, self._recent.size
         typical = tallies["total"] / np.maximum(tallies["seen"], 1.0)
-        if self._statistics.decay and (tallies["total"] != tallies["seen"]).any():
+        if self._statistics.decay and self._statistics.is_weighted:
             counts = np.bincount(slots.classes[:size], minlength=len(typical))
             totals = np.bincount(slots.classes[:size], slots.weights[:size], len(typical))
             np.divide(totals, counts, out=typical, where=counts > 0)
@@ -285,14 +292,14 @@ class Calibration:
             presence.test(events, slots, places, evidence[-1, :, : len(tables.classes)])
         else:  # A field that comes later is more often new than optional, so it must earn trust.
             self.stack.weights[-1] = 0.0
-        weights = self.stack.weights
-        at = evidence, places, importances * tests
-        logits = self.stack.step(tables.classes, tables.log_prior, *at)
+        weights, (log_prior, came) = self.stack.weights, self._labelling()
+        at = places, importances * tests, came
+        logits = self.stack.step(tables.classes, log_prior, evidence, at)
         if space is not None:
             within = self._within_class(labels, events.slots.weights[slots])
             stacked = [*zip(terms, weights[_JOINT], evidence[_JOINT], strict=True)]
             for term, weight, own in stacked[learners]:
-                term.update(Block(points, places, within, importances, logits - weight * own))
+                term.update(Block(points, places, within, importances, logits - weight * own, came))
 
 
 def _block_length(most: float) -> int:

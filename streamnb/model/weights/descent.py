@@ -19,6 +19,7 @@ from streamnb.model.densities.reservoir import uniform
 from streamnb.model.densities.statistics import CHANNELS
 from streamnb.model.file.storage import Stored
 from streamnb.model.limits import FENCES, MAX_CLASSES
+from streamnb.model.replacements import to_errors
 from streamnb.model.samples import Slots
 
 # Step sizes by channel. Those of a feature's weights are divided by the root of the number of
@@ -167,12 +168,15 @@ def _descend(frozen: Frozen, weights: Weights, scratch: Scratch, length: int, ra
 
 
 @inlined
-def _temper(progress: Record, scratch: Scratch, truth: int, importance: float) -> None:
+def _temper(
+    progress: Record, scratch: Scratch, truth: int, importance: float, came: Floats
+) -> None:
     """Learn the scale that fresh events would give all logits. A low one is a sign of drift."""
     scale, logits, odds = math.exp(progress.log_scale), scratch.logits, scratch.errors
     for place in range(len(logits)):
         odds[place] = scale * logits[place]
     softmax(quads(odds), quads(odds))
+    to_errors(odds, truth, came)
     gradient = 0.0
     for place in range(len(scratch.parts)):
         gradient += importance * scale * odds[place] * (logits[place] - logits[truth])
@@ -200,7 +204,7 @@ def learn(state: Structured, model: Any, fresh: Any, past: Any, tempers: bool) -
     `shares` is the importance of each event in `sample`. That of a fresh one in a burst becomes 0.
     """
     frozen, weights, scratch = model
-    (recent, slots, importances, seen), (sample, shares, seed, clock) = fresh, past
+    (recent, slots, importances, seen, log_prior, came), (sample, shares, seed, clock) = fresh, past
     progress, logits, errors, loss = state[0], scratch.logits, scratch.errors, 0.0
     for row, newest in enumerate(slots):
         label = recent.classes[newest]
@@ -226,12 +230,11 @@ def learn(state: Structured, model: Any, fresh: Any, past: Any, tempers: bool) -
             length = _look_up(frozen, events, slot, -1 if is_fresh else truth, scratch)
             _sum(frozen, weights, np.int64(VALUE), scratch, length, logits)
             for place in range(len(frozen.classes)):
-                logits[place] += frozen.log_prior[place]
+                logits[place] += log_prior[place]
             if is_fresh and tempers:
-                _temper(progress, scratch, truth, importance)
+                _temper(progress, scratch, truth, importance, came)
             softmax(quads(logits), quads(errors))
-            loss -= importance * math.log(errors[truth] + 1e-300)
-            errors[truth] -= 1.0
+            loss -= importance * math.log(to_errors(errors, truth, came))
             for place in range(len(errors)):
                 errors[place] *= importance
             if abs(errors[truth]) > NEGLIGIBLE:

@@ -80,12 +80,13 @@ class FeatureWeights:
         """Of recent events: each one's weight over the mean."""
         return np.asarray(self._recent.slots.weights[slots] / self.progress["mean_weight"][0])
 
-    def learn(self, slots: Ints) -> Floats:
+    def learn(self, slots: Ints, log_prior: Floats, came: Floats) -> Floats:
         """Step on the latest events; returns their importances, with 0 for one in a burst."""
         statistics, progress, weights = self._statistics, self.progress[0], self.weights
         shares = self._sample.importances(self.frozen.classes, np.exp(self.frozen.log_prior))
         importances = self.importances(slots)
-        fresh = self._recent.slots, slots, importances, statistics.tallies["seen"].copy()
+        seen = statistics.tallies["seen"].copy()
+        fresh = self._recent.slots, slots, importances, seen, log_prior, came
         past = self._sample.slots, shares, statistics.options.seed, statistics.events - len(slots)
         model = self.frozen, weights, self._scratch
         if loss := descent.learn(self.progress, model, fresh, past, statistics.decay > 0):

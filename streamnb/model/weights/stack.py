@@ -20,6 +20,7 @@ from streamnb.jit import Floats, Ints, loop
 from streamnb.lanes import quad_sum, quads, softmax
 from streamnb.model.file.storage import ArrayReader, Arrays, Stored, named, require
 from streamnb.model.limits import MAX_CLASSES
+from streamnb.model.replacements import to_errors
 
 # The information that a weight starts with, which bounds its first steps.
 RIDGE = 30.0
@@ -35,6 +36,8 @@ CLUSTERED = 4.0
 WORTHWHILE, OWN_CHANCE = 0.006, 1.0
 # One event's loss counts as no more than this.
 MOST_LOSS = 14.0
+
+Labels = tuple[Ints, Floats, Floats]  # By event its place and importance; and `came_as`.
 
 
 class _Stored(NamedTuple):
@@ -59,9 +62,7 @@ class Stack:
         # By class: its bias, its information beyond the ridge, and that shared with each term.
         self.classes = np.zeros((MAX_CLASSES, 2 + len(weights)))
 
-    def step(
-        self, classes: Ints, log_prior: Floats, evidence: Floats, truths: Ints, importances: Floats
-    ) -> Floats:
+    def step(self, classes: Ints, log_prior: Floats, evidence: Floats, labels: Labels) -> Floats:
         """One step on `evidence`, by term, event and padded place in `classes`.
 
         Returns the logits from before the step, by event and padded place.
@@ -71,7 +72,7 @@ class Stack:
         biases[: len(classes)] = log_prior + self.classes[classes, 0]
         logits: Floats = biases + np.einsum("t,trc->rc", self.weights, evidence)
         room, sums = np.ones((terms + 3, width)), np.zeros((terms + 1, terms + 2, width))
-        loss = _gather(logits, evidence, truths, importances, room, sums)
+        loss = _gather(logits, evidence, labels, room, sums)
         self.loss[0] = remembered = min(self.loss[0] + loss, self._memory)
         self.bars[:] = OWN_CHANCE, CHANCE + WORTHWHILE * remembered
         self.weights, kept = self.weights.copy(), max(math.exp(-loss / remembered), 0.5)
@@ -128,18 +129,16 @@ class Stack:
 
 
 @loop
-def _gather(
-    logits: Floats, evidence: Floats, truths: Ints, importances: Floats, room: Floats, sums: Floats
-) -> float:
+def _gather(logits: Floats, evidence: Floats, labels: Labels, room: Floats, sums: Floats) -> float:
     """Returns the events' loss. The bias is one more term, which is 1.
 
     `sums` gets the information's lower triangle by class, with the gradient as its last column.
     """
     terms, values, own, loss = len(evidence), quads(evidence), quads(room), 0.0
     centred, errors, shares, totals = own[: terms + 1], own[-2], own[-1], quads(sums)
+    truths, importances, came = labels
     for row, truth in enumerate(truths):
         softmax(quads(logits)[row], errors)
-        loss -= importances[row] * math.log(room[-2, truth] + math.exp(-MOST_LOSS))
         for t in range(terms):
             centre = 0.0
             for quad in range(len(errors)):
@@ -148,10 +147,12 @@ def _gather(
                 centred[t, quad] = values[t, row, quad] - quad_sum(centre)
         for quad in range(len(errors)):
             shares[quad] = errors[quad]
-        # Half expected and half observed, or a confident miss would take an unbounded step.
-        room[-2, truth], room[-1, truth] = room[-2, truth] - 1.0, room[-1, truth] + 1.0
+        chance = to_errors(room[-2], truth, came)
+        loss -= importances[row] * math.log(chance + math.exp(-MOST_LOSS))
         for quad in range(len(errors)):
-            error, share = importances[row] * errors[quad], importances[row] / 2 * shares[quad]
+            # Half expected and half observed, or a confident miss would take an unbounded step.
+            error = importances[row] * errors[quad]
+            share = max(importances[row] * shares[quad] - error / 2, 0.0)
             for t in range(terms + 1):
                 totals[t, terms + 1, quad] += error * centred[t, quad]
                 for u in range(t + 1):

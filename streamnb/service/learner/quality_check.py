@@ -51,9 +51,7 @@ class _Version:
         # From posteriors to what labels to expect, which neither `priors` nor weights change.
         weights = [total / (self.counts[name] or 1) for name, total in engine.class_counts.items()]
         tilt = np.maximum(predictor.prior * weights, 1e-300)
-        self.to_labels: Floats = (
-            predictor.corrected(np.exp(predictor.densities.log_prior)[None])[0] / tilt
-        )
+        self.to_labels: Floats = predictor.learned_prior / tilt
         self._tested = 0
 
     def score(self, events: Events, labels: list[str], places: Ints) -> tuple[Floats, Ints, Flags]:

@@ -43,7 +43,7 @@ precisions = pytest.mark.parametrize(
 def taught(kind, precision=np.float64):
     term, others = kind(SPACE, CLASSES, (0, 0)), np.zeros((EVENTS, padded(CLASSES)))
     others[:, CLASSES:] = -np.inf
-    term.update(Block(POINTS, Y, WEIGHTS, WEIGHTS, others))
+    term.update(Block(POINTS, Y, WEIGHTS, WEIGHTS, others, np.zeros((0, 0))))
     term.fit(PRIOR, precision)
     return term
 

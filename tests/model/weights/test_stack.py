@@ -7,6 +7,7 @@ from streamnb.model.weights.stack import Stack
 from tests.model.samples import blobs, learned
 
 CLASSES, LOG_PRIOR = np.arange(3), np.log([0.5, 0.3, 0.2])
+PLAIN = np.ones(32), np.zeros((0, 0))  # No weights, and no replaced labels.
 
 
 def test_it_finds_the_best_weights_and_serves_only_those_that_earn_it():
@@ -22,8 +23,7 @@ def test_it_finds_the_best_weights_and_serves_only_those_that_earn_it():
             CLASSES,
             LOG_PRIOR,
             np.pad(evidence[:, rows], [(0, 0), (0, 0), (0, 1)]),
-            truths[rows],
-            np.ones(32),
+            (truths[rows], *PLAIN),
         )
 
     def loss(weights, biases):
@@ -45,7 +45,7 @@ def test_a_costly_term_is_served_only_if_it_saves_a_fair_share_of_the_loss(stren
     served = []
     for stack in (Stack(np.array([1.0, 0]), costly, np.inf) for costly in ([], [1])):
         for rows in np.split(np.arange(events), 200):
-            stack.step(CLASSES, LOG_PRIOR, evidence[:, rows].copy(), truths[rows], np.ones(32))
+            stack.step(CLASSES, LOG_PRIOR, evidence[:, rows].copy(), (truths[rows], *PLAIN))
         served.append(stack.served(CLASSES)[0][1] > 0)
     assert served == [True, is_served]
 
