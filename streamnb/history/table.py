@@ -86,6 +86,8 @@ class TableState(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if len(self.spreads) != len(self.statistics) or bool(self.statistics) != bool(self.layouts):
             raise ValueError("a table lacks a spread or a layout")
+        if self.role != "labels" and any(min(each) < 0 for each in self.spreads):
+            raise ValueError("a spread is below zero")
         if any(len(layout) != self.cells[-1].stop for layout in self.layouts):
             raise ValueError("a layout does not fit its table")
 

@@ -34,7 +34,9 @@ _Given = Column | None
 _EDGES = np.sinh(np.linspace(-7.5, 7.5, BUDGET_BINS - 1))
 # The counts fade by half over this many alerts, but over no fewer events than the second.
 _ALERTS, _EVENTS = 100, 2000
-_REFERENCE_EVENTS, _LEVEL = 256, 0.9
+# The level is that of this many times the budget's share, or of the second if that is more.
+_LEVEL_SHARES, _LEAST_SHARE = 2.5, 0.05
+_REFERENCE_EVENTS = 256  # Of the class of alerts, and of all others.
 
 
 class Engine(State):
@@ -177,7 +179,7 @@ class Engine(State):
 
 def _count_alerts(state: State, predictor: Predictor, name: str, share: float) -> None:
     """Count the recent events, which are all new. `name` is the class of alerts."""
-    counts = _recent_counts(state, predictor, name, _level(state, predictor, name))
+    counts = _recent_counts(state, predictor, name, _level(state, predictor, name, share))
     kept = 0.5 ** (RECENT / max(_ALERTS / share, _EVENTS))
     earlier = state.budget_counts
     state.budget_counts = kept * earlier + counts if len(earlier) else counts
@@ -187,10 +189,10 @@ def _threshold(state: State, predictor: Predictor, name: str, share: float) -> f
     """The lowest log-odds of the class `name` that at most `share` of the events reach.
 
     It is a quantile of the log-odds that recent versions gave to the labelled events. Late labels
-    come in bursts, which move all log-odds up or down together. So each is counted from its
-    version's level: a high quantile of what that gives to a steady sample of ordinary events.
+    come in bursts, and the weights wander, which moves the log-odds together. So each is counted
+    from its version's level: the mean of the highest that it gives to a steady sample of events.
     """
-    level, counts = _level(state, predictor, name), state.budget_counts
+    level, counts = _level(state, predictor, name, share), state.budget_counts
     counts = counts if len(counts) else _recent_counts(state, predictor, name, level)
     above = np.cumsum(counts[::-1])[::-1][1:]  # The events beyond each edge.
     edge = _EDGES[min(int((above > share * counts.sum()).sum()), len(_EDGES) - 1)]
@@ -216,12 +218,16 @@ def _recent_counts(state: State, predictor: Predictor, name: str, level: float) 
     return np.bincount(bins, weights, BUDGET_BINS).astype(float)
 
 
-def _level(state: State, predictor: Predictor, name: str) -> float:
+def _level(state: State, predictor: Predictor, name: str, share: float) -> float:
     if not state.calibration or not (sample := state.calibration.sample).size:
         return 0.0
-    classes = sample.slots.classes[: min(sample.size, _REFERENCE_EVENTS)]
-    rows = sample.matrix(np.flatnonzero(classes == state.statistics.tallies["total"].argmax()))
-    return float(np.quantile(_log_odds(predictor, rows, name), _LEVEL)) if len(rows) else 0.0
+    is_own = sample.slots.classes[: sample.size] == state.vocabulary.classes[name]
+    own, others = (np.flatnonzero(it)[:_REFERENCE_EVENTS] for it in (is_own, ~is_own))
+    prior, sizes = predictor.learned_prior[predictor.classes.index(name)], [len(own), len(others)]
+    weights = np.repeat([prior, 1 - prior] / np.maximum(sizes, 1), sizes)
+    found = _log_odds(predictor, sample.matrix(np.append(own, others)), name)
+    order, top = np.argsort(-found), np.linspace(0.0, max(_LEVEL_SHARES * share, _LEAST_SHARE), 32)
+    return float(np.interp(top, weights[order].cumsum() - weights[order] / 2, found[order]).mean())
 
 
 def _log_odds(predictor: Predictor, rows: Floats, name: str) -> Floats:

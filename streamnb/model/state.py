@@ -80,9 +80,7 @@ class State:
                 parts[option] = {name: said[name] for name in said if name not in names} or None
             self.statistics.options = Options(**parts)
             self.vocabulary.redeclare(self.options, [])
-            if numbers := [n for n in map(self.vocabulary.drop, names) if n is not None]:
-                self.budget_counts = np.zeros(0)
-            self.restart(numbers)
+            self.restart([n for n in map(self.vocabulary.drop, names) if n is not None])
 
     def change(self, **changes: Any) -> None:
         """Set any of `CHANGEABLE`; or else raise and change nothing.
@@ -115,7 +113,7 @@ class State:
         if new.priors and (missing := sorted(classes.keys() - new.priors.keys())):
             raise SettingsError(f"option priors must name every class, and lacks {shown(missing)}")
 
-        if (new.budget or {}).keys() != (old.budget or {}).keys() or "priors" in changes or given:
+        if (new.budget or {}).keys() != (old.budget or {}).keys() or "priors" in changes:
             self.budget_counts = np.zeros(0)
         self.statistics.options, restarted = new, [it for it in given if it in vocabulary.numbers]
         vocabulary.redeclare(new, restarted)
@@ -123,8 +121,9 @@ class State:
 
     def restart(self, features: list[int]) -> None:
         """Start these features afresh, and give all the families that the vocabulary now has."""
-        for number in features:
-            for part in self._parts if number < self.statistics.features else ():
+        for number in (it for it in features if it < self.statistics.features):
+            self.budget_counts = np.zeros(0)
+            for part in self._parts:
                 part.forget(number)
         self.statistics.admit(self.vocabulary.features, len(self.vocabulary.classes))
 

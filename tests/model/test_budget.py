@@ -78,6 +78,16 @@ def test_the_budget_holds_among_posteriors_that_round_to_1():
         assert (scorer.predict_many(rows[6000:]) == "late").mean() == pytest.approx(0.03, rel=0.3)
 
 
+@pytest.mark.slow
+def test_a_budget_below_the_share_of_obvious_events_holds_from_version_to_version():
+    rows = np.exp(X) + 12.0 * (Y == "late")[:, None]
+    model, shares = NaiveBayes(budget={"late": 0.03}), []
+    for some in np.split(np.arange(14_000), 28):
+        model.learn_many(rows[some], Y[some])
+        shares.append((model.predict_many(rows[14_000:]) == "late").mean())
+    assert shares[6:] == pytest.approx([0.03] * 22, rel=0.4)
+
+
 def test_the_budget_holds_where_sampling_makes_the_classes_as_many():
     kept = np.flatnonzero((Y == "late") | (np.arange(len(Y)) % 9 == 0))
     model, shares = NaiveBayes("gaussian", budget={"late": 0.05}), []

@@ -43,7 +43,7 @@ class Decision:
     as `log_odds` too, which tell apart the posteriors that round to 1.
     """
 
-    log_odds = 0.0
+    log_odds: float | None = None
 
     def __init__(self, classes: Sequence[str], options: Options) -> None:
         self._classes, self.threshold, self._costs = classes, options.threshold, None
@@ -57,7 +57,7 @@ class Decision:
             if name in self._classes:
                 place, merits = self._classes.index(name), merits.copy()
                 is_alert = posteriors[:, place] >= least
-                if self.log_odds > 30:
+                if self.log_odds is not None:
                     is_alert = log_odds(posteriors, place) >= self.log_odds
                 merits[:, place] = np.where(is_alert, np.inf, -np.inf)
         return np.asarray(merits.argmax(axis=1))
