@@ -2,6 +2,7 @@
 
 from functools import wraps
 from inspect import signature
+from numbers import Integral
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -110,4 +111,4 @@ def _frame_like(X: Any, columns: dict[Any, Any]) -> Any:
 
 def _named(x: dict[Any, Any]) -> dict[str, Any]:
     """River allows any key. Column numbers get the names that an array's columns have."""
-    return {f"x{key}" if isinstance(key, int) else str(key): value for key, value in x.items()}
+    return {f"x{key}" if isinstance(key, Integral) else str(key): value for key, value in x.items()}

@@ -5,6 +5,7 @@ from inspect import signature
 from typing import Any, Self
 
 import numpy as np
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -13,6 +14,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 
 from streamnb import NaiveBayes
 from streamnb.model.input.frames import as_frame, as_series
+from streamnb.model.options import Options
 
 __all__ = ["StreamNBClassifier"]
 
@@ -127,6 +129,9 @@ class StreamNBClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _learn(self, X: Any, y: Any, weights: Any, classes: Any, *, afresh: bool) -> Self:
         model = NaiveBayes(**self.get_params()) if afresh else self.model_
+        given, own = asdict(Options(**self.get_params())), asdict(model._engine.options)
+        if changes := {name: it for name, it in given.items() if it != own[name]}:
+            model._engine.change(**changes)  # After `set_params`. It refuses what is fixed.
         events = self._events(X, reset=afresh)
         if (series := as_series(y)) is not None:
             y = series.to_numpy()  # scikit-learn would make floats of pandas' nullable types.

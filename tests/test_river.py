@@ -1,5 +1,6 @@
 from inspect import signature
 
+import numpy as np
 import pytest
 from river import checks, datasets, evaluate, metrics, naive_bayes, preprocessing
 
@@ -41,6 +42,13 @@ def test_labels_come_back_as_they_were_given():
     assert model.predict_one({0: 0}) == 10
     assert model.predict_proba_one({0: 0}).keys() == {1, 2, 10}
     assert model.model.class_counts == {"1": 0, "2": 3, "10": 1}
+
+
+def test_a_numpy_column_number_names_the_same_feature_as_a_python_one():
+    model = StreamNBClassifier()
+    for x, y in [(0, "a"), (1, "a"), (5, "b"), (6, "b")]:
+        model.learn_one({5: x}, y)
+    assert model.predict_proba_one({np.int64(5): 6}) == model.predict_proba_one({5: 6})
 
 
 def test_an_empty_event_is_passed_over_but_a_bad_value_is_refused():

@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from streamnb import HealthWarning, NaiveBayes
+from streamnb import HealthWarning, NaiveBayes, SettingsError
 from streamnb.model.options import Options
 from streamnb.sklearn import StreamNBClassifier
 
@@ -61,6 +61,15 @@ def test_partial_fits_add_up_to_a_fit():
     parts.partial_fit(X[30:], Y[30:])
     whole = StreamNBClassifier().fit(X, Y)
     np.testing.assert_array_equal(parts.predict_proba(X), whole.predict_proba(X))
+
+
+def test_parameters_set_between_partial_fits_count_or_are_refused():
+    X, y = load_wine(return_X_y=True)
+    model = StreamNBClassifier("gaussian").partial_fit(X, y)
+    model.set_params(threshold={2: 1e-30}).partial_fit(X, y)
+    assert set(model.predict(X)) == {2}
+    with pytest.raises(SettingsError, match="density is fixed"):
+        model.set_params(density="kde").partial_fit(X, y)
 
 
 def test_a_frame_of_mixed_types_teaches_what_it_teaches_the_library():

@@ -7,7 +7,7 @@ keys, so the same events drop the same keys however they are batched, saved or r
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import Annotated, Literal, get_args
 
@@ -211,23 +211,30 @@ class Table:
         self.reserve(len(ids))
         self._store.rows[self._find(ids, may_add=True)] = rows
 
-    def adopt(self, other: "Table", now: float | None) -> None:
-        """Take each key that a table of the same statistics has seen later than this one.
+    def adopt(self, other: "Table", now: float | None, afresh: Collection[Statistic]) -> None:
+        """Take each key from a table of the same statistics, unless this one has seen it later.
 
-        `now` stands in for the times of a history that had none.
+        Those that start `afresh` here are taken even then. `now` stands in for absent times.
         """
-        places = self._find(other.ids, may_add=False)
-        is_later = (places < 0) | (other.rows[:, LAST] > self._store.rows[places, LAST])
-        ids, rows, marks = other.ids[is_later], other.rows[is_later], self._store.marks
+        places, marks = self._find(other.ids, may_add=False), self._store.marks
+        own, rows, state = self._store.rows[places], other.rows.copy(), other.state
+        later = np.flatnonzero((places >= 0) & (own[:, LAST] > rows[:, LAST]))
+        ages = (own[later, LAST] - rows[later, LAST])[:, None]
+        for place, (each, cells) in enumerate(zip(state.statistics, state.cells, strict=True)):
+            if each in afresh:
+                step, at = self._steps[place], np.ix_(later, cells)
+                is_amount = (self._store.fresh[cells] == 0) | (each.statistic == "sum")
+                own[at] = rows[at] * np.exp(-ages * step["decay"] * is_amount)
+                step["part"], step["whole"] = state.spreads[place]
         if now is not None:
             rows[:, LAST] = now
-        if other.state.events > marks[EVENTS]:
-            self.follow(state := other.state)
+        rows[later] = own[later]
+        if state.events > marks[EVENTS]:
+            self.follow(state)
             marks[EVENTS], self._next_sweep = state.events, state.next_sweep
             self._clock = self._clock or now or state.clock
-        self.put(ids, rows)
-        if self._changed is not None:
-            self._changed.append(ids)
+        self.put(other.ids, rows)
+        self._changed = [*(self._changed or ()), other.ids]
 
     def widened(self, stored: Floats, layout: int) -> Floats:
         """Today's rows from those of a layout. Raises ValueError for what no row could hold."""
@@ -242,9 +249,7 @@ class Table:
 
     def last_seen(self, id_: int) -> float:
         (place,) = self._find(np.array([id_]), may_add=False)
-        return float(
-            np.nan_to_num(self.rows[place, LAST], nan=-math.inf) if place >= 0 else -math.inf
-        )
+        return float(np.fmax(self.rows[place, LAST], -math.inf)) if place >= 0 else -math.inf
 
     def no_past(self, count: int) -> Floats:
         return np.tile(self._store.fresh, (count, 1))

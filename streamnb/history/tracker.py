@@ -209,11 +209,11 @@ class Tracker:
                 self.latest = float(instants[keyed.max()])
         return features
 
-    def last_seen(self, event: Mapping[str, object]) -> float:
-        """The latest time of any of the event's keys, or minus infinity if none is known."""
+    def last_seen(self, event: Mapping[str, object]) -> list[float]:
+        """By table, the latest time of the event's key. Rates, which go by labels, come last."""
         (ids,), _ = self.read_keys([event])
         with self.lock:
-            return max(table.last_seen(id_) for table, id_ in zip(self.tables, ids, strict=True))
+            return [table.last_seen(id_) for table, id_ in zip(self.tables, ids, strict=True)]
 
     def tell(self, labels: Labels) -> None:
         """Have each label wait for the first event that comes after its arrival."""
@@ -227,9 +227,10 @@ class Tracker:
             self._found = past._found = self._found if any(self._found) else past._found
             for each in (self, past):
                 each._arrange(each.state)
+            afresh = [self.spec.features[name] for name in self.afresh]
             for own, other in zip(self.stores, past.stores, strict=True):
                 if own is not self._recent or not len(own):
-                    own.adopt(other, None if self.spec.time or own is self._recent else now)
+                    own.adopt(other, None if self.spec.time or own is self._recent else now, afresh)
 
     def release(self) -> None:
         """Count every label that waits."""
@@ -272,8 +273,8 @@ class Tracker:
 
     def _arrange(self, state: HistoryState) -> None:
         """Make the tables that the features need, and keep those that there are."""
-        declared, named = self.declared, {*self.declared.key_fields, *self.declared.drop}
-        numbers, categories = (tuple(it for it in own if it not in named) for own in self._found)
+        declared, drop = self.declared, self.declared.drop
+        numbers, categories = (tuple(it for it in own if it not in drop) for own in self._found)
         self.spec = spec = declared.expanded(numbers, categories)
         states = {(each.role, each.key): each for each in state.tables}
         made = {(each.role, each.key): each for each in self.stores}
@@ -293,7 +294,8 @@ class Tracker:
         self._numeric = [Feature(name, "gaussian", True) for name in spec.value_fields]
         # A field that nobody named refuses no event: what does not fit it is missing.
         self._strict = set(declared.fields)
-        self._known = {*named, *chain(*self._found), *spec.features, spec.time or ID, ID, "label"}
+        named = *declared.key_fields, *drop, spec.time or ID, ID, "label"
+        self._known = {*named, *chain(*self._found), *spec.features}
 
     def _read_one(self, event: Mapping[str, object], timestamp: int, id: object) -> Readings:
         instant, field = timestamp / 1e3, self.spec.time

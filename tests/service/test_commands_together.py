@@ -301,6 +301,15 @@ def test_an_event_that_the_joiner_refused_for_its_key_is_joined_when_replayed():
         assert [it["id"] for it in driver.read_json("labelled")] == ["1", "0"]
 
 
+def test_an_event_is_explained_as_the_mapping_of_its_time_read_it():
+    with service() as driver:
+        teach(driver, 0, 200)
+        driver.send("events", [{"id": 2.0, "features": {"y": 2, "card": "c1"}}])
+        driver.settle()
+        set_job(driver, 'mapping.named.x = ["features.y", "features.x"]')
+        assert "x" not in json.loads(done(driver, "explain", "2", "--json"))["features"]
+
+
 def test_an_event_from_before_the_history_is_explained_without_it():
     with service() as driver:
         teach(driver, 0, 100)

@@ -116,7 +116,8 @@ class Remote(Context):
         # An event from before the history has a copy too, but was not scored with it.
         copies = [(names.enriched, native)] if (engine.job or {}).get("history") else []
         predictor = engine.predictor(exact=True)
-        for topic, reader in (*copies, (names.events, self.reader)):
+        as_then = self.under(self.settings.under(engine.job, engine.features)).reader
+        for topic, reader in (*copies, (names.events, as_then)):
             for record in self._with_id(topic, id_, reader):
                 for event in reader.read(record).events.values():
                     with suppress(Refused):  # So the posterior is of an earlier one.

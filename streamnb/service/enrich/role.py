@@ -84,6 +84,8 @@ class Enricher(PartitionedRole):
             # Without times, a server could not tell a key's own row from another task's copy.
             if share.tasks == 1 or self._spec.time or not len(tracker):
                 self._take_in(self._past, tracker, is_new=last is None)
+            else:
+                log.warning("enricher: not taking the model's past, as [history] has no time")
             tracker.origin, store.is_urgent = self._past.id, True
         # Scorers with no [history] table have dead-lettered what is bad, and so has a lost task.
         refused = {it: max(scored.get(it, 0), own.get(it, 0)) for it in store.offsets}

@@ -1,0 +1,102 @@
+"""The past that `train` wrote, in an enricher and a server. The library says what is right."""
+
+from pathlib import Path
+
+import pytest
+
+from streamnb import History
+from streamnb.configuration import load_settings
+from streamnb.service.runtime.context import Context
+from streamnb.service.serving.responder import HistoryWatcher
+from streamnb.transport.outgoing import partition_for
+from tests.harness import cards
+from tests.harness.driver import Driver
+
+EVENTS, LABELS = cards.payments(640)
+MAPPING = '[mapping]\nid = "ref"\nfeatures = "."\n[history]\ntime = "time"\ndrop = ["card"]\n'
+KEYS, GAP = 'keys = ["card"]\n', 'features.gap = { statistic = "since_last", by = "card" }\n'
+
+
+@pytest.fixture(autouse=True)
+def _in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def train(table, output="m.snb", *flags):
+    cards.train(EVENTS[:600], LABELS[:600], output, MAPPING + table, ("--no-calibrate", *flags))
+    return History.load(f"{output}h")
+
+
+def service(**settings):
+    return Driver(**{"model": "m.snb", "role": "all", "partitions": 1} | settings)
+
+
+def enriched(driver, event):
+    driver.settle()
+    driver.send("events", [event])
+    driver.settle()
+    return driver.read_json("enriched")[-1]["features"]
+
+
+def test_an_imported_model_brings_the_past_of_its_new_statistics_even_for_busy_keys():
+    train(GAP)
+    new = "".join(
+        f'features.{kind} = {{ statistic = "{kind}", by = "card", half_life = "1h"{of} }}\n'
+        for kind, of in [("count", "")]
+        + [(it, ', of = "amount"') for it in ("sum", "mean", "deviation")]
+    )
+    library = train(GAP + new, "n.snb")
+    missed, event = EVENTS[600], EVENTS[600] | {"ref": "next", "time": EVENTS[600]["time"] + 900}
+    with service() as driver:
+        enriched(driver, missed)
+        assert driver.command("model", "import", "n.snb").code == 0
+        assert enriched(driver, event) | {"ref": "next", "card": event["card"]} == pytest.approx(
+            library.extend_one(event) | {"gap": 900, "card": event["card"]}
+        )
+
+
+def test_the_pairs_that_keys_found_outlast_a_restart():
+    expected = train(KEYS).extend_one(EVENTS[600])["card.shop_share"]
+    with service() as driver:
+        driver.settle()
+        driver.crash()
+        assert enriched(driver, EVENTS[600])["card.shop_share"] == pytest.approx(expected)
+
+
+def test_a_feature_by_a_field_that_keys_found_takes_no_other_away():
+    expected = train(KEYS).extend_one(EVENTS[600])["card.shop_share"]
+    Path("more.toml").write_text('history.features.seen = { statistic = "count", by = "shop" }')
+    with service() as driver:
+        driver.settle()
+        assert driver.command("model", "set", "--job", "more.toml").code == 0
+        features = enriched(driver, EVENTS[600])
+    assert (features["seen"], features["card.shop_share"]) == (0, pytest.approx(expected))
+
+
+def test_a_server_finds_a_key_s_task_though_all_have_its_labels_from_the_file():
+    library = train(KEYS + 'rates_of = ["fraud"]\n', "m.snb", "--label-delay", "3h")
+    with service(partitions=3, partition_by="card") as driver:
+        for event in EVENTS[600:630]:
+            key = event["card"].encode()
+            driver.send("events", [event], partition_for(key, 3), keys=[key])
+        driver.settle()
+        context = Context(driver.cluster, driver.settings)
+        watcher = HistoryWatcher(context, load_settings(Path("job.toml"), {}, {}).history)
+        while not context.metrics.ready.get("history"):
+            watcher.step()
+        library.extend_many(EVENTS[600:630])
+        for event in EVENTS[630:]:
+            expected = library.extend_one(event, count=False)["card.gap"]
+            assert watcher.extend(event)["card.gap"] == expected
+
+
+def test_without_a_time_the_tasks_that_have_keys_say_that_they_take_no_past(caplog):
+    table = 'features.seen = { statistic = "count", by = "card" }\n'
+    job = MAPPING.replace('time = "time"\n', "") + table
+    for count, output in (300, "m.snb"), (600, "n.snb"):
+        cards.train(EVENTS[:count], LABELS[:count], output, job)
+    with service(partitions=2, partition_by="card") as driver:
+        driver.settle()
+        assert driver.command("model", "import", "n.snb").code == 0
+        driver.settle()
+    assert "not taking the model's past" in caplog.text
