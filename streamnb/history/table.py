@@ -222,7 +222,7 @@ class Table:
         ages = (own[later, LAST] - rows[later, LAST])[:, None]
         for place, (each, cells) in enumerate(zip(state.statistics, state.cells, strict=True)):
             if each in afresh:
-                step, at = self._steps[place], np.ix_(later, cells)
+                step, at = self._steps[place], np.ix_(later, np.array(cells, int))
                 is_amount = (self._store.fresh[cells] == 0) | (each.statistic == "sum")
                 own[at] = rows[at] * np.exp(-ages * step["decay"] * is_amount)
                 step["part"], step["whole"] = state.spreads[place]
