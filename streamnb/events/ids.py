@@ -17,10 +17,3 @@ def id_text(id_: Id | None) -> str:
         got = "none" if id_ is None else len(text)
         raise Refused("bad_id", f"a join needs an id of 1 to {MAX_ID_LENGTH} characters, got {got}")
     return text
-
-
-def plain_id_texts(ids: list[Id | None]) -> list[str] | None:
-    """`id_text` for a batch, unless one of them needs a closer look."""
-    texts = list(map(str, ids))
-    is_plain = {*map(type, ids)} <= {str, int} and "" not in texts
-    return texts if is_plain and max(map(len, texts), default=0) <= MAX_ID_LENGTH else None

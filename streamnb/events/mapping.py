@@ -164,7 +164,7 @@ class Mapper:
     def event(self, document: object, key: bytes | None = None, parse: Parse = parse_json) -> Event:
         """`parse` reads a key that was written with a schema."""
         if not isinstance(document, dict):
-            raise Refused("bad_shape", f"an event must be an object, got {values.shown(document)}")
+            raise Refused("bad_shape", f"a record must be an object, got {values.shown(document)}")
         passed = {name: find(document, path) for name, path in self.passthrough.items()}
         weight = find(document, self.weight) if self.weight else None
         event = Event(

@@ -33,7 +33,7 @@ def test_a_misplaced_password_is_refused_and_not_repeated(line):
         ({"features": {"age": "Ann O'Neil"}}, "feature 'age' must be a number"),
         ({"features": {"age": 4111e200}}, "feature 'age' must be finite and within ±1e+100"),
         ({"features": {"age": 1}, "id": ["Ann"]}, "the id must be text or a number"),
-        (["Ann"], "an event must be an object"),
+        (["Ann"], "a record must be an object"),
     ],
 )
 def test_a_refusal_has_words_for_a_log_without_the_value(document, said):

@@ -124,10 +124,10 @@ def test_a_rush_of_new_keys_is_no_loss_of_features():
             assert bool(driver.status().missing_features) == is_lost
 
 
-def test_labels_that_come_once_a_day_raise_the_alarm_only_the_first_night():
+def test_labels_that_come_once_a_day_raise_the_alarm_only_when_they_stop():
     feed, alarms = LabelWatch(), []
-    for _ in range(5):
+    for day in range(8):
         feed = feed.after(np.zeros(5000, bool), np.ones(5000, bool))
         alarms.append(feed.is_dead())
-        feed = feed.after(np.ones(500, bool), np.zeros(500, bool))
-    assert alarms == [False, True, False, False, False]
+        feed = feed.after(np.full(500, day < 4), np.zeros(500, bool))
+    assert alarms == [False] * 7 + [True]

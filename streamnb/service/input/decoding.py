@@ -35,7 +35,7 @@ class Decoder:
         members: Sequence[str] = (),
     ) -> None:
         self.reader, self.features, self._members = reader, features, members
-        self.scanners = {mapper: self._scanner(mapper) for mapper in {reader.mapper, NATIVE}}
+        self.scanners = {it: self._scanner(it) for it in {reader.mapper, reader.native}}
 
     def decode(self, records: Records) -> "Decoded":
         return Decoded(self, records)
@@ -55,12 +55,12 @@ class Decoded:
     def __init__(self, decoder: Decoder, records: Records) -> None:
         reader = self._reader = decoder.reader
         native = [] if reader.mapper.is_native else reader.native_rows(records)
-        mapper = self._mapper = NATIVE if 2 * len(native) > len(records) else reader.mapper
+        mapper = self._mapper = reader.native if 2 * len(native) > len(records) else reader.mapper
         self._native = set(native)
         scan = reader.scan(decoder.scanners[mapper], records)
         fits = scan.fits & ~scan.starts_with(mapper.id, b"{[tf")
         if native:
-            fits &= np.isin(np.arange(len(records)), native, invert=mapper is not NATIVE)
+            fits &= np.isin(np.arange(len(records)), native, invert=mapper is reader.mapper)
         if mapper.holder is not None and decoder.features != ():
             fits &= scan.starts_with(mapper.holder, b"{")
         self._keys: list[object] = []
@@ -132,7 +132,7 @@ class Decoded:
         is_whole = self._scan.spans[:, self._scan.place(self._mapper.id)].min(initial=1) > 0
         return self._scan.lines(self._mapper.id) if is_whole else None
 
-    def labels(self) -> Column:
+    def labels(self) -> DictionaryColumn:
         """Each as the mapping's aliases have it."""
         labels = self._scan.column(self._mapper.label, [each.label for each in self._events])
         scanned = len(labels.values) - len(self._events)

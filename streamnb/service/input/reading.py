@@ -30,16 +30,18 @@ class EventReader:
         self, mapper: Mapper, parse: Parse = parse_json, as_json: AsJson | None = None
     ) -> None:
         self.mapper, self.parse, self._as_json = mapper, parse, as_json
+        self.native = NATIVE  # For the records that streamnb wrote.
         self.others: dict[str, EventReader] = {}  # By topic: those with a parser of their own.
 
     def on(self, topic: str) -> "EventReader":
         """The reader of one topic, since a schema's id may mean another schema on each."""
         return self.others.get(topic, self)
 
-    def with_mapper(self, mapper: Mapper) -> "EventReader":
+    def with_mapper(self, mapper: Mapper, native: Mapper = NATIVE) -> "EventReader":
         """A reader of the same formats, for events of another shape."""
         reader = EventReader(mapper, self.parse, self._as_json)
-        reader.others = {topic: it.with_mapper(mapper) for topic, it in self.others.items()}
+        reader.others = {topic: it.with_mapper(mapper, native) for topic, it in self.others.items()}
+        reader.native = native
         return reader
 
     def scan(self, scanner: Scanner, records: Records) -> Scan:
@@ -50,7 +52,7 @@ class EventReader:
         return scanner.scan(records.data, values)
 
     def event(self, value: bytes, key: bytes | None, *, is_native: bool) -> Event:
-        return (NATIVE if is_native else self.mapper).event(self.parse(value), key, self.parse)
+        return (self.native if is_native else self.mapper).event(self.parse(value), key, self.parse)
 
     def native_rows(self, records: Records) -> list[int]:
         rows: list[int] = records.find_header(native.NATIVE[0])[:, 1].nonzero()[0].tolist()

@@ -10,8 +10,7 @@ import numpy as np
 from msgspec import Struct, json
 
 from streamnb.errors import Refused
-from streamnb.events.ids import id_text, plain_id_texts
-from streamnb.events.labels import NATIVE_LABELS, LabelMapper
+from streamnb.events.ids import id_text
 from streamnb.events.mapping import FieldMap, Mapper
 from streamnb.history import fields
 from streamnb.model.input import values
@@ -119,61 +118,49 @@ class NewLabel(Struct, gc=False):
 
 
 class LateLabels:
-    """A label that is in any doubt is read alone, to word its refusal."""
+    """To the decoder a label is an event without features."""
 
     def __init__(self, reader: EventReader, settings: Settings, size_limit: int) -> None:
         mapping, paths = settings.mapping, settings.mapping.labels
-        self._reader, self._most_bytes = reader, size_limit - ROOM_FOR_THE_REST
-        self._mapped, self._keyed_by = LabelMapper(mapping), settings.partition_by
-        # To the decoder a label is a flat event, none of whose features is wanted.
+        self._most_bytes, self._keyed_by = size_limit - ROOM_FOR_THE_REST, settings.partition_by
         own = {name: getattr(paths, name) for name in ("id", "id_from_key", "label", "weight")}
-        mapper = Mapper(FieldMap(**own, aliases=mapping.aliases, features="."))
-        self._decoder = Decoder(reader.with_mapper(mapper), features=())
+        mapper = Mapper(FieldMap(**own, aliases=mapping.aliases, features={}))
+        as_sent = Mapper(FieldMap(weight="weight", features={}))
+        self._decoder = Decoder(reader.with_mapper(mapper, as_sent), features=())
         self._constant = None if paths.constant is None else mapper.alias(paths.constant)
 
     def rows(self, records: Records) -> Rows:
         decoded, came = self._decoder.decode(records), cache(lambda: originals(records))
-        labels, marked = decoded.labels(), set(self._reader.native_rows(records))
-        if self._constant is not None:
-            labels = DictionaryColumn([self._constant], 0 * decoded.rows)
+        labels, places = decoded.labels(), decoded.rows.tolist()
+        if self._constant is not None:  # What `send` wrote has a label of its own.
+            is_own = np.isin(places, self._decoder.reader.native_rows(records))
+            labels = DictionaryColumn(
+                [self._constant, *labels.values], is_own * (labels.places + 1)
+            )
         names, bad_names = _each(labels, values.label)
         given = decoded.weights()
         weights, bad_weights = _each(given, lambda it: it if it is None else values.weight(it))
-        bodies = [*map(NewLabel, names, weights, repeat(came), decoded.rows.tolist())]
+        bodies = [*map(NewLabel, names, weights, repeat(came), places)]
         rows, bad_ids = _rows(records, decoded, decoded.ids(), LABEL, bodies)
+        refusals = {places[at]: why for at, why in (bad_weights | bad_names).items()}
+        refusals = bad_ids | refusals | decoded.refusals
         # Packed, a record of many small headers takes a few times its size.
         sizes = 4 * records.table[:, [KEY_SIZE, VALUE_SIZE, HEADERS_SIZE]].sum(axis=1)
-        doubtful = {*decoded.refusals, *bad_ids, *decoded.rows[[*bad_names, *bad_weights]].tolist()}
-        doubtful |= {*np.flatnonzero(sizes > self._most_bytes).tolist()}
-        refusals = {}
-        for at in doubtful.union(marked if self._constant is not None else ()) - {*decoded.nulls}:
-            try:
-                rows[at] = self._row(records, came, at, at in marked)
-            except Refused as refusal:
-                rows[at], refusals[at] = None, Refused(*refusal.args)
+        for at in np.flatnonzero(sizes > (most := self._most_bytes)).tolist():
+            if (row := rows[at]) and len(row[3].packed()) > most:
+                refusals[at] = Refused("too_large", f"a label may have at most {most} bytes")
         # A label lacks the field of `partition_by`, so only a missing key is surely wrong.
         for at, key in enumerate(records.keys() if self._keyed_by else ()):
             if rows[at] and not key:
                 message = f"with partition_by, a label's key must be {self._keyed_by!r}"
-                rows[at], refusals[at] = None, Refused("wrong_key", message)
+                refusals.setdefault(at, Refused("wrong_key", message))
+        for at in refusals:
+            rows[at] = None
         return rows, refusals
-
-    def _row(self, records: Records, came: Any, at: int, is_native: bool) -> Row:
-        _, offset, key, value, _ = came()[at]
-        if offset in records.unreadable:
-            raise Refused(*records.unreadable[offset].args)
-        mapper = NATIVE_LABELS if is_native else self._mapped
-        parse = self._reader.on(records.partition.topic).parse
-        id_, name, weight = mapper.label(parse(value), key, parse)
-        if len((label := NewLabel(name, weight, came, at)).packed()) > self._most_bytes:
-            raise Refused("too_large", f"a label may have at most {self._most_bytes} bytes")
-        return id_, int(records.timestamps[at]), LABEL, label
 
 
 def _rows(records: Records, read: Decoded, ids: list[Any], kind: int, bodies: list[Any]) -> Rows:
     times = records.timestamps.tolist()
-    if len(ids) == len(records) and (texts := plain_id_texts(ids)):
-        return list(zip(texts, times, repeat(kind), bodies, strict=False)), {}
     rows, refusals = list[Row | None]([None] * len(records)), {}
     for at, id_, body in zip(read.rows.tolist(), ids, bodies, strict=True):
         try:

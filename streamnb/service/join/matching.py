@@ -209,7 +209,7 @@ class Joining(Task):
             self._transaction.refuse(_label(row).original, Refused("unmatched_label", message))
         elif kind == HELD:
             self._labelled.append((rows.unpack_list(body)[1], NATIVE_REAL))
-        elif kind == JOINED:
+        elif kind in (JOINED, rows.MARK):
             return
         elif (provisional := _provisional(row))[0]:
             self._count("defaulted")

@@ -26,6 +26,7 @@ BAD_EVENT = 0  # The same, but only its id can be read: the reason and message o
 LABEL = 2  # A label without an event so far: a `Label`, encoded once it has to wait.
 JOINED = 3  # Both have come. The label's name stays, to tell a repeat from a conflict.
 HELD = 4  # Both have come, and wait for the event's window to close: the name and labelled event.
+MARK = 5  # No event or label, but a note to a rebuild. Its id says what of.
 REFUSED = b""  # The body of a JOINED row whose event was refused, so that both may come again.
 ROOM_FOR_THE_REST = 8192  # Bytes of a stored row beside its label or event: id, time and framing.
 
@@ -91,13 +92,13 @@ def has_values(event: Row) -> bool:
 
 def passed_over(event: Row) -> Row:
     """The mark of an event that left an earlier one of its id waiting."""
-    return f"passed over at {event[1]}: {event[0]}", event[1], JOINED, REFUSED
+    return f"passed over at {event[1]}: {event[0]}", event[1], MARK, b""
 
 
 def unread(records: Records) -> list[Row]:
     """The marks of events that could not be read, and so got no provisional label."""
     pairs = zip(records.offsets.tolist(), records.timestamps.tolist(), strict=True)
-    return [(f"unread at {it}: {records.partition}:{at}", it, JOINED, REFUSED) for at, it in pairs]
+    return [(f"unread at {it}: {records.partition}:{at}", it, MARK, b"") for at, it in pairs]
 
 
 def encode_changes(changes: Mapping[str, Row | None]) -> Outgoing:

@@ -87,8 +87,8 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         bounds = [self.share.cluster.offsets_at(read, since), self._source.bounds(read)[0]]
         bounds += goal.first.within(self.events), mark.events.within(self.events)
         done = {p: min(max(it.get(p, 0) for it in bounds), at) for p, at in read.items()}
-        any_marks = "SELECT 1 FROM rows WHERE kind = ? AND body = ? LIMIT 1"
-        has_marks = done != read and pending.run(any_marks, rows.JOINED, rows.REFUSED)
+        any_marks = "SELECT 1 FROM rows WHERE kind = ? LIMIT 1"
+        has_marks = done != read and pending.run(any_marks, rows.MARK)
         for records in scan(self.reader, dict(done), read):
             events = self.arrivals.rows(records, Transaction())
             found = [*(self._as_marked(records, events) if has_marks else filter(None, events))]

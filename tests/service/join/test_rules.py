@@ -13,13 +13,15 @@ from msgspec.structs import replace
 
 from streamnb import ServiceError
 from streamnb.errors import Refused
-from streamnb.events.labels import LabelMapper
-from streamnb.events.mapping import FieldMap, Mapper
+from streamnb.events.ids import id_text
+from streamnb.events.mapping import FieldMap, Mapper, checked_id
+from streamnb.model.input import values as rules
+from streamnb.service.input.native import NATIVE_HEADERS
 from streamnb.service.input.reading import EventReader
 from streamnb.service.join.arrivals import LateLabels
 from streamnb.settings import Settings
 from streamnb.transport.memory import as_records
-from streamnb.transport.outgoing import Outgoing
+from streamnb.transport.outgoing import Headers, Outgoing
 from tests.harness.driver import FAULTS, Driver
 
 WINDOW, GRACE, LONG_AFTER = 100, 20, 10_000
@@ -299,21 +301,30 @@ _PARTS = st.sampled_from([None, "", "a", " a", "CB", 7, 7.0, -1, True, "2", [], 
 @given(
     documents=st.lists(st.dictionaries(st.sampled_from(["id", "label", "weight"]), _PARTS)),
     labels=st.sampled_from([{}, {"constant": "CB"}, {"id_from_key": True}]),
+    sent=st.sets(st.integers(0, 6)),
 )
-def test_labels_read_by_the_batch_are_those_read_one_by_one(documents, labels):
+def test_labels_read_by_the_batch_are_those_read_one_by_one(documents, labels, sent):
     mapping = msgspec.convert({"aliases": {"CB": "fraud"}, "labels": labels}, FieldMap)
     values, keys = [json.dumps(each).encode() for each in documents], [b"k"] * len(documents)
-    records = as_records(Outgoing.of([*values, b"[]"], [*keys, None]))
-    rows, _ = LateLabels(EventReader(Mapper(mapping)), Settings(mapping=mapping), 10**6).rows(
-        records
-    )
+    headers = [NATIVE_HEADERS if n in sent else Headers.of([]) for n in range(len(keys) + 1)]
+    records = as_records(Outgoing.of([*values, b"[]"], [*keys, None], headers))
+    late = LateLabels(EventReader(Mapper(mapping)), Settings(mapping=mapping), 10**6)
+    rows, refusals = late.rows(records)
 
-    def alone(document):
+    def alone(row, document):
+        given = {} if row in sent else labels
         with suppress(Refused):
-            return LabelMapper(mapping).label(document, b"k")
+            id_ = id_text("k" if "id_from_key" in given else checked_id(document.get("id")))
+            name, weight = (
+                rules.label(given.get("constant", document.get("label"))),
+                document.get("weight"),
+            )
+            name = "fraud" if name == "CB" and row not in sent else name
+            return id_, name, None if weight is None else rules.weight(weight)
 
+    assert sorted(refusals) == [at for at, row in enumerate(rows) if not row]
     by_batch = [row and (row[0], row[3].name, row[3].weight) for row in rows]
-    assert by_batch == [*map(alone, documents), None]
+    assert by_batch == [*map(alone, range(len(documents)), documents), None]
 
 
 def test_ids_that_the_first_release_took_whole_from_json_keys_still_meet(monkeypatch):
