@@ -153,7 +153,7 @@ class Joining(Task):
             is_late = lost is new and (time, id_) <= self.store.horizon
             (self._turn_away if is_late else self._expire)(lost)
             return self._admit(new) if kept is new else old
-        if old_kind == JOINED and old_body == REFUSED and (kind == LABEL or time > old_time):
+        if old_kind >= JOINED and old_body == REFUSED and (kind == LABEL or time > old_time):
             return self._admit((id_, max(time, old_time), kind, body))
         if kind == LABEL and old_kind >= LABEL:
             first = old_body.decode() if old_kind == JOINED else rows.unpack_list(old_body)[0]
