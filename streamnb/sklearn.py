@@ -131,6 +131,8 @@ class StreamNBClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         model = NaiveBayes(**self.get_params()) if afresh else self.model_
         given, own = asdict(Options(**self.get_params())), asdict(model._engine.options)
         if changes := {name: it for name, it in given.items() if it != own[name]}:
+            if changes.keys() & {"features", "time_formats"}:
+                raise ValueError("features and time_formats can change only with a new fit")
             model._engine.change(**changes)  # After `set_params`. It refuses what is fixed.
         events = self._events(X, reset=afresh)
         if (series := as_series(y)) is not None:

@@ -128,7 +128,8 @@ class HistorySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
                     own[f"{name}_rate{ending}"] = Statistic(
                         statistic="rate", of=name, by=key, half_life=fading
                     )
-            for name in numbers if self.numbers is None else self.numbers:
+            found = [it for it in numbers if it not in self.keys]
+            for name in found if self.numbers is None else self.numbers:
                 own[f"{name}_deviation"] = Statistic(
                     statistic="deviation", of=name, by=key, log=True
                 )

@@ -217,24 +217,26 @@ class Table:
         Those that start `afresh` here are taken even then. `now` stands in for absent times.
         """
         places, marks = self._find(other.ids, may_add=False), self._store.marks
-        own, rows, state = self._store.rows[places], other.rows.copy(), other.state
-        later = np.flatnonzero((places >= 0) & (own[:, LAST] > rows[:, LAST]))
-        ages = (own[later, LAST] - rows[later, LAST])[:, None]
+        ages = np.where(places < 0, 0.0, self._store.rows[places, LAST] - other.rows[:, LAST])
+        state, is_older = other.state, ages > 0
+        kept = np.flatnonzero(is_older & ((ages <= self._expire) | (now is not None)))
         for place, (each, cells) in enumerate(zip(state.statistics, state.cells, strict=True)):
             if each in afresh:
-                step, at = self._steps[place], np.ix_(later, np.array(cells, int))
-                is_amount = (self._store.fresh[cells] == 0) | (each.statistic == "sum")
-                own[at] = rows[at] * np.exp(-ages * step["decay"] * is_amount)
+                step, own = self._steps[place], slice(cells.start, cells.stop)
+                is_amount = (self._store.fresh[own] == 0) | (each.statistic == "sum")
+                fades = np.exp(-ages[kept, None] * step["decay"] * is_amount)
+                self.rows[places[kept], own] = other.rows[kept, own] * fades
                 step["part"], step["whole"] = state.spreads[place]
+        ids, rows = other.ids[~is_older], other.rows[~is_older]
         if now is not None:
             rows[:, LAST] = now
-        rows[later] = own[later]
         if state.events > marks[EVENTS]:
             self.follow(state)
             marks[EVENTS], self._next_sweep = state.events, state.next_sweep
             self._clock = self._clock or now or state.clock
-        self.put(other.ids, rows)
-        self._changed = [*(self._changed or ()), other.ids]
+        self.put(ids, rows)
+        is_widened = any(each in afresh for each in state.statistics)
+        self._changed = [*(self._changed or ()), other.ids if is_widened else ids]
 
     def widened(self, stored: Floats, layout: int) -> Floats:
         """Today's rows from those of a layout. Raises ValueError for what no row could hold."""

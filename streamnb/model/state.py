@@ -113,7 +113,7 @@ class State:
         if new.priors and (missing := sorted(classes.keys() - new.priors.keys())):
             raise SettingsError(f"option priors must name every class, and lacks {shown(missing)}")
 
-        if (new.budget or {}).keys() != (old.budget or {}).keys() or "priors" in changes:
+        if new.budget != old.budget or "priors" in changes:
             self.budget_counts = np.zeros(0)
         self.statistics.options, restarted = new, [it for it in given if it in vocabulary.numbers]
         vocabulary.redeclare(new, restarted)

@@ -70,6 +70,16 @@ def test_a_budget_takes_the_place_of_a_threshold_at_once():
     assert (engine.options.threshold, alerts.mean()) == (None, pytest.approx(0.1, rel=0.3))
 
 
+@pytest.mark.parametrize(("before", "after"), [(0.02, 0.1), (0.1, 0.02)])
+def test_another_share_holds_at_once(before, after):
+    engine = Engine(Options(budget={"late": before}))
+    engine.learn(frames.events(X[:4000]), Y[:4000])
+    engine.change(budget={"late": after})
+    predictor = engine.predictor(exact=True)
+    alerts = predictor.decide(predictor.posteriors(X[4000:])) == predictor.classes.index("late")
+    assert alerts.mean() == pytest.approx(after, rel=0.4)
+
+
 def test_the_budget_holds_among_posteriors_that_round_to_1():
     rows = np.c_[X, X[::-1] - (Y[::-1] == "late")[:, None]] + 5.0 * (Y == "late")[:, None]
     model = NaiveBayes("gaussian", budget={"late": 0.03}, calibrate=False)

@@ -55,6 +55,16 @@ def test_an_imported_model_brings_the_past_of_its_new_statistics_even_for_busy_k
         )
 
 
+def test_an_import_does_not_revive_a_past_that_has_expired():
+    train(GAP)
+    train(GAP + 'features.seen = { statistic = "count", by = "card" }\n', "n.snb")
+    event = EVENTS[600] | {"time": EVENTS[600]["time"] + 100 * 86_400}
+    with service() as driver:
+        enriched(driver, event)
+        assert driver.command("model", "import", "n.snb").code == 0
+        assert enriched(driver, event | {"ref": "next"})["seen"] == 0
+
+
 def test_the_pairs_that_keys_found_outlast_a_restart():
     expected = train(KEYS).extend_one(EVENTS[600])["card.shop_share"]
     with service() as driver:
