@@ -28,7 +28,7 @@ def is_expected(model: str | Path, engine: Engine) -> bool:
 
 def save_trained(tracker: Tracker, model: Path) -> str:
     """Save a new model's past, and return its origin: a digest, so that training is repeatable."""
-    tracker.release()  # The model has learned the labels that still wait, too.
+    tracker.release()  # These came after the last event, but before the file was made.
     digest = hashlib.blake2b(digest_size=8)
     for part in storage.dump(tracker):
         digest.update(part)

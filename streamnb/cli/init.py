@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _ROWS = 200_000
 _MOST_KEYS = 6  # Each is paired with every other, so more would slow the enricher.
 _MOST_VALUES = 500  # A key with more is seen too seldom to be learned as a category.
-_DAY = 86_400
+_DAY, _FEWEST_TO_TELL = 86_400, 20
 
 
 def _formats(**given: str | None) -> dict[str, str]:
@@ -54,7 +54,7 @@ def init(
     """Write a job for a file of labelled events: its time, its keys and its classes."""
     from streamnb.files.survey import judge
 
-    columns, labels = _first_rows(file, file_options)
+    columns, labels, has_ids = _first_rows(file, file_options)
     for given in filter(None, (time, label_time, *formats)):
         if not find(given, columns):
             raise InputError(f"{file} has no column {given!r} among {listed(columns)}")
@@ -70,17 +70,26 @@ def init(
     label = file_options.label or "label"
     of_labels = [it for it in columns if it == label_time or is_label_time(it, label)]
     clocks = {it: own for it, own in verdicts.items() if own.role == "time" and it not in of_labels}
-    if not (time := time or min(clocks, key=lambda it: _doubts(it, clocks[it]), default=None)):
+    if not (time := time or min(clocks, key=lambda it: _doubts(it, clocks), default=None)):
         raise InputError(
             f"{file} has no column of times among {listed(columns)}, and a key's history needs "
             "one; name it with --time, or run evaluate and train without a job"
         )
     others = [it for it in columns if it not in (time, label_time)]
     later = [it for it in others if it in of_labels or _is_later(verdicts[it], verdicts[time])]
-    job = _Draft({it: verdicts[it] for it in verdicts if it not in later}, labels, time, label_time)
+    if telling := [it for it in others if it not in later and _is_telling(columns[it], labels)]:
+        screen.warn(
+            f"the job ignores {listed(telling)}, which seems to be filled in with the label"
+        )
+    kept = {it: verdicts[it] for it in verdicts if it not in later + telling}
+    job = _Draft(kept, labels, time, label_time)
+    if label_time and not (has_ids or job.ids):
+        screen.warn(
+            "no column names each event, so no late label can be joined; set id under [mapping]"
+        )
     if order := next((it for it in ORDERS if str(columns[time][0]).endswith(f"[{it}]")), None):
         formats = {time: order} | formats  # A topic's events are not read as one column.
-    text = "\n".join(job.lines(file_options, later, formats)) + "\n"
+    text = "\n".join(job.lines(file_options, later + telling, formats)) + "\n"
     if later and not label_time:
         screen.warn(
             f"the job ignores {listed(later)}, as later than the events' time {time!r}, and takes "
@@ -96,8 +105,10 @@ def init(
     screen.say(f"Wrote {output}, with {chosen}. Read it before use.")
 
 
-def _first_rows(file: str, options: FileOptions) -> tuple[dict[str, list[object]], list[object]]:
-    """Their cells by column, and their labels."""
+def _first_rows(
+    file: str, options: FileOptions
+) -> tuple[dict[str, list[object]], list[object], bool]:
+    """Their cells by column, their labels, and whether a column `id` names each."""
     from streamnb.files.reader import read_events
 
     with progress_bar("Reading") as progress:
@@ -109,17 +120,28 @@ def _first_rows(file: str, options: FileOptions) -> tuple[dict[str, list[object]
     ids = [id_ for chunk in chunks for id_ in chunk.ids]
     if 2 * len(set(ids)) < len(ids):  # The column `id` names a card or a machine.
         columns["id"] = ids
-    return columns, [label for chunk in chunks for label in chunk.labels]
+    labels = [label for chunk in chunks for label in chunk.labels]
+    return columns, labels, chunks[0].origin.has_ids and "id" not in columns
 
 
-def _doubts(name: str, clock: "Verdict") -> tuple[object, ...]:
+def _doubts(name: str, clocks: dict[str, "Verdict"]) -> tuple[object, ...]:
     """What speaks against a column being the events' own time, the weightiest first."""
+    clock, steps = clocks[name], np.diff(clocks[name].instants)
+    finer = (it.instants for it in clocks.values() if it.distinct > 2 * clock.distinct)
     return (
         np.isnan(clock.instants).any(),
         name.lower() not in ("time", "timestamp"),
         not (clock.instants % _DAY).any(),  # It has only dates.
-        (np.diff(clock.instants) < 0).any(),
+        any((it - clock.instants > 7 * _DAY).mean() > 0.5 for it in finer),  # As a sign-up is.
+        (steps < 0).any() and (steps > 0).any(),
     )
+
+
+def _is_telling(cells: list[object], labels: list[object]) -> bool:
+    """Whether it leaves its usual value, such as 0 or none, just where the label does."""
+    found = [None if it != it else it for it in cells]
+    own, rare = (np.array(it, object) != Counter(it).most_common(1)[0][0] for it in (found, labels))
+    return bool((own & rare).sum() >= max(0.95 * (own | rare).sum(), _FEWEST_TO_TELL))
 
 
 def _is_later(column: "Verdict", time: "Verdict") -> bool:
@@ -143,14 +165,15 @@ class _Draft:
         self._time, self._label_time = time, label_time
         self._candidates = sorted(self._having("key"), key=lambda it: -verdicts[it].distinct)
         self.keys = self._candidates[:_MOST_KEYS]
+        self.ids = sorted(self._having("id"), key=lambda it: -verdicts[it].distinct)
 
     def lines(
         self, options: FileOptions, later: list[str], formats: dict[str, str]
     ) -> Iterator[str]:
-        verdicts, ids = self._verdicts, self._having("id")
+        verdicts, ids = self._verdicts, self.ids
         ignored = dict.fromkeys(options.ignore, "was given to --ignore")
         ignored |= {it: verdicts[it].reason for it in (*ids[1:], *self._having("nothing"))}
-        ignored |= dict.fromkeys(later, "is later than the event, so it may give the label away")
+        ignored |= dict.fromkeys(later, "is known only later, and may give the label away")
         dropped = [it for it in self.keys if verdicts[it].distinct >= _MOST_VALUES]
         families = {
             name: "time" if own.role == "time" else "categorical"
@@ -189,9 +212,14 @@ class _Draft:
     def _late_labels(self) -> Iterator[str]:
         if self._label_time is None:
             return
-        delays = self._verdicts[self._label_time].instants - self._verdicts[self._time].instants
+        from streamnb.evaluation.delays import arrived_by
+
+        came, happened = (
+            1e3 * self._verdicts[it].instants for it in (self._label_time, self._time)
+        )
+        delays = (arrived_by(came, happened) - happened) / 3_600_000
         unsent = set(compress(self._labels, np.isnan(delays)))
-        hours = max(math.ceil(np.nanmax(delays) / 3600), 1)
+        hours = max(math.ceil(min(np.nanmax(delays), 1.5 * np.nanquantile(delays, 0.99))), 1)
         if len(unsent) == 1:
             yield from _entry("default_label", unsent.pop(), "It has no time, so it is never sent.")
             reason = "With provisional labels, keys' growing counts would mislead the model."
@@ -199,7 +227,7 @@ class _Draft:
         elif hours <= 24:  # The default window will do.
             return
         window = f"{hours}h" if hours < 72 else f"{math.ceil(hours / 24)}d"
-        yield from _entry("window", window, "The slowest label took about this long.")
+        yield from _entry("window", window, "All labels but a few stragglers came within this.")
 
     def _having(self, role: str) -> list[str]:
         return [name for name, verdict in self._verdicts.items() if verdict.role == role]

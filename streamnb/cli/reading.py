@@ -105,6 +105,11 @@ class LabelledFile:
                 done += len(step.events)
                 if replay.sorter.rows:  # The file has been read, and the bar starts again.
                     progress(done, done / replay.sorter.rows)
+        if replay.unsettled > done / 100:
+            screen.warn(
+                f"the file ends before all real labels have come, so {replay.unsettled:,} recent "
+                "events with the default label count as unlabelled"
+            )
         if replay.too_late:
             screen.warn(
                 f"{replay.too_late:,} labels came over {self.settings.window} after their events, "

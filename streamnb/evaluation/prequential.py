@@ -105,7 +105,8 @@ class Evaluation:
             rows = slice(start, start + self.block - self.rows % self.block)
             block = events[rows]
             if self.model.predictor:
-                self._score(block, latest[known[rows]])
+                if (is_known := np.array(block.labels, object) != "").any():
+                    self._score(block.only(is_known), latest[known[rows]][is_known])
                 scored.append((self.model.predictor, block))
             start += len(block)
             self.rows += len(block)

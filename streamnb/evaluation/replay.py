@@ -15,6 +15,7 @@ import numpy as np
 
 from streamnb.durations import seconds
 from streamnb.errors import InputError, SettingsError
+from streamnb.evaluation.delays import arrived_by, share_come
 from streamnb.files.chunk import Chunk
 from streamnb.files.names import find, listed
 from streamnb.files.sorting import Sorter
@@ -33,7 +34,7 @@ _DATE_AND_HOUR = re.compile(r"20\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|
 
 
 class Step(NamedTuple):
-    """A stretch of the stream. `events` have their true labels, and `labels` those to learn."""
+    """A stretch of the stream. `events` have their true labels or "", and `labels` are to learn."""
 
     events: Chunk
     labels: Chunk
@@ -72,7 +73,8 @@ class Replay:
         when = f"at {shown(column)}" if delay is None else f"after {delay}"
         self.labels_came = when if self.is_late else "at once"
         self.sorter = Sorter()
-        self.too_late = 0  # Labels that came after their window.
+        self.too_late = self.unsettled = 0  # Labels after their window; and see `delays`.
+        self._delays, self._shares, self._end = np.zeros(0), np.ones(1), -np.inf
         self._hidden = {LABEL_TIME, *hidden}
         self._counted = 0
 
@@ -108,7 +110,7 @@ class Replay:
 
     def steps(self, chunks: Iterable[Chunk]) -> Iterator[Step]:
         if self.is_late:
-            for chunk in Sorter().sort(self._timeline(self.in_order(chunks))):
+            for chunk in Sorter().sort(self._timeline(self.in_order(self._measured(chunks)))):
                 is_label = np.array([id_ is None for id_ in chunk.ids or [None] * len(chunk)])
                 is_event = ~is_label
                 yield Step(chunk.only(is_event), chunk.only(is_label), is_label.cumsum()[is_event])
@@ -118,23 +120,43 @@ class Replay:
         if self.tracker and (findings := self.tracker.findings(_ENOUGH_TO_REPEAT)):
             raise InputError(f"[history] does not fit the file: {'; and '.join(findings)}")
 
+    def _measured(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """The same chunks. After the last, it knows the file's end and how long labels take."""
+        joined = [np.zeros((2, 0))]
+        for chunk in chunks:
+            arrivals = self._label_times(chunk, happened := self._event_times(chunk))
+            pairs = np.array([happened, arrivals])[:, self.rules.meet(happened, arrivals)]
+            self._end = max(pairs.max(initial=self._end), happened.max() + (self.delay or 0))
+            joined += [pairs] if self.rules.default_label and self.delay is None else []
+            yield chunk
+        self._delays, self._shares = share_come(np.hstack(joined), self._end)
+
     def _timeline(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Floats]]:
         """Each event at its own time, and again, without its id, whenever it is learned."""
         for chunk in chunks:
             happened = self._event_times(chunk)
-            sent = list(self._joined(chunk, happened))
+            arrivals = self._label_times(chunk, happened)
+            shares = self._shares[self._delays.searchsorted(self._end - happened, "right")].tolist()
+            is_settled = np.array([*map(is_sampled, map("settled {}".format, chunk.ids), shares)])
+            is_settled |= ~np.isnan(arrivals)
+            self.unsettled += int((~is_settled).sum())
+            sent = list(self._joined(chunk, happened, arrivals, is_settled))
             events = self._with_history(chunk, happened, sent)
-            yield events, happened
+            known = np.where(is_settled, np.array(chunk.labels, object), "").tolist()
+            yield replace(events, labels=known), happened
             for labelled, rows, at in sent:
                 labelled = replace(labelled, features=events.features, ids=(), fields=())
                 # An event never sees a label of its own instant.
                 yield labelled.only(rows), np.nextafter(at[rows], np.inf)
 
-    def _joined(self, chunk: Chunk, happened: Floats) -> Iterator[_Sent]:
+    def _joined(
+        self, chunk: Chunk, happened: Floats, arrivals: Floats, is_settled: Flags
+    ) -> Iterator[_Sent]:
         """What the joiner would pass on: any provisional labels, and then the final ones."""
         rules, default = self.rules, self.rules.default_label
-        due, is_real = self._label_times(chunk, happened)
-        share = rules.default_sample
+        is_real, share = rules.meet(happened, arrivals), rules.default_sample
+        due = np.where(is_real & (not rules.holds_labels), arrivals, rules.closes(happened))
+        self.too_late += int((~is_real & ~np.isnan(arrivals)).sum())
         may_default = np.array([bool(default) and is_sampled(str(it), share) for it in chunk.ids])
         own = np.nan_to_num(np.array(chunk.weights or [1] * len(chunk), float), nan=1.0)
         heavier = (own / share).tolist()
@@ -146,7 +168,7 @@ class Replay:
         else:
             labels = np.where(is_real, np.array(chunk.labels, object), np.array(default)).tolist()
             final = replace(chunk, labels=labels, weights=np.where(is_real, own, heavier).tolist())
-            yield _Sent(final, is_real | may_default, due)
+            yield _Sent(final, is_real | (may_default & is_settled), due)
 
     def _with_history(
         self, chunk: Chunk, happened: Floats | None = None, sent: Iterable[_Sent] = ()
@@ -163,7 +185,8 @@ class Replay:
             self._counted += len(chunk)
         if tracker.rates and happened is None:
             tracker.tell(Labels.read(readings.keys, chunk.labels, clock, chunk.weights or None)[0])
-        for labelled, rows, at in sent if tracker.rates else ():
+        for labelled, passed, at in sent if tracker.rates else ():
+            rows = passed & (at <= self._end)  # Any later would be in a saved past too soon.
             own, keys, arrivals = labelled.only(rows), readings.keys[rows], np.rint(1e3 * at[rows])
             if own.replaces:
                 labels, weights = zip(*(it or ("", 0.0) for it in own.replaces), strict=True)
@@ -176,31 +199,30 @@ class Replay:
         tracker.admit(chunk.without(self._hidden).features)
         return tracker.read(chunk.features, ids=chunk.ids if chunk.origin.has_ids else None)
 
-    def _label_times(self, chunk: Chunk, happened: Floats) -> tuple[Floats, Flags]:
-        """When the joiner would pass each event on, and whether with a real label."""
-        rules, default = self.rules, self.rules.default_label
+    def _label_times(self, chunk: Chunk, happened: Floats) -> Floats:
+        """When each real label came. A default one has NaN."""
+        default = self.rules.default_label
         if default and (near := find(default, {*map(str, chunk.labels)}) or default) != default:
             cause = f"the label {shown(near)} and the default label {shown(default)}"
             raise chunk.origin.error(None, f"{cause} would be two classes; spell them alike")
         is_real = np.array([label != default for label in chunk.labels])
-        arrivals = happened + (self.delay or 0)
+        arrivals = np.where(is_real, happened + (self.delay or 0), np.nan)
         if self.delay is None:
             name = self.settings.mapping.label_time
             arrivals[is_real] = self._times(chunk.only(is_real), LABEL_TIME, name)
+            arrivals = arrived_by(arrivals, happened)
         for row in np.flatnonzero(arrivals < happened)[:1].tolist():
             early = f"{(happened[row] - arrivals[row]) / 1000:g} seconds before its event's"
             cause = f"the label's time is {early}; check the two columns' zones"
             raise chunk.origin.error(chunk.lines[row], cause)
-        is_joined = is_real & rules.meet(happened, arrivals)
-        self.too_late += int((is_real & ~is_joined).sum())
-        is_prompt = is_joined & (not rules.holds_labels)
-        return np.where(is_prompt, arrivals, rules.closes(happened)), is_joined
+        return arrivals
 
     def _event_times(self, chunk: Chunk) -> Floats:
-        columns = chunk.features.columns
+        columns, declared = chunk.features.columns, self.settings.options.features or {}
         if self.time is None:
             # Only a time in text counts, since any number could be a time.
             names = [it for it in columns if it != LABEL_TIME and times.is_time(columns[it][0])]
+            names = names or [it for it, own in declared.items() if own == "time"]
             self.time = find("time", columns) or (names[0] if len(names) == 1 else None)
         if self.time is None or not (name := find(self.time, columns)):
             wanted = "of the events' times" if self.time is None else shown(self.time)

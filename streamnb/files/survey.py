@@ -15,8 +15,31 @@ from streamnb.jit import Floats
 from streamnb.model.input import times, type_rules, values
 
 Role = Literal["time", "id", "key", "category", "number", "mixed", "nothing"]
-_TIME_WORDS = {"time", "timestamp", "date", "datetime", "ts", "at", "when", "created"}
-_CODE_WORDS = {"id", "code", "key", "ref", "ip", "zip", "postcode", "sku", "account", "card"}
+_TIME_WORDS = {
+    "time",
+    "timestamp",
+    "date",
+    "datetime",
+    "ts",
+    "at",
+    "when",
+    "created",
+    "ms",
+    "epoch",
+}
+_CODE_WORDS = {
+    "id",
+    "code",
+    "key",
+    "ref",
+    "ip",
+    "zip",
+    "postcode",
+    "sku",
+    "account",
+    "card",
+    "number",
+}
 _CODE_WORDS |= {"customer", "device", "machine", "merchant", "product", "shop", "store", "user"}
 _MEASURE_WORDS = {"age", "amount", "balance", "cents", "count", "days", "distance", "duration"}
 _MEASURE_WORDS |= {"hours", "minutes", "price", "quantity", "seconds", "size", "total", "year"}
@@ -53,7 +76,7 @@ def judge(name: str, cells: Sequence[object], is_time: bool, time_format: str | 
     if not why_code:  # The model passes over words among numbers, but a history does not.
         return verdict("mixed" if kinds[False] else "number", "is a number", is_code=False)
     if distinct > _MOSTLY * present:
-        role: Role = "id" if distinct == len(cells) else "nothing"
+        role: Role = "id" if present == len(cells) < 1.01 * distinct else "nothing"
         return verdict(role, f"{why_code}, and hardly repeats")
     reason = f"{why_code}; {distinct:,} values, each about {present / distinct:,.0f} times"
     return verdict("key" if distinct > 2 else "category", reason)

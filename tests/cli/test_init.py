@@ -86,6 +86,38 @@ def test_a_later_time_and_a_second_id_are_ignored():
     assert job(rows=rows)["mapping"]["ignore"] == ["receipt", "settled"]
 
 
+@pytest.mark.parametrize("usual", [0, None, "none"])
+def test_a_column_that_is_filled_in_with_the_label_is_ignored(usual):
+    code, out, err = init(rows=ROWS.assign(refund=ROWS.amount.astype(object).where(IS_BAD, usual)))
+    assert (code, "'refund'" in err) == (0, True)
+    assert tomllib.loads(out)["mapping"]["ignore"] == ["settled", "refund"]
+
+
+@pytest.mark.parametrize("order", ["cardId", "items"])
+def test_the_day_of_signing_up_is_not_taken_for_the_events_time(order):
+    rows = ROWS.sort_values(order)
+    rows.insert(0, "since", TIMES[0] - pd.to_timedelta(9 * (600 - rows.cardId), "h"))
+    assert job(rows=rows)["history"]["time"] == "at"
+
+
+def test_one_straggler_does_not_set_the_window():
+    rows = ROWS.assign(settled=ROWS.settled.mask(ROWS.index == IS_BAD.argmax(), TIMES[-1]))
+    assert job("--label-time", "settled", rows=rows)["window"] == "4h"
+
+
+def test_an_id_may_be_a_number_and_have_a_repeat_and_its_lack_is_said():
+    rows = ROWS.drop(columns="ref")
+    assert "no late label can be joined" in init("--label-time", "settled", rows=rows).err
+    rows = rows.assign(order_number=rows.index + 500).iloc[[*range(COUNT), 7]]
+    assert job(rows=rows)["mapping"]["id"] == "order_number"
+
+
+def test_train_finds_a_time_that_is_a_number_though_there_is_no_key():
+    rows = ROWS[["amount", "settled", "outcome"]].assign(event_ms=TIMES.as_unit("ms").asi8)
+    assert init("--label-time", "settled", "-o", "job.toml", rows=rows).code == 0
+    assert invoke("train", "f.csv", "-c", "job.toml", "-o", "m.snb").code == 0
+
+
 def test_times_as_numbers_are_declared():
     seconds = job(rows=ROWS.assign(at=1_772_420_000 + np.arange(COUNT)))
     assert (seconds["history"]["time"], seconds["features"]["at"]) == ("at", "time")

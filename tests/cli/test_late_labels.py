@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from streamnb import NaiveBayes
+from streamnb import History, NaiveBayes
 from tests.harness.commands import invoke, write_csv
 
 START, HOUR = 1_772_420_000, 3600
@@ -80,9 +80,11 @@ def test_a_label_past_the_window_is_lost_and_that_is_said():
 
 @pytest.mark.parametrize("order", ["arrival", "event"])
 def test_default_labels_come_when_the_window_closes(order):
-    save([row | {"known": ""} if row["label"] == "b" else row for row in ROWS])
+    # The last is so much later that no other label can be still to come.
+    rows = [*ROWS, ROWS[0] | {"id": "last", "time": START + 20 * HOUR, "known": START + 21 * HOUR}]
+    save([row | {"known": ""} if row["label"] == "b" else row for row in rows])
     due = []
-    for row in ROWS:
+    for row in rows:
         is_joined = row["label"] == "a" and row["known"] - row["time"] <= 2 * HOUR
         time = row["known"] if is_joined and order == "arrival" else row["time"] + 2 * HOUR + 60
         due.append((time, row | {"label": "a" if is_joined else "b"}))
@@ -99,6 +101,63 @@ def test_a_sample_of_the_default_labels_stands_for_all(order):
     assert counts == {"a": 80, "b": pytest.approx(320, rel=0.3)}
     events = int(invoke("train", "f.csv", "-o", "m.snb", *flags).out.split()[1])
     assert 140 < events < 220
+
+
+def export(days, is_complete):
+    """A tenth are fraud, reported 10 to 60 days later, if that is before the export."""
+    draw, rows = random.Random(2), []
+    for n in range(6000):
+        time, is_fraud = START + n * days * 24 * HOUR // 6000, draw.random() < 0.1
+        known = time + draw.randrange(240, 1440) * HOUR
+        is_known = is_fraud and (is_complete or known < START + days * 24 * HOUR)
+        row = {"time": time, "x": round(draw.gauss(is_fraud), 3), "card": f"c{n % 7}"}
+        rows.append(row | {"known": known if is_known else "", "label": "ba"[is_known]})
+    save(rows)
+    return [
+        "--label-time",
+        "known",
+        "--default-label",
+        "b",
+        "--window",
+        "60d",
+        "--label-order",
+        "event",
+    ]
+
+
+@pytest.mark.parametrize("is_complete", [False, True])
+def test_frauds_keep_their_share_where_the_file_ends_before_their_labels_came(is_complete):
+    flags = *export(90, is_complete), "--density", "gaussian"
+    counts = trained(*flags).class_counts
+    assert counts["a"] / sum(counts.values()) == pytest.approx(0.1, rel=0.15)
+    flags += "--label-order", "provisional", "--block", 500, "--predictions", "p.jsonl"
+    _, out, err = invoke("evaluate", "f.csv", "--json", *flags)
+    figures = json.loads(out)
+    assert figures["classes"]["a"]["support"] / figures["scored"] == pytest.approx(0.1, rel=0.15)
+    assert ("count as unlabelled" in err) != is_complete
+    assert len(Path("p.jsonl").read_text().splitlines()) == 5500
+
+
+def test_a_saved_past_has_no_label_that_was_still_held_when_the_file_ended():
+    rate = '{ statistic = "rate", of = "a", by = "card", half_life = "1d" }'
+    Path("job.toml").write_text(f'[history]\ntime = "time"\nfeatures.rate = {rate}')
+    flags = export(90, is_complete=False)
+    assert invoke("train", "f.csv", "-c", "job.toml", "-o", "m.snb", *flags).code == 0
+    history = History.load("m.snbh")
+    now, later = (
+        history.extend_one({"time": START + day * 24 * HOUR, "card": "c1"}, count=False)["rate"]
+        for day in (90, 110)
+    )
+    assert abs(later) < abs(now) / 100
+
+
+def test_a_label_with_only_a_date_comes_at_the_end_of_that_day():
+    day = {"known": "2026-03-02"}  # The events are from 02:53 to 09:33 of it.
+    save(
+        [*(row | day for row in ROWS), ROWS[0] | {"time": START + 22 * HOUR, "known": "2026-03-03"}]
+    )
+    flags = "--label-time", "known", "--ignore", "time", "--block", 1, "--json"
+    assert json.loads(invoke("evaluate", "f.csv", *flags).out)["scored"] == 1
 
 
 def test_a_delay_beyond_the_default_window_widens_it():
