@@ -82,8 +82,8 @@ def init(
             f"the job ignores {listed(telling)}, which seems to be filled in with the label"
         )
     kept = {it: verdicts[it] for it in verdicts if it not in later + telling}
-    job = _Draft(kept, labels, time, label_time)
-    if label_time and not (has_ids or job.ids):
+    job = _Draft(kept, labels, time, label_time, has_ids)
+    if label_time and not (has_ids or job.id):
         screen.warn(
             "no column names each event, so no late label can be joined; set id under [mapping]"
         )
@@ -132,7 +132,7 @@ def _doubts(name: str, clocks: dict[str, "Verdict"]) -> tuple[object, ...]:
         np.isnan(clock.instants).any(),
         name.lower() not in ("time", "timestamp"),
         not (clock.instants % _DAY).any(),  # It has only dates.
-        any((it - clock.instants > 7 * _DAY).mean() > 0.5 for it in finer),  # As a sign-up is.
+        any(np.ptp(clock.instants) > 2 * np.ptp(it) for it in finer),  # As for days of signing up.
         (steps < 0).any() and (steps > 0).any(),
     )
 
@@ -141,7 +141,8 @@ def _is_telling(cells: list[object], labels: list[object]) -> bool:
     """Whether it leaves its usual value, such as 0 or none, just where the label does."""
     found = [None if it != it else it for it in cells]
     own, rare = (np.array(it, object) != Counter(it).most_common(1)[0][0] for it in (found, labels))
-    return bool((own & rare).sum() >= max(0.95 * (own | rare).sum(), _FEWEST_TO_TELL))
+    both, either = (own & rare).sum(), (own | rare).sum()
+    return bool(rare.mean() <= 0.5 and both >= max(0.95 * either, _FEWEST_TO_TELL))
 
 
 def _is_later(column: "Verdict", time: "Verdict") -> bool:
@@ -160,19 +161,22 @@ class _Draft:
         labels: list[object],
         time: str,
         label_time: str | None,
+        has_ids: bool,
     ) -> None:
         self._verdicts, self._labels = verdicts, labels
         self._time, self._label_time = time, label_time
         self._candidates = sorted(self._having("key"), key=lambda it: -verdicts[it].distinct)
         self.keys = self._candidates[:_MOST_KEYS]
-        self.ids = sorted(self._having("id"), key=lambda it: -verdicts[it].distinct)
+        ids = [] if has_ids else self._having("id")
+        self.id = max(ids, key=lambda it: verdicts[it].distinct, default=None)
 
     def lines(
         self, options: FileOptions, later: list[str], formats: dict[str, str]
     ) -> Iterator[str]:
-        verdicts, ids = self._verdicts, self.ids
+        verdicts, ids = self._verdicts, self._having("id")
         ignored = dict.fromkeys(options.ignore, "was given to --ignore")
-        ignored |= {it: verdicts[it].reason for it in (*ids[1:], *self._having("nothing"))}
+        useless = ids + self._having("nothing")
+        ignored |= {it: verdicts[it].reason for it in useless if it != self.id}
         ignored |= dict.fromkeys(later, "is known only later, and may give the label away")
         dropped = [it for it in self.keys if verdicts[it].distinct >= _MOST_VALUES]
         families = {
@@ -188,7 +192,7 @@ class _Draft:
         yield from _entry("features", ".", "An event on a topic has the fields of the file's rows.")
         yield from _entry("label", options.label and escaped(options.label))
         yield from _entry("weight", options.weight and escaped(options.weight))
-        yield from _entry("id", ids and escaped(ids[0]), "Each event has its own.")
+        yield from _entry("id", self.id and escaped(self.id), "Each event has its own.")
         yield from _entry("label_time", self._label_time, "No label is used before this time.")
         yield from _entry("ignore", [*ignored], *(f"{it} {why}." for it, why in ignored.items()))
         if not self.keys:

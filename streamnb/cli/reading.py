@@ -108,7 +108,7 @@ class LabelledFile:
         if replay.unsettled > done / 100:
             screen.warn(
                 f"the file ends before all real labels have come, so {replay.unsettled:,} recent "
-                "events with the default label count as unlabelled"
+                "events with the default label are taken to be still waiting"
             )
         if replay.too_late:
             screen.warn(

@@ -2,28 +2,57 @@
 
 Under a default label, a young event that has it may only be waiting for its real one. If a share F
 of real labels come within that event's age, keeping the same share of default labels puts the two
-back in proportion.
+back in proportion. Times are in milliseconds.
 """
+
+import math
+from collections import Counter
 
 import numpy as np
 
-from streamnb.jit import Floats
+from streamnb.jit import Flags, Floats
 
-_DAY = 86_400_000
-
-
-def arrived_by(arrivals: Floats, happened: Floats) -> Floats:
-    """In milliseconds. Beside events with hours, a label's bare date means the end of that day."""
-    has_hours = [np.nansum(times % _DAY) > 0 for times in (arrivals, happened)]
-    return arrivals + _DAY * (has_hours == [False, True])
+_DAY, _MINUTE = 86_400_000, 60_000
+_FEWEST_AT_RISK = 5
 
 
-def share_come(joined: Floats, end: float) -> tuple[Floats, Floats]:
-    """The sorted delays, and F below each and after the last, from events' and labels' times.
+def arrived_by(arrivals: Floats, happened: Floats, window: float = math.inf) -> Floats:
+    """Where most labels come at midnight they have bare dates, each for as late as can count."""
+    is_date = (arrivals % _DAY == 0) & (happened % _DAY != 0)
+    is_date &= 2 * is_date.sum() > np.isfinite(arrivals).sum()
+    return np.maximum(arrivals, np.minimum(arrivals + _DAY * is_date, happened + window))
 
-    A long delay shows only on old events, which the estimate of Lynden-Bell (1971) allows for.
-    """
-    delays, ages = np.sort(joined[1] - joined[0]), np.sort(end - joined[0])
-    at_risk = np.arange(1, len(delays) + 1) - ages.searchsorted(delays)
-    # With one more at risk, no single label can make it 0.
-    return delays, np.append(np.cumprod((at_risk / (at_risk + 1.0))[::-1])[::-1], 1.0)
+
+class Delays:
+    """`add` all of a file, `fit`, and then ask which of its events are `settled`, in time order."""
+
+    def __init__(self) -> None:
+        self._joined, self._minutes = [np.zeros((2, 0))], Counter[float]()
+        self._delays, self._shares, self._end = np.zeros(0), np.ones(1), 0.0
+        self._random = np.random.default_rng(0)
+
+    def add(self, happened: Floats, joined: Floats) -> None:
+        """`joined` has the events' and the labels' times, of those that got a real label."""
+        self._minutes.update((happened // _MINUTE).tolist())
+        self._joined.append(joined)
+
+    def fit(self, end: float) -> None:
+        """A long delay shows only on old events, which Lynden-Bell's estimate (1971) allows for."""
+        happened, arrivals = np.hstack(self._joined)
+        if not len(happened):
+            return
+        delays, ages = np.sort(arrivals - happened), np.sort(end - happened)
+        at_risk = np.arange(1, len(delays) + 1) - ages.searchsorted(delays)
+        factors = np.where(at_risk < _FEWEST_AT_RISK, 1.0, 1 - 1 / at_risk)
+        shares = np.append(np.cumprod(factors[::-1])[::-1], 1.0)
+        # Labels that come in batches mislead it. So real labels must have become as scarce as it
+        # says, but for chance: the events with the later half of them are that many more.
+        minutes, counts = np.array([*self._minutes.items()]).T
+        unsettled = counts @ (1 - shares[delays.searchsorted(end - _MINUTE * minutes, "right")])
+        surplus = counts @ np.sign(minutes - np.median(happened) // _MINUTE)
+        if unsettled <= surplus + 3 * counts.sum() / math.sqrt(len(delays)):
+            self._delays, self._shares, self._end = delays, shares, end
+
+    def settled(self, happened: Floats) -> Flags:
+        shares = self._shares[self._delays.searchsorted(self._end - happened, "right")]
+        return np.asarray(self._random.random(len(happened)) < shares)

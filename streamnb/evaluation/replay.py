@@ -15,7 +15,7 @@ import numpy as np
 
 from streamnb.durations import seconds
 from streamnb.errors import InputError, SettingsError
-from streamnb.evaluation.delays import arrived_by, share_come
+from streamnb.evaluation.delays import Delays, arrived_by
 from streamnb.files.chunk import Chunk
 from streamnb.files.names import find, listed
 from streamnb.files.sorting import Sorter
@@ -74,7 +74,7 @@ class Replay:
         self.labels_came = when if self.is_late else "at once"
         self.sorter = Sorter()
         self.too_late = self.unsettled = 0  # Labels after their window; and see `delays`.
-        self._delays, self._shares, self._end = np.zeros(0), np.ones(1), -np.inf
+        self._delays, self._end = Delays(), -np.inf
         self._hidden = {LABEL_TIME, *hidden}
         self._counted = 0
 
@@ -122,23 +122,21 @@ class Replay:
 
     def _measured(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """The same chunks. After the last, it knows the file's end and how long labels take."""
-        joined = [np.zeros((2, 0))]
         for chunk in chunks:
             arrivals = self._label_times(chunk, happened := self._event_times(chunk))
             pairs = np.array([happened, arrivals])[:, self.rules.meet(happened, arrivals)]
             self._end = max(pairs.max(initial=self._end), happened.max() + (self.delay or 0))
-            joined += [pairs] if self.rules.default_label and self.delay is None else []
+            if self.rules.default_label and self.delay is None:
+                self._delays.add(happened, pairs)
             yield chunk
-        self._delays, self._shares = share_come(np.hstack(joined), self._end)
+        self._delays.fit(self._end)
 
     def _timeline(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Floats]]:
         """Each event at its own time, and again, without its id, whenever it is learned."""
         for chunk in chunks:
             happened = self._event_times(chunk)
             arrivals = self._label_times(chunk, happened)
-            shares = self._shares[self._delays.searchsorted(self._end - happened, "right")].tolist()
-            is_settled = np.array([*map(is_sampled, map("settled {}".format, chunk.ids), shares)])
-            is_settled |= ~np.isnan(arrivals)
+            is_settled = self._delays.settled(happened) | ~np.isnan(arrivals)
             self.unsettled += int((~is_settled).sum())
             sent = list(self._joined(chunk, happened, arrivals, is_settled))
             events = self._with_history(chunk, happened, sent)
@@ -210,7 +208,7 @@ class Replay:
         if self.delay is None:
             name = self.settings.mapping.label_time
             arrivals[is_real] = self._times(chunk.only(is_real), LABEL_TIME, name)
-            arrivals = arrived_by(arrivals, happened)
+            arrivals = arrived_by(arrivals, happened, self.rules.window)
         for row in np.flatnonzero(arrivals < happened)[:1].tolist():
             early = f"{(happened[row] - arrivals[row]) / 1000:g} seconds before its event's"
             cause = f"the label's time is {early}; check the two columns' zones"

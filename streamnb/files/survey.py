@@ -15,31 +15,8 @@ from streamnb.jit import Floats
 from streamnb.model.input import times, type_rules, values
 
 Role = Literal["time", "id", "key", "category", "number", "mixed", "nothing"]
-_TIME_WORDS = {
-    "time",
-    "timestamp",
-    "date",
-    "datetime",
-    "ts",
-    "at",
-    "when",
-    "created",
-    "ms",
-    "epoch",
-}
-_CODE_WORDS = {
-    "id",
-    "code",
-    "key",
-    "ref",
-    "ip",
-    "zip",
-    "postcode",
-    "sku",
-    "account",
-    "card",
-    "number",
-}
+_TIME_WORDS = {"time", "timestamp", "date", "datetime", "ts", "at", "when", "created", "event"}
+_CODE_WORDS = {"id", "code", "key", "ref", "ip", "zip", "postcode", "sku", "account", "card"}
 _CODE_WORDS |= {"customer", "device", "machine", "merchant", "product", "shop", "store", "user"}
 _MEASURE_WORDS = {"age", "amount", "balance", "cents", "count", "days", "distance", "duration"}
 _MEASURE_WORDS |= {"hours", "minutes", "price", "quantity", "seconds", "size", "total", "year"}
@@ -87,7 +64,8 @@ def _why_code(words: list[str], counts: Counter[object]) -> str | None:
     known = {values.numeric("", it): n for it, n in counts.items() if values.is_numeric(it)}
     if not known or any(it % 1 or it < 0 for it in known) or words[-1] in _MEASURE_WORDS:
         return None
-    if words[-1] in _CODE_WORDS:
+    is_serial = words[-1] == "number" and len(known) > _MOSTLY * counts.total()
+    if words[-1] in _CODE_WORDS or is_serial:
         return "is a code, by its name"
     # A measure's neighbouring values are about as common as each other, and a code's are not. The
     # root of a Poisson count varies by a half, so a step of 1.5 in it is seldom chance.

@@ -100,6 +100,20 @@ def test_the_day_of_signing_up_is_not_taken_for_the_events_time(order):
     assert job(rows=rows)["history"]["time"] == "at"
 
 
+def test_a_later_and_finer_time_is_not_taken_for_the_events():
+    rows = ROWS.assign(at=TIMES.floor("h"), settled=TIMES + pd.to_timedelta(8 + CARDS // 30, "D"))
+    assert job(rows=rows)["history"]["time"] == "at"
+
+
+def test_with_many_classes_no_number_passes_for_a_mirror_of_the_label():
+    assert job(rows=ROWS.assign(outcome=ROWS.index % 25))["mapping"]["ignore"] == ["settled"]
+
+
+def test_a_column_id_stays_the_id():
+    mapping = job(rows=ROWS.assign(id=ROWS.index + 7))["mapping"]
+    assert ("id" in mapping, mapping["ignore"]) == (False, ["ref", "settled"])
+
+
 def test_one_straggler_does_not_set_the_window():
     rows = ROWS.assign(settled=ROWS.settled.mask(ROWS.index == IS_BAD.argmax(), TIMES[-1]))
     assert job("--label-time", "settled", rows=rows)["window"] == "4h"

@@ -134,8 +134,24 @@ def test_frauds_keep_their_share_where_the_file_ends_before_their_labels_came(is
     _, out, err = invoke("evaluate", "f.csv", "--json", *flags)
     figures = json.loads(out)
     assert figures["classes"]["a"]["support"] / figures["scored"] == pytest.approx(0.1, rel=0.15)
-    assert ("count as unlabelled" in err) != is_complete
+    assert ("still waiting" in err) != is_complete
     assert len(Path("p.jsonl").read_text().splitlines()) == 5500
+
+
+@pytest.mark.parametrize("more_days", [0, 5])
+def test_labels_that_came_in_one_batch_cost_no_default_label(more_days):
+    audit, count = START + 30 * 24 * HOUR, 100 * (30 + more_days)
+    rows = [{"time": START + 864 * n, "x": n % 7, "known": "", "label": "b"} for n in range(count)]
+    for row in rows[:3000:10]:
+        row |= {"known": audit, "label": "a"}
+    save(rows)
+    flags = "--label-time", "known", "--default-label", "b", "--label-order", "event"
+    assert trained(*flags, "--window", "31d").class_counts == {"a": 300, "b": count - 300}
+
+
+def test_a_label_at_midnight_is_not_put_off_beyond_its_window():
+    save([row | {"known": "2026-03-03T00:00:00Z"} for row in ROWS])
+    assert trained("--label-time", "known").class_counts == {"a": 80, "b": 320}
 
 
 def test_a_saved_past_has_no_label_that_was_still_held_when_the_file_ended():
