@@ -4,7 +4,6 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -222,7 +221,7 @@ class _Draft:
             1e3 * self._verdicts[it].instants for it in (self._label_time, self._time)
         )
         delays = (arrived_by(came, happened) - happened) / 3_600_000
-        unsent = set(compress(self._labels, np.isnan(delays)))
+        unsent = set((labels := np.array(self._labels, object))[np.isnan(delays)])
         hours = max(math.ceil(min(np.nanmax(delays), 1.5 * np.nanquantile(delays, 0.99))), 1)
         if len(unsent) == 1:
             yield from _entry("default_label", unsent.pop(), "It has no time, so it is never sent.")
@@ -230,6 +229,10 @@ class _Draft:
             yield from _entry("label_order", self.keys and "event", reason)
         elif hours <= 24:  # The default window will do.
             return
+        elif np.ptp([np.median(delays[labels == it]) for it in set(labels)]) > 24:
+            yield from _entry(
+                "label_order", "event", "Or the quickest class would be learned first."
+            )
         window = f"{hours}h" if hours < 72 else f"{math.ceil(hours / 24)}d"
         yield from _entry("window", window, "All labels but a few stragglers came within this.")
 

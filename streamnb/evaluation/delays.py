@@ -20,7 +20,8 @@ def arrived_by(arrivals: Floats, happened: Floats, window: float = math.inf) -> 
     """Where most labels come at midnight they have bare dates, each for as late as can count."""
     is_date = (arrivals % _DAY == 0) & (happened % _DAY != 0)
     is_date &= 2 * is_date.sum() > np.isfinite(arrivals).sum()
-    return np.maximum(arrivals, np.minimum(arrivals + _DAY * is_date, happened + window))
+    latest = np.minimum(arrivals + _DAY * is_date, happened + window)
+    return np.asarray(np.maximum(arrivals, latest))
 
 
 class Delays:

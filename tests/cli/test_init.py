@@ -114,6 +114,12 @@ def test_a_column_id_stays_the_id():
     assert ("id" in mapping, mapping["ignore"]) == (False, ["ref", "settled"])
 
 
+@pytest.mark.parametrize(("days", "order"), [(3, None), (14, "event")])
+def test_labels_wait_their_turn_where_one_class_comes_much_sooner(days, order):
+    rows = ROWS.assign(settled=TIMES + pd.to_timedelta(np.where(IS_BAD, 3, days), "D"))
+    assert job("--label-time", "settled", rows=rows).get("label_order") == order
+
+
 def test_one_straggler_does_not_set_the_window():
     rows = ROWS.assign(settled=ROWS.settled.mask(ROWS.index == IS_BAD.argmax(), TIMES[-1]))
     assert job("--label-time", "settled", rows=rows)["window"] == "4h"

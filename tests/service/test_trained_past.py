@@ -65,6 +65,24 @@ def test_an_import_does_not_revive_a_past_that_has_expired():
         assert enriched(driver, event | {"ref": "next"})["seen"] == 0
 
 
+@pytest.mark.parametrize(("unit", "first"), [(1000, 599), (1, 400)], ids=["usual", "seconds"])
+def test_a_new_service_begins_where_its_file_ended_if_timestamps_tell_where(unit, first):
+    library = train(KEYS)
+    with service() as driver:
+        for event in EVENTS[400:]:
+            driver.send("events", [event], at=unit * event["time"])
+        labels = [{"id": it["ref"], "label": "fine"} for it in EVENTS[400:]]
+        driver.send("labels", labels, at=1000 * EVENTS[-1]["time"])
+        driver.settle()
+        expected = [it["ref"] for it in EVENTS[first:]]
+        for topic in "posteriors", "labelled":
+            assert [it["id"] for it in driver.read_json(topic)] == expected
+        counts = [it["features"]["card.count_1h"] for it in driver.read_json("enriched")]
+    assert counts[-40:] == pytest.approx(
+        [it["card.count_1h"] for it in library.extend_many(EVENTS[600:])]
+    )
+
+
 def test_the_pairs_that_keys_found_outlast_a_restart():
     expected = train(KEYS).extend_one(EVENTS[600])["card.shop_share"]
     with service() as driver:
@@ -109,4 +127,4 @@ def test_without_a_time_the_tasks_that_have_keys_say_that_they_take_no_past(capl
         driver.settle()
         assert driver.command("model", "import", "n.snb").code == 0
         driver.settle()
-    assert "not taking the model's past" in caplog.text
+    assert "[history] needs a time" in caplog.text

@@ -16,10 +16,10 @@ from streamnb.service.enrich.task import Enriching, HistoryStore
 from streamnb.service.input.slices import Log
 from streamnb.service.runtime.changelog import PartitionedRole
 from streamnb.service.runtime.context import Share
+from streamnb.service.runtime.merge import SECONDS
 from streamnb.service.runtime.task import Opening, made_up
 from streamnb.service.runtime.topics import Position
 from streamnb.service.versions.model_topic import uploaded
-from streamnb.service.versions.snapshots import Past
 from streamnb.settings import Settings
 from streamnb.transport.ports import Interrupted, Offsets, Topic, Unavailable
 
@@ -64,8 +64,11 @@ class Enricher(PartitionedRole):
         rated = {"labelled": share.topics["labelled"]} if tracker.rates else {}
         others = {"first": events, "copied": events, "enriched": enriched} | rated
         start = share.carried_over(start, ["events"], **others)
-        stored = start.events.within(events)
-        wanted = stored if last or has_offsets else self._first_points(share, scored)
+        stored, trained = (
+            start.events.within(events),
+            self._trained(share, tracker, is_new=not last),
+        )
+        wanted = stored if last or has_offsets else self._first_points(share, scored, trained)
         points = Position.of(events, share.resume_points(events.partitions, wanted))
         if not (stored and start.enriched.within(enriched)):  # Any older copies are not its own.
             begin = Position.of(enriched, cluster.ends(enriched.partitions))
@@ -80,36 +83,36 @@ class Enricher(PartitionedRole):
         start = replace(start, history=tracker.state, events=points, **told)
         store = HistoryStore(share, start, replica, events)
         store.labels, store.is_urgent = labels, store.checkpoint != last  # Scorers wait for it.
+        if trained is not None:
+            log.info("enricher: starting from the past of %d keys", len(trained))
+            tracker.adopt(trained, 1e6 * share.clock.now())
         if self._past and self._past.id != tracker.origin:
-            # Without times, a server could not tell a key's own row from another task's copy.
-            if share.tasks == 1 or self._spec.time or not len(tracker):
-                self._take_in(self._past, tracker, is_new=last is None)
-            else:
-                log.warning("enricher: not taking the model's past, as [history] has no time")
             tracker.origin, store.is_urgent = self._past.id, True
         # Scorers with no [history] table have dead-lettered what is bad, and so has a lost task.
         refused = {it: max(scored.get(it, 0), own.get(it, 0)) for it in store.offsets}
         yield Enriching(store, refused, self.watcher)
 
-    def _take_in(self, wanted: Past, tracker: Tracker, *, is_new: bool) -> None:
-        """Read the model's history file. Without it, a new history needs leave to start empty."""
-        context, settings = self.context, self.context.settings
+    def _trained(self, share: Share, tracker: Tracker, *, is_new: bool) -> Tracker | None:
+        """The model's past, if it is due. Without it, a new history needs leave to start empty."""
+        wanted, settings = self._past, share.settings
+        if not wanted or wanted.id == tracker.origin:
+            return None
         try:
+            # A server could not tell a key's own row from another task's copy.
+            if share.tasks > 1 and len(tracker) and not self._spec.time:
+                raise SettingsError("with partition_by, [history] needs a time for that")
             if wanted.end:
-                content = uploaded(context.cluster, context.names.control, *astuple(wanted))
-                found = past.read(io.BytesIO(content), self._spec)
-            elif (model := settings.model) and settings.past:
-                found = past.load(past.beside(model), Engine.load(model), self._spec)
-            else:
-                raise ModelFileError("it is beside the model file, so give --model")
+                content = uploaded(share.cluster, share.names.control, *astuple(wanted))
+                return past.read(io.BytesIO(content), self._spec)
+            if (model := settings.model) and settings.past:
+                return past.load(past.beside(model), Engine.load(model), self._spec)
+            raise ModelFileError("it is beside the model file, so give --model")
         except (ModelFileError, SettingsError) as error:
             message = f"the keys' past of the model cannot be read: {error}"
             if is_new and settings.past and settings.on_lost_state == "stop":
                 raise SettingsError(f"{message}; --no-past starts every key afresh") from None
             log.warning("enricher: %s; going on without it", message)
-        else:
-            log.info("enricher: starting from the past of %d keys", len(found))
-            tracker.adopt(found, 1e6 * context.clock.now())
+            return None
 
     def _events(self, share: Share) -> Topic:
         """The task's partitions of events, each of which needs one for its copies."""
@@ -125,9 +128,16 @@ class Enricher(PartitionedRole):
             log.error("enricher: %s; the events of the new partitions wait till then", error)
         return Topic(share.topics["events"].id, share.topics["events"].partitions[:room])
 
-    def _first_points(self, share: Share, scored: Offsets) -> Offsets:
+    def _first_points(self, share: Share, scored: Offsets, trained: Tracker | None) -> Offsets:
         """Where a new enricher begins. Empty means at the oldest event, to give keys their past."""
-        if not (latest := self._latest.within(share.topics["events"])):
+        events, until = share.topics["events"], trained.latest if trained else None
+        latest = self._latest.within(events)
+        if not latest and until and self._spec.time and until < 1e6 * share.clock.now():
+            stamps = [it.timestamps[0] for it in share.last_outputs(events.partitions) or ()]
+            if min(stamps, default=0) >= SECONDS[1]:  # The broker's index is of milliseconds.
+                log.info("enricher: beginning where the model's past ends, to learn nothing twice")
+                latest = share.cluster.offsets_at(events.partitions, int(until // 1000))
+        if not latest:
             return {}
         if share.offsets_of("joiner"):
             log.info("enricher: reading every event, since the joiner's pending ones need copies")

@@ -26,7 +26,7 @@ from streamnb.transport.records import Partition, Records
 _RECORDS_AT_ONCE = 8192
 _LOOKAHEAD = 128  # Records that have a vote on whether the time before them is believed.
 _ENDS_SECONDS = 1.0
-_SECONDS = 10**9, 10**10  # As milliseconds these are days of 1970, and as seconds 2001 to 2286.
+SECONDS = 10**9, 10**10  # As milliseconds these are days of 1970, and as seconds 2001 to 2286.
 
 
 class Piece(Protocol):
@@ -153,7 +153,7 @@ class Merge(Generic[_Piece]):
 
 def in_milliseconds(timestamps: Ints) -> Ints:
     """Mend the timestamps that a producer gave in seconds."""
-    is_odd = (_SECONDS[0] <= timestamps) & (timestamps < _SECONDS[1])
+    is_odd = (SECONDS[0] <= timestamps) & (timestamps < SECONDS[1])
     return np.where(is_odd, 1000 * timestamps, timestamps)
 
 
