@@ -34,8 +34,9 @@ _Given = Column | None
 _EDGES = np.sinh(np.linspace(-7.5, 7.5, BUDGET_BINS - 1))
 # The counts fade by half over this many alerts, but over no fewer events than the second.
 _ALERTS, _EVENTS = 100, 2000
-# The level is that of this many times the budget's share, or of the second if that is more.
+# The highest log-odds are those of this many times the budget's share, or at least of the second.
 _LEVEL_SHARES, _LEAST_SHARE = 2.5, 0.05
+_ORDINARY, _OBVIOUS = 0.9, 4.0  # A quantile, and nats above it.
 _REFERENCE_EVENTS = 256  # Of the class of alerts, and of all others.
 
 
@@ -190,7 +191,8 @@ def _threshold(state: State, predictor: Predictor, name: str, share: float) -> f
 
     It is a quantile of the log-odds that recent versions gave to the labelled events. Late labels
     come in bursts, and the weights wander, which moves the log-odds together. So each is counted
-    from its version's level: the mean of the highest that it gives to a steady sample of events.
+    from its version's level on a steady sample: a quantile of the ordinary events, or, where the
+    highest log-odds are far above that and so move by themselves, their mean.
     """
     level, counts = _level(state, predictor, name, share), state.budget_counts
     counts = counts if len(counts) else _recent_counts(state, predictor, name, level)
@@ -227,7 +229,8 @@ def _level(state: State, predictor: Predictor, name: str, share: float) -> float
     weights = np.repeat([prior, 1 - prior] / np.maximum(sizes, 1), sizes)
     found = _log_odds(predictor, sample.matrix(np.append(own, others)), name)
     order, top = np.argsort(-found), np.linspace(0.0, max(_LEVEL_SHARES * share, _LEAST_SHARE), 32)
-    return float(np.interp(top, weights[order].cumsum() - weights[order] / 2, found[order]).mean())
+    highest = np.interp(top, weights[order].cumsum() - weights[order] / 2, found[order]).mean()
+    return float(max(np.quantile(found[-len(others) :], _ORDINARY), highest - _OBVIOUS))
 
 
 def _log_odds(predictor: Predictor, rows: Floats, name: str) -> Floats:
