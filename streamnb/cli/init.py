@@ -77,15 +77,11 @@ def init(
     others = [it for it in columns if it not in (time, label_time)]
     later = [it for it in others if it in of_labels or _is_later(verdicts[it], verdicts[time])]
     if telling := [it for it in others if it not in later and _is_telling(columns[it], labels)]:
-        screen.warn(
-            f"the job ignores {listed(telling)}, which seems to be filled in with the label"
-        )
+        screen.warn(f"the job ignores {listed(telling)}, as it seems to come with the label")
     kept = {it: verdicts[it] for it in verdicts if it not in later + telling}
     job = _Draft(kept, labels, time, label_time, has_ids)
     if label_time and not (has_ids or job.id):
-        screen.warn(
-            "no column names each event, so no late label can be joined; set id under [mapping]"
-        )
+        screen.warn("no column is an id, so no late label can be joined; set id under [mapping]")
     if order := next((it for it in ORDERS if str(columns[time][0]).endswith(f"[{it}]")), None):
         formats = {time: order} | formats  # A topic's events are not read as one column.
     text = "\n".join(job.lines(file_options, later + telling, formats)) + "\n"
@@ -217,9 +213,8 @@ class _Draft:
             return
         from streamnb.evaluation.delays import arrived_by
 
-        came, happened = (
-            1e3 * self._verdicts[it].instants for it in (self._label_time, self._time)
-        )
+        came = 1e3 * self._verdicts[self._label_time].instants
+        happened = 1e3 * self._verdicts[self._time].instants
         delays = (arrived_by(came, happened) - happened) / 3_600_000
         unsent = set((labels := np.array(self._labels, object))[np.isnan(delays)])
         hours = max(math.ceil(min(np.nanmax(delays), 1.5 * np.nanquantile(delays, 0.99))), 1)
@@ -230,9 +225,7 @@ class _Draft:
         elif hours <= 24:  # The default window will do.
             return
         elif np.ptp([np.median(delays[labels == it]) for it in set(labels)]) > 24:
-            yield from _entry(
-                "label_order", "event", "Or the quickest class would be learned first."
-            )
+            yield from _entry("label_order", "event", "One class's labels come much sooner.")
         window = f"{hours}h" if hours < 72 else f"{math.ceil(hours / 24)}d"
         yield from _entry("window", window, "All labels but a few stragglers came within this.")
 

@@ -17,7 +17,7 @@ _FEWEST_AT_RISK = 5
 
 
 def arrived_by(arrivals: Floats, happened: Floats, window: float = math.inf) -> Floats:
-    """Where most labels come at midnight they have bare dates, each for as late as can count."""
+    """If most labels come at midnight they are bare dates, so they move to the day's end."""
     is_date = (arrivals % _DAY == 0) & (happened % _DAY != 0)
     is_date &= 2 * is_date.sum() > np.isfinite(arrivals).sum()
     latest = np.minimum(arrivals + _DAY * is_date, happened + window)
@@ -46,8 +46,8 @@ class Delays:
         at_risk = np.arange(1, len(delays) + 1) - ages.searchsorted(delays)
         factors = np.where(at_risk < _FEWEST_AT_RISK, 1.0, 1 - 1 / at_risk)
         shares = np.append(np.cumprod(factors[::-1])[::-1], 1.0)
-        # Labels that come in batches mislead it. So real labels must have become as scarce as it
-        # says, but for chance: the events with the later half of them are that many more.
+        # Labels that come in batches mislead the estimate, so check it. If labels are missing, the
+        # later half of the real ones is spread over that many more events, give or take chance.
         minutes, counts = np.array([*self._minutes.items()]).T
         unsettled = counts @ (1 - shares[delays.searchsorted(end - _MINUTE * minutes, "right")])
         surplus = counts @ np.sign(minutes - np.median(happened) // _MINUTE)

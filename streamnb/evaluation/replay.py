@@ -34,10 +34,10 @@ _DATE_AND_HOUR = re.compile(r"20\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|
 
 
 class Step(NamedTuple):
-    """A stretch of the stream. `events` have their true labels or "", and `labels` are to learn."""
+    """A stretch of the stream. `events` have their true labels, or "" if unknown."""
 
     events: Chunk
-    labels: Chunk
+    labels: Chunk  # Those to learn.
     known: Ints  # For each event, how many of `labels` came before it.
 
 
@@ -73,7 +73,8 @@ class Replay:
         when = f"at {shown(column)}" if delay is None else f"after {delay}"
         self.labels_came = when if self.is_late else "at once"
         self.sorter = Sorter()
-        self.too_late = self.unsettled = 0  # Labels after their window; and see `delays`.
+        self.too_late = 0  # Labels that came after their window.
+        self.unsettled = 0  # Events whose real label may have been still to come.
         self._delays, self._end = Delays(), -np.inf
         self._hidden = {LABEL_TIME, *hidden}
         self._counted = 0

@@ -68,7 +68,7 @@ def true_log_prior(raw: Floats, shares: Floats) -> Floats:
 
 
 def came_as(shares: Floats) -> Floats:
-    """`shares` for `to_errors`: by replaced class and then for any, and by padded real class."""
+    """`shares` as `to_errors` reads them: a row for each replaced class, and then their sum."""
     if not len(shares):
         return shares
     by_real = np.pad(shares, [(0, padded(len(shares)) - len(shares)), (0, 0)])

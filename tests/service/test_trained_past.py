@@ -66,13 +66,17 @@ def test_an_import_does_not_revive_a_past_that_has_expired():
 
 
 @pytest.mark.parametrize(("unit", "first"), [(1000, 599), (1, 400)], ids=["usual", "seconds"])
-def test_a_new_service_begins_where_its_file_ended_if_timestamps_tell_where(unit, first):
+@pytest.mark.parametrize("quicker", ["enricher", "joiner", "scorer"])
+def test_a_new_service_begins_where_its_file_ended_if_timestamps_tell_where(unit, first, quicker):
     library = train(KEYS)
     with service() as driver:
         for event in EVENTS[400:]:
             driver.send("events", [event], at=unit * event["time"])
         labels = [{"id": it["ref"], "label": "fine"} for it in EVENTS[400:]]
         driver.send("labels", labels, at=1000 * EVENTS[-1]["time"])
+        with service(cluster=driver.cluster, role=quicker) as early:
+            for _ in range(30):
+                early.step()
         driver.settle()
         expected = [it["ref"] for it in EVENTS[first:]]
         for topic in "posteriors", "labelled":

@@ -26,7 +26,7 @@ LOGITS = 2**13
 # Rows that go through each feature's table together.
 _ROWS = 256
 # The error allowed in the log-odds of a whole event. A posterior's is at most a quarter of it, but
-# may be all of it once replaced labels are corrected for.
+# may be all of it where posteriors are corrected for replaced labels.
 TOLERANCE = 2e-3
 MOST_HALVINGS = 24
 # Beside a larger term, as only the textbook classifier has, rounding would swallow the others.

@@ -64,10 +64,8 @@ class Enricher(PartitionedRole):
         rated = {"labelled": share.topics["labelled"]} if tracker.rates else {}
         others = {"first": events, "copied": events, "enriched": enriched} | rated
         start = share.carried_over(start, ["events"], **others)
-        stored, trained = (
-            start.events.within(events),
-            self._trained(share, tracker, is_new=not last),
-        )
+        stored = start.events.within(events)
+        trained = self._trained(share, tracker, is_new=last is None)
         wanted = stored if last or has_offsets else self._first_points(share, scored, trained)
         points = Position.of(events, share.resume_points(events.partitions, wanted))
         if not (stored and start.enriched.within(enriched)):  # Any older copies are not its own.

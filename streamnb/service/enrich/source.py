@@ -125,6 +125,10 @@ class _Copies(EventSource):
                 origins[each] = max(progress.first, min(origins[each], starts[each]))
         return starts, origins
 
+    def has_begun(self) -> bool:
+        tasks = self.context.partitions_of(self.context.names.history)
+        return all(self.context.cluster.ends(tasks).values())
+
     def open(self) -> Reader:
         return _CopyReader(self.context)
 

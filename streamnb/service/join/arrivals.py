@@ -133,10 +133,8 @@ class LateLabels:
         decoded, came = self._decoder.decode(records), cache(lambda: originals(records))
         labels, places = decoded.labels(), decoded.rows.tolist()
         if self._constant is not None:  # What `send` wrote has a label of its own.
-            is_own = np.isin(places, self._decoder.reader.native_rows(records))
-            labels = DictionaryColumn(
-                [self._constant, *labels.values], is_own * (labels.places + 1)
-            )
+            own = np.isin(places, self._decoder.reader.native_rows(records)) * (labels.places + 1)
+            labels = DictionaryColumn([self._constant, *labels.values], own)
         names, bad_names = _each(labels, values.label)
         given = decoded.weights()
         weights, bad_weights = _each(given, lambda it: it if it is None else values.weight(it))

@@ -53,6 +53,8 @@ class Joiner(PartitionedRole):
     def restore(self, share: Share, changelog: Log, last: JoinCheckpoint | None) -> Opening:
         cluster, rules = share.cluster, share.settings.label_rules
         start = share.carried_over(last or self._beginning(share), [*self.inputs])
+        if not (last or self.events.has_begun()):
+            return
         label, spans = rows.provisional_part(rules), start.provisional
         if label != (spans[-1][1] if spans else None):
             start = replace(start, provisional=(*spans[-_MOST_CHANGES:], (start.events, label)))

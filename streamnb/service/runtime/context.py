@@ -92,6 +92,10 @@ class EventSource:
         starts = self.context.cluster.starts(partitions)
         return starts, dict(starts)
 
+    def has_begun(self) -> bool:
+        """Whether it is settled where its events begin, so that a new reader may take a place."""
+        return True
+
     def open(self) -> Reader:
         """It reads any other topic as it is."""
         return self.context.cluster.reader()

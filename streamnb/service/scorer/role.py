@@ -66,6 +66,8 @@ class Scorer(Role):
     def open(self, share: Share, member: Member, writer: Writer) -> Opening:
         store, events = Store(member.committed(share.partitions)), share.topics["events"]
         new = [each for each in share.partitions if each not in store.offsets]
+        if new and not self.events.has_begun():
+            return
         starts, places = self.events.bounds(share.partitions)
         for partition, offset in self._latest.within(events).items():
             # An enricher that started a little later has no copies from there.
