@@ -106,6 +106,12 @@ def test_real_labels_do_not_prolong_the_first_window():
     assert feed.at(NOW + 1000, 1000, 0.1).due == 0
 
 
+def test_a_few_early_real_labels_raise_no_alarm_by_the_share_that_they_suggest():
+    is_real = np.isin(np.arange(1200), range(50, 54))
+    feed = LabelWatch().at(NOW, 1000, 0.1).at(NOW + 1000, 1000, 0.1)
+    assert not feed.after(is_real, ~is_real).is_dead()
+
+
 def test_a_rush_of_new_keys_is_no_loss_of_features():
     def payments(cards):
         return [

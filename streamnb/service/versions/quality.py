@@ -166,7 +166,8 @@ class LabelWatch(Struct, frozen=True):
         return replace(self, good=version) if self.silence <= self.longest else self
 
     def is_dead(self) -> bool:
-        if self.span < _SHORTEST:  # None has come, or one batch, which shows no rate.
+        is_one_batch = self.reals >= _FEWEST_REALS[0] and self.span < _SHORTEST  # It shows no rate.
+        if not self.reals or is_one_batch:
             return self.silence > _SHORTEST and self.silence * self.expected > _EXPECTED
         usual = self.span / max(self.reals, 1)
         limit = max(_EXPECTED * usual, _TIMES_LONGEST * self.longest, _SHORTEST)
