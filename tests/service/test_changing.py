@@ -46,8 +46,10 @@ def test_choose_set_shadow_compare_promote_and_roll_back(
     write_csv(tmp_path / "payments.csv", [["amount", "total", "label"], *rows])
 
     def next_line(shown="", value=""):
-        line = re.sub(r"(?<=--name )fraud|fraud(?=\.)", name, lines.pop(0).removesuffix("&"))
-        return shlex.split(line.replace("challenger", other).replace(shown, str(value)))[1:]
+        # The random name goes in last, since it may hold the text that is replaced.
+        line = lines.pop(0).removesuffix("&").replace(shown, str(value))
+        line = re.sub(r"(?<=--name )fraud|fraud(?=\.)", name, line)
+        return shlex.split(line.replace("challenger", other))[1:]
 
     def run(*arguments):
         code, said, error = invoke(*arguments)
