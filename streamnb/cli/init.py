@@ -220,8 +220,6 @@ class _Draft:
         hours = max(math.ceil(min(np.nanmax(delays), 1.5 * np.nanquantile(delays, 0.99))), 1)
         if len(unsent) == 1:
             yield from _entry("default_label", unsent.pop(), "It has no time, so it is never sent.")
-            reason = "With provisional labels, keys' growing counts would mislead the model."
-            yield from _entry("label_order", self.keys and "event", reason)
         elif hours <= 24:  # The default window will do.
             return
         elif np.ptp([np.median(delays[labels == it]) for it in set(labels)]) > 24:

@@ -25,11 +25,11 @@ def arrived_by(arrivals: Floats, happened: Floats, window: float = math.inf) -> 
 
 
 class Delays:
-    """`add` all of a file, `fit`, and then ask which of its events are `settled`, in time order."""
+    """`add` all of a file, `fit`, and ask in time order which events are `settled` at its end."""
 
     def __init__(self) -> None:
         self._joined, self._minutes = [np.zeros((2, 0))], Counter[float]()
-        self._delays, self._shares, self._end = np.zeros(0), np.ones(1), 0.0
+        self._delays, self._shares = np.zeros(0), np.ones(1)
         self._random = np.random.default_rng(0)
 
     def add(self, happened: Floats, joined: Floats) -> None:
@@ -52,8 +52,15 @@ class Delays:
         unsettled = counts @ (1 - shares[delays.searchsorted(end - _MINUTE * minutes, "right")])
         surplus = counts @ np.sign(minutes - np.median(happened) // _MINUTE)
         if unsettled <= surplus + 3 * counts.sum() / math.sqrt(len(delays)):
-            self._delays, self._shares, self._end = delays, shares, end
+            self._delays, self._shares = delays, shares
 
-    def settled(self, happened: Floats) -> Flags:
-        shares = self._shares[self._delays.searchsorted(self._end - happened, "right")]
-        return np.asarray(self._random.random(len(happened)) < shares)
+    def settled(self, ages: Floats) -> Flags:
+        shares = self._shares[self._delays.searchsorted(ages, "right")]
+        return np.asarray(self._random.random(len(ages)) < shares)
+
+    def blind_spot(self) -> tuple[float, float]:
+        """The real labels that are owed, on average, for events newer than any that has had one;
+        and the time over which that is taken."""
+        happened, arrivals = (pairs := np.hstack(self._joined))[:, np.argsort(-pairs[0])]
+        span = max(float(np.ptp(happened)) if len(happened) else 0.0, 1.0)
+        return float((np.minimum.accumulate(arrivals) - happened).sum() / span), span

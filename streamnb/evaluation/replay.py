@@ -30,6 +30,9 @@ from streamnb.settings import Settings
 
 LABEL_TIME = "label time"  # The column in which the reader hands on the labels' times.
 _ENOUGH_TO_REPEAT = 100  # Fewer events than this may well have no key twice.
+# A history's features tell when an event happened. Once this many real labels are owed for the
+# newest events, provisional labels teach the model that whatever looks new has the default label.
+_LARGEST_BLIND_SPOT = 25
 _DATE_AND_HOUR = re.compile(r"20\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])(\.0)?")
 
 
@@ -111,7 +114,9 @@ class Replay:
 
     def steps(self, chunks: Iterable[Chunk]) -> Iterator[Step]:
         if self.is_late:
-            for chunk in Sorter().sort(self._timeline(self.in_order(self._measured(chunks)))):
+            if self.rules.default_label or (self.tracker is not None and self.tracker.rates):
+                chunks = self._measured(chunks)
+            for chunk in Sorter().sort(self._timeline(self.in_order(chunks))):
                 is_label = np.array([id_ is None for id_ in chunk.ids or [None] * len(chunk)])
                 is_event = ~is_label
                 yield Step(chunk.only(is_event), chunk.only(is_label), is_label.cumsum()[is_event])
@@ -122,22 +127,28 @@ class Replay:
             raise InputError(f"[history] does not fit the file: {'; and '.join(findings)}")
 
     def _measured(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        """The same chunks. After the last, it knows the file's end and how long labels take."""
+        """The same chunks. After the last, it knows the file's end and the order for its labels."""
         for chunk in chunks:
             arrivals = self._label_times(chunk, happened := self._event_times(chunk))
             pairs = np.array([happened, arrivals])[:, self.rules.meet(happened, arrivals)]
             self._end = max(pairs.max(initial=self._end), happened.max() + (self.delay or 0))
-            if self.rules.default_label and self.delay is None:
+            if self.rules.default_label:
                 self._delays.add(happened, pairs)
             yield chunk
-        self._delays.fit(self._end)
+        if self.delay is None:
+            self._delays.fit(self._end)
+        owed, span = self._delays.blind_spot()
+        is_open = self.settings.history and "label_order" not in self.settings.job_asked
+        # Held for over half of the file's time, labels would leave too little to evaluate.
+        if is_open and owed > _LARGEST_BLIND_SPOT and 2 * self.rules.window < span:
+            self.rules = self.rules._replace(label_order="event")
 
     def _timeline(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Floats]]:
         """Each event at its own time, and again, without its id, whenever it is learned."""
         for chunk in chunks:
             happened = self._event_times(chunk)
             arrivals = self._label_times(chunk, happened)
-            is_settled = self._delays.settled(happened) | ~np.isnan(arrivals)
+            is_settled = self._delays.settled(self._end - happened) | ~np.isnan(arrivals)
             self.unsettled += int((~is_settled).sum())
             sent = list(self._joined(chunk, happened, arrivals, is_settled))
             events = self._with_history(chunk, happened, sent)

@@ -47,7 +47,6 @@ def test_the_job_names_the_time_the_keys_the_codes_and_the_late_labels():
     assert job("--label-time", "settled") == {
         "features": {"branch": "categorical"},
         "default_label": "fine",
-        "label_order": "event",
         "window": "3h",
         "mapping": {"features": ".", "label": "outcome", "id": "ref", "label_time": "settled"},
         "history": {

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from streamnb import History, NaiveBayes
+from streamnb.model.engine import Engine
 from tests.harness.commands import invoke, write_csv
 
 START, HOUR = 1_772_420_000, 3600
@@ -215,3 +216,40 @@ def test_codes_stay_categories_when_sorting_brings_their_digits_to_the_front(mon
     save([rows[-2], *reversed(rows[:-2])])
     flags = "--label-time", "known", "--ignore", "time", "-o", "m.snb"
     assert "0 numeric and 1 categorical" in invoke("train", "f.csv", *flags).out
+
+
+def busy_shops(count):
+    """Simulated: an event a minute at one of three shops, whose counts rise all the while."""
+    draw = random.Random(2)
+    for n in range(count):
+        is_fraud = draw.random() < 0.1
+        own = {"time": START + 60 * n, "shop": draw.choice("abc"), "x": draw.gauss(is_fraud)}
+        yield own | {"label": "fraud" if is_fraud else "fine"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "order"),
+    [
+        ("--label-delay 10h", "event"),
+        ("--label-delay 1h --window 10h", "provisional"),
+        ("--label-delay 10h --window 2d", "provisional"),
+        ("--label-delay 10h --label-order provisional", "provisional"),
+    ],
+)
+def test_the_model_carries_the_order_that_suits_its_labels(flags, order):
+    save([*busy_shops(3000)])
+    Path("j.toml").write_text('default_label = "fine"\n[history]\ntime = "time"\nkeys = ["shop"]')
+    code, _, err = invoke("train", "f.csv", "-c", "j.toml", "-o", "m.snb", *flags.split())
+    assert code == 0, err
+    assert Engine.load("m.snb").job["label_order"] == order
+    assert ('label_order is "event"' in err) == (order == "event")
+
+
+def test_slow_labels_do_not_make_new_events_look_fine():
+    save(rows := [*busy_shops(5000)])
+    Path("j.toml").write_text('default_label = "fine"\n[history]\ntime = "time"\nkeys = ["shop"]')
+    flags = "--label-delay", "1d", "--block", 128, "--predictions", "p.jsonl"
+    assert invoke("evaluate", "f.csv", "-c", "j.toml", *flags).code == 0
+    lines = Path("p.jsonl").read_text().splitlines()[-2000:]
+    expected = sum(json.loads(line)["posteriors"]["fraud"] for line in lines)
+    assert 0.7 < expected / sum(row["label"] == "fraud" for row in rows[-2000:]) < 1.4
