@@ -20,6 +20,7 @@ from streamnb.files.names import find, is_label_time, listed
 from streamnb.files.options import FileOptions, Request
 from streamnb.history.spec import MOST
 from streamnb.model.input.time_spellings import ORDERS
+from streamnb.settings import Settings
 from streamnb.terminal import printable
 
 if TYPE_CHECKING:
@@ -31,8 +32,8 @@ _MOST_VALUES = 500  # A key with more is seen too seldom to be learned as a cate
 _DAY, _FEWEST_TO_TELL = 86_400, 20
 
 
-def _formats(**given: str | None) -> dict[str, str]:
-    return load_settings(None, {}, given).options.time_formats or {}
+def _settings(**given: str | None) -> Settings:
+    return load_settings(None, {}, given)
 
 
 @click.command()
@@ -40,20 +41,22 @@ def _formats(**given: str | None) -> dict[str, str]:
 @click.option("-o", "--output", type=flags.OUTPUT_FILE, help="The TOML file.  [default: stdout]")
 @flags.time
 @flags.label_time
-@flags.gathered("formats", _formats, flags.flags_for(["time_formats"]))
+@flags.gathered("settings", _settings, flags.flags_for(["time_formats", "default_label"]))
 @flags.with_file_options
 def init(
     file: str,
     output: Path | None,
     time: str | None,
     label_time: str | None,
-    formats: dict[str, str],
+    settings: Settings,
     file_options: FileOptions,
 ) -> None:
     """Write a job for a file of labelled events: its time, its keys and its classes."""
     from streamnb.files.survey import judge
 
-    columns, labels, has_ids = _first_rows(file, file_options)
+    formats, default = settings.options.time_formats or {}, settings.label_rules.default_label
+    request = Request(**asdict(file_options), default_label=default, limit=_ROWS)
+    columns, labels, has_ids = _first_rows(file, request)
     for given in filter(None, (time, label_time, *formats)):
         if not find(given, columns):
             raise InputError(f"{file} has no column {given!r} among {listed(columns)}")
@@ -84,7 +87,7 @@ def init(
         screen.warn("no column is an id, so no late label can be joined; set id under [mapping]")
     if order := next((it for it in ORDERS if str(columns[time][0]).endswith(f"[{it}]")), None):
         formats = {time: order} | formats  # A topic's events are not read as one column.
-    text = "\n".join(job.lines(file_options, later + telling, formats)) + "\n"
+    text = "\n".join(job.lines(request, later + telling, formats)) + "\n"
     if later and not label_time:
         screen.warn(
             f"the job ignores {listed(later)}, as later than the events' time {time!r}, and takes "
@@ -100,14 +103,12 @@ def init(
     screen.say(f"Wrote {output}, with {chosen}. Read it before use.")
 
 
-def _first_rows(
-    file: str, options: FileOptions
-) -> tuple[dict[str, list[object]], list[object], bool]:
+def _first_rows(file: str, request: Request) -> tuple[dict[str, list[object]], list[object], bool]:
     """Their cells by column, their labels, and whether a column `id` names each."""
     from streamnb.files.reader import read_events
 
     with progress_bar("Reading") as progress:
-        chunks = list(read_events(file, Request(**asdict(options), limit=_ROWS), progress))
+        chunks = list(read_events(file, request, progress))
     columns = {
         name: [cell for it in chunks for cell in it.features.columns.get(name, [None] * len(it))]
         for name in dict.fromkeys(name for it in chunks for name in it.features.columns)
@@ -165,9 +166,7 @@ class _Draft:
         ids = [] if has_ids else self._having("id")
         self.id = max(ids, key=lambda it: verdicts[it].distinct, default=None)
 
-    def lines(
-        self, options: FileOptions, later: list[str], formats: dict[str, str]
-    ) -> Iterator[str]:
+    def lines(self, options: Request, later: list[str], formats: dict[str, str]) -> Iterator[str]:
         verdicts, ids = self._verdicts, self._having("id")
         ignored = dict.fromkeys(options.ignore, "was given to --ignore")
         useless = ids + self._having("nothing")
@@ -182,7 +181,7 @@ class _Draft:
 
         yield from _entry("features", families, "These are numbers that measure nothing.")
         yield from _entry("time_formats", formats, "As the file's dates are.")
-        yield from self._late_labels()
+        yield from self._late_labels(options.default_label)
         yield "[mapping]"
         yield from _entry("features", ".", "An event on a topic has the fields of the file's rows.")
         yield from _entry("label", options.label and escaped(options.label))
@@ -208,7 +207,8 @@ class _Draft:
             yield from (f"# Each key gets {reason}.", f"{name} = {_toml(found[: MOST[name]])}", "")
         yield from _entry("drop", dropped, "With so many values, only their history is learned.")
 
-    def _late_labels(self) -> Iterator[str]:
+    def _late_labels(self, default: str | None) -> Iterator[str]:
+        yield from _entry("default_label", default, "An event that gets no label has this one.")
         if self._label_time is None:
             return
         from streamnb.evaluation.delays import arrived_by
@@ -218,8 +218,9 @@ class _Draft:
         delays = (arrived_by(came, happened) - happened) / 3_600_000
         unsent = set((labels := np.array(self._labels, object))[np.isnan(delays)])
         hours = max(math.ceil(min(np.nanmax(delays), 1.5 * np.nanquantile(delays, 0.99))), 1)
-        if len(unsent) == 1:
-            yield from _entry("default_label", unsent.pop(), "It has no time, so it is never sent.")
+        if default or len(unsent) == 1:
+            reason = "It has no time, so it is never sent."
+            yield from _entry("default_label", not default and unsent.pop(), reason)
         elif hours <= 24:  # The default window will do.
             return
         elif np.ptp([np.median(delays[labels == it]) for it in set(labels)]) > 24:

@@ -160,6 +160,7 @@ def request_for(
         mapping=settings.mapping,
         labelled=labelled,
         classes=settings.options.declared_classes,
+        default_label=settings.label_rules.default_label,
         families=families,
         only_known=known is not None,
         raw=tuple(raw),

@@ -40,6 +40,7 @@ class Request(FileOptions, frozen=True, kw_only=True):
     mapping: FieldMap = field(default_factory=FieldMap)
     labelled: bool = True
     classes: tuple[str, ...] = ()  # The declared ones.
+    default_label: str | None = None  # That of a row which has none.
     families: Mapping[str, str] = {}  # The features whose type an option or a model has settled.
     only_known: bool = False  # Whether to leave out every other column.
     raw: tuple[str, ...] = ()  # Columns that must be there, and stay text if they spell numbers.

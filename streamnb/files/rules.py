@@ -108,10 +108,14 @@ class Rules:
         if not values.is_numeric(spelled):
             spelled = _respelled(str(cell)) if self._origin.delimiter else cell
         aliased = self._alias(cell)  # An alias may be for either spelling.
-        label = values.label(self._alias(spelled) if aliased is cell else aliased)
-        if label not in self._meant and (values.is_missing(label) or label == "NA"):
-            cause = f"the label {shown(label)} looks like a missing one; remove the row"
-            raise Refused("missing_label", f"{cause}, {_IF_MEANT}")
+        given = self._alias(spelled) if aliased is cell else aliased
+        is_blank = values.is_missing(given) or given == "NA"
+        if is_blank and values.spelling(given) not in self._meant:
+            given = self._request.default_label
+        if given is None:
+            cause = f"the label is missing, got {shown(cell)}; remove the row"
+            raise Refused("missing_label", f"{cause}, give --default-label, {_IF_MEANT}")
+        label = values.label(given)
         look = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())
         look = "".join(filter(str.isprintable, look))
         if len(self._by_look) < MAX_CLASSES:

@@ -223,3 +223,15 @@ def test_a_spreadsheets_times_are_read_once_their_format_is_given():
     assert "--time-formats" in init("--time", "at", rows=rows).err
     assert init("--time-formats", "at=spreadsheet", "-o", "job.toml", rows=rows).code == 0
     assert invoke("train", "f.csv", "-c", "job.toml", "-o", "m.snb").code == 0
+
+
+@pytest.mark.parametrize("blank", ["", "NULL"])
+@pytest.mark.parametrize("flags", [(), ("--label-time", "settled")])
+def test_good_rows_may_have_no_label(blank, flags):
+    assert init(*flags, "--default-label", "fine", "-o", "job.toml").code == 0
+    assert invoke("train", "f.csv", "-c", "job.toml", "-o", "spelled.snb").code == 0
+    rows = ROWS.assign(outcome=np.where(IS_BAD, "fraud", blank))
+    assert "give --default-label" in init(*flags, rows=rows).err
+    assert init(*flags, "--default-label", "fine", rows=rows).out == Path("job.toml").read_text()
+    assert invoke("train", "f.csv", "-c", "job.toml", "-o", "blank.snb").code == 0
+    assert Path("blank.snb").read_bytes() == Path("spelled.snb").read_bytes()

@@ -132,7 +132,7 @@ def test_labels_that_look_alike_stop_unless_an_alias_merges_them(events, pair):
 
 @pytest.mark.parametrize("label", ["NA", "null", "?"])
 def test_a_label_that_looks_missing_stops_unless_it_is_declared(events, label):
-    with pytest.raises(InputError, match=r"line 2: .* looks like a missing one; .* --classes"):
+    with pytest.raises(InputError, match=r"line 2: the label is missing, got .*; .* --classes"):
         events(f"x,label\n1,{label}\n")
     assert events(f"x,label\n1,{label}\n", classes=[label])[0][1] == label
 
