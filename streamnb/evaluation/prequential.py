@@ -106,7 +106,8 @@ class Evaluation:
             block = events[rows]
             if self.model.predictor:
                 if (is_known := np.array(block.labels, object) != "").any():
-                    self._score(block.only(is_known), latest[known[rows]][is_known])
+                    settled = block if is_known.all() else block.only(is_known)
+                    self._score(settled, latest[known[rows]][is_known])
                 scored.append((self.model.predictor, block))
             start += len(block)
             self.rows += len(block)

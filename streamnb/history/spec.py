@@ -119,6 +119,7 @@ class HistorySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         """
         features: dict[str, Statistic] = {}
         others = (categories if self.categories is None else self.categories) + self.keys
+        found = [it for it in numbers if it not in self.keys]
         for place, key in enumerate(self.keys):
             own = {"gap": Statistic(statistic="since_last", by=key)}
             for life in ("1h", "30d"):
@@ -128,7 +129,6 @@ class HistorySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
                     own[f"{name}_rate{ending}"] = Statistic(
                         statistic="rate", of=name, by=key, half_life=fading
                     )
-            found = [it for it in numbers if it not in self.keys]
             for name in found if self.numbers is None else self.numbers:
                 own[f"{name}_deviation"] = Statistic(
                     statistic="deviation", of=name, by=key, log=True

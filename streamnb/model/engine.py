@@ -17,10 +17,11 @@ from streamnb.model.input.columns import Column, Events
 from streamnb.model.input.encoding import Refusals, raise_first
 from streamnb.model.input.labelled import EncodedRows, prepare, prepare_one
 from streamnb.model.samples import RECENT
+from streamnb.model.scoring import budget
 from streamnb.model.scoring.compiled import CompiledPredictor
-from streamnb.model.scoring.exact import Predictor, log_odds
+from streamnb.model.scoring.exact import Predictor
 from streamnb.model.scoring.novelty import Novelty
-from streamnb.model.state import BUDGET_BINS, State
+from streamnb.model.state import State
 from streamnb.model.summary import Summary, log_density, summarise
 
 # Values learned at a time, so that they stay in cache from one family to the next.
@@ -29,15 +30,6 @@ VALUES_AT_ONCE = 2**15
 ENCODED_BYTES = 2**26
 PORTION_BYTES = 2**10  # What a portion of it takes beside its values.
 _Given = Column | None
-
-# The budget's bins, by their edges in log-odds: finest near the level, and beyond any posterior.
-_EDGES = np.sinh(np.linspace(-7.5, 7.5, BUDGET_BINS - 1))
-# The counts fade by half over this many alerts, but over no fewer events than the second.
-_ALERTS, _EVENTS = 100, 2000
-# The highest log-odds are those of this many times the budget's share, or at least of the second.
-_LEVEL_SHARES, _LEAST_SHARE = 2.5, 0.05
-_ORDINARY, _OBVIOUS = 0.9, 4.0  # A quantile, and nats above it.
-_REFERENCE_EVENTS = 256  # Of the class of alerts, and of all others.
 
 
 class Engine(State):
@@ -96,7 +88,7 @@ class Engine(State):
             self._densities = Densities(self.statistics, self.class_numbers(), self._densities)
             self._exact = new = Predictor(self, self._densities)
             if alerts := self._budget():
-                new.decide.log_odds = least = _threshold(self, new, *alerts)
+                new.decide.log_odds = least = budget.least_log_odds(self, new, *alerts)
                 new.decide.threshold = {alerts[0]: float(np.exp(-np.logaddexp(0.0, -least)))}
         return self._exact if exact else CompiledPredictor(self._exact)
 
@@ -168,7 +160,7 @@ class Engine(State):
                 named = list(vocabulary.classes), statistics.tallies, statistics.decay
                 calibration.close_block(self.replacements.shares(*named))
             if not self.events % RECENT and (alerts := self._budget()):
-                _count_alerts(self, self.predictor(exact=True), *alerts)
+                budget.count_alerts(self, self.predictor(exact=True), *alerts)
                 self._exact = None
         self.common.note(spellings)
 
@@ -176,62 +168,3 @@ class Engine(State):
         """The class of alerts and their share, once the model has learned that class."""
         shares = self.options.budget or {}
         return next((it for it in shares.items() if self.class_events.get(it[0])), None)
-
-
-def _count_alerts(state: State, predictor: Predictor, name: str, share: float) -> None:
-    """Count the recent events, which are all new. `name` is the class of alerts."""
-    counts = _recent_counts(state, predictor, name, _level(state, predictor, name, share))
-    kept = 0.5 ** (RECENT / max(_ALERTS / share, _EVENTS))
-    earlier = state.budget_counts
-    state.budget_counts = kept * earlier + counts if len(earlier) else counts
-
-
-def _threshold(state: State, predictor: Predictor, name: str, share: float) -> float:
-    """The lowest log-odds of the class `name` that at most `share` of the events reach.
-
-    It is a quantile of the log-odds that recent versions gave to the labelled events. Late labels
-    come in bursts, and the weights wander, which moves the log-odds together. So each is counted
-    from its version's level on a steady sample: a quantile of the ordinary events, or, where the
-    highest log-odds are far above that and so move by themselves, their mean.
-    """
-    level, counts = _level(state, predictor, name, share), state.budget_counts
-    counts = counts if len(counts) else _recent_counts(state, predictor, name, level)
-    above = np.cumsum(counts[::-1])[::-1][1:]  # The events beyond each edge.
-    edge = _EDGES[min(int((above > share * counts.sum()).sum()), len(_EDGES) - 1)]
-    return float(level + edge)
-
-
-def _recent_counts(state: State, predictor: Predictor, name: str, level: float) -> Floats:
-    recent, densities, is_old = state.recent, predictor.densities, len(state.budget_counts) > 0
-    places = np.argsort(densities.classes)[recent.slots.classes[: recent.size]]
-    rows, weights = recent.matrix(), recent.slots.weights[: recent.size]
-    # The model knows an event by heart, as by its card, if its class has learned a category mostly
-    # from these events. None to come will score so well, so that is hidden, except at the start.
-    for feature in np.flatnonzero(densities.families.discrete & is_old).tolist():
-        for place in np.unique(places[~np.isnan(rows[:, feature])]).tolist():
-            codes, learned = densities.sample.of(densities.index[feature, place])
-            own = np.flatnonzero((places == place) & np.isin(rows[:, feature], codes))
-            at = np.searchsorted(codes, rows[own, feature])
-            is_memorised = np.bincount(at, weights[own], len(codes)) > learned / 2
-            rows[own[is_memorised[at]], feature] = np.nan
-    if len(predictor.replaced):  # An event whose label was replaced is there twice.
-        weights = weights * (1.0 - predictor.replaced.sum(axis=1)).clip(0.0)[places]
-    bins = np.searchsorted(_EDGES, _log_odds(predictor, rows, name) - level)
-    return np.bincount(bins, weights, BUDGET_BINS).astype(float)
-
-
-def _level(state: State, predictor: Predictor, name: str, share: float) -> float:
-    if not state.calibration or not (sample := state.calibration.sample).size:
-        return 0.0
-    is_own = sample.slots.classes[: sample.size] == state.vocabulary.classes[name]
-    own, others = (np.flatnonzero(it)[:_REFERENCE_EVENTS] for it in (is_own, ~is_own))
-    prior, sizes = predictor.learned_prior[predictor.classes.index(name)], [len(own), len(others)]
-    weights = np.repeat([prior, 1 - prior] / np.maximum(sizes, 1), sizes)
-    found = _log_odds(predictor, sample.matrix(np.append(own, others)), name)
-    order, top = np.argsort(-found), np.linspace(0.0, max(_LEVEL_SHARES * share, _LEAST_SHARE), 32)
-    highest = np.interp(top, weights[order].cumsum() - weights[order] / 2, found[order]).mean()
-    return float(max(np.quantile(found[-len(others) :], _ORDINARY), highest - _OBVIOUS))
-
-
-def _log_odds(predictor: Predictor, rows: Floats, name: str) -> Floats:
-    return log_odds(predictor.posteriors(rows), predictor.classes.index(name))

@@ -93,6 +93,7 @@ def resealed(data):
         (lambda data: data[:8] + b"\3" + data[9:], "version 3.*upgrade"),
         (lambda data: resealed(data[:-8]), "wrong size"),
         (lambda data: resealed(data[:-8] + struct.pack("<d", -1)), "impossible number"),
+        (lambda data: resealed(data.replace(b'ds":[[0.0,', b'ds":[[-10,')), "below zero"),
         (lambda data: resealed(data.replace(b"[[0,1,2]]", b"[[0,1,9]]")), "fit its layout"),
         (lambda data: resealed(data.replace(b"[[0,1,2]]", b"[[0,1]]  ")), "does not fit"),
     ],

@@ -114,8 +114,10 @@ def test_a_server_finds_a_key_s_task_though_all_have_its_labels_from_the_file():
         driver.settle()
         context = Context(driver.cluster, driver.settings)
         watcher = HistoryWatcher(context, load_settings(Path("job.toml"), {}, {}).history)
-        while not context.metrics.ready.get("history"):
-            watcher.step()
+        for _ in range(1000):
+            if not context.metrics.ready.get("history"):
+                watcher.step()
+        assert context.metrics.ready["history"]
         library.extend_many(EVENTS[600:630])
         for event in EVENTS[630:]:
             expected = library.extend_one(event, count=False)["card.gap"]

@@ -17,7 +17,7 @@ from streamnb.model.limits import COUNT, MIN_WEIGHT
 from streamnb.model.options import Options
 
 DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
-HOUR, DAY, WEEK = 3600.0, 86_400.0, 604_800.0
+DAY, WEEK = 86_400.0, 604_800.0
 # A record holds the weight nearest to each of these marks around the clock, and then each day's.
 MARKS = 96
 STEP = DAY / MARKS

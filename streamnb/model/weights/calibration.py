@@ -54,6 +54,7 @@ STEADY, DRIFTING = Pace(1 / 50, 1 / 10, 1 / 2), Pace(0, 1 / 24, 1 / 8)
 GROUPS_WAIT, GROUPS_WAIT_HORIZON = 1 / 100, 1 / 32
 _ALL, _GROUPS, _BUT_GROUPS = slice(None), slice(-1, None), slice(-1)
 _Tested = tuple[Ints, Floats, Floats]  # Events' slots, their evidence by term, and importances.
+_Labelling = tuple[Floats, Floats]  # By place: the true log prior, and `came_as`.
 
 
 class EffectiveWeights(NamedTuple):
@@ -209,9 +210,9 @@ class Calibration:
     def close_block(self, replaced: Floats) -> None:
         """Learn the open block, which must be full and recent. `replaced` has the shares r."""
         statistics, recent, count = self._statistics, self._recent, self.pending
-        slots, self._replaced = recent.latest(count), replaced
+        slots, labelling = recent.latest(count), self._labelling(replaced)
         evidence = self.features.test(recent, slots, len(STACKED))
-        importances = self.features.learn(slots, *self._labelling())
+        importances = self.features.learn(slots, *labelling)
         for term in self.joint.terms if statistics.decay else ():
             term.fade(math.exp(-statistics.decay * count), min(self._horizon / 10, RESERVE))
         is_burst = bool(2 * np.count_nonzero(importances) < count)
@@ -219,12 +220,12 @@ class Calibration:
         wait = _block_length(min(*shares, recent.size))
         is_waiting = wait > SHORTEST_BLOCK and count <= SHORTEST_BLOCK and self._pace() is DRIFTING
         learners = _BUT_GROUPS if is_waiting else _ALL
-        self._learn_block(recent, (slots, evidence, importances), learners, tests=True)
+        self._learn_block(recent, (slots, evidence, importances), labelling, learners, tests=True)
         if is_waiting and self.joint.terms and not is_burst and not statistics.events % wait:
             late = recent.latest(wait)
             evidence = self.features.test(recent, late, len(STACKED))
             tested = late, evidence, self.features.importances(late)
-            self._learn_block(recent, tested, _GROUPS, tests=False)
+            self._learn_block(recent, tested, labelling, _GROUPS, tests=False)
         self.sample.offer(recent, slots, self.features.frozen.classes)
 
         self.features.progress["block_start"] = statistics.events
@@ -237,27 +238,27 @@ class Calibration:
         is_new = is_wanted and self.joint.choose_again(classes, self._horizon)
         if len(replaced) and self.joint.terms and isinstance(self.joint.terms[-1], Groups):
             self.joint.terms[-1].leave_out_times()
-        if is_new:
-            self._seed_joint_terms(tests=is_burst)  # Then the stream tests nothing.
+        if is_new:  # In a burst the stream tests nothing, so the sample does.
+            self._seed_joint_terms(self._labelling(replaced), tests=is_burst)
         if is_burst:
             # The burst's start misled the biases, and no test is coming to put them right.
             self.stack.classes[:] = 0.0
         self._open_block()
 
-    def _labelling(self) -> tuple[Floats, Floats]:
-        """Of the tables' classes: the true log prior, and which labels their events came with."""
-        tables, shares = self.features.frozen, self._replaced
+    def _labelling(self, shares: Floats) -> _Labelling:
+        tables = self.features.frozen
         shares = shares[tables.classes][:, tables.classes] if len(shares) else shares
         return true_log_prior(tables.log_prior, shares), came_as(shares)
 
-    def _seed_joint_terms(self, *, tests: bool) -> None:
+    def _seed_joint_terms(self, labelling: _Labelling, *, tests: bool) -> None:
         self._open_block()
         seed = self._statistics.options.seed, self._statistics.events
         order = np.argsort(np.random.default_rng(seed).random(self.sample.size))
         importances = self.sample.importances(self.features.frozen.classes, self._prior)
         for slots in np.array_split(order, math.ceil(len(order) / 128)):
             evidence = self.features.test(self.sample, slots, len(STACKED))
-            self._learn_block(self.sample, (slots, evidence, importances[slots]), _ALL, tests=tests)
+            tested = slots, evidence, importances[slots]
+            self._learn_block(self.sample, tested, labelling, _ALL, tests=tests)
             self._open_block()
 
     def _within_class(self, labels: Ints, weights: Floats) -> Floats:
@@ -271,9 +272,15 @@ class Calibration:
         return np.asarray(np.clip(weights / typical[labels], 1 / _HEAVIEST, _HEAVIEST))
 
     def _learn_block(
-        self, events: EventBuffer, tested: _Tested, learners: slice, *, tests: bool
+        self,
+        events: EventBuffer,
+        tested: _Tested,
+        labelling: _Labelling,
+        which: slice,
+        *,
+        tests: bool,
     ) -> None:
-        """These joint terms learn the events, and with `tests` so does the stack."""
+        """The joint terms in `which` learn the events, and with `tests` so does the stack."""
         slots, evidence, importances = tested
         tables, labels = self.features.frozen, events.slots.classes[slots]
         places = self.features.places[labels]
@@ -292,13 +299,13 @@ class Calibration:
             presence.test(events, slots, places, evidence[-1, :, : len(tables.classes)])
         else:  # A field that comes later is more often new than optional, so it must earn trust.
             self.stack.weights[-1] = 0.0
-        weights, (log_prior, came) = self.stack.weights, self._labelling()
+        weights, (log_prior, came) = self.stack.weights, labelling
         at = places, importances * tests, came
         logits = self.stack.step(tables.classes, log_prior, evidence, at)
         if space is not None:
             within = self._within_class(labels, events.slots.weights[slots])
             stacked = [*zip(terms, weights[_JOINT], evidence[_JOINT], strict=True)]
-            for term, weight, own in stacked[learners]:
+            for term, weight, own in stacked[which]:
                 term.update(Block(points, places, within, importances, logits - weight * own, came))
 
 

@@ -37,7 +37,7 @@ WORTHWHILE, OWN_CHANCE = 0.006, 1.0
 # One event's loss counts as no more than this.
 MOST_LOSS = 14.0
 
-Labels = tuple[Ints, Floats, Floats]  # By event its place and importance; and `came_as`.
+_Truths = tuple[Ints, Floats, Floats]  # By event its place and importance; and `came_as`.
 
 
 class _Stored(NamedTuple):
@@ -62,7 +62,7 @@ class Stack:
         # By class: its bias, its information beyond the ridge, and that shared with each term.
         self.classes = np.zeros((MAX_CLASSES, 2 + len(weights)))
 
-    def step(self, classes: Ints, log_prior: Floats, evidence: Floats, labels: Labels) -> Floats:
+    def step(self, classes: Ints, log_prior: Floats, evidence: Floats, labels: _Truths) -> Floats:
         """One step on `evidence`, by term, event and padded place in `classes`.
 
         Returns the logits from before the step, by event and padded place.
@@ -129,7 +129,7 @@ class Stack:
 
 
 @loop
-def _gather(logits: Floats, evidence: Floats, labels: Labels, room: Floats, sums: Floats) -> float:
+def _gather(logits: Floats, evidence: Floats, labels: _Truths, room: Floats, sums: Floats) -> float:
     """Returns the events' loss. The bias is one more term, which is 1.
 
     `sums` gets the information's lower triangle by class, with the gradient as its last column.
