@@ -45,7 +45,7 @@ LEAST_LOG_PRIOR = -20.0
 # What is kept of each weight: its latest value, AdaGrad's sum, and its running mean.
 KINDS = 3
 VALUE, SQUARES, MEAN = range(KINDS)
-_RANGE = (-1e15, 1e15)
+_RANGE = (-1e7, 1e7)  # No stream gets near. Near 1e9 the stack's step would lose every digit.
 
 
 class Frozen(NamedTuple):

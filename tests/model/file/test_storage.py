@@ -135,6 +135,17 @@ def test_no_number_in_any_array_can_break_a_loaded_model(saved):
                 load_and_use(storage.seal(document))
 
 
+@pytest.mark.parametrize("weight", [9e6, -9e6, 5e13])
+@pytest.mark.parametrize("name", ["weights.shared", "weights.own", "weights.bias"])
+def test_no_weight_that_loads_is_too_large_to_learn_on(saved, name, weight):
+    for place in range(12 if name != "weights.bias" else 3):
+        document = storage.unseal(saved)[0]
+        weights = np.frombuffer(document.arrays[name]).copy()
+        weights[place] = weight
+        document.put({name: weights})
+        load_and_use(storage.seal(document))
+
+
 def test_an_array_that_is_missing_extra_or_resized_is_noticed(saved):
     arrays = storage.unseal(saved)[0].arrays
     variants = [arrays | {"surprise": memoryview(b"")}]
