@@ -152,7 +152,8 @@ def _mapper(first: object, origin: Origin, request: Request) -> Mapper:
         )
     )
     event = mapper.event(first)
-    for purpose, name in (("label", label), ("weight", request.weight)):
+    needed = None if request.default_label else label  # Then only some rows need have one.
+    for purpose, name in (("label", needed), ("weight", request.weight)):
         if request.labelled and name and getattr(event, purpose) is None and not find(name, first):
             raise _no_such_column(origin, name, purpose, list(first))
     return mapper

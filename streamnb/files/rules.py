@@ -25,7 +25,7 @@ class Rules:
     """For one pass over one file, since earlier chunks decide how later ones are read."""
 
     def __init__(self, origin: Origin, request: Request, find_order: FindOrder) -> None:
-        self.events = 0
+        self.events, self._has_labels = 0, False
         self._origin, self._request, mapping = origin, request, request.mapping
         self._cells, self._alias = Cells(origin, request, find_order), Mapper(mapping).alias
         # The declared classes, and those that aliases lead to, are meant as they are spelled.
@@ -53,6 +53,7 @@ class Rules:
         nothing, first = [None] * len(chunk), self.events + 1
         self.events += len(chunk)
         self._origin.has_ids |= bool(chunk.ids)
+        self._has_labels |= bool(chunk.labels)
         return replace(
             chunk,
             features=Columns(features, len(chunk)),
@@ -64,6 +65,9 @@ class Rules:
     def finish(self) -> None:
         if self.events:
             self._check_names()
+            if self._request.labelled and not self._has_labels:
+                name = shown(self._request.label or self._request.mapping.label)
+                raise self._origin.error(None, f"no row has a label in {name}; check --label")
             if self._unmet:
                 self._origin.warn(None, f"there is no column for {listed(self._unmet)}")
         elif self._request.labelled:
