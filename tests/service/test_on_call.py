@@ -112,13 +112,14 @@ def test_a_few_early_real_labels_raise_no_alarm_by_the_share_that_they_suggest()
     assert not feed.after(is_real, ~is_real).is_dead()
 
 
-def test_a_rush_of_new_keys_is_no_loss_of_features():
+@pytest.mark.parametrize("named", [{}, {"pause": {"statistic": "since_last", "by": "card"}}])
+def test_a_rush_of_new_keys_is_no_loss_of_features(named):
     def payments(cards):
         return [
             {"features": {"time": NOW + n, "card": it, "x": n % 9}} for n, it in enumerate(cards)
         ]
 
-    history = {"time": "time", "keys": ["card"], "drop": ["card"]}
+    history = {"time": "time", "keys": ["card"], "drop": ["card"], "features": named}
     with Driver(role="all", partitions=1, history=history, min_labels=0) as driver:
         known = [it | {"id": n} for n, it in enumerate(payments("abc" * 100))]
         driver.send("events", known)
