@@ -116,6 +116,8 @@ class LabelledFile:
                 f"the file ends before all real labels have come, so {replay.unsettled:,} recent "
                 "events with the default label are taken to be still waiting"
             )
+        if replay.repeated:
+            screen.warn(f"{replay.repeated:,} rows are copies, id and all, and are not learned")
         if replay.too_late:
             screen.warn(
                 f"{replay.too_late:,} labels came over {self.settings.window} after their events, "

@@ -78,6 +78,7 @@ class Replay:
         self.sorter = Sorter()
         self.too_late = 0  # Labels that came after their window.
         self.unsettled = 0  # Events whose real label may have been still to come.
+        self.repeated, self._instant, self._of_instant = 0, -np.inf, set[int]()
         self._delays, self._end = Delays(), -np.inf
         self._hidden = {LABEL_TIME, *hidden}
         self._counted = 0
@@ -150,7 +151,9 @@ class Replay:
             arrivals = self._label_times(chunk, happened)
             is_settled = self._delays.settled(self._end - happened) | ~np.isnan(arrivals)
             self.unsettled += int((~is_settled).sum())
-            sent = list(self._joined(chunk, happened, arrivals, is_settled))
+            is_new = self._firsts(chunk, happened)
+            joined = self._joined(chunk, happened, arrivals, is_settled)
+            sent = [it._replace(rows=it.rows & is_new) for it in joined]
             events = self._with_history(chunk, happened, sent)
             known = np.where(is_settled, np.array(chunk.labels, object), "").tolist()
             yield replace(events, labels=known), happened
@@ -158,6 +161,18 @@ class Replay:
                 labelled = replace(labelled, features=events.features, ids=(), fields=())
                 # An event never sees a label of its own instant.
                 yield labelled.only(rows), np.nextafter(at[rows], np.inf)
+
+    def _firsts(self, chunk: Chunk, happened: Floats) -> Flags:
+        """False for a copy of an earlier row, id and all, which the joiner would not pass on."""
+        is_new = np.ones(len(chunk), bool)
+        rows = zip(happened.tolist(), chunk.ids, chunk.labels, chunk.rows(), strict=True)
+        for at, row in enumerate(rows):
+            if row[0] != self._instant:
+                self._instant, self._of_instant = row[0], set()
+            is_new[at] = (digest := hash(repr(row))) not in self._of_instant
+            self._of_instant.add(digest)
+        self.repeated += int((~is_new).sum())
+        return is_new
 
     def _joined(
         self, chunk: Chunk, happened: Floats, arrivals: Floats, is_settled: Flags

@@ -63,6 +63,30 @@ def test_an_event_is_scored_with_just_the_labels_that_came_before_it(tmp_path, i
         assert line["posteriors"] == pytest.approx(learned(before).predict_proba_one(row))
 
 
+@pytest.mark.parametrize("default", [(), ("--default-label", "b")])
+def test_a_row_that_was_exported_twice_is_learned_once(default):
+    once = trained("--label-time", "known", *default)
+    save(ROWS + ROWS[::3])
+    assert_alike(trained("--label-time", "known", *default), once)
+    assert "134 rows are copies" in invoke("evaluate", "f.csv", "--label-time", "known").err
+
+
+def test_other_events_of_one_id_and_time_are_all_learned():
+    save([row | {"id": "card", "time": START, "x": n} for n, row in enumerate(ROWS)])
+    assert trained("--label-time", "known", "--window", "1d").class_counts == {"a": 80, "b": 320}
+
+
+def test_json_rows_with_the_default_label_need_no_label_at_all():
+    flags = "--label-time", "known", "--default-label", "b"
+    save(ROWS[1:])
+    whole = trained(*flags)
+    rows = [it if it["label"] == "a" else {k: it[k] for k in ("id", "time", "x")} for it in ROWS]
+    Path("f.csv").write_text("\n".join(map(json.dumps, rows[1:])))
+    assert_alike(trained(*flags), whole)
+    misspelt = invoke("train", "f.csv", "--label", "labl", "-o", "m.snb", *flags)
+    assert misspelt.code and "no row has a label in 'labl'" in misspelt.err
+
+
 def test_without_a_flag_the_output_says_that_labels_came_at_once():
     assert "Labels were taken to come at once" in invoke("evaluate", "f.csv").out
 
