@@ -167,8 +167,9 @@ def _turns(times: Ints, count: int, turn: int, slack: int, latest: int) -> Ints:
     for row in range(count):
         time, votes = times[row], 0
         if turn + slack < time <= latest:
-            for later in times[row + 1 : row + 1 + _LOOKAHEAD]:
-                votes += (later >= time - slack) - (turn - slack <= later < time - slack)
+            voters = times[row + 1 : row + 1 + _LOOKAHEAD]
+            for at in range(len(voters)):  # Without a branch, so that it uses vector instructions.
+                votes += 2 * (voters[at] >= time - slack) - (voters[at] >= turn - slack)
         if turn < time <= latest and votes >= 0:
             turn = time
         turns[row] = turn
