@@ -14,9 +14,11 @@ from streamnb.terminal import printable
 
 # A Gaussian model needs few kernels of its own, and so soon reaches those of the weights and the
 # joint terms. They are then in the cache by the time that the command has compiled its densities'.
+# It leaves the weights' steps to the command, so that the two processes take about as long.
 _SECOND_PROCESS = """
 import gc; gc.disable()
 from streamnb import NaiveBayes
+from streamnb.model.weights import descent; descent.learn = lambda *_: 0.0
 NaiveBayes("gaussian").learn_many([[n % 5, n % 7] for n in range(99)], [n % 2 for n in range(99)])
 """
 

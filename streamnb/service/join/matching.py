@@ -91,7 +91,8 @@ class Joining(Task):
 
     def _pass_on(self) -> int:
         if labelled := self._labelled:
-            (lines, headers), self._labelled = zip(*labelled, strict=True), []
+            lines, headers = [it[0] for it in labelled], [it[1] for it in labelled]
+            self._labelled = []
             self._transaction.outputs.append((self._target, Outgoing.of(lines, None, headers)))
         return len(labelled)
 
