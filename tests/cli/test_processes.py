@@ -32,6 +32,14 @@ def test_help_loads_nothing_heavy():
     assert not loaded & {"numba", "kafka", "duckdb"}
 
 
+def test_only_a_first_run_says_that_it_is_compiling(tmp_path):
+    line = "train", write_iris(tmp_path / "iris.csv"), "-o", tmp_path / "m.snb"
+    line += "--density", "gaussian", "--no-calibrate"
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    runs = [streamnb(*line, env=environment) for _ in range(2)]
+    assert [(it.returncode, it.stderr.count("compiling")) for it in runs] == [(0, 1), (0, 0)]
+
+
 @pytest.mark.usefixtures("java")
 def test_the_demo_runs_through_kafka_and_leaves_nothing_behind(tmp_path):
     done = streamnb("demo", "--limit", 600, env=os.environ | {"TMPDIR": str(tmp_path)})
