@@ -32,9 +32,9 @@ class Payments(NamedTuple):
     is_fraud: Flags
 
 
-def simulate(count: int, start: int, seed: int = 0) -> Payments:
+def simulate(count: int, start: int) -> Payments:
     """`count` payments over the DAYS from `start`, which should be a midnight."""
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
     holders = max(count // _PAYMENTS_PER_CARD, 2)
     usual, home = random.normal(3.4, 0.9, holders), random.integers(len(_COUNTRIES), size=holders)
     cards = random.integers(holders, size=count)

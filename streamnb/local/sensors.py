@@ -15,8 +15,8 @@ _SHARE_LOST = 0.01
 _AT_ONCE = 1000
 
 
-def pump_readings(count: int, seed: int = 0) -> Iterator[Example]:
-    random = np.random.default_rng(seed)
+def pump_readings(count: int) -> Iterator[Example]:
+    random = np.random.default_rng(0)
     for start in range(0, count, _AT_ONCE):
         size = min(_AT_ONCE, count - start)
         conditions = random.choice(len(_CONDITIONS), size, p=_SHARES)
