@@ -9,8 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamnb.history import kernels
-from streamnb.history.spec import HistorySpec
-from streamnb.history.table import Table, TableState
+from streamnb.history.table import Table
 from streamnb.jit import Floats, Ints, Structured
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column
@@ -56,10 +55,6 @@ class Labels(NamedTuple):
 
 class Rates(Table):
     _kernel = staticmethod(kernels.advance_rates)
-
-    def arrange(self, spec: HistorySpec, state: TableState) -> None:
-        self._spec = spec
-        super().arrange(spec, state)
 
     def tell(self, ids: Ints, labels: Structured) -> None:
         """Add to the labels that wait, which are in order of arrival, and then of telling."""

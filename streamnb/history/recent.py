@@ -22,8 +22,7 @@ from streamnb.history.kernels import (
     row_of,
 )
 from streamnb.history.keys import NO_KEY
-from streamnb.history.spec import HistorySpec
-from streamnb.history.table import Table, TableState
+from streamnb.history.table import Table
 from streamnb.jit import Floats, Ints, inlined, loop
 
 REMEMBERED = 32_768
@@ -42,9 +41,7 @@ class _Index(NamedTuple):
 
 
 class Recent(Table):
-    def __init__(self, spec: HistorySpec, state: TableState) -> None:
-        super().__init__(spec, state)
-        self._index: _Index | None = None  # Made from the rows when it is next needed.
+    _index: _Index | None = None  # Made from the rows when it is next needed.
 
     def match(
         self, ids: Ints, times: Floats, keys: Ints, values: Floats, count: bool, by_content: bool

@@ -116,6 +116,7 @@ class Table:
 
     def arrange(self, spec: HistorySpec, state: TableState) -> None:
         """Take on the statistics of `spec`, and move the rows, which are as `state` has them."""
+        self._spec = spec
         features = {
             target: each
             for target, each in enumerate(spec.features.values())
