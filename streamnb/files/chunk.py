@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 from typing import Any, cast
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from streamnb.errors import InputError, Refused
 from streamnb.jit import Flags
 from streamnb.model.engine import Engine
-from streamnb.model.input.columns import Column, Columns, take
+from streamnb.model.input.columns import Column, Columns, pick, take
 from streamnb.model.input.values import Category
 from streamnb.terminal import printable
 
@@ -72,8 +71,8 @@ class Chunk:
         return self._picked(self.features[rows], lambda part: part[rows])
 
     def only(self, is_kept: Flags) -> "Chunk":
-        flags, features = is_kept.tolist(), take(self.features, np.flatnonzero(is_kept))
-        return self._picked(cast(Columns, features), lambda part: list(compress(part, flags)))
+        rows = np.flatnonzero(is_kept)
+        return self._picked(cast(Columns, take(self.features, rows)), lambda part: pick(part, rows))
 
     def without(self, names: Container[str]) -> "Chunk":
         kept = {name: it for name, it in self.features.columns.items() if name not in names}
@@ -83,8 +82,8 @@ class Chunk:
     def parts(self) -> list[Any]:
         return [self.lines, self.ids, self.labels, self.weights, self.fields, self.replaces]
 
-    def _picked(self, features: Columns, pick: Callable[[Any], Any]) -> "Chunk":
-        return Chunk(self.origin, features, *(part and pick(part) for part in self.parts))
+    def _picked(self, features: Columns, choose: Callable[[Any], Any]) -> "Chunk":
+        return Chunk(self.origin, features, *(part and choose(part) for part in self.parts))
 
     def rows(self) -> list[dict[str, object]]:
         """Each event's features for JSON. They teach a model exactly what `features` does."""
