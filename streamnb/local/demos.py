@@ -50,10 +50,8 @@ class Stage:
 
     def start(self, board: Scoreboard, **keys: Any) -> Settings:
         settings = msgspec.convert(keys | {"partitions": 1, "publish_interval": 0.2}, Settings)
-        settings, metrics = (
-            msgspec.structs.replace(settings, model_options=self._options),
-            Metrics(),
-        )
+        settings = msgspec.structs.replace(settings, model_options=self._options)
+        metrics = Metrics()
         service = Service(loops_for(settings, self._connect, metrics), metrics)
         self._services[self.stack.enter_context(service)] = metrics
         for topic in settings.topics.posteriors, settings.topics.dead:

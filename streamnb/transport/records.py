@@ -117,10 +117,8 @@ class Records:
         return head, replace(self, table=self.table[rows:])
 
     def _parts(self, column: int) -> list[bytes | None]:
-        payload, spans = (
-            self.payload,
-            zip(*self.table[:, column : column + 2].T.tolist(), strict=True),
-        )
+        payload = self.payload
+        spans = zip(*self.table[:, column : column + 2].T.tolist(), strict=True)
         return [payload[start : start + size] if size >= 0 else None for start, size in spans]
 
 
