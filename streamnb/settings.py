@@ -11,14 +11,10 @@ from msgspec.structs import asdict, replace
 from streamnb.errors import SettingsError
 from streamnb.events.mapping import Mapper
 from streamnb.job import Job, combined
-from streamnb.model.options import Options
+from streamnb.model.options import Options, about
 
 TopicName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]{1,200}\Z")]
 RoleName = Literal["learner", "scorer", "joiner", "enricher"]
-
-
-def _help(text: str, **constraints: Any) -> Meta:
-    return Meta(description=text, **constraints)
 
 
 class Topics(Struct, frozen=True):
@@ -51,73 +47,73 @@ class Registry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class Settings(Job, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A job, and where and how to run it."""
 
-    bootstrap: Annotated[str | None, _help("Kafka brokers, as HOST:PORT[,HOST:PORT].")] = None
-    name: Annotated[TopicName, _help("The prefix of topics, groups and ids.")] = "streamnb"
-    labelled_topic: Annotated[TopicName | None, _help("Instead of NAME.labelled.")] = None
-    events_topic: Annotated[TopicName | None, _help("Instead of NAME.events.")] = None
-    posteriors_topic: Annotated[TopicName | None, _help("Instead of NAME.posteriors.")] = None
-    dead_topic: Annotated[TopicName | None, _help("Instead of NAME.dead.")] = None
-    model_topic: Annotated[TopicName | None, _help("Instead of NAME.model.")] = None
-    control_topic: Annotated[TopicName | None, _help("Instead of NAME.control.")] = None
-    labels_topic: Annotated[TopicName | None, _help("Instead of NAME.labels.")] = None
-    join_topic: Annotated[TopicName | None, _help("Instead of NAME.join.")] = None
-    enriched_topic: Annotated[TopicName | None, _help("Instead of NAME.enriched.")] = None
-    history_topic: Annotated[TopicName | None, _help("Instead of NAME.history.")] = None
+    bootstrap: Annotated[str | None, about("Kafka brokers, as HOST:PORT[,HOST:PORT].")] = None
+    name: Annotated[TopicName, about("The prefix of topics, groups and ids.")] = "streamnb"
+    labelled_topic: Annotated[TopicName | None, about("Instead of NAME.labelled.")] = None
+    events_topic: Annotated[TopicName | None, about("Instead of NAME.events.")] = None
+    posteriors_topic: Annotated[TopicName | None, about("Instead of NAME.posteriors.")] = None
+    dead_topic: Annotated[TopicName | None, about("Instead of NAME.dead.")] = None
+    model_topic: Annotated[TopicName | None, about("Instead of NAME.model.")] = None
+    control_topic: Annotated[TopicName | None, about("Instead of NAME.control.")] = None
+    labels_topic: Annotated[TopicName | None, about("Instead of NAME.labels.")] = None
+    join_topic: Annotated[TopicName | None, about("Instead of NAME.join.")] = None
+    enriched_topic: Annotated[TopicName | None, about("Instead of NAME.enriched.")] = None
+    history_topic: Annotated[TopicName | None, about("Instead of NAME.history.")] = None
     champion: Annotated[
-        TopicName | None, _help("The name whose events, labels and history this one shares.")
+        TopicName | None, about("The name whose events, labels and history this one shares.")
     ] = None
     partitions: Annotated[
-        int, _help("Partitions of the events and posteriors topics, if they must be made.", ge=1)
+        int, about("Partitions of the events and posteriors topics, if they must be made.", ge=1)
     ] = 4
     partition_by: Annotated[
-        str | None, _help("The field that keys events and labels, to run a task per partition.")
+        str | None, about("The field that keys events and labels, to run a task per partition.")
     ] = None
 
     role: Annotated[
         Literal["both", "all", "learner", "scorer", "enricher", "joiner"],
-        _help("Which roles to run: both is every one but the joiner."),
+        about("Which roles to run: both is every one but the joiner."),
     ] = "both"
-    model: Annotated[str | None, _help("A model file to start from while none is stored.")] = None
-    past: Annotated[bool, _help("Start from the keys' past that is beside the model file.")] = True
+    model: Annotated[str | None, about("A model file to start from while none is stored.")] = None
+    past: Annotated[bool, about("Start from the keys' past that is beside the model file.")] = True
     guarantee: Annotated[
-        Literal["exactly-once", "at-least-once"], _help("What the scorer promises after a crash.")
+        Literal["exactly-once", "at-least-once"], about("What the scorer promises after a crash.")
     ] = "exactly-once"
-    min_labels: Annotated[int, _help("Labelled events to learn before scoring.", ge=0)] = 100
-    explain: Annotated[int, _help("Explain each posterior by this many features.", ge=0)] = 0
-    novelty: Annotated[bool, _help("Add to each posterior how unusual its event is.")] = False
-    exact: Annotated[bool, _help("Score exactly instead of from lookup tables.")] = False
+    min_labels: Annotated[int, about("Labelled events to learn before scoring.", ge=0)] = 100
+    explain: Annotated[int, about("Explain each posterior by this many features.", ge=0)] = 0
+    novelty: Annotated[bool, about("Add to each posterior how unusual its event is.")] = False
+    exact: Annotated[bool, about("Score exactly instead of from lookup tables.")] = False
     start_from: Annotated[
-        Literal["earliest", "latest"], _help("Where a scorer starts when nothing is committed.")
+        Literal["earliest", "latest"], about("Where a scorer starts when nothing is committed.")
     ] = "earliest"
     on_lost_offsets: Annotated[
-        Literal["stop", "skip"], _help("What to do when retention has deleted unread records.")
+        Literal["stop", "skip"], about("What to do when retention has deleted unread records.")
     ] = "stop"
     on_lost_state: Annotated[
-        Literal["stop", "restart"], _help("What to do when a role that has run finds no state.")
+        Literal["stop", "restart"], about("What to do when a role that has run finds no state.")
     ] = "stop"
     on_new_topic_id: Annotated[
         Literal["stop", "moved", "recreated"],
-        _help("What an input topic with a new id is, where its records do not show it."),
+        about("What an input topic with a new id is, where its records do not show it."),
     ] = "stop"
     commit_interval: Annotated[
-        float, _help("Seconds for which a scorer gathers posteriors into one commit.", ge=0, le=1)
+        float, about("Seconds for which a scorer gathers posteriors into one commit.", ge=0, le=1)
     ] = 0.05
-    publish_interval: Annotated[float, _help("Seconds between model versions.", ge=0)] = 1.0
+    publish_interval: Annotated[float, about("Seconds between model versions.", ge=0)] = 1.0
     publish_budget: Annotated[
-        int, _help("Most bytes per second to write to the model topic.", ge=1)
+        int, about("Most bytes per second to write to the model topic.", ge=1)
     ] = 2_000_000
 
     label_delay: Annotated[
-        str | float | None, _help("How long after its event each label came, as in 3h.")
+        str | float | None, about("How long after its event each label came, as in 3h.")
     ] = None
     state_dir: Annotated[
-        str | None, _help("Where pending events wait; by default a temporary file.")
+        str | None, about("Where pending events wait; by default a temporary file.")
     ] = None
 
-    http: Annotated[str | None, _help("HOST:PORT for HTTP, with /metrics and the probes.")] = None
+    http: Annotated[str | None, about("HOST:PORT for HTTP, with /metrics and the probes.")] = None
     # No flag, which would show in the process list.
     http_token: Annotated[str, Meta(min_length=1)] | None = None
-    log_format: Annotated[Literal["plain", "json"], _help("How logs are written.")] = "plain"
+    log_format: Annotated[Literal["plain", "json"], about("How logs are written.")] = "plain"
 
     kafka: dict[str, Any] = field(default_factory=dict)
     registry: Registry = Registry()

@@ -37,8 +37,8 @@ class _Rule(NamedTuple):
         return not isinstance(value, int | float) or self.allows(value)
 
 
-def _help(text: str) -> Meta:
-    return Meta(description=text)
+def about(text: str, **constraints: Any) -> Meta:
+    return Meta(description=text, **constraints)
 
 
 def _one_of(choices: object, lead: str = "") -> _Rule:
@@ -57,66 +57,66 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A new option is a field here, and a parameter of `NaiveBayes`."""
 
     density: Annotated[
-        Density, _help("The family of densities for numeric features."), _one_of(Density)
+        Density, about("The family of densities for numeric features."), _one_of(Density)
     ] = "auto"
-    kernel: Annotated[Kernel, _help("The KDE's kernel."), _one_of(Kernel)] = "gaussian"
+    kernel: Annotated[Kernel, about("The KDE's kernel."), _one_of(Kernel)] = "gaussian"
     bandwidth: Annotated[
         Literal["silverman", "scott"] | float,
-        _help("The KDE's bandwidth: silverman, scott or a number."),
+        about("The KDE's bandwidth: silverman, scott or a number."),
         _Rule("silverman, scott or a number above 0", _is_positive),
     ] = "silverman"
-    components: Annotated[int, _help("Most normals in a mixture."), _whole(1, MAX_COMPONENTS)] = 6
-    reservoir: Annotated[int, _help("Most points in a KDE."), _whole(1, MAX_RESERVOIR)] = 512
+    components: Annotated[int, about("Most normals in a mixture."), _whole(1, MAX_COMPONENTS)] = 6
+    reservoir: Annotated[int, about("Most points in a KDE."), _whole(1, MAX_RESERVOIR)] = 512
     smoothing: Annotated[
         float,
-        _help("How strongly thin estimates are protected; 0 is the textbook."),
+        about("How strongly thin estimates are protected; 0 is the textbook."),
         _Rule("a number from 0 to 1e6", lambda strength: 0 <= strength <= 1e6),
     ] = 1.0
     calibrate: Annotated[
-        bool, _help("Learn how far to trust each feature."), _Rule("true or false")
+        bool, about("Learn how far to trust each feature."), _Rule("true or false")
     ] = True
     interactions: Annotated[
-        bool, _help("Learn how features act together; needs --calibrate."), _Rule("true or false")
+        bool, about("Learn how features act together; needs --calibrate."), _Rule("true or false")
     ] = True
     half_life: Annotated[
         float | None,
-        _help("Labelled events after which old ones count half."),
+        about("Labelled events after which old ones count half."),
         _Rule("a number of events above 0, or none", _is_positive),
     ] = None
-    seed: Annotated[int, _help("Seeds the reservoirs."), _whole(0, 2**63 - 1)] = 0
+    seed: Annotated[int, about("Seeds the reservoirs."), _whole(0, 2**63 - 1)] = 0
     features: Annotated[
         dict[str, Family] | None,
-        _help("A family per feature, as amount=kde,country=categorical."),
+        about("A family per feature, as amount=kde,country=categorical."),
         _one_of(Family, "a mapping from feature name to "),
     ] = None
     classes: Annotated[
         tuple[str, ...] | None,
-        _help("The only labels to accept, as a,b,c."),
+        about("The only labels to accept, as a,b,c."),
         _Rule(f"a list of at most {MAX_CLASSES} labels", longest=MAX_CLASSES),
     ] = None
     priors: Annotated[
         dict[str, float] | None,
-        _help("Fixed class priors, as a=0.9,b=0.1."),
+        about("Fixed class priors, as a=0.9,b=0.1."),
         _Rule("a mapping from each class to a number above 0", lambda p: 0 < p < inf, MAX_CLASSES),
     ] = None
     costs: Annotated[
         dict[str, dict[str, float]] | None,
-        _help('costs[actual][predicted] as JSON, such as {"a": {"b": 5}}.'),
+        about('costs[actual][predicted] as JSON, such as {"a": {"b": 5}}.'),
         _Rule("a mapping from actual class to predicted class to a finite number"),
     ] = None
     threshold: Annotated[
         dict[str, float] | None,
-        _help("Predict a class exactly when its posterior reaches this, as fraud=0.02."),
+        about("Predict a class exactly when its posterior reaches this, as fraud=0.02."),
         _Rule("a mapping from one class to a probability above 0", lambda p: 0 < p <= 1, 1),
     ] = None
     time_formats: Annotated[
         dict[str, str] | None,
-        _help("How a feature's times are written, as when=%d/%m/%Y."),
+        about("How a feature's times are written, as when=%d/%m/%Y."),
         _Rule("a mapping from feature name to a strptime format, seconds, days or spreadsheet"),
     ] = None
     budget: Annotated[
         dict[str, float] | None,
-        _help("Keep the threshold at which this share of events are a class, as fraud=0.5%."),
+        about("Keep the threshold at which this share of events are a class, as fraud=0.5%."),
         _Rule("a mapping from one class to a share between 0 and 1", lambda p: 0 < p < 1, 1),
     ] = None
 
