@@ -21,17 +21,23 @@ MODEL = Options.__struct_fields__
 TOPICS = tuple(f"{purpose}_topic" for purpose in Topics.__struct_fields__)
 KAFKA = ("bootstrap", "name", "champion", "kafka", *TOPICS)
 LATE_LABELS = ("window", "grace", "default_label", "default_sample", "label_order")
+# No output may be one of these parameters' files. Each is eager, so that it is known by then.
+_INPUTS = {"file": "file of events", "config": "file of settings", "model": "model"}
 
 
 class _Output(click.Path):
     """A file to write. It is checked before the work, and not after it."""
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Path:
-        path, events = cast(Path, super().convert(value, param, ctx)), ctx.params.get("file", "-")
+        path = cast(Path, super().convert(value, param, ctx))
+        if path.exists() and not path.is_file():  # A pipe or a device, which has nothing to lose.
+            return path
         if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             self.fail(f"{str(path.parent)!r} is not a folder to write in", param, ctx)
-        if events != "-" and path.exists() and path.samefile(events):
-            self.fail("this would overwrite the file of events", param, ctx)
+        for name, what in _INPUTS.items() if path.exists() else ():
+            read = ctx.params.get(name)
+            if isinstance(read, str | Path) and read != "-" and path.samefile(read):
+                self.fail(f"this would overwrite the {what}", param, ctx)
         return path
 
 
@@ -39,7 +45,7 @@ EVENTS_FILE = click.Path(exists=True, dir_okay=False, allow_dash=True)
 INPUT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 OUTPUT_FILE = _Output(dir_okay=False, path_type=Path)
 
-events_file = click.argument("file", type=EVENTS_FILE, is_eager=True)  # `_Output` looks at it.
+events_file = click.argument("file", type=EVENTS_FILE, is_eager=True)
 model_output = click.option(
     "-o", "--output", required=True, type=OUTPUT_FILE, help="The model file to write."
 )
@@ -52,7 +58,12 @@ positive = click.option(
 time = click.option("--time", metavar="COLUMN", help="The events' times, if the guess is wrong.")
 label_time = click.option("--label-time", metavar="COLUMN", help="When each label became known.")
 _config = click.option(
-    "-c", "--config", type=INPUT_FILE, envvar=CONFIG_VARIABLE, help="A TOML file of settings."
+    "-c",
+    "--config",
+    type=INPUT_FILE,
+    envvar=CONFIG_VARIABLE,
+    is_eager=True,
+    help="A TOML file of settings.",
 )
 
 

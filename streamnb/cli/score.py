@@ -17,7 +17,9 @@ _AT_ONCE = 2**18
 
 @click.command()
 @flags.events_file
-@click.option("-m", "--model", required=True, type=flags.INPUT_FILE, help="The model file.")
+@click.option(
+    "-m", "--model", required=True, type=flags.INPUT_FILE, is_eager=True, help="The model file."
+)
 @click.option("--history", type=flags.INPUT_FILE, help="The keys' past.  [default: MODEL.snbh]")
 @click.option("--save-history", type=flags.OUTPUT_FILE, help="Save the past, with these events.")
 @flags.with_file_options

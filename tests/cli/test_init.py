@@ -235,3 +235,19 @@ def test_good_rows_may_have_no_label(blank, flags):
     assert init(*flags, "--default-label", "fine", rows=rows).out == Path("job.toml").read_text()
     assert invoke("train", "f.csv", "-c", "job.toml", "-o", "blank.snb").code == 0
     assert Path("blank.snb").read_bytes() == Path("spelled.snb").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train f.csv -o job.toml -c job.toml",
+        "evaluate f.csv --predictions ./job.toml -c job.toml",
+        "score f.csv --save-history m.snb -m m.snb",
+    ],
+)
+def test_an_output_never_takes_the_place_of_the_job_or_the_model(line):
+    assert init("-o", "job.toml").code == 0
+    assert invoke("train", "f.csv", "-c", "job.toml", "-o", "m.snb").code == 0
+    before = {it: it.read_bytes() for it in Path().iterdir()}
+    assert "this would overwrite" in invoke(*line.split()).err
+    assert {it: it.read_bytes() for it in Path().iterdir()} == before

@@ -84,7 +84,8 @@ def test_json_rows_with_the_default_label_need_no_label_at_all():
     Path("f.csv").write_text("\n".join(map(json.dumps, rows[1:])))
     assert_alike(trained(*flags), whole)
     misspelt = invoke("train", "f.csv", "--label", "labl", "-o", "m.snb", *flags)
-    assert misspelt.code and "no row has a label in 'labl'" in misspelt.err
+    assert misspelt.code == 2
+    assert "no row has a label in 'labl'" in misspelt.err
 
 
 def test_without_a_flag_the_output_says_that_labels_came_at_once():
