@@ -117,7 +117,7 @@ class LabelledFile:
                 "events with the default label are taken to be still waiting"
             )
         if replay.repeated:
-            screen.warn(f"{replay.repeated:,} rows are copies, id and all, and are not learned")
+            screen.warn(f"{replay.repeated:,} rows repeat an event, id and all, so are left out")
         if replay.too_late:
             screen.warn(
                 f"{replay.too_late:,} labels came over {self.settings.window} after their events, "

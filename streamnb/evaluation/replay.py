@@ -78,7 +78,7 @@ class Replay:
         self.sorter = Sorter()
         self.too_late = 0  # Labels that came after their window.
         self.unsettled = 0  # Events whose real label may have been still to come.
-        self.repeated, self._instant, self._of_instant = 0, -np.inf, set[int]()
+        self.repeated = 0  # Rows that were left out, since another has their event.
         self._delays, self._end = Delays(), -np.inf
         self._hidden = {LABEL_TIME, *hidden}
         self._counted = 0
@@ -117,7 +117,7 @@ class Replay:
         if self.is_late:
             if self.rules.default_label or (self.tracker is not None and self.tracker.rates):
                 chunks = self._measured(chunks)
-            for chunk in Sorter().sort(self._timeline(self.in_order(chunks))):
+            for chunk in Sorter().sort(self._timeline(self._distinct(self.in_order(chunks)))):
                 is_label = np.array([id_ is None for id_ in chunk.ids or [None] * len(chunk)])
                 is_event = ~is_label
                 yield Step(chunk.only(is_event), chunk.only(is_label), is_label.cumsum()[is_event])
@@ -144,6 +144,25 @@ class Replay:
         if is_open and owed > _LARGEST_BLIND_SPOT and 2 * self.rules.window < span:
             self.rules = self.rules._replace(label_order="event")
 
+    def _distinct(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """Rows of one time, id and features are one event, whose first real label counts."""
+        seen: dict[float, dict[int, bool]] = {}  # By time and hash: whether it has a real label.
+        for chunk in chunks:
+            happened, rows = self._event_times(chunk).tolist(), chunk.without(self._hidden).rows()
+            is_real = [label != self.rules.default_label for label in chunk.labels]
+            is_new = np.zeros(len(chunk), bool)
+            for at in sorted(range(len(chunk)), key=is_real.__getitem__, reverse=True):
+                own, digest = (
+                    seen.setdefault(happened[at], {}),
+                    hash(repr((chunk.ids[at], rows[at]))),
+                )
+                if digest not in own or is_real[at] > own[digest]:
+                    own[digest], is_new[at] = is_real[at], True
+            seen = {happened[-1]: seen[happened[-1]]}
+            self.repeated += int((~is_new).sum())
+            if is_new.any():
+                yield chunk if is_new.all() else chunk.only(is_new)
+
     def _timeline(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Floats]]:
         """Each event at its own time, and again, without its id, whenever it is learned."""
         for chunk in chunks:
@@ -151,9 +170,7 @@ class Replay:
             arrivals = self._label_times(chunk, happened)
             is_settled = self._delays.settled(self._end - happened) | ~np.isnan(arrivals)
             self.unsettled += int((~is_settled).sum())
-            is_new = self._firsts(chunk, happened)
-            joined = self._joined(chunk, happened, arrivals, is_settled)
-            sent = [it._replace(rows=it.rows & is_new) for it in joined]
+            sent = list(self._joined(chunk, happened, arrivals, is_settled))
             events = self._with_history(chunk, happened, sent)
             known = np.where(is_settled, np.array(chunk.labels, object), "").tolist()
             yield replace(events, labels=known), happened
@@ -161,18 +178,6 @@ class Replay:
                 labelled = replace(labelled, features=events.features, ids=(), fields=())
                 # An event never sees a label of its own instant.
                 yield labelled.only(rows), np.nextafter(at[rows], np.inf)
-
-    def _firsts(self, chunk: Chunk, happened: Floats) -> Flags:
-        """False for a copy of an earlier row, id and all, which the joiner would not pass on."""
-        is_new = np.ones(len(chunk), bool)
-        rows = zip(happened.tolist(), chunk.ids, chunk.labels, chunk.rows(), strict=True)
-        for at, row in enumerate(rows):
-            if row[0] != self._instant:
-                self._instant, self._of_instant = row[0], set()
-            is_new[at] = (digest := hash(repr(row))) not in self._of_instant
-            self._of_instant.add(digest)
-        self.repeated += int((~is_new).sum())
-        return is_new
 
     def _joined(
         self, chunk: Chunk, happened: Floats, arrivals: Floats, is_settled: Flags

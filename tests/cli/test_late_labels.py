@@ -68,7 +68,18 @@ def test_a_row_that_was_exported_twice_is_learned_once(default):
     once = trained("--label-time", "known", *default)
     save(ROWS + ROWS[::3])
     assert_alike(trained("--label-time", "known", *default), once)
-    assert "134 rows are copies" in invoke("evaluate", "f.csv", "--label-time", "known").err
+    assert "134 rows repeat an event" in invoke("evaluate", "f.csv", "--label-time", "known").err
+
+
+@pytest.mark.parametrize("order", ["provisional", "event"])
+def test_a_row_that_was_exported_again_with_its_label_is_one_event(order):
+    flags = "--label-time", "known", "--default-label", "b", "--label-order", order, "--json"
+    clean = invoke("evaluate", "f.csv", "--window", "3h", *flags).out
+    frauds = [row for row in ROWS if row["label"] == "a"]
+    first = [row | {"label": "", "known": ""} for row in frauds]
+    save(first + ROWS + [row | {"known": row["known"] + 1} for row in frauds])
+    again = invoke("evaluate", "f.csv", "--window", "3h", *flags).out
+    assert json.loads(again) == json.loads(clean)
 
 
 def test_other_events_of_one_id_and_time_are_all_learned():
