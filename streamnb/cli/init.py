@@ -15,7 +15,7 @@ from streamnb.cli import flags, screen
 from streamnb.cli.reading import progress_bar
 from streamnb.configuration import load_settings
 from streamnb.errors import InputError
-from streamnb.events.mapping import escaped
+from streamnb.events.mapping import FieldMap, escaped
 from streamnb.files.names import find, is_label_time, listed
 from streamnb.files.options import FileOptions, Request
 from streamnb.history.spec import MOST
@@ -24,6 +24,7 @@ from streamnb.settings import Settings
 from streamnb.terminal import printable
 
 if TYPE_CHECKING:
+    from streamnb.files.chunk import Origin
     from streamnb.files.survey import Verdict
 
 _ROWS = 200_000
@@ -52,11 +53,13 @@ def init(
     file_options: FileOptions,
 ) -> None:
     """Write a job for a file of labelled events: its time, its keys and its classes."""
-    from streamnb.files.survey import judge
+    from streamnb.files.survey import judge, with_ids
 
     formats, default = settings.options.time_formats or {}, settings.label_rules.default_label
-    request = Request(**asdict(file_options), default_label=default, limit=_ROWS)
-    columns, labels, has_ids = _first_rows(file, request)
+    nested = FieldMap(named={label_time: label_time} if label_time and "." in label_time else {})
+    request = Request(**asdict(file_options), mapping=nested, default_label=default, limit=_ROWS)
+    columns, labels, origin = _first_rows(file, request)
+    has_ids = origin.has_ids and "id" not in columns
     for given in filter(None, (time, label_time, *formats)):
         if not find(given, columns):
             raise InputError(f"{file} has no column {given!r} among {listed(columns)}")
@@ -81,13 +84,14 @@ def init(
     later = [it for it in others if it in of_labels or _is_later(verdicts[it], verdicts[time])]
     if telling := [it for it in others if it not in later and _is_telling(columns[it], labels)]:
         screen.warn(f"the job ignores {listed(telling)}, as it seems to come with the label")
-    kept = {it: verdicts[it] for it in verdicts if it not in later + telling}
+    usable = (it for it in columns if it not in later + telling)
+    kept = {it: with_ids(verdicts[it], columns[it], verdicts[time]) for it in usable}
     job = _Draft(kept, labels, time, label_time, has_ids)
     if label_time and not (has_ids or job.id):
         screen.warn("no column is an id, so no late label can be joined; set id under [mapping]")
     if order := next((it for it in ORDERS if str(columns[time][0]).endswith(f"[{it}]")), None):
         formats = {time: order} | formats  # A topic's events are not read as one column.
-    text = "\n".join(job.lines(request, later + telling, formats)) + "\n"
+    text = "\n".join(job.lines(request, origin, later + telling, formats)) + "\n"
     if later and not label_time:
         screen.warn(
             f"the job ignores {listed(later)}, as later than the events' time {time!r}, and takes "
@@ -103,8 +107,10 @@ def init(
     screen.say(f"Wrote {output}, with {chosen}. Read it before use.")
 
 
-def _first_rows(file: str, request: Request) -> tuple[dict[str, list[object]], list[object], bool]:
-    """Their cells by column, their labels, and whether a column `id` names each."""
+def _first_rows(
+    file: str, request: Request
+) -> tuple[dict[str, list[object]], list[object], "Origin"]:
+    """Their cells by column, and their labels."""
     from streamnb.files.reader import read_events
 
     with progress_bar("Reading") as progress:
@@ -117,7 +123,7 @@ def _first_rows(file: str, request: Request) -> tuple[dict[str, list[object]], l
     if 2 * len(set(ids)) < len(ids):  # The column `id` names a card or a machine.
         columns["id"] = ids
     labels = [label for chunk in chunks for label in chunk.labels]
-    return columns, labels, chunks[0].origin.has_ids and "id" not in columns
+    return columns, labels, chunks[0].origin
 
 
 def _doubts(name: str, clocks: dict[str, "Verdict"]) -> tuple[object, ...]:
@@ -134,11 +140,11 @@ def _doubts(name: str, clocks: dict[str, "Verdict"]) -> tuple[object, ...]:
 
 
 def _is_telling(cells: list[object], labels: list[object]) -> bool:
-    """Whether it leaves its usual value, such as 0 or none, just where the label does."""
+    """Whether it leaves its usual value, such as 0 or none, only where the label does."""
     found = [None if it != it else it for it in cells]
     own, rare = (np.array(it, object) != Counter(it).most_common(1)[0][0] for it in (found, labels))
-    both, either = (own & rare).sum(), (own | rare).sum()
-    return bool(rare.mean() <= 0.5 and both >= max(0.95 * either, _FEWEST_TO_TELL))
+    least = max(0.95 * own.sum(), rare.sum() / 2, _FEWEST_TO_TELL)
+    return bool(rare.mean() <= 0.5 and (own & rare).sum() >= least)
 
 
 def _is_later(column: "Verdict", time: "Verdict") -> bool:
@@ -166,7 +172,9 @@ class _Draft:
         ids = [] if has_ids else self._having("id")
         self.id = max(ids, key=lambda it: verdicts[it].distinct, default=None)
 
-    def lines(self, options: Request, later: list[str], formats: dict[str, str]) -> Iterator[str]:
+    def lines(
+        self, options: Request, origin: "Origin", later: list[str], formats: dict[str, str]
+    ) -> Iterator[str]:
         verdicts, ids = self._verdicts, self._having("id")
         ignored = dict.fromkeys(options.ignore, "was given to --ignore")
         useless = ids + self._having("nothing")
@@ -183,8 +191,8 @@ class _Draft:
         yield from _entry("time_formats", formats, "As the file's dates are.")
         yield from self._late_labels(options.default_label)
         yield "[mapping]"
-        yield from _entry("features", ".", "An event on a topic has the fields of the file's rows.")
-        yield from _entry("label", options.label and escaped(options.label))
+        yield from _entry("features", origin.holder, "An event on a topic is like a row.")
+        yield from _entry("label", options.label and (origin.label or escaped(options.label)))
         yield from _entry("weight", options.weight and escaped(options.weight))
         yield from _entry("id", self.id and escaped(self.id), "Each event has its own.")
         yield from _entry("label_time", self._label_time, "No label is used before this time.")

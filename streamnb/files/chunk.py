@@ -33,6 +33,8 @@ class Origin:
     order: str | None = None  # Of day and month in its dates.
     ignored: frozenset[str] = frozenset()  # Columns, as it spells them.
     has_ids: bool = False  # Or else its events are known by their numbers.
+    holder: str = "."  # The path of its features' object, as a mapping would give it.
+    label: str | None = None  # And that of its label, if it holds documents.
 
     def error(self, line: int | None, cause: object) -> InputError:
         return InputError(f"{self._at(line)}: {cause}")

@@ -41,6 +41,7 @@ class Layout:
 
         prefix = f"{_column(mapping.features)}." if isinstance(mapping.features, str) else "."
         held = {it.removeprefix(prefix): at for it, at in places.items() if it.startswith(prefix)}
+        origin.holder = str(mapping.features) if held else FLAT
         self._id = place(_column(mapping.id))
         self._label = place(request.label or _column(mapping.label), "label")
         if asked := request.weight or (mapping.weight and _column(mapping.weight)):
@@ -139,6 +140,7 @@ def _mapper(first: object, origin: Origin, request: Request) -> Mapper:
         key = find(str(holder), first)
         holder = path(key) if key and isinstance(first[key], dict) else FLAT
     weight = request.weight or (mapping.weight if holder == FLAT else mapping.weight_path)
+    origin.holder, origin.label = str(holder), path(label)
     mapper = Mapper(
         replace(
             mapping,

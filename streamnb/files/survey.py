@@ -53,10 +53,18 @@ def judge(name: str, cells: Sequence[object], is_time: bool, time_format: str | 
     if not why_code:  # The model passes over words among numbers, but a history does not.
         return verdict("mixed" if kinds[False] else "number", "is a number", is_code=False)
     if distinct > _MOSTLY * present:
-        role: Role = "id" if present == len(cells) < 1.01 * distinct else "nothing"
-        return verdict(role, f"{why_code}, and hardly repeats")
+        return verdict("nothing", f"{why_code}, and hardly repeats")
     reason = f"{why_code}; {distinct:,} values, each about {present / distinct:,.0f} times"
     return verdict("key" if distinct > 2 else "category", reason)
+
+
+def with_ids(verdict: Verdict, cells: Sequence[object], time: Verdict) -> Verdict:
+    """An id repeats only with its event's time, as when a row is exported again with its label."""
+    if verdict.role in ("key", "nothing") and 2 * verdict.distinct > len(cells):
+        events = len({*zip(cells, np.nan_to_num(time.instants).tolist(), strict=True)})
+        if events < 1.01 * verdict.distinct and not any(map(values.is_missing, cells)):
+            return verdict._replace(role="id", reason="names each event")
+    return verdict
 
 
 def _why_code(words: list[str], counts: Counter[object]) -> str | None:

@@ -251,3 +251,37 @@ def test_an_output_never_takes_the_place_of_the_job_or_the_model(line):
     before = {it: it.read_bytes() for it in Path().iterdir()}
     assert "this would overwrite" in invoke(*line.split()).err
     assert {it: it.read_bytes() for it in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize("count", [60, 1000])
+def test_an_id_stays_one_though_many_rows_were_exported_twice(count):
+    again = pd.concat([ROWS[IS_BAD], ROWS])[:count].assign(outcome="fine", settled=None)
+    assert job("--label-time", "settled", rows=pd.concat([again, ROWS]))["mapping"]["id"] == "ref"
+
+
+def test_a_column_whose_values_come_again_at_other_times_is_no_id():
+    rows = ROWS.assign(ref=[f"mail-{n % 2800}" for n in range(COUNT)])
+    assert "id" not in job(rows=rows)["mapping"]
+
+
+def test_a_column_that_most_frauds_have_and_no_other_row_is_ignored():
+    rows = ROWS.assign(reason=np.where(IS_BAD & (ROWS.index % 4 > 0), "stolen", None))
+    assert "reason" in job(rows=rows)["mapping"]["ignore"]
+
+
+@pytest.mark.parametrize("shape", ["native", "nested label"])
+def test_a_nested_file_gets_a_job_under_which_it_trains_as_the_flat_one(shape):
+    flags = "--default-label", "fine", "-o", "job.toml"
+    rows = ROWS.astype({"at": str, "settled": str}).rename(columns={"ref": "id"})
+    documents, label, known = [], "dispute.outcome", "dispute.known"
+    for row in rows.to_dict("records"):
+        dispute = {"outcome": row.pop("outcome"), "known": row.pop("settled")}
+        event = {"id": row.pop("id"), "features": row} if shape == "native" else row
+        documents.append(event | ({"dispute": dispute} if dispute["outcome"] == "fraud" else {}))
+    Path("f.jsonl").write_text("\n".join(map(json.dumps, documents)))
+    assert invoke("init", "f.jsonl", "--label", label, "--label-time", known, *flags).code == 0
+    nested = invoke("evaluate", "f.jsonl", "-c", "job.toml", "--json")
+    Path("job.toml").unlink()
+    assert init("--label-time", "settled", *flags, rows=rows).code == 0
+    flat = invoke("evaluate", "f.csv", "-c", "job.toml", "--json")
+    assert json.loads(nested.out.replace(known, "settled")) == json.loads(flat.out)
