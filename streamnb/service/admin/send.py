@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle
 
+import numpy as np
+
 from streamnb.errors import SettingsError
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.files.chunk import Chunk
@@ -51,8 +53,9 @@ def with_unique_ids(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     """An event that is known only by its row's number would pass for another file's in a join."""
     run, before = uuid.uuid4().hex[:8], 0
     for chunk in chunks:
-        numbered = enumerate(chunk.ids, before + 1)
-        yield replace(chunk, ids=[f"{run}-{n}" if id_ == n else id_ for n, id_ in numbered])
+        ids = [f"{run}-{n}" if id_ == n else id_ for n, id_ in enumerate(chunk.ids, before + 1)]
+        has_own_numbers = chunk.origin.has_ids and str not in map(type, chunk.ids)
+        yield chunk if has_own_numbers else replace(chunk, ids=ids)
         before += len(chunk)
 
 
@@ -77,6 +80,9 @@ class Sender:
         if self._purpose == "labelled":
             return self.send(_encoded(chunk))
         if self._purpose == "labels":
+            # The joiner gives the default label by itself. Sent, it would shut out the real one.
+            if (rules := self._settings.label_rules).label_order != "arrival":
+                chunk = chunk.only(np.array([it != rules.default_label for it in chunk.labels]))
             pairs = zip(chunk.ids, chunk.labels, strict=True)
             values = [encode_event({"id": id_, "label": label}) for id_, label in pairs]
         else:
