@@ -1,5 +1,6 @@
 """The past that `train` wrote, in an enricher and a server. The library says what is right."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,43 @@ def test_a_new_service_begins_where_its_file_ended_if_timestamps_tell_where(unit
     assert counts[-40:] == pytest.approx(
         [it["card.count_1h"] for it in library.extend_many(EVENTS[600:])]
     )
+
+
+@pytest.mark.parametrize("hours_east", [9, 5.75, -1, -5])
+def test_a_new_service_allows_for_local_times_with_no_zone(hours_east):
+    train(KEYS)
+    with service() as driver:
+        for event in EVENTS[200:]:
+            driver.send("events", [event], at=int(1000 * (event["time"] - 3600 * hours_east)))
+        driver.settle()
+        scored = [it["id"] for it in driver.read_json("posteriors")]
+    assert scored == [it["ref"] for it in EVENTS[599:]]
+
+
+def test_events_that_come_in_late_batches_do_not_pass_for_a_zone():
+    train(KEYS)
+    with service() as driver:
+        for start in range(400, 640, 60):
+            batch = EVENTS[start : start + 60]
+            driver.send("events", batch, at=1000 * batch[-1]["time"])
+        driver.settle()
+        scored = [it["id"] for it in driver.read_json("posteriors")]
+    assert scored == [it["ref"] for it in EVENTS[580:]]
+
+
+@pytest.mark.parametrize("id_", [str, int])
+def test_a_sent_row_keeps_its_id_and_waits_for_its_real_label(id_):
+    train(KEYS, "m.snb", "--default-label", "fine")
+    rows = [event | {"ref": id_(n)} for n, event in enumerate(EVENTS[600:603], 1)]
+    rows[1]["label"] = "fraud"
+    Path("new.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with service() as driver:
+        driver.settle()
+        assert driver.command("send", "new.jsonl", "--label", "label").code == 0
+        driver.send("labels", [{"id": 3, "label": "fraud"}])
+        driver.settle()
+        real = [it["id"] for it in driver.read_json("labelled") if it["label"] == "fraud"]
+        assert (sorted(real), driver.read("dead")) == (["2", "3"], [])
 
 
 def test_the_pairs_that_keys_found_outlast_a_restart():

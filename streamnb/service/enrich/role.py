@@ -9,6 +9,7 @@ from streamnb import past
 from streamnb.errors import ModelFileError, ServiceError, SettingsError
 from streamnb.history.tracker import Tracker
 from streamnb.model.engine import Engine
+from streamnb.service.enrich.beginning import offsets_from
 from streamnb.service.enrich.checkpoints import HistoryCheckpoint, Replica, encode_changes
 from streamnb.service.enrich.copies import Copier
 from streamnb.service.enrich.labels import LabelFeed
@@ -16,7 +17,6 @@ from streamnb.service.enrich.task import Enriching, HistoryStore
 from streamnb.service.input.slices import Log
 from streamnb.service.runtime.changelog import PartitionedRole
 from streamnb.service.runtime.context import Share
-from streamnb.service.runtime.merge import SECONDS
 from streamnb.service.runtime.task import Opening, made_up
 from streamnb.service.runtime.topics import Position
 from streamnb.service.versions.model_topic import uploaded
@@ -130,11 +130,10 @@ class Enricher(PartitionedRole):
         """Where a new enricher begins. Empty means at the oldest event, to give keys their past."""
         events, until = share.topics["events"], trained.latest if trained else None
         latest = self._latest.within(events)
-        if not latest and until and self._spec.time and until < 1e6 * share.clock.now():
-            stamps = [it.timestamps[0] for it in share.last_outputs(events.partitions) or ()]
-            if min(stamps, default=0) >= SECONDS[1]:  # The broker's index is of milliseconds.
+        if not latest and until and self._spec.time:
+            latest = offsets_from(share, self._spec, int(until // 1000))
+            if latest:
                 log.info("enricher: beginning where the model's past ends, to learn nothing twice")
-                latest = share.cluster.offsets_at(events.partitions, int(until // 1000))
         if not latest:
             return {}
         if share.offsets_of("joiner"):
