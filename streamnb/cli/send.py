@@ -1,10 +1,12 @@
 """`streamnb send`: a file of events to a topic."""
 
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from streamnb.cli import flags, screen
 from streamnb.cli.connection import remote
@@ -26,12 +28,11 @@ def send(file: str, file_options: FileOptions, settings: Settings) -> None:
     from streamnb.evaluation.replay import Replay
     from streamnb.files.chunk import Chunk
     from streamnb.files.reader import read_events
-    from streamnb.service.admin.send import Sender, check_chunks, with_unique_ids
+    from streamnb.service.admin.send import Sender, check_chunks
 
     def chunks(verb: str, *, extend: bool) -> Iterator[Chunk]:
         with progress_bar(verb) as progress:
             found = read_events(file, request, progress)
-            found = with_unique_ids(found) if is_apart else found
             if settings.history and settings.history.time and Path(file).is_file():
                 replay = Replay(settings)
                 found = replay.extended(found) if extend else replay.in_order(found)
@@ -41,6 +42,8 @@ def send(file: str, file_options: FileOptions, settings: Settings) -> None:
         cluster, settings = service.cluster, service.settings
         request = request_for(file_options, settings, labelled=file_options.label is not None)
         is_apart = request.labelled and settings.history is not None
+        # An event that is known only by its row's number would pass for another file's in a join.
+        request = replace(request, id_prefix=f"{uuid.uuid4().hex[:8]}-" if is_apart else "")
         if Path(file).is_file():
             # Or mending a bad row and sending again would have the rows above it learned twice.
             check_chunks(chunks("Checking", extend=True), settings.options)

@@ -44,4 +44,5 @@ class Request(FileOptions, frozen=True, kw_only=True):
     families: Mapping[str, str] = {}  # The features whose type an option or a model has settled.
     only_known: bool = False  # Whether to leave out every other column.
     raw: tuple[str, ...] = ()  # Columns that must be there, and stay text if they spell numbers.
+    id_prefix: str = ""  # Goes before the number of a row that has no id.
     limit: int = sys.maxsize  # A bad row after so many events is not reached.

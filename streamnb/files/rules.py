@@ -57,7 +57,7 @@ class Rules:
         return replace(
             chunk,
             features=Columns(features, len(chunk)),
-            ids=[_id(cell, number) for number, cell in enumerate(chunk.ids or nothing, first)],
+            ids=[self._id(cell, number) for number, cell in enumerate(chunk.ids or nothing, first)],
             labels=_each(self._label, chunk.labels or nothing, chunk) if labelled else (),
             weights=_each(self._weight, chunk.weights, chunk) if labelled else (),
         )
@@ -106,6 +106,13 @@ class Rules:
             return [spellings.get(cell, cell) for cell in column]
         return column
 
+    def _id(self, cell: object, number: int) -> object:
+        """An event without an id is known by its number in the file."""
+        cell = cell.strip() or None if isinstance(cell, str) else cell
+        if cell is None or cell != cell:
+            return f"{prefix}{number}" if (prefix := self._request.id_prefix) else number
+        return cell
+
     def _label(self, cell: object) -> str:
         """A cell's class. One that is probably not meant as a class of its own is refused."""
         spelled = self._cells.with_point(cell) if self._cells.decimal == "," else None
@@ -144,10 +151,3 @@ def _respelled(cell: str) -> str:
     """As a JSON event would have it: spreadsheets write TRUE, and macOS may split off accents."""
     lower = cell.strip().lower()
     return lower if lower in ("true", "false") else unicodedata.normalize("NFC", cell.strip())
-
-
-def _id(cell: object, number: int) -> object:
-    """An event without an id is known by its number in the file."""
-    if isinstance(cell, str):
-        return cell.strip() or number
-    return number if cell is None or cell != cell else cell

@@ -110,11 +110,23 @@ def test_events_that_come_in_late_batches_do_not_pass_for_a_zone():
     assert scored == [it["ref"] for it in EVENTS[580:]]
 
 
+@pytest.mark.parametrize("first", [0, 400])
+def test_a_backfill_does_not_pass_for_a_zone(first):
+    train(KEYS)
+    with service() as driver:
+        driver.send("events", EVENTS[first:600], at=1000 * (EVENTS[599]["time"] - 1))
+        for event in EVENTS[600:603]:
+            driver.send("events", [event], at=1000 * event["time"])
+        driver.settle()
+        assert [it["id"] for it in driver.read_json("posteriors")] == ["p600", "p601", "p602"]
+
+
 @pytest.mark.parametrize("id_", [str, int])
 def test_a_sent_row_keeps_its_id_and_waits_for_its_real_label(id_):
     train(KEYS, "m.snb", "--default-label", "fine")
     rows = [event | {"ref": id_(n)} for n, event in enumerate(EVENTS[600:603], 1)]
     rows[1]["label"] = "fraud"
+    rows.insert(0, EVENTS[599] | {"ref": None})  # Its number is the next row's id.
     Path("new.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with service() as driver:
         driver.settle()
@@ -123,6 +135,7 @@ def test_a_sent_row_keeps_its_id_and_waits_for_its_real_label(id_):
         driver.settle()
         real = [it["id"] for it in driver.read_json("labelled") if it["label"] == "fraud"]
         assert (sorted(real), driver.read("dead")) == (["2", "3"], [])
+        assert len({it["id"] for it in driver.read_json("labelled")}) == 4
 
 
 def test_the_pairs_that_keys_found_outlast_a_restart():

@@ -1,8 +1,7 @@
 """Writing events in the native shape, for `send` and `demo`."""
 
-import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import cycle
 
@@ -47,16 +46,6 @@ def _encoded(chunk: Chunk) -> list[bytes]:
             cause = f"an event may have at most {MAX_RECORD_BYTES} bytes, got {len(value)}"
             raise chunk.origin.error(line, cause)
     return values
-
-
-def with_unique_ids(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-    """An event that is known only by its row's number would pass for another file's in a join."""
-    run, before = uuid.uuid4().hex[:8], 0
-    for chunk in chunks:
-        ids = [f"{run}-{n}" if id_ == n else id_ for n, id_ in enumerate(chunk.ids, before + 1)]
-        has_own_numbers = chunk.origin.has_ids and str not in map(type, chunk.ids)
-        yield chunk if has_own_numbers else replace(chunk, ids=ids)
-        before += len(chunk)
 
 
 class Sender:

@@ -1,12 +1,11 @@
 """Where the events from a certain time on begin. The broker finds records only by timestamp.
 
 An event's own time may be hours from its timestamp, since a local time with no zone is read as UTC.
-The promptest events show that zone. A doubt is settled for beginning early, so that none is lost.
+The promptest event, around that time or among the newest, shows the zone. A backlog or a stray time
+can then only make it begin too early, so that no event is lost.
 """
 
 import math
-
-import numpy as np
 
 from streamnb.history.spec import HistorySpec
 from streamnb.history.tracker import Tracker
@@ -16,7 +15,7 @@ from streamnb.service.runtime.context import Share
 from streamnb.service.runtime.merge import SECONDS
 from streamnb.transport.ports import Offsets
 
-_SAMPLE, _PROMPTEST = 200, 0.9  # Records of each partition, and a quantile.
+_SAMPLE = 200  # Records of each partition.
 _ZONE_STEP, _FARTHEST_ZONE, _CLOCK_ERROR = 900_000, 14 * 3_600_000, 60_000
 
 
@@ -24,15 +23,13 @@ def offsets_from(share: Share, spec: HistorySpec, time: int) -> Offsets:
     """`time` is in milliseconds. Empty if it is yet to come, or if the timestamps cannot tell."""
     cluster, copier = share.cluster, Copier(Tracker(spec), share.reader, 2**20)
     ends, leads = cluster.ends(share.topics["events"].partitions), []
-    stops = {it: min(at + _SAMPLE, ends[it]) for it, at in cluster.offsets_at(ends, time).items()}
-    sample = scan_kept(cluster, {it: at - _SAMPLE for it, at in stops.items()}, stops)
-    for records in filter(len, sample):
-        if records.timestamps.min() < SECONDS[1]:  # The broker's index is of milliseconds.
-            return {}
-        own = copier.read(records).timestamps
-        leads += (own - records.timestamps)[own >= 0].tolist()
-    if not leads:
-        return {}
-    zone = _ZONE_STEP * math.ceil((np.quantile(leads, _PROMPTEST) - _CLOCK_ERROR) / _ZONE_STEP)
-    time -= zone if abs(zone) <= _FARTHEST_ZONE else 0
-    return cluster.offsets_at(ends, time) if time < 1000 * share.clock.now() else {}
+    near = {it: min(at + _SAMPLE, ends[it]) for it, at in cluster.offsets_at(ends, time).items()}
+    for stops in (near, ends):
+        starts = {it: at - _SAMPLE for it, at in stops.items()}
+        for records in filter(len, scan_kept(cluster, starts, stops)):
+            if records.timestamps.min() < SECONDS[1]:  # The broker's index is of milliseconds.
+                return {}
+            leads += (copier.read(records).timestamps - records.timestamps).tolist()
+    lead = max((it for it in leads if abs(it) <= _FARTHEST_ZONE), default=0)
+    time -= _ZONE_STEP * math.ceil((lead - _CLOCK_ERROR) / _ZONE_STEP)
+    return cluster.offsets_at(ends, time) if leads and time < 1000 * share.clock.now() else {}
