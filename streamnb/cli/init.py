@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,7 +54,7 @@ def init(
     file_options: FileOptions,
 ) -> None:
     """Write a job for a file of labelled events: its time, its keys and its classes."""
-    from streamnb.files.survey import judge, with_ids
+    from streamnb.files.survey import ids_among, judge
 
     formats, default = settings.options.time_formats or {}, settings.label_rules.default_label
     nested = FieldMap(named={label_time: label_time} if label_time and "." in label_time else {})
@@ -84,11 +85,13 @@ def init(
     later = [it for it in others if it in of_labels or _is_later(verdicts[it], verdicts[time])]
     if telling := [it for it in others if it not in later and _is_telling(columns[it], labels)]:
         screen.warn(f"the job ignores {listed(telling)}, as it seems to come with the label")
-    usable = (it for it in columns if it not in later + telling)
-    kept = {it: with_ids(verdicts[it], columns[it], verdicts[time]) for it in usable}
+    kept = {it: verdicts[it] for it in verdicts if it not in later + telling}
+    kept |= ids_among({it: kept[it] for it in kept if it != label_time}, columns)
     job = _Draft(kept, labels, time, label_time, has_ids)
-    if label_time and not (has_ids or job.id):
-        screen.warn("no column is an id, so no late label can be joined; set id under [mapping]")
+    if (label_time or "id" in columns) and not (has_ids or job.id):
+        screen.warn(
+            "no column names each event, so no late label can be joined; set id under [mapping]"
+        )
     if order := next((it for it in ORDERS if str(columns[time][0]).endswith(f"[{it}]")), None):
         formats = {time: order} | formats  # A topic's events are not read as one column.
     text = "\n".join(job.lines(request, origin, later + telling, formats)) + "\n"
@@ -130,19 +133,26 @@ def _doubts(name: str, clocks: dict[str, "Verdict"]) -> tuple[object, ...]:
     """What speaks against a column being the events' own time, the weightiest first."""
     clock, steps = clocks[name], np.diff(clocks[name].instants)
     finer = (it.instants for it in clocks.values() if it.distinct > 2 * clock.distinct)
+    alike = (it for it in clocks.values() if it.distinct > 0.9 * clock.distinct)
     return (
         np.isnan(clock.instants).any(),
         name.lower() not in ("time", "timestamp"),
         not (clock.instants % _DAY).any(),  # It has only dates.
         any(np.ptp(clock.instants) > 2 * np.ptp(it) for it in finer),  # As for days of signing up.
+        any(_is_later(clock, it) and not _is_later(it, clock) for it in alike),  # As for updates.
         (steps < 0).any() and (steps > 0).any(),
     )
 
 
 def _is_telling(cells: list[object], labels: list[object]) -> bool:
-    """Whether it leaves its usual value, such as 0 or none, only where the label does."""
+    """Whether it leaves its usual values, such as 0 or none, only where the label does."""
     found = [None if it != it else it for it in cells]
-    own, rare = (np.array(it, object) != Counter(it).most_common(1)[0][0] for it in (found, labels))
+    rare = np.array(labels, object) != Counter(labels).most_common(1)[0][0]
+    usual = Counter(compress(found, ~rare))
+    # A status has several harmless words, but numbers that vary are a measure, however telling.
+    words = (it for it, n in usual.items() if isinstance(it, str) and n > rare.sum() / 20)
+    harmless = {usual.most_common(1)[0][0], *words}
+    own = np.array([it not in harmless for it in found])
     least = max(0.95 * own.sum(), rare.sum() / 2, _FEWEST_TO_TELL)
     return bool(rare.mean() <= 0.5 and (own & rare).sum() >= least)
 
@@ -170,7 +180,7 @@ class _Draft:
         self._candidates = sorted(self._having("key"), key=lambda it: -verdicts[it].distinct)
         self.keys = self._candidates[:_MOST_KEYS]
         ids = [] if has_ids else self._having("id")
-        self.id = max(ids, key=lambda it: verdicts[it].distinct, default=None)
+        self.id = max(ids, key=lambda it: not verdicts[it].is_code, default=None)
 
     def lines(
         self, options: Request, origin: "Origin", later: list[str], formats: dict[str, str]

@@ -83,11 +83,11 @@ class Replay:
         self._hidden = {LABEL_TIME, *hidden}
         self._counted = 0
 
-    def in_order(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    def in_order(self, chunks: Iterable[Chunk], *, mixes: bool = False) -> Iterator[Chunk]:
         """By time, or as they are if nothing depends on time."""
         if self.time is None and not self.is_late:
             return iter(chunks)
-        return self.sorter.sort((chunk, self._event_times(chunk)) for chunk in chunks)
+        return self.sorter.sort(((it, self._event_times(it)) for it in chunks), mixes=mixes)
 
     def extended(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Events with their history. It raises at a refused one, after the events before it."""
@@ -114,15 +114,20 @@ class Replay:
         yield from events
 
     def steps(self, chunks: Iterable[Chunk]) -> Iterator[Step]:
+        has_rates = self.tracker is not None and self.tracker.rates
+        if self.is_late and (self.rules.default_label or has_rates):
+            chunks = self._measured(chunks)
+        # Frauds that were exported in a block would come last among their equals, and be told so.
+        chunks = self.in_order(chunks, mixes=True)
+        if self.is_late or (self.tracker is not None and self.time):
+            chunks = self._distinct(chunks)
         if self.is_late:
-            if self.rules.default_label or (self.tracker is not None and self.tracker.rates):
-                chunks = self._measured(chunks)
-            for chunk in Sorter().sort(self._timeline(self._distinct(self.in_order(chunks)))):
+            for chunk in Sorter().sort(self._timeline(chunks)):
                 is_label = np.array([id_ is None for id_ in chunk.ids or [None] * len(chunk)])
                 is_event = ~is_label
                 yield Step(chunk.only(is_event), chunk.only(is_label), is_label.cumsum()[is_event])
         else:
-            for events in map(self._with_history, self.in_order(chunks)):
+            for events in map(self._with_history, chunks):
                 yield Step(events, events, np.arange(len(events)))
         if self.tracker and (findings := self.tracker.findings(_ENOUGH_TO_REPEAT)):
             raise InputError(f"[history] does not fit the file: {'; and '.join(findings)}")
@@ -148,10 +153,14 @@ class Replay:
         """Rows of one time, id and features are one event, whose first real label counts."""
         seen: dict[float, dict[int, bool]] = {}  # By time and hash: whether it has a real label.
         for chunk in chunks:
-            happened, rows = self._event_times(chunk).tolist(), chunk.without(self._hidden).rows()
+            if not chunk.origin.has_ids:
+                yield chunk
+                continue
+            instants, rows = self._event_times(chunk), chunk.without(self._hidden).rows()
+            arrivals = self._label_times(chunk, instants) if self.is_late else instants
             is_real = [label != self.rules.default_label for label in chunk.labels]
-            is_new = np.zeros(len(chunk), bool)
-            for at in sorted(range(len(chunk)), key=is_real.__getitem__, reverse=True):
+            happened, is_new = instants.tolist(), np.zeros(len(chunk), bool)
+            for at in np.lexsort((arrivals, np.logical_not(is_real))).tolist():
                 own, digest = (
                     seen.setdefault(happened[at], {}),
                     hash(repr((chunk.ids[at], rows[at]))),

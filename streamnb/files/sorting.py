@@ -21,8 +21,13 @@ class Sorter:
         self.highest = self._last = math.nan
         self._is_array: dict[str, bool] = {}  # By feature, whether every chunk had it as one.
 
-    def sort(self, keyed: Iterable[tuple[Chunk, Floats]]) -> Iterator[Chunk]:
-        """The rows by their keys. Ties keep their order, unless the whole input is reversed."""
+    def sort(
+        self, keyed: Iterable[tuple[Chunk, Floats]], *, mixes: bool = False
+    ) -> Iterator[Chunk]:
+        """The rows by their keys. Ties keep their order, unless the whole input is reversed.
+
+        If it `mixes`, the ties of unsorted input are interleaved by a hash.
+        """
         try:
             with closing(sqlite3.connect("")) as db:  # No other process can open its file.
                 db.execute("CREATE TABLE rows (key, row)")
@@ -30,7 +35,7 @@ class Sorter:
                     self._note(keys)
                     rows = zip(keys.tolist(), self._packed(chunk), strict=True)
                     db.executemany("INSERT INTO rows VALUES (?, ?)", rows)
-                ties = "DESC" if self._is_descending else "ASC"
+                ties = "DESC" if self._is_descending else "* 2654435761 % 4294967296" * mixes
                 order = "rowid" if self.is_ascending else f"key, rowid {ties}"
                 found = db.execute(f"SELECT row FROM rows ORDER BY {order}")
                 while batch := found.fetchmany(rows_per_chunk(len(self._is_array))):

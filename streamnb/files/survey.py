@@ -58,13 +58,17 @@ def judge(name: str, cells: Sequence[object], is_time: bool, time_format: str | 
     return verdict("key" if distinct > 2 else "category", reason)
 
 
-def with_ids(verdict: Verdict, cells: Sequence[object], time: Verdict) -> Verdict:
-    """An id repeats only with its event's time, as when a row is exported again with its label."""
-    if verdict.role in ("key", "nothing") and 2 * verdict.distinct > len(cells):
-        events = len({*zip(cells, np.nan_to_num(time.instants).tolist(), strict=True)})
-        if events < 1.01 * verdict.distinct and not any(map(values.is_missing, cells)):
-            return verdict._replace(role="id", reason="names each event")
-    return verdict
+def ids_among(verdicts: dict[str, Verdict], columns: dict[str, list[object]]) -> dict[str, Verdict]:
+    """An id repeats only with all of its event, as when a row is exported again with its label."""
+    rows, found = len(next(iter(columns.values()))), {}
+    # A row's own number tells apart even its copies.
+    shared = [it for it, own in verdicts.items() if own.role != "nothing" or own.distinct < rows]
+    events = len({*map(repr, zip(*map(columns.__getitem__, shared), strict=True))})
+    for name, own in verdicts.items():
+        is_unique = own.role in ("key", "nothing") and own.distinct > max(events / 1.01, rows / 2)
+        if is_unique and not any(map(values.is_missing, columns[name])):
+            found[name] = own._replace(role="id", reason="names each event")
+    return found
 
 
 def _why_code(words: list[str], counts: Counter[object]) -> str | None:
@@ -72,9 +76,11 @@ def _why_code(words: list[str], counts: Counter[object]) -> str | None:
     known = {values.numeric("", it): n for it, n in counts.items() if values.is_numeric(it)}
     if not known or any(it % 1 or it < 0 for it in known) or words[-1] in _MEASURE_WORDS:
         return None
-    is_serial = words[-1] == "number" and len(known) > _MOSTLY * counts.total()
-    if words[-1] in _CODE_WORDS or is_serial:
+    if words[-1] in _CODE_WORDS:
         return "is a code, by its name"
+    counts_up = words[-1] == "number" or max(known) - min(known) < 2 * len(known)
+    if counts_up and len(known) > _MOSTLY * counts.total():
+        return "is a serial number"
     # A measure's neighbouring values are about as common as each other, and a code's are not. The
     # root of a Poisson count varies by a half, so a step of 1.5 in it is seldom chance.
     steps = np.diff(np.sqrt([known[it] for it in sorted(known)]))

@@ -285,3 +285,42 @@ def test_a_nested_file_gets_a_job_under_which_it_trains_as_the_flat_one(shape):
     assert init("--label-time", "settled", *flags, rows=rows).code == 0
     flat = invoke("evaluate", "f.csv", "-c", "job.toml", "--json")
     assert json.loads(nested.out.replace(known, "settled")) == json.loads(flat.out)
+
+
+def test_the_time_of_the_last_update_is_not_the_events_though_the_file_is_sorted_by_it():
+    rows = ROWS.assign(updated=ROWS["settled"].fillna(ROWS["at"])).sort_values("updated")
+    found = job(rows=rows)
+    assert (found["history"]["time"], "updated" in found["mapping"]["ignore"]) == ("at", True)
+
+
+def test_a_status_with_several_harmless_values_is_ignored_but_a_telling_measure_is_not():
+    draw = np.random.default_rng(1)
+    status = np.where(IS_BAD, "disputed", draw.choice(["paid", "refunded"], COUNT))
+    rows = ROWS.assign(status=status, level=draw.integers(0, 4, COUNT) + 6 * IS_BAD)
+    assert {"status", "level"} & {*job(rows=rows)["mapping"]["ignore"]} == {"status"}
+
+
+def test_a_row_number_is_neither_learned_nor_preferred_as_the_id():
+    rows = pd.concat([ROWS, ROWS[IS_BAD]], ignore_index=True).reset_index(names="row")
+    mapping = job(rows=rows)["mapping"]
+    assert (mapping["id"], "row" in mapping["ignore"]) == ("ref", True)
+
+
+def test_an_orders_id_is_not_that_of_its_lines():
+    rows = pd.concat([ROWS, ROWS[::2].assign(amount=lambda it: it["amount"] + 1)])
+    assert "id" not in job(rows=rows)["mapping"]
+
+
+def test_oversampled_rows_count_once_though_labels_come_at_once():
+    assert init("-o", "job.toml").code == 0
+    clean = invoke("evaluate", "f.csv", "-c", "job.toml", "--json").out
+    pd.concat([ROWS, *[ROWS[IS_BAD]] * 3]).to_csv("f.csv", index=False)
+    assert invoke("evaluate", "f.csv", "-c", "job.toml", "--json").out == clean
+
+
+def test_frauds_in_a_block_of_their_own_are_not_told_by_their_place_in_the_day():
+    is_bad = np.random.default_rng(1).random(COUNT) < 0.1  # So that nothing can tell them.
+    rows = ROWS.assign(at=TIMES.date, outcome=np.where(is_bad, "fraud", "fine"))
+    rows = rows.drop(columns="settled").sort_values("outcome", kind="stable")
+    assert init("-o", "job.toml", rows=rows).code == 0
+    assert json.loads(invoke("evaluate", "f.csv", "-c", "job.toml", "--json").out)["roc_auc"] < 0.6
