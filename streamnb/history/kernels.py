@@ -300,8 +300,13 @@ def _apply(
     variance = (squares + lean * shared) / (freedom + lean)
     variance += variance / max(past, 1.0)  # The mean is itself an estimate.
     if is_counting:
+        near = delta
+        # One sentinel would otherwise hide every later change of its key.
+        if freedom >= _LEAN and squares and delta * delta > _WILDEST * variance:
+            near = math.copysign(math.sqrt(_WILDEST * variance), delta)
+            rows[row, cell + 1] = mean + share * near
         # Welford (1962), weighted. Without fading, each event adds one degree of freedom.
-        added = delta * delta * past * share if past and weight else 0.0
+        added = near * near * past * share if past and weight else 0.0
         rows[row, cell + 2] = squares + added
         if cell == step["cell"]:  # Not again for its shadow.
             _pool(step, added, share * (past + min(past, 1.0)), shared)

@@ -123,6 +123,14 @@ def test_a_young_or_constant_key_leans_on_all_keys_and_no_wild_value_spoils_that
     assert 3 < history.extend_one({"card": "constant", "amount": 13})["z"] < 20
 
 
+@pytest.mark.parametrize("sentinel", [-999, 65535])
+def test_one_sentinel_does_not_hide_its_keys_later_changes(sentinel):
+    history = History(features=DEVIATION)
+    amounts = [*np.random.default_rng(0).normal(60, 2, 300), sentinel]
+    history.extend_many({"card": ["a"] * len(amounts), "amount": amounts})
+    assert history.extend_one({"card": "a", "amount": 70})["z"] == pytest.approx(5, rel=0.2)
+
+
 def test_keys_are_spelled_as_categories_are_but_never_cut():
     history, long = History(features={"n": PLAIN["n"]}), "x" * 100_000
     cards = [
