@@ -26,7 +26,7 @@ from streamnb.history.table import Table
 from streamnb.jit import Floats, Ints, inlined, loop
 
 REMEMBERED = 32_768
-_ODD, _BITS = 0x2545F4914F6CDD1D, 2**52 - 1
+_ODD, _BITS, _DAY = 0x2545F4914F6CDD1D, 2**52 - 1, 86_400e6
 
 
 class _Index(NamedTuple):
@@ -110,11 +110,14 @@ def _fingerprint(events: Any, row: int, hashes: Ints) -> None:
     """Each hash has as many bits as a float holds. Without keys both stay 0."""
     ids, times, keys, values = events
     total, has_keys, is_named = _mixed(np.float64(times[row]).view(np.int64)), False, ids[row] != 0
-    for key in keys[:, row]:
-        total, has_keys = total + _mixed(key), has_keys | (key != NO_KEY)
-        is_named &= key != ids[row]  # An id that is also a key names a card, and not an event.
+    is_reading = False
     for value in values[row]:
         total += 0 if np.isnan(value) else _mixed(np.float64(value).view(np.int64))
+        is_reading |= not np.isnan(value) and times[row] % _DAY != 0.0
+    for key in keys[:, row]:
+        total, has_keys = total + _mixed(key), has_keys | (key != NO_KEY)
+        # An id that is also a key names a machine. Only a time of day and values name its reading.
+        is_named &= key != ids[row] or is_reading
     if has_keys:
         hashes[0] = (_mixed(total) & _BITS) + 1
         hashes[1] = ((_mixed(_mixed(total) ^ ids[row]) & _BITS) + 1) * is_named

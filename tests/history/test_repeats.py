@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import msgspec
 import pandas as pd
+import pytest
 
 from streamnb import History
 from streamnb.history.recent import REMEMBERED
@@ -55,6 +56,14 @@ def test_events_that_only_look_alike_are_each_counted():
 def test_an_id_that_is_the_key_makes_no_repeats():
     history = History(features={"n": {"statistic": "count", "by": "id"}})
     assert history.extend_many(pd.DataFrame({"id": ["a"] * 3}))["n"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("time", "counts"), [("2026-03-01 09:30", [0, 0]), ("2026-03-01", [0, 1])])
+def test_a_machines_reading_is_known_by_its_time_of_day_and_its_values(time, counts):
+    features = {"n": {"statistic": "count", "by": "id"}}
+    features["usual"] = {"statistic": "mean", "of": "heat", "by": "id"}
+    history, reading = History(features=features, time="at"), {"id": "m", "at": time, "heat": 5}
+    assert [history.extend_one(reading)["n"] for _ in range(2)] == counts
 
 
 def test_only_the_latest_events_are_remembered():
