@@ -44,6 +44,8 @@ def send(file: str, file_options: FileOptions, settings: Settings) -> None:
         is_apart = request.labelled and settings.history is not None
         # An event that is known only by its row's number would pass for another file's in a join.
         request = replace(request, id_prefix=f"{uuid.uuid4().hex[:8]}-" if is_apart else "")
+        if is_apart and settings.history and settings.mapping.id in settings.history.key_fields:
+            request = replace(request, mapping=replace(request.mapping, id="\0"))  # It is no id.
         if Path(file).is_file():
             # Or mending a bad row and sending again would have the rows above it learned twice.
             check_chunks(chunks("Checking", extend=True), settings.options)

@@ -161,10 +161,8 @@ class Replay:
             is_real = [label != self.rules.default_label for label in chunk.labels]
             happened, is_new = instants.tolist(), np.zeros(len(chunk), bool)
             for at in np.lexsort((arrivals, np.logical_not(is_real))).tolist():
-                own, digest = (
-                    seen.setdefault(happened[at], {}),
-                    hash(repr((chunk.ids[at], rows[at]))),
-                )
+                own = seen.setdefault(happened[at], {})
+                digest = hash(repr((chunk.ids[at], rows[at])))
                 if digest not in own or is_real[at] > own[digest]:
                     own[digest], is_new[at] = is_real[at], True
             seen = {happened[-1]: seen[happened[-1]]}

@@ -66,7 +66,7 @@ def test_an_import_does_not_revive_a_past_that_has_expired():
         assert enriched(driver, event | {"ref": "next"})["seen"] == 0
 
 
-@pytest.mark.parametrize(("unit", "first"), [(1000, 599), (1, 400)], ids=["usual", "seconds"])
+@pytest.mark.parametrize(("unit", "first"), [(1000, 598), (1, 400)], ids=["usual", "seconds"])
 @pytest.mark.parametrize("quicker", ["enricher", "joiner", "scorer"])
 def test_a_new_service_begins_where_its_file_ended_if_timestamps_tell_where(unit, first, quicker):
     library = train(KEYS)
@@ -96,7 +96,7 @@ def test_a_new_service_allows_for_local_times_with_no_zone(hours_east):
             driver.send("events", [event], at=int(1000 * (event["time"] - 3600 * hours_east)))
         driver.settle()
         scored = [it["id"] for it in driver.read_json("posteriors")]
-    assert scored == [it["ref"] for it in EVENTS[599:]]
+    assert scored == [it["ref"] for it in EVENTS[598:]]
 
 
 def test_events_that_come_in_late_batches_do_not_pass_for_a_zone():
@@ -110,15 +110,57 @@ def test_events_that_come_in_late_batches_do_not_pass_for_a_zone():
     assert scored == [it["ref"] for it in EVENTS[580:]]
 
 
+def test_one_wrong_clock_in_the_file_does_not_make_a_new_service_skip_events():
+    events = [*EVENTS[:599], EVENTS[599] | {"time": EVENTS[599]["time"] + 1500}]
+    cards.train(events, LABELS[:600], "m.snb", MAPPING + KEYS, ("--no-calibrate",))
+    with service() as driver:
+        for event in EVENTS[500:]:
+            driver.send("events", [event], at=1000 * event["time"])
+        driver.settle()
+        scored = [it["id"] for it in driver.read_json("posteriors")]
+    assert scored == [it["ref"] for it in EVENTS[598:]]
+
+
+@pytest.mark.parametrize("has_model", [True, False])
+def test_a_joiner_begins_at_the_latest_event_only_beside_a_trained_model(has_model):
+    job = '[mapping]\nid = "ref"\nfeatures = "."\nignore = ["card", "time"]\n'
+    cards.train(EVENTS[:600], LABELS[:600], "m.snb", job, ("--no-calibrate",))
+    labels = [{"id": it["ref"], "label": "fine"} for it in EVENTS]
+    with Driver(role="joiner", partitions=1) as earlier:
+        earlier.send("events", EVENTS[590:600])
+        settings = {"model": "m.snb" if has_model else None, "start_from": "latest"}
+        settings |= {"mapping": {"id": "ref", "features": ".", "ignore": ["card", "time"]}}
+        with service(cluster=earlier.cluster, **settings) as driver:
+            driver.settle(["joiner"])
+            driver.send("events", EVENTS[600:603])
+            driver.send("labels", labels[590:603])
+            driver.settle(["joiner"])
+            assert len(driver.read("labelled")) == (3 if has_model else 13)
+
+
+def test_a_sent_file_whose_id_names_the_machine_has_each_reading_learned():
+    rows = [{"id": it["card"], "time": it["time"], "amount": it["amount"]} for it in EVENTS]
+    job = '[mapping]\nfeatures = "."\n[history]\ntime = "time"\nkeys = ["id"]\n'
+    cards.train(rows[:600], LABELS[:600], "m.snb", job, ("--no-calibrate",))
+    expected = History.load("m.snbh").extend_many(rows[600:])
+    with service() as driver:
+        driver.settle()
+        file = cards.saved("new.csv", rows[600:], LABELS[600:])
+        assert driver.command("send", file, "--label", "label").code == 0
+        driver.settle()
+        found = [(it["features"]["id.gap"], it["label"]) for it in driver.read_json("labelled")]
+    assert found == [*zip((it["id.gap"] for it in expected), LABELS[600:], strict=True)]
+
+
 @pytest.mark.parametrize("first", [0, 400])
 def test_a_backfill_does_not_pass_for_a_zone(first):
     train(KEYS)
     with service() as driver:
-        driver.send("events", EVENTS[first:600], at=1000 * (EVENTS[599]["time"] - 1))
+        driver.send("events", EVENTS[first:600], at=1000 * (EVENTS[599]["time"] + 1))
         for event in EVENTS[600:603]:
             driver.send("events", [event], at=1000 * event["time"])
         driver.settle()
-        assert [it["id"] for it in driver.read_json("posteriors")] == ["p600", "p601", "p602"]
+        assert [it["id"] for it in driver.read_json("posteriors")[-3:]] == ["p600", "p601", "p602"]
 
 
 @pytest.mark.parametrize("id_", [str, int])

@@ -78,7 +78,7 @@ class Sender:
             values = _encoded(replace(chunk, labels=()))
         if (field := self._settings.partition_by) is None:
             return self.send(values)
-        is_id = field == self._settings.mapping.id
+        is_id = field == self._settings.mapping.id and field not in chunk.features.columns
         keys = chunk.ids if is_id else [row.get(field) for row in chunk.rows()]
         return self.send(values, [spelling(field, key).encode() for key in keys])
 

@@ -7,6 +7,9 @@ can then only make it begin too early, so that no event is lost.
 
 import math
 
+import numpy as np
+
+from streamnb.history.kernels import LAST
 from streamnb.history.spec import HistorySpec
 from streamnb.history.tracker import Tracker
 from streamnb.service.enrich.copies import Copier
@@ -16,7 +19,14 @@ from streamnb.service.runtime.merge import SECONDS
 from streamnb.transport.ports import Offsets
 
 _SAMPLE = 200  # Records of each partition.
+_FEW_KEYS = 4  # Of so few, all but one may have been quiet for long.
 _ZONE_STEP, _FARTHEST_ZONE, _CLOCK_ERROR = 900_000, 14 * 3_600_000, 60_000
+
+
+def end_of(past: Tracker) -> int:
+    """In milliseconds. The latest of several keys does not count, as its clock may be wrong."""
+    lasts = (np.sort(np.nan_to_num(it.rows[:, LAST])) for it in past.tables if it not in past.rates)
+    return int(min([past.latest or 0, *(it[-2] for it in lasts if len(it) > _FEW_KEYS)]) // 1000)
 
 
 def offsets_from(share: Share, spec: HistorySpec, time: int) -> Offsets:

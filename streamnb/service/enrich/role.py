@@ -9,7 +9,7 @@ from streamnb import past
 from streamnb.errors import ModelFileError, ServiceError, SettingsError
 from streamnb.history.tracker import Tracker
 from streamnb.model.engine import Engine
-from streamnb.service.enrich.beginning import offsets_from
+from streamnb.service.enrich.beginning import end_of, offsets_from
 from streamnb.service.enrich.checkpoints import HistoryCheckpoint, Replica, encode_changes
 from streamnb.service.enrich.copies import Copier
 from streamnb.service.enrich.labels import LabelFeed
@@ -128,10 +128,9 @@ class Enricher(PartitionedRole):
 
     def _first_points(self, share: Share, scored: Offsets, trained: Tracker | None) -> Offsets:
         """Where a new enricher begins. Empty means at the oldest event, to give keys their past."""
-        events, until = share.topics["events"], trained.latest if trained else None
-        latest = self._latest.within(events)
-        if not latest and until and self._spec.time:
-            latest = offsets_from(share, self._spec, int(until // 1000))
+        latest = self._latest.within(share.topics["events"])
+        if not latest and trained and trained.latest and self._spec.time:
+            latest = offsets_from(share, self._spec, end_of(trained))
             if latest:
                 log.info("enricher: beginning where the model's past ends, to learn nothing twice")
         if not latest:

@@ -1,6 +1,7 @@
 """The joiner's role: where each task's rows are, and where in its two inputs it goes on."""
 
 import logging
+from collections import defaultdict
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -32,6 +33,9 @@ class Joiner(PartitionedRole):
     name, purpose, kind, inputs = "joiner", "join", JoinCheckpoint, ("events", "labels")
 
     def set_up(self) -> None:
+        # A model from a file has learned the events so far. With a history, they get no copies.
+        is_trained = self.context.settings.model and not self.context.settings.history
+        self._latest = self.context.latest_events() if is_trained else Position()
         self._disks: dict[int, Pending] = {}  # They outlast their tasks, to spare a rebuild.
         if not self.context.settings.partition_by:
             self._disk(0)  # So that a standby hears now if it cannot have its file.
@@ -108,7 +112,9 @@ class Joiner(PartitionedRole):
         elif has_joined and not share.offsets_of("joiner"):
             sign, cost = f"{labelled!r} has joined events", "join all that is kept again"
         else:
-            return JoinCheckpoint()
+            latest = self._latest.within(share.topics["events"])
+            first = Position.of(events, defaultdict(int, latest)) if latest else Position()
+            return JoinCheckpoint(events=first, first=first)
         share.lost_state(sign, cost)
         starts = self.events.bounds(events.partitions)[0] | share.cluster.starts(labels.partitions)
         first, last = (Position.of(topic, starts | offsets) for topic in (events, labels))

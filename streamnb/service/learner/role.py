@@ -70,6 +70,8 @@ class Learner(Role):
             stored = topic.load()
         if found := stored or self._remembered(version):
             manifest, job = found[0].manifest, found[1].job
+            if settings.model:
+                log.info("learner: a model is stored, so only `model import` would use the file")
             engine = model_topic.agreeing(found[1], settings, manifest)
             version = max(version, topic.damaged, manifest.version)
             store = ModelStore(share, engine, found[0], version)
