@@ -133,7 +133,8 @@ def _doubts(name: str, clocks: dict[str, "Verdict"]) -> tuple[object, ...]:
     """What speaks against a column being the events' own time, the weightiest first."""
     clock, steps = clocks[name], np.diff(clocks[name].instants)
     finer = (it.instants for it in clocks.values() if it.distinct > 2 * clock.distinct)
-    alike = (it for it in clocks.values() if it.distinct > 0.9 * clock.distinct)
+    briefer = (it for it in clocks.values() if np.ptp(it.instants) <= 1.1 * np.ptp(clock.instants))
+    alike = (it for it in briefer if it.distinct > 0.9 * clock.distinct)
     return (
         np.isnan(clock.instants).any(),
         name.lower() not in ("time", "timestamp"),
@@ -180,7 +181,8 @@ class _Draft:
         self._candidates = sorted(self._having("key"), key=lambda it: -verdicts[it].distinct)
         self.keys = self._candidates[:_MOST_KEYS]
         ids = [] if has_ids else self._having("id")
-        self.id = max(ids, key=lambda it: not verdicts[it].is_code, default=None)
+        merits = {it: (it.lower().endswith("id"), not verdicts[it].is_code) for it in ids}
+        self.id = max(merits, key=merits.__getitem__, default=None)
 
     def lines(
         self, options: Request, origin: "Origin", later: list[str], formats: dict[str, str]

@@ -293,6 +293,15 @@ def test_the_time_of_the_last_update_is_not_the_events_though_the_file_is_sorted
     assert (found["history"]["time"], "updated" in found["mapping"]["ignore"]) == ("at", True)
 
 
+def test_a_time_of_signing_up_that_is_each_rows_own_is_not_the_events():
+    joined = TIMES - pd.to_timedelta(np.random.default_rng(1).integers(1, 10**8, COUNT), "s")
+    assert job(rows=ROWS.assign(joined=joined))["history"]["time"] == "at"
+
+
+def test_a_number_that_is_called_an_id_is_preferred_to_other_unique_text():
+    assert job(rows=ROWS.assign(payment_id=ROWS.index * 7))["mapping"]["id"] == "payment_id"
+
+
 def test_a_status_with_several_harmless_values_is_ignored_but_a_telling_measure_is_not():
     draw = np.random.default_rng(1)
     status = np.where(IS_BAD, "disputed", draw.choice(["paid", "refunded"], COUNT))
