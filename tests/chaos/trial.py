@@ -1,6 +1,7 @@
 """One fault run: start everything, inject the faults, let it drain, audit."""
 
 import json
+import math
 import random
 import sys
 import tempfile
@@ -162,9 +163,17 @@ class Trial(ExitStack):
             eventually(lambda role=role: self._awake(self.fleet.started(role)), f"a {role}")
 
     def drain(self):
-        """Call it with the load stopped."""
+        """Call it with the load stopped. It waits as long as the lag keeps falling."""
         self.load.flush()
-        eventually(self._is_drained, "the topics to be read to their ends", seconds=200)
+        lag = math.inf
+
+        def has_fallen():
+            nonlocal lag
+            before, lag = lag, min(lag, self._lag())
+            return lag < before
+
+        while lag:
+            eventually(has_fallen, "the topics to be read to their ends", seconds=200)
 
     def settle(self, *purposes):
         """A transaction that a killed process left open hides all later ones until it times out."""
@@ -216,9 +225,9 @@ class Trial(ExitStack):
                     return found
             time.sleep(1)
 
-    def _is_drained(self):
+    def _lag(self):
         statuses = map(self._status, filter(None, (self.name, self.challenger)))
-        return all(status and not any(status.lag.values()) for status in statuses)
+        return sum(sum(status.lag.values()) if status else math.inf for status in statuses)
 
     def _status(self, name):
         self.wake()
