@@ -53,7 +53,7 @@ class LabelledFile:
 
         # Times are read even from a column that the model is not to see.
         hidden = {time or "time"}.intersection(ignore)
-        self.replay = Replay(settings, time, hidden)
+        self.replay, self._counting = Replay(settings, time, hidden), Replay(settings, time, hidden)
         hidden = hidden if time or self.replay.is_late else set()
         column = mapping.label_time if settings.label_delay is None else None
         times = {LABEL_TIME: column} if column else {}
@@ -77,7 +77,8 @@ class LabelledFile:
         logging.disable(logging.WARNING)  # The second reading gives the same warnings.
         try:
             with progress_bar("Counting") as progress:
-                return Counter(str(it) for chunk in self._chunks(progress) for it in chunk.labels)
+                chunks = self._counting.each_once(self._chunks(progress))
+                return Counter(str(it) for chunk in chunks for it in chunk.labels)
         finally:
             logging.disable(logging.NOTSET)
 

@@ -113,14 +113,18 @@ class Replay:
             events = Sorter().sort((chunk, np.array(chunk.lines, float)) for chunk in events)
         yield from events
 
+    def each_once(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """The labelled events in order. Where a service would have a joiner, without repeats."""
+        # Frauds that were exported in a block would come last among their equals, and be told so.
+        ordered = self.in_order(chunks, mixes=True)
+        is_joined = self.is_late or (self.tracker is not None and self.time)
+        return self._distinct(ordered) if is_joined else ordered
+
     def steps(self, chunks: Iterable[Chunk]) -> Iterator[Step]:
         has_rates = self.tracker is not None and self.tracker.rates
         if self.is_late and (self.rules.default_label or has_rates):
             chunks = self._measured(chunks)
-        # Frauds that were exported in a block would come last among their equals, and be told so.
-        chunks = self.in_order(chunks, mixes=True)
-        if self.is_late or (self.tracker is not None and self.time):
-            chunks = self._distinct(chunks)
+        chunks = self.each_once(chunks)
         if self.is_late:
             for chunk in Sorter().sort(self._timeline(chunks)):
                 is_label = np.array([id_ is None for id_ in chunk.ids or [None] * len(chunk)])

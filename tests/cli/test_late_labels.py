@@ -68,7 +68,9 @@ def test_a_row_that_was_exported_twice_is_learned_once(default):
     once = trained("--label-time", "known", *default)
     save(ROWS + ROWS[::3])
     assert_alike(trained("--label-time", "known", *default), once)
-    assert "134 rows repeat an event" in invoke("evaluate", "f.csv", "--label-time", "known").err
+    outcome = invoke("evaluate", "f.csv", "--label-time", "known", "--holdout", "25%")
+    assert "134 rows repeat an event" in outcome.err
+    assert "the first 300 learned" in outcome.out
 
 
 @pytest.mark.parametrize("order", ["provisional", "event"])
