@@ -238,13 +238,13 @@ class _Draft:
         delays = (arrived_by(came, happened) - happened) / 3_600_000
         unsent = set((labels := np.array(self._labels, object))[np.isnan(delays)])
         hours = max(math.ceil(min(np.nanmax(delays), 1.5 * np.nanquantile(delays, 0.99))), 1)
-        if default or len(unsent) == 1:
-            reason = "It has no time, so it is never sent."
-            yield from _entry("default_label", not default and unsent.pop(), reason)
-        elif hours <= 24:  # The default window will do.
-            return
-        elif np.ptp([np.median(delays[labels == it]) for it in set(labels)]) > 24:
-            yield from _entry("label_order", "event", "One class's labels come much sooner.")
+        if not default and len(unsent) == 1:
+            yield from _entry("default_label", unsent.pop(), "It has no time, so it is never sent.")
+        elif not default:
+            if hours <= 24:  # The default window will do.
+                return
+            if np.ptp([np.median(delays[labels == it]) for it in set(labels)]) > 24:
+                yield from _entry("label_order", "event", "One class's labels come much sooner.")
         window = f"{hours}h" if hours < 72 else f"{math.ceil(hours / 24)}d"
         yield from _entry("window", window, "All labels but a few stragglers came within this.")
 

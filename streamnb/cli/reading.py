@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,7 +53,8 @@ class LabelledFile:
 
         # Times are read even from a column that the model is not to see.
         hidden = {time or "time"}.intersection(ignore)
-        self.replay, self._counting = Replay(settings, time, hidden), Replay(settings, time, hidden)
+        self._new_replay = partial(Replay, settings, time, hidden)
+        self.replay = self._new_replay()
         hidden = hidden if time or self.replay.is_late else set()
         column = mapping.label_time if settings.label_delay is None else None
         times = {LABEL_TIME: column} if column else {}
@@ -77,7 +78,7 @@ class LabelledFile:
         logging.disable(logging.WARNING)  # The second reading gives the same warnings.
         try:
             with progress_bar("Counting") as progress:
-                chunks = self._counting.each_once(self._chunks(progress))
+                chunks = self._new_replay().each_once(self._chunks(progress))
                 return Counter(str(it) for chunk in chunks for it in chunk.labels)
         finally:
             logging.disable(logging.NOTSET)
