@@ -58,6 +58,12 @@ class Delays:
         shares = self._shares[self._delays.searchsorted(ages, "right")]
         return np.asarray(self._random.random(len(ages)) < shares)
 
+    def events_in_longest(self) -> int:
+        """How many events the file's end had in the time that its slowest label took."""
+        longest = np.diff(np.hstack(self._joined), axis=0).max(initial=0.0) / _MINUTE
+        since = max(self._minutes, default=0.0) - longest
+        return sum(count for minute, count in self._minutes.items() if minute > since)
+
     def blind_spot(self) -> tuple[float, float]:
         """The real labels that are owed, on average, for events newer than any that has had one;
         and the time over which that is taken."""

@@ -26,6 +26,7 @@ from streamnb.job import is_sampled
 from streamnb.model.input import times
 from streamnb.model.input.encoding import Refusals
 from streamnb.model.input.values import shown
+from streamnb.model.replacements import Owed
 from streamnb.settings import Settings
 
 LABEL_TIME = "label time"  # The column in which the reader hands on the labels' times.
@@ -135,6 +136,13 @@ class Replay:
                 yield Step(events, events, np.arange(len(events)))
         if self.tracker and (findings := self.tracker.findings(_ENOUGH_TO_REPEAT)):
             raise InputError(f"[history] does not fit the file: {'; and '.join(findings)}")
+
+    def owed(self, counts: dict[str, float], events: int) -> Owed:
+        """What a service lacks at first, once the file's `events` have given a model `counts`."""
+        if not (self.is_late and self.rules.is_provisional and events > self.unsettled):
+            return Owed()
+        share = 1 - counts.get(str(self.rules.default_label), 0) / sum(counts.values())
+        return Owed(self._delays.events_in_longest(), share * events / (events - self.unsettled))
 
     def _measured(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """The same chunks. After the last, it knows the file's end and the order for its labels."""

@@ -16,12 +16,13 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import Meta
 
-from streamnb.jit import Floats, Structured, inlined
+from streamnb.jit import Flags, Floats, Structured, inlined
 from streamnb.lanes import padded
 from streamnb.model.limits import MAX_CLASSES
 
 # Noise can take the difference below zero, so the default keeps this share of its raw posterior.
 LEAST_KEPT = 0.01
+_SLACK = 10.0  # Real labels that may be missing by chance.
 _Amount = Annotated[float, Meta(ge=0, le=1e300)]
 
 
@@ -32,6 +33,25 @@ class Tally(NamedTuple):
     recent: _Amount = 0.0
     seen: _Amount = 0.0
     time: _Amount = 0.0
+
+
+class Owed(NamedTuple):
+    """A new service gets provisional labels at once, but no real ones for its file's last events.
+
+    So for some `events`, default labels move the prior and the weights only as far as real ones
+    have paid for them, at the `share` that those had in the file. `credit` is what is paid ahead.
+    """
+
+    events: float = 0.0
+    share: float = 0.0
+    credit: float = _SLACK
+
+    def after(self, importances: Floats, is_default: Flags) -> tuple[float, "Owed"]:
+        """How much of a block's default labels counts, and what is owed after that block."""
+        due = self.share * float(importances @ is_default)
+        paid = self.credit + float(importances @ ~is_default)
+        kept = min(paid / (due + _SLACK), 1.0)
+        return kept, Owed(max(self.events - len(importances), 0), self.share, paid - kept * due)
 
 
 class Replacements(dict[tuple[str, str], Tally]):

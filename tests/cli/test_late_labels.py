@@ -291,3 +291,32 @@ def test_slow_labels_do_not_make_new_events_look_fine():
     lines = Path("p.jsonl").read_text().splitlines()[-2000:]
     expected = sum(json.loads(line)["posteriors"]["fraud"] for line in lines)
     assert 0.7 < expected / sum(row["label"] == "fraud" for row in rows[-2000:]) < 1.4
+
+
+@pytest.mark.parametrize(
+    ("live_share", "events", "least", "most"),
+    [(0.0, 6000, 0.8, 1.2), (0.05, 6000, 0.8, 1.2), (0.01, 60_000, 0.1, 0.35)],
+    ids=["no label yet", "labels at once", "a real fall"],
+)
+def test_a_trained_model_keeps_its_level_until_labels_can_come(live_share, events, least, most):
+    draw = random.Random(3)
+
+    def payments(count, share):
+        frauds = [draw.random() < share for _ in range(count)]
+        return [
+            (n, {"x": draw.gauss(it)}, "fraud" if it else "fine") for n, it in enumerate(frauds)
+        ]
+
+    save([{"time": START + 60 * n, "label": y} | x for n, x, y in payments(20_000, 0.05)])
+    model = trained("--label-delay", "5d", "--default-label", "fine")
+    unseen, records = [x for _, x, _ in payments(4000, 0.05)], []
+    for _, x, y in payments(events, live_share):
+        records += [(x, "fine", None), (x, y, "fine")][: 1 + (y == "fraud")]
+    twin = NaiveBayes.load("m.snb")
+    for own, parts in (model, [records]), (twin, [records[:1234], records[1234:]]):
+        for rows, labels, replaces in (zip(*part, strict=True) for part in parts):
+            own.__setstate__(own.__getstate__())
+            own.learn_many(list(rows), labels, replaces=replaces)
+    assert twin.__getstate__() == model.__getstate__()
+    assert sum(model.class_counts.values()) == 20_000 + events
+    assert least < model.predict_proba_many(unseen)[:, 1].mean() / 0.05 < most

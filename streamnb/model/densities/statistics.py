@@ -119,6 +119,13 @@ class Statistics:
             self.reservoir.update(batch, families.sample_sizes, guarded)
         self.events += len(batch.classes)
 
+    def discount(self, label: int, weight: float) -> None:
+        """Take `weight` out of a class's prior. Its densities and its count stay as they are."""
+        cells, own = self.index[:, label], self.tallies["recent"]
+        kept = max(1.0 - weight / own[label], 0.5)
+        own[label] = max(kept * own[label], MIN_WEIGHT)
+        self.moments["recent"][cells[cells >= 0]] *= kept
+
     def cells_of(self, features: Flags | int) -> Ints:
         """The features' cells that have had a value."""
         cells = self.index[: self.features][features].ravel()

@@ -17,7 +17,8 @@ from streamnb.model.file.storage import ArrayReader, Arrays, require
 from streamnb.model.joint.groups import Groups
 from streamnb.model.joint.term import Block
 from streamnb.model.joint.terms import TERMS, JointPredictor, JointTerms
-from streamnb.model.replacements import came_as, true_log_prior
+from streamnb.model.limits import COUNT
+from streamnb.model.replacements import Owed, came_as, true_log_prior
 from streamnb.model.samples import EventBuffer, RecentEvents, ReplayBuffer
 from streamnb.model.weights.descent import MEAN, VALUE
 from streamnb.model.weights.feature_weights import FeatureWeights
@@ -129,6 +130,7 @@ class Calibration:
     # Worked out once for each block: the model's size, the stack's weights, and the rest.
     _served: tuple[object, Floats, EffectiveWeights] | None
     _prior: Floats
+    owed = Owed()
 
     def __init__(self, statistics: Statistics, recent: RecentEvents) -> None:
         self._statistics, self._recent = statistics, recent
@@ -181,6 +183,7 @@ class Calibration:
         if not self._statistics.events:
             return {}
         own = self.features.arrays() | self.sample.arrays() | self.joint.arrays()
+        own |= {"owed": np.array(self.owed, float)} if self.owed.events else {}
         return own | self.stack.arrays(self._statistics.classes)
 
     def restore(self, reader: ArrayReader) -> None:
@@ -190,6 +193,8 @@ class Calibration:
         self.sample.restore(reader)
         self.joint.restore(reader, len(self.features.frozen.classes))
         self.stack.restore(reader, self._statistics.classes)
+        if "owed" in reader.unread:
+            self.owed = Owed(*reader.take("owed", float, 3, within=COUNT).tolist())
         self._open_block()
         longest = min(self._recent.size, LONGEST_BLOCK - 1)
         require(self.pending <= longest, "the open block is too long")
@@ -212,7 +217,13 @@ class Calibration:
         statistics, recent, count = self._statistics, self._recent, self.pending
         slots, labelling = recent.latest(count), self._labelling(replaced)
         evidence = self.features.test(recent, slots, len(STACKED))
-        importances = self.features.learn(slots, *labelling)
+        importances = self.features.importances(slots)
+        if self.owed.events and len(replaced):
+            is_default = recent.slots.classes[slots] == (default := replaced.sum(axis=0).argmax())
+            kept, self.owed = self.owed.after(importances, is_default)
+            importances[is_default] *= kept
+            statistics.discount(default, (1 - kept) * recent.slots.weights[slots] @ is_default)
+        self.features.learn(slots, importances, *labelling)
         for term in self.joint.terms if statistics.decay else ():
             term.fade(math.exp(-statistics.decay * count), min(self._horizon / 10, RESERVE))
         is_burst = bool(2 * np.count_nonzero(importances) < count)

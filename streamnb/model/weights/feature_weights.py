@@ -80,11 +80,10 @@ class FeatureWeights:
         """Of recent events: each one's weight over the mean."""
         return np.asarray(self._recent.slots.weights[slots] / self.progress["mean_weight"][0])
 
-    def learn(self, slots: Ints, log_prior: Floats, came: Floats) -> Floats:
-        """Step on the latest events; returns their importances, with 0 for one in a burst."""
+    def learn(self, slots: Ints, importances: Floats, log_prior: Floats, came: Floats) -> None:
+        """Step on the latest events. The importance of one in a burst becomes 0."""
         statistics, progress, weights = self._statistics, self.progress[0], self.weights
         shares = self._sample.importances(self.frozen.classes, np.exp(self.frozen.log_prior))
-        importances = self.importances(slots)
         seen = statistics.tallies["seen"].copy()
         fresh = self._recent.slots, slots, importances, seen, log_prior, came
         past = self._sample.slots, shares, statistics.options.seed, statistics.events - len(slots)
@@ -94,7 +93,6 @@ class FeatureWeights:
             share = loss / max(progress["loss"], loss)
             for own in weights:
                 own[:, MEAN] += share * (own[:, VALUE] - own[:, MEAN])
-        return importances
 
     def admit(self, labels: Ints) -> int:
         """How many of the next events, which have these labels, come before a refresh is due."""
