@@ -227,3 +227,19 @@ def test_without_a_time_the_tasks_that_have_keys_say_that_they_take_no_past(capl
         assert driver.command("model", "import", "n.snb").code == 0
         driver.settle()
     assert "[history] needs a time" in caplog.text
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_the_labels_that_the_file_had_are_no_dead_letters(restarts):
+    train(KEYS)
+    with service(window="10s", grace="1s") as driver:
+        for event in EVENTS[560:]:
+            if restarts and event is EVENTS[600]:
+                driver.settle()
+                driver.crash()
+            driver.send("events", [event], at=1000 * event["time"])
+            name = "nobody" if event is EVENTS[610] else event["ref"]
+            driver.send("labels", [{"id": name, "label": "fine"}], at=1000 * event["time"] + 1)
+        driver.settle()
+        assert [it["id"] for it in driver.read_json("dead")] == ["nobody"]
+        assert len(driver.read("labelled")) == len(EVENTS[598:]) - 1

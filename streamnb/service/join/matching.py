@@ -52,6 +52,7 @@ class Joining(Task):
         for records in batch.pieces:
             if records.partition in store.events.partitions:
                 found += (events := store.arrivals.rows(records, transaction))
+                store.began = int(records.timestamps.min(initial=store.began))
                 places = enumerate(events if store.checkpoint.provisional else ())
                 bad = [at for at, row in places if not row or row[2] != EVENT]
                 self._marks += rows.unread(records.only(bad))
@@ -205,7 +206,9 @@ class Joining(Task):
 
     def _expire(self, row: Row) -> None:
         (id_, time, kind, body), rules = row, self._rules
-        if kind == LABEL:
+        if kind == LABEL and time < self.store.began:
+            self._count("skipped", "before_start")
+        elif kind == LABEL:
             message = f"no event {shown(id_)} came within the window{self.store.share.title}"
             self._transaction.refuse(_label(row).original, Refused("unmatched_label", message))
         elif kind == HELD:

@@ -114,7 +114,9 @@ class Joiner(PartitionedRole):
         else:
             latest = self._latest.within(share.topics["events"])
             first = Position.of(events, defaultdict(int, latest)) if latest else Position()
-            return JoinCheckpoint(events=first, first=first)
+            is_late = any((latest or self.events.bounds(events.partitions)[0]).values())
+            now = round(1000 * share.clock.now())
+            return JoinCheckpoint(events=first, first=first, began=is_late * now)
         share.lost_state(sign, cost)
         starts = self.events.bounds(events.partitions)[0] | share.cluster.starts(labels.partitions)
         first, last = (Position.of(topic, starts | offsets) for topic in (events, labels))

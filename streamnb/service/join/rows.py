@@ -54,6 +54,7 @@ class JoinCheckpoint(Checkpoint, frozen=True, kw_only=True):
     labels: Position = Position()
     first: Position = Position()  # Earlier events were read by a task whose state is lost.
     clock: int = 0
+    began: int = 0  # If it began after some events: no event that it has read is older.
     last_in_seconds: int = -1  # The latest time of an event whose timestamp was in seconds.
     horizon: Horizon = (-(2**63), "")
     waiting_events: int = 0

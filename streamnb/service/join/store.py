@@ -37,7 +37,7 @@ class _Bookmark(Struct):
 
 
 class JoinStore(LoggedStore[JoinCheckpoint]):
-    """The task keeps `horizon` and `clock` current. `kinds` counts the rows of each kind."""
+    """The task keeps `horizon`, `clock` and `began` current. `kinds` counts rows by kind."""
 
     def __init__(
         self, share: Share, start: JoinCheckpoint, pending: Pending, source: EventSource
@@ -46,7 +46,8 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         offsets = start.events.within(self.events) | start.labels.within(self.labels)
         super().__init__(share, start, offsets)
         self.pending, self._source, self.reader = pending, source, share.keep(source.open())
-        self.horizon, self.clock, self.kinds = start.horizon, start.clock, Counter[int]()
+        self.horizon, self.clock, self.began = start.horizon, start.clock, start.began
+        self.kinds = Counter[int]()
         self._changes: dict[str, Row | None] = {}  # Of label rows.
         spans = [(at.within(self.events), label or "") for at, label in start.provisional]
         # With a history, the enricher has checked the keys.
@@ -118,6 +119,7 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
             events=Position.of(self.events, transaction.offsets),
             labels=Position.of(self.labels, transaction.offsets),
             clock=self.clock,
+            began=self.began,
             horizon=self.horizon,
             last_in_seconds=max(self.checkpoint.last_in_seconds, self.arrivals.last_in_seconds),
             waiting_events=self.waiting_events,
