@@ -3,6 +3,7 @@
 import math
 import pickle
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import repeat, zip_longest
@@ -11,6 +12,8 @@ import numpy as np
 
 from streamnb.files.chunk import Chunk, rows_per_chunk
 from streamnb.jit import Floats
+
+_FEWEST_CHANGES = 8  # Fewer may all go one way by chance.
 
 
 class Sorter:
@@ -26,17 +29,26 @@ class Sorter:
     ) -> Iterator[Chunk]:
         """The rows by their keys. Ties keep their order, unless the whole input is reversed.
 
-        If it `mixes`, the ties of unsorted input are interleaved by a hash.
+        If it `mixes`, a hash interleaves the ties of unsorted input, and ties sorted by label.
         """
+        changes = Counter[tuple[object, object]]()  # From one label to another, within a tie.
         try:
             with closing(sqlite3.connect("")) as db:  # No other process can open its file.
                 db.execute("CREATE TABLE rows (key, row)")
                 for chunk, keys in keyed:
                     self._note(keys)
+                    for at in np.flatnonzero((np.diff(keys) == 0) & mixes).tolist():
+                        if chunk.labels[at] != chunk.labels[at + 1]:
+                            changes[chunk.labels[at], chunk.labels[at + 1]] += 1
                     rows = zip(keys.tolist(), self._packed(chunk), strict=True)
                     db.executemany("INSERT INTO rows VALUES (?, ?)", rows)
-                ties = "DESC" if self._is_descending else "* 2654435761 % 4294967296" * mixes
-                order = "rowid" if self.is_ascending else f"key, rowid {ties}"
+                is_one_way = not any(pair[::-1] in changes for pair in changes)
+                is_grouped = is_one_way and changes.total() >= _FEWEST_CHANGES
+                order = (
+                    "rowid" if self.is_ascending else "key, rowid" + " DESC" * self._is_descending
+                )
+                if is_grouped or (mixes and not (self.is_ascending or self._is_descending)):
+                    order = "key, rowid * 2654435761 % 4294967296"
                 found = db.execute(f"SELECT row FROM rows ORDER BY {order}")
                 while batch := found.fetchmany(rows_per_chunk(len(self._is_array))):
                     yield self._unpacked(batch, chunk)

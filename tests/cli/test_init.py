@@ -327,9 +327,11 @@ def test_oversampled_rows_count_once_though_labels_come_at_once():
     assert invoke("evaluate", "f.csv", "-c", "job.toml", "--json").out == clean
 
 
-def test_frauds_in_a_block_of_their_own_are_not_told_by_their_place_in_the_day():
+@pytest.mark.parametrize("order", [["outcome"], ["at", "outcome"]])
+@pytest.mark.parametrize("ascending", [True, False])
+def test_frauds_in_a_block_of_their_own_are_not_told_by_their_place_in_the_day(order, ascending):
     is_bad = np.random.default_rng(1).random(COUNT) < 0.1  # So that nothing can tell them.
     rows = ROWS.assign(at=TIMES.date, outcome=np.where(is_bad, "fraud", "fine"))
-    rows = rows.drop(columns="settled").sort_values("outcome", kind="stable")
+    rows = rows.drop(columns="settled").sort_values(order, ascending=ascending, kind="stable")
     assert init("-o", "job.toml", rows=rows).code == 0
     assert json.loads(invoke("evaluate", "f.csv", "-c", "job.toml", "--json").out)["roc_auc"] < 0.6
