@@ -20,13 +20,18 @@ from streamnb.transport.ports import Offsets
 
 _SAMPLE = 200  # Records of each partition.
 _FEW_KEYS = 4  # Of so few, all but one may have been quiet for long.
+_MOST_STRAYS = 32
 _ZONE_STEP, _FARTHEST_ZONE, _CLOCK_ERROR = 900_000, 14 * 3_600_000, 60_000
 
 
 def end_of(past: Tracker) -> int:
-    """In milliseconds. The latest of several keys does not count, as its clock may be wrong."""
-    lasts = (np.sort(np.nan_to_num(it.rows[:, LAST])) for it in past.tables if it not in past.rates)
-    return int(min([past.latest or 0, *(it[-2] for it in lasts if len(it) > _FEW_KEYS)]) // 1000)
+    """In milliseconds. The latest key's clock may be wrong, and so may any that are far ahead."""
+    ends = [past.latest or 0]
+    for table in (it for it in past.tables if it not in past.rates and len(it) > _FEW_KEYS):
+        lasts, few = np.sort(np.nan_to_num(table.rows[:, LAST])), min(len(table) // 4, _MOST_STRAYS)
+        edge, earlier = lasts[-1 - few], lasts[-1 - 2 * few]
+        ends.append(lasts[lasts <= edge + 4 * (edge - earlier)][-2])
+    return int(min(ends) // 1000)
 
 
 def offsets_from(share: Share, spec: HistorySpec, time: int) -> Offsets:

@@ -40,7 +40,7 @@ class HistoryCheckpoint(Checkpoint, frozen=True, kw_only=True):
     copied: Position = Position()
     enriched: Position = Position()
     labelled: Position = Position()  # This and the rest are a `LabelFeed`'s, if there are rates.
-    skew: float = 0.0
+    skews: tuple[float, ...] = ()
     gaps: Gaps = ()
     counted: tuple[Position, Gaps] = (Position(), ())
 

@@ -29,6 +29,7 @@ from streamnb.transport.ports import Offsets
 from streamnb.transport.records import Partition, Records
 
 _MEMBERS = "keys", "arrived", *LATE_MEMBERS
+_SKEWS = 5
 _MOST_AT_ONCE = 100_000  # Labels before one batch of events, so that its transaction stays short.
 _FRESH = 60_000  # Milliseconds. A label that was joined later than this is part of a backlog.
 
@@ -65,14 +66,14 @@ class _Piece(NamedTuple):
 class LabelFeed:
     """Tells a tracker the labels from `positions` on, but not those in `gaps` or of other tasks.
 
-    Arrivals are record timestamps, and `skew` is how far the latest event's time was ahead of its
-    timestamp. When the gaps change, it reads again what was `counted` under the former ones, and
-    tells the difference.
+    Arrivals are record timestamps, and `skews` is how far the latest events' times were ahead of
+    theirs. A label is dated by their median, as one event's clock may be wrong. When the gaps
+    change, it reads again what was `counted` under the former ones, and tells the difference.
     """
 
     def __init__(self, tracker: Tracker, share: Share, start: HistoryCheckpoint) -> None:
         self._tracker, self._share, self._source = tracker, share, share.keep()
-        self.skew, self.gaps, self.counted = start.skew, start.gaps, start.counted
+        self.skews, self.gaps, self.counted = start.skews, start.gaps, start.counted
         self._topic = topic = share.topics["labelled"]
         self._seek(share.resume_points(topic.partitions, start.labelled.within(topic)))
         fields = sorted({field for table in tracker.rates for field in table.key})
@@ -80,7 +81,7 @@ class LabelFeed:
 
     def stored(self) -> dict[str, Any]:
         """Its fields of the checkpoint."""
-        own = {name: getattr(self, name) for name in ("skew", "gaps", "counted")}
+        own = {name: getattr(self, name) for name in ("skews", "gaps", "counted")}
         return own | {"labelled": Position.of(self._topic, self.positions)}
 
     def leave_out(self, gaps: Gaps) -> None:
@@ -104,22 +105,24 @@ class LabelFeed:
         # No event is taken to be later than one that follows it.
         clock = np.minimum.accumulate(1e3 * timestamps[::-1].astype(float))[::-1]
         is_read = readings.keys.any(axis=1)
-        skews = np.append(self.skew, (readings.times - 1e3 * timestamps)[is_read])
-        self._tell(clock[-1], clock[is_read], skews, or_fresh=False)
-        self.skew = float(skews[-1])
+        new = (readings.times - 1e3 * timestamps)[is_read]
+        self._tell(clock[-1], clock[is_read], new, or_fresh=False)
+        self.skews = (*self.skews, *new[-_SKEWS:].tolist())[-_SKEWS:]
         return clock
 
     def tell_in_lull(self, has_read_all_events: Callable[[], bool]) -> None:
         """While no event waits, count what any next one would see, so that servers see it too."""
         self._fetch()
-        latest = -np.inf if self._tracker.latest is None else self._tracker.latest - self.skew
+        latest = -np.inf if self._tracker.latest is None else self._tracker.latest
+        latest -= sum(self.skews[-1:])
         is_due = (own[0].is_due(latest, or_fresh=True)[:1] for own in self._queues.values() if own)
         if any(first.all() for first in is_due) and has_read_all_events():
-            self._tell(latest, np.zeros(0), np.array([self.skew]), or_fresh=True)
+            self._tell(latest, np.zeros(0), np.zeros(0), or_fresh=True)
             self._tracker.release()
 
-    def _tell(self, until: float, clock: Floats, skews: Floats, *, or_fresh: bool) -> None:
-        told = 0
+    def _tell(self, until: float, clock: Floats, new: Floats, *, or_fresh: bool) -> None:
+        """Each event that came at a time of `clock` has a `new` skew."""
+        told, skews = 0, np.concatenate([self.skews or new[:1].tolist() or [0.0], new])
         while told < _MOST_AT_ONCE and self._fetch():
             before = dict(self.positions)
             for partition, queue in ((it, own) for it, own in self._queues.items() if own):
@@ -127,7 +130,9 @@ class LabelFeed:
                 count = int(np.append(piece.is_due(until, or_fresh=or_fresh), False).argmin())
                 labels, rest = piece.take(slice(count)).labels, piece.take(slice(count, None))
                 arrivals, times = labels.rest["arrival"], labels.rest["time"]
-                dated = arrivals + skews[clock.searchsorted(arrivals, "right")]
+                last = len(skews) - len(new) - 1 + clock.searchsorted(arrivals, "right")
+                nearest = np.maximum(last[:, None] - np.arange(_SKEWS), 0)
+                dated = arrivals + np.sort(skews[nearest])[:, _SKEWS // 2]
                 np.copyto(times, dated, where=np.isnan(times))
                 self._tracker.tell(labels)
                 told += count

@@ -287,3 +287,18 @@ def test_on_a_broker_no_event_of_a_backlog_or_of_live_traffic_sees_a_later_label
         found = list(rates(topic, 34).values())
         assert found[:33] == [0] * 33
     assert found[33] > 0
+
+
+@pytest.mark.parametrize("days", [365, -1])
+def test_one_wrong_clock_changes_no_other_key_s_rates(days):
+    records = timeline()
+    at = next(n for n, it in enumerate(records) if n > 40 and it[1] == "labels")
+    stray = {"id": "odd", "features": {"time": records[at][0] / 1000 + 86_400 * days, "card": "z"}}
+    records.insert(at, (records[at][0] - 1, "events", "z", stray))
+    with service(labels_topic="streamnb.labels") as driver:
+        driver.start()
+        for time_, purpose, _, value in records:
+            driver.send(purpose, [value], at=time_)
+            driver.settle(["enricher", "joiner"])
+        found = [it["features"] for it in driver.read_json("enriched") if it["id"] != "odd"]
+    assert_alike(found, library())
