@@ -100,6 +100,14 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                     "it, and keep it from the model with drop under [history]"
                 )
 
+    def needs_a_past(self, feature: str) -> bool:
+        """Whether the feature of this name is missing for a key's first event."""
+        if (history := self.history) and feature in history.features:
+            return history.features[feature].statistic not in ("count", "rate")
+        return bool(history and history.keys_of(feature)) and feature.endswith(
+            (".gap", "_deviation")
+        )
+
     @property
     def label_rules(self) -> LabelRules:
         try:

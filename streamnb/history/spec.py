@@ -152,12 +152,6 @@ class HistorySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         paired = {key for key in self.keys if own and feature.endswith(f".{key}_share")}
         return own | paired | ({feature} & {*named, *self.keys})
 
-    def needs_a_past(self, feature: str) -> bool:
-        """Whether the feature of this name is missing for a key's first event."""
-        if feature in self.features:
-            return self.features[feature].statistic not in ("count", "rate")
-        return feature.endswith((".gap", "_deviation")) and bool(self.keys_of(feature))
-
     @property
     def has_rates(self) -> bool:
         return bool(self.rates_of) or any(it.statistic == "rate" for it in self.features.values())

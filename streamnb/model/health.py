@@ -1,7 +1,7 @@
 """Signs that a feature or an option is not read as it was meant. None of them stops anything."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -89,13 +89,14 @@ def examine(state: State) -> list[Finding]:
     return _grouped(found)
 
 
-def usual_presence(state: State) -> dict[str, float]:
+def usual_presence(state: State, is_optional: Callable[[str], bool]) -> dict[str, float]:
     """The share of events that have each usual feature: of all, or if higher of the recent."""
     statistics, recent = state.statistics, state.recent
     overall = statistics.seen() / max(statistics.events, 1)
     shares = np.maximum(overall, recent.presence() / max(recent.size, 1))
     pairs = zip(state.vocabulary.features, shares.tolist(), strict=False)
     useless = {name for why, name in _of_features(state) if why in ("no_repeats", "one_value")}
+    useless |= {*filter(is_optional, state.features)}
     return {it.name: share for it, share in pairs if share >= 0.5 and it.name not in useless}
 
 

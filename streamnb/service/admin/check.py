@@ -11,10 +11,12 @@ from streamnb.history.tracker import Tracker
 from streamnb.model.engine import Engine
 from streamnb.model.health import Finding, Monitor, about_missing, gone_missing, usual_presence
 from streamnb.model.input import values
+from streamnb.service.enrich.source import replayed_copies
 from streamnb.service.input.keyed import wrong_keys
 from streamnb.service.input.slices import scan_kept
 from streamnb.service.join.arrivals import LateLabels
 from streamnb.service.runtime.context import Context
+from streamnb.service.runtime.topics import require_copartitioned
 from streamnb.service.versions.model_topic import starting_model
 from streamnb.transport.records import Records
 
@@ -78,12 +80,13 @@ class Checker:
         self._engine.carry(settings.stored())
         # The sample has no past, so only the fields that a history feature is made from can tell.
         self._usual, self._absent, self._events = dict[str, float](), Counter[str](), 0
-        for name, share in usual_presence(self._engine).items():
+        for name, share in usual_presence(self._engine, lambda _: False).items():
             self._usual |= dict.fromkeys((history and history.keys_of(name)) or [name], share)
         self._unlabelled, self._monitor = Engine(self._engine.options), Monitor()
 
     def check(self, limit: int) -> list[Findings]:
         cluster, names = self._context.cluster, self._context.names
+        require_copartitioned(cluster, self._context.settings)
         tries = {names.labelled: self._learn, names.events: self._score, names.labels: self._label}
         topics = cluster.existing(*tries)
         labelled, events, _ = report = [Findings(name, exists=name in topics) for name in tries]
@@ -110,7 +113,8 @@ class Checker:
         self._accept(batch.column("features"), findings)
 
     def _score(self, records: Records, findings: Findings) -> None:
-        batch = _Batch(self._context, records, findings)
+        findings.accepted += len(again := replayed_copies(records))
+        batch = _Batch(self._context, records := records.without(again), findings)
         for event in batch.column("features"):
             self._events += 1
             self._absent.update(it for it in self._usual if values.is_missing(event.get(it)))

@@ -20,8 +20,14 @@ from streamnb.history.keys import NO_KEY
 from streamnb.history.spec import HistorySpec
 from streamnb.history.tracker import Readings, Tracker
 from streamnb.jit import Bytes, Floats, Ints
+from streamnb.model.input.columns import take
 from streamnb.service.enrich.labels import carried_keys
-from streamnb.service.enrich.source import SOURCE_HEADER, TIME_HEADER, header_values
+from streamnb.service.enrich.source import (
+    SOURCE_HEADER,
+    TIME_HEADER,
+    header_values,
+    replayed_copies,
+)
 from streamnb.service.input.decoding import Decoded, Decoder
 from streamnb.service.input.keyed import wrong_keys
 from streamnb.service.input.native import JOINED
@@ -82,13 +88,13 @@ class Copier:
 
     def read(self, records: Records) -> Arrived:
         fates: dict[int, Refused | bytes | None] = {}
-        # A scorer's dead letter that was sent again has been counted, and has its features.
-        if again := records.find_header(SOURCE_HEADER)[:, 1].nonzero()[0].tolist():
-            fates = dict(zip(again, records.only(again).values(), strict=True))
         decoded = self._decoder.decode(records)
-        rows = decoded.rows
-        features = decoded.features()
-        self._tracker.admit(features)
+        rows, features = decoded.rows, decoded.features()
+        if again := replayed_copies(records):
+            fates = dict(zip(again, records.only(again).values(), strict=True))
+        self._tracker.admit(
+            take(features, np.flatnonzero(~np.isin(rows, again))) if again else features
+        )
         names = decoded.known_ids()
         readings, refused = self._tracker.read(features, records.timestamps[rows], names)
         if field := self._keyed_by:

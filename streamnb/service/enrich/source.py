@@ -35,6 +35,11 @@ def events_for(context: Context) -> EventSource:
     return EventSource(context) if context.settings.history is None else _Copies(context)
 
 
+def replayed_copies(events: Records) -> list[int]:
+    """The rows that are a scorer's dead letters, sent again. Those have their features already."""
+    return [*events.find_header(SOURCE_HEADER)[:, 1].nonzero()[0].tolist()]
+
+
 def header_values(numbers: Ints) -> Bytes:
     digits = numbers.astype(">i8").tobytes().hex().encode()
     return np.frombuffer(digits, np.uint8).reshape(-1, _DIGITS)

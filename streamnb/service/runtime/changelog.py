@@ -22,7 +22,7 @@ from streamnb.errors import ModelFileError, SettingsError
 from streamnb.service.input.slices import Log, rows_keyed
 from streamnb.service.runtime.context import Share
 from streamnb.service.runtime.task import Opening, Role, Store
-from streamnb.service.runtime.topics import Position
+from streamnb.service.runtime.topics import Position, require_copartitioned
 from streamnb.service.runtime.transaction import Transaction
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import Outgoing
@@ -119,7 +119,7 @@ class PartitionedRole(Role):
         if settings.partition_by:
             topics = self.context.cluster.topics(self.topic, events := settings.topics.events)
             if len(topics[self.topic].partitions) == 1 < (count := len(topics[events].partitions)):
-                self._check(None, count)
+                require_copartitioned(self.context.cluster, settings)
                 self.context.cluster.grow(self.topic, count)
 
     @abstractmethod

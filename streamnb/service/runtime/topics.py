@@ -87,6 +87,20 @@ def require_window(cluster: Cluster, settings: Settings) -> float:
     return kept
 
 
+def require_copartitioned(cluster: Cluster, settings: Settings) -> None:
+    events, labels = settings.topics.events, settings.topics.labels
+    counts = {name: len(it.partitions) for name, it in cluster.existing(events, labels).items()}
+    if (
+        settings.partition_by
+        and len({*counts.values()}) > 1
+        and cluster.existing(settings.topics.join)
+    ):
+        raise SettingsError(
+            f"with partition_by, topic {labels!r} must have {counts[events]} partitions, as "
+            f"{events!r} has; add to the one with fewer, and let the joiner catch up first"
+        )
+
+
 def require_state_topic(cluster: Cluster, name: str, *, is_single: bool) -> None:
     partitions = len(cluster.topics(name)[name].partitions)
     if (policy := cluster.config(name).get("cleanup.policy")) is None:

@@ -34,9 +34,7 @@ class Served:
 
     def __init__(self, engine: Engine, version: int, created: float, settings: Settings) -> None:
         self.version, self.created, self.settings = version, created, settings
-        self.presence, history = usual_presence(engine), settings.history
-        for name in [it for it in self.presence if history and history.needs_a_past(it)]:
-            del self.presence[name]  # A new key has none, which is no fault.
+        self.presence = usual_presence(engine, settings.needs_a_past)
         whole = engine.predictor(exact=settings.exact)
         novelty = engine.novelty() if settings.novelty else None
         self.predictor, self.features = whole, whole.features

@@ -124,12 +124,19 @@ def test_a_change_in_the_number_of_partitions_is_refused(role, grown):
         driver.settle([role])
 
 
-def test_labels_on_another_number_of_partitions_are_refused_before_anything_changes():
-    with Driver(joins=True, partitions=2) as driver:
-        driver.settle()
-    with pytest.raises(SettingsError, match=r"'streamnb\.labels' must have 2 partitions"):
-        Driver(joins=True, cluster=driver.cluster, partition_by="card").start()
-    assert driver.status().tasks == {"joiner": 1}
+@pytest.mark.parametrize("role", ["enricher", "joiner", "all"])
+def test_labels_on_another_number_of_partitions_are_refused_before_anything_changes(role):
+    four = SPREAD | {"partitions": 4}
+    with Driver(**four | {"role": "all", "partition_by": None}) as driver:
+        driver.settle(["enricher", "joiner"])
+    with pytest.raises(SettingsError, match=r"'streamnb\.labels' must have 4 partitions"):
+        Driver(role=role, cluster=driver.cluster, **four).start()
+    assert driver.status().tasks == {"enricher": 1, "joiner": 1}
+    assert "must have 4 partitions" in driver.command("check", "--partition-by", "card").err
+    driver.cluster.grow("streamnb.labels", 4)
+    with Driver(role="all", cluster=driver.cluster, **four) as driver:
+        driver.settle(["enricher", "joiner"])
+    assert driver.status().tasks == {"enricher": 4, "joiner": 4}
 
 
 @pytest.mark.parametrize("key", [None, "country"])
