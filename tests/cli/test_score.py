@@ -99,3 +99,10 @@ def test_a_model_option_that_the_file_lacks_is_pointed_out(model, tmp_path):
     (tmp_path / "it.toml").write_text('density = "auto"\nthreshold = { 1 = 0.01 }')
     code, _, said = invoke("score", "-", "-m", model, "-c", tmp_path / "it.toml", stdin=b"x2\n1\n")
     assert (code, "threshold is not used" in said, "density" in said) == (0, True, False)
+
+
+@pytest.mark.parametrize("cell", ["", "1.4"])
+def test_a_column_that_has_gone_empty_is_pointed_out(model, cell):
+    rows = "x0,x1,x2,x3\n" + f"5,3,{cell},0.2\n" * 300
+    code, _, said = invoke("score", "-", "-m", model, stdin=rows.encode())
+    assert (code, "stopped bringing feature 'x2'" in said) == (0, not cell)
