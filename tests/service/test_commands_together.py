@@ -347,3 +347,60 @@ def test_what_train_kept_from_the_model_is_not_learned_from_a_topic(features, fl
         driver.send("labelled", labelled)
         driver.settle()
         assert (manifest(driver).events, field in manifest(driver).features) == (200, False)
+
+
+@pytest.mark.parametrize("given", [{}, {"window": "2s"}])
+def test_a_rollback_does_not_shorten_the_window(given):
+    with service(**given) as driver:
+        version = teach(driver, 0, 200)
+        Path("longer.toml").write_text('window = "3d"')
+        done(driver, "model", "set", "--job", "longer.toml")
+        done(driver, "model", "rollback", version)
+        assert manifest(driver).job["window"] == "3d"
+        driver.crash()
+        teach(driver, 200, 10)
+        assert manifest(driver).job["window"] == "3d"
+
+
+def test_a_purge_passes_over_the_real_labels_of_the_events_that_it_passed_over():
+    with service() as driver:
+        teach(driver, 0, 200)
+        done(driver, "model", "export", "-o", "kept.snb")
+        done(driver, "learning", "pause")
+        chargebacks = pay(driver, 200, 100)
+        driver.settle(["joiner"])
+        done(driver, "model", "import", "kept.snb", "--purge", "--resume-from", "2100-01-01")
+        done(driver, "learning", "resume")
+        driver.send("labels", chargebacks, at=START + 201)
+        teach(driver, 300, 100)
+        assert manifest(driver).class_counts == {"fine": 270, "fraud": 30}
+
+
+def test_each_of_two_files_without_ids_is_learned():
+    Path("f.csv").write_text("x\n1\n2\n3\n")
+    with service() as driver:
+        driver.settle()
+        for _ in range(2):
+            assert driver.command("send", "f.csv").code == 0
+        driver.settle(["joiner"])
+        ids = [it["id"] for it in driver.read_json("labelled")]
+    assert (ids[:3], len({*ids})) == (["1", "2", "3"], 6)
+
+
+def test_a_replayed_copy_brings_the_history_no_field():
+    table = {"time": "time", "keys": ["card"], "rates_of": ["fraud"]}
+    events = [{"id": n, "time": START + n, "card": f"c{n % 7}", "x": n % 9} for n in range(201)]
+    with service(history=table, mapping={"features": "."}) as driver:
+        driver.send("events", events[:200])
+        driver.send("labels", [{"id": n, "label": "fraud"} for n in range(0, 200, 9)])
+        driver.settle()
+        driver.send("events", [events[0] | {"id": "bad", "x": [1]}])
+        driver.settle()
+        Path("l.json").write_text(done(driver, "dead", "list", "--json").replace("[1]", "1"))
+        done(driver, "dead", "replay", "--mended", "l.json")
+        assert "bad_time" not in driver.command("check").out
+        driver.send("events", events[200:])
+        driver.settle()
+        copies = driver.read_json("enriched")
+    assert [it["id"] for it in copies[-3:]] == ["bad", "bad", 200]
+    assert copies[-1]["features"].keys() == copies[0]["features"].keys()

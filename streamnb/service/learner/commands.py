@@ -93,6 +93,11 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     engine, was = Engine.from_bytes(model), old.progress
     if old.kinds is None:  # No version of format 1 has a job.
         engine.carry(store.engine.job)
+    job, live = _job(engine.job), _job(store.engine.job)
+    if job.label_rules.closes(0) < live.label_rules.closes(0):  # Waiting events would be closed.
+        engine.carry(
+            replace(job, window=live.window, grace=live.grace, outdates=live.outdates).stored()
+        )
     offsets, outcome = plan_rollback(cluster, labelled, old, feed.positions, command.resume_from)
     starts = cluster.starts(labelled.partitions) | was.labelled.within(labelled)
     start, end = Position.of(labelled, starts), Position.of(labelled, offsets)
@@ -155,8 +160,11 @@ def _replace_model(command: Command, store: ModelStore, offsets: Offsets) -> Off
                 )
         gaps, places = (*command.left_out, *own), command.places
     elif command.resume_from is not None:
+        start = Position.of(labelled, offsets)
         offsets = cluster.offsets_at(labelled.partitions, command.resume_from)
         gaps = tuple(gap for gap in gaps if learned_of(gap, store, offsets))  # Not those ahead.
+        if command.purge and _ranges(start.within(labelled), offsets):  # The file lacks those.
+            gaps += (Gap(start, Position.of(labelled, offsets), places, {}),)
     _adopt(store, engine)
     store.note(left_out=gaps, places=places)
     past = Past(f"{command.id}h", command.start, command.end)
