@@ -91,7 +91,8 @@ class Tracker:
         ]
 
     def __len__(self) -> int:
-        return sum(map(len, self.tables))
+        """A key that has both rates and other statistics counts once."""
+        return sum({table.key: len(table) for table in sorted(self.tables, key=len)}.values())
 
     @property
     def state(self) -> HistoryState:

@@ -6,7 +6,6 @@ registered in redpanda-data/console#1184. The bytes come from Google's library.
 
 import pytest
 from confluent_kafka.schema_registry.confluent import meta_pb2
-from confluent_kafka.schema_registry.confluent.type import variant_pb2
 
 from streamnb.events import descriptors
 from streamnb.events.framed import FramedParser, Schema
@@ -105,6 +104,8 @@ def test_a_table_with_a_smallint_and_a_decimal_is_read():
 
 
 def test_rules_variants_and_both_names_of_the_decimal_are_known():
+    # The benchmarks' peer holds confluent-kafka at a version that lacks it.
+    variant_pb2 = pytest.importorskip("confluent_kafka.schema_registry.confluent.type.variant_pb2")
     text = """syntax = "proto3";
         import "confluent/meta.proto"; import "confluent/type/variant.proto";
         import "confluent/type/decimal.proto"; import "confluent/types/decimal.proto";

@@ -186,3 +186,10 @@ def test_a_rate_that_has_expired_does_not_come_back_with_the_next_label():
     assert history.extend_one({"time": START + HOUR, "card": "a"})["rate"] > 3
     history.label_one({"card": "a"}, "fine", START + 20 * DAY)
     assert history.extend_one({"time": START + 20 * DAY + HOUR, "card": "a"})["rate"] < 0
+
+
+def test_a_key_with_rates_is_one_key():
+    history, events = History(time="time", keys=["card"], rates_of=["a"]), payments(50)
+    history.label_many(events, ["a"] * 50)
+    history.extend_many([{"time": it["time"], "card": it.get("card")} for it in events])
+    assert history.key_count == len({it.get("card") for it in events} - {None})
