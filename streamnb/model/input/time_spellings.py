@@ -110,7 +110,12 @@ def from_text(text: str, time_format: str | None = None) -> Time | None:
     """The time that `text` spells, if any. ISO 8601 is read whatever the format."""
     if time_format and "%" in time_format:
         try:
-            return from_datetime(datetime.strptime(_ORDER.sub("", text.strip()), time_format))
+            found = datetime.strptime(bare := _ORDER.sub("", text.strip()), time_format)
+            # Fields may lack their zeros, so a count of milliseconds could pass for a date.
+            is_other = bare.isdecimal() and found.strftime(time_format).lstrip("0") != bare.lstrip(
+                "0"
+            )
+            return None if is_other else from_datetime(found)
         except ValueError:
             return from_iso(text.strip())
     return from_iso(text.strip()) or _from_plain(text.strip(), time_format)

@@ -196,3 +196,10 @@ def test_a_column_is_read_as_its_values_are():
             np.column_stack([found.instants, found.offsets]),
             [each or (np.nan, 0) for each in expected],
         )
+
+
+def test_a_count_of_milliseconds_does_not_pass_for_a_compact_date():
+    assert times.read_one("t", 20260301093000, "%Y%m%d%H%M%S")[0] == 1772357400
+    for number, time_format in (1772111111000, "%Y%m%d%H%M%S"), (1032026, "%d%m%Y"):
+        with pytest.raises(Refused, match="does not fit the format"):
+            times.read_one("t", number, time_format)
