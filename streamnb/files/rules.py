@@ -127,8 +127,7 @@ class Rules:
             cause = f"the label is missing, got {shown(cell)}; remove the row"
             raise Refused("missing_label", f"{cause}, give --default-label, {_IF_MEANT}")
         label = values.label(given)
-        look = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())
-        look = "".join(filter(str.isprintable, look))
+        look = values.look(label)
         if len(self._by_look) < MAX_CLASSES:
             self._by_look.setdefault(look, label)
         if (other := self._by_look.get(look, label)) != label and {label, other} - self._meant:

@@ -1,6 +1,7 @@
 """Signs that a feature or an option is not read as it was meant. None of them stops anything."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -56,6 +57,7 @@ MESSAGES = {
         "events to score have stopped bringing {}, so posteriors are off; if a field was renamed, "
         "list both paths under [mapping], and if it is gone, give `model set --drop`"
     ),
+    "twin_classes": "{} seem to spell one label in two ways; merge them in [mapping.aliases]",
     "absent_class": "the options name {}, which no label has had; check the spelling",
     "absent_feature": "the options name {}, which no labelled event has had; check the spelling",
 }
@@ -86,7 +88,14 @@ def examine(state: State) -> list[Finding]:
         densities = Densities(statistics, np.arange(statistics.classes))
         numbers = np.flatnonzero(densities.informative & (compiled.rooms(densities) == 0))
         found += [("scored_exactly", state.vocabulary.features[n].name) for n in numbers]
-    return _grouped(found)
+    return _grouped(found) + twin_classes(state)
+
+
+def twin_classes(state: State, coming: Iterable[str] = ()) -> list[Finding]:
+    names = () if state.options.classes else sorted({*state.classes, *coming})
+    looks = {it: values.look(it) if (bit := values.bit(it)) is None else bit for it in names}
+    counts = Counter(looks.values())
+    return _grouped([("twin_classes", it) for it, look in looks.items() if counts[look] > 1])
 
 
 def usual_presence(state: State, is_optional: Callable[[str], bool]) -> dict[str, float]:
@@ -151,7 +160,7 @@ def _grouped(found: Sequence[tuple[str, str]]) -> list[Finding]:
     findings = []
     for reason, template in MESSAGES.items():
         if names := tuple(name for why, name in found if why == reason):
-            nouns = ("class", "classes") if reason == "absent_class" else ("feature", "features")
+            nouns = ("class", "classes") if "class" in reason else ("feature", "features")
             subject = f"{nouns[len(names) > 1]} {', '.join(map(values.shown, names[:5]))}"
             subject += f" and {len(names) - 5} more" if len(names) > 5 else ""
             findings.append(Finding(reason, names, template.format(subject)))

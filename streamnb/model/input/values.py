@@ -7,6 +7,7 @@ one category. That is what lets a CSV file and a JSON topic train the same model
 import math
 import re
 import reprlib
+import unicodedata
 from collections.abc import Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -107,6 +108,12 @@ def label(value: object) -> str:
     if not text:
         raise Refused("missing_label", "the label is missing; every event to learn needs one")
     return _checked_name(text, "the label", "bad_label")
+
+
+def look(name: str) -> str:
+    """What names have in common that a person would take for one."""
+    folded = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+    return "".join(filter(str.isprintable, folded))
 
 
 def weight(value: object) -> float:

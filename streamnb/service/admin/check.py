@@ -9,7 +9,14 @@ from msgspec import Struct, field
 from streamnb.errors import Refused
 from streamnb.history.tracker import Tracker
 from streamnb.model.engine import Engine
-from streamnb.model.health import Finding, Monitor, about_missing, gone_missing, usual_presence
+from streamnb.model.health import (
+    Finding,
+    Monitor,
+    about_missing,
+    gone_missing,
+    twin_classes,
+    usual_presence,
+)
 from streamnb.model.input import values
 from streamnb.service.enrich.source import replayed_copies
 from streamnb.service.input.keyed import wrong_keys
@@ -89,7 +96,7 @@ class Checker:
         require_copartitioned(cluster, self._context.settings)
         tries = {names.labelled: self._learn, names.events: self._score, names.labels: self._label}
         topics = cluster.existing(*tries)
-        labelled, events, _ = report = [Findings(name, exists=name in topics) for name in tries]
+        labelled, events, late = report = [Findings(name, exists=name in topics) for name in tries]
         # The sample may have been learned already, and learned again its ids would seem to repeat.
         health = self._engine.health()
         for findings in (each for each in report if each.exists):
@@ -99,6 +106,7 @@ class Checker:
                 findings.records += len(records)
                 tries[findings.topic](records, findings)
         labelled.health = self._monitor.news([*health, *self._engine.health()])
+        late.health = self._monitor.news(twin_classes(self._engine, late.labels))
         events.health += [it for it in self._unlabelled.health() if it.reason != "absent_class"]
         if self._events >= _FEWEST_TO_MISS:
             events.health += about_missing(gone_missing(self._usual, self._absent, self._events))
