@@ -89,5 +89,7 @@ def score(
             "these events are no later than the end of the keys' past, so their history has seen "
             "their future; for the file that was trained on, give --no-past"
         )
+    for message in tracker.findings(ENOUGH) if tracker else ():
+        screen.warn(message)
     if save_history and replay.tracker is not None:
         past.save(replay.tracker, save_history)

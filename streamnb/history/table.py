@@ -25,7 +25,7 @@ from streamnb.model.input.feature import category_code
 _FEWEST_BETWEEN_SWEEPS, _KEYS_PER_EVENT_SWEPT = 1024, 16
 _EVICTED_SHARE, _ROWS_IN_EIGHT_SLOTS = 32, 5
 _MOST_DROPPED = 200_000  # In one sweep, since each is a record in the enricher's transaction.
-_RECENT_EVENTS = 256
+_RECENT_EVENTS, _STRANGERS = 256, 100
 _Count = Annotated[int, Meta(ge=0, le=2**53)]
 Role = Literal["events", "labels", "recent"]
 NO_LABELS = np.zeros(0, kernels.LABEL)
@@ -101,6 +101,7 @@ class Table:
     """`dropped` counts the keys that were expired or evicted, until it is cleared."""
 
     _kernel = staticmethod(kernels.advance)
+    _inherited = 0, 0  # The keys and the events as of the last `put`.
 
     def __init__(self, spec: HistorySpec, state: TableState) -> None:
         self.number, self.key, self.role = state.number, state.key, state.role
@@ -211,6 +212,7 @@ class Table:
         """Set the rows of distinct ids. One with no past is a dropped key, until `compact`."""
         self.reserve(len(ids))
         self._store.rows[self._find(ids, may_add=True)] = rows
+        self._inherited = len(self), int(self._store.marks[EVENTS])
 
     def adopt(self, other: "Table", now: float | None, afresh: Collection[Statistic]) -> None:
         """Take each key from a table of the same statistics, unless this one has seen it later.
@@ -250,9 +252,15 @@ class Table:
             raise ValueError("a key's row holds an impossible number")
         return rows
 
-    def last_seen(self, id_: int) -> float:
-        (place,) = self._find(np.array([id_]), may_add=False)
-        return float(np.fmax(self.rows[place, LAST], -math.inf)) if place >= 0 else -math.inf
+    def last_times(self, ids: Ints) -> Floats:
+        places = self._find(ids, may_add=False)
+        return np.where(places >= 0, self._store.rows[places, LAST], np.nan)
+
+    def meets_only_strangers(self) -> bool:
+        """Whether the keys that were put in had repeated, and hardly any has come since."""
+        size, events = self._inherited
+        met = int((self.rows[:size, SEEN] > events).sum())
+        return events > 2 * size > 0 and len(self) - size > _STRANGERS * (1 + met)
 
     def no_past(self, count: int) -> Floats:
         return np.tile(self._store.fresh, (count, 1))

@@ -210,11 +210,10 @@ class Tracker:
                 self.latest = float(instants[keyed.max()])
         return features
 
-    def last_seen(self, event: Mapping[str, object]) -> list[float]:
-        """By table, the latest time of the event's key. Rates, which go by labels, come last."""
-        (ids,), _ = self.read_keys([event])
+    def last_times(self, by_table: Ints) -> Floats:
+        """By event and table, its key's latest time or NaN. Rates go by labels, and come last."""
         with self.lock:
-            return [table.last_seen(id_) for table, id_ in zip(self.tables, ids, strict=True)]
+            return np.column_stack([*map(Table.last_times, self.tables, by_table.T)])
 
     def tell(self, labels: Labels) -> None:
         """Have each label wait for the first event that comes after its arrival."""
@@ -258,6 +257,11 @@ class Tracker:
                     f"no value of the key {shown(table.key[0])} has come twice, so no event has a "
                     "past by it; a key names what recurs, such as a card, and not the event"
                 )
+            elif len(table.key) == 1 and table.meets_only_strangers():
+                messages.append(
+                    f"hardly any value of the key {shown(table.key[0])} is one that the past has; "
+                    "spell it as the earlier events did, in letter case and leading zeros too"
+                )
         return list(dict.fromkeys(messages))
 
     def extended(self, events: Columns, features: Floats) -> Columns:
@@ -292,7 +296,7 @@ class Tracker:
         self._shares = np.array([place for place, over in enumerate(overs) if over], int)
         self._wholes = np.array([names.index(over) for over in overs if over], int)
         self._key_fields = spec.key_fields
-        self._numeric = [Feature(name, "gaussian", True) for name in spec.value_fields]
+        self._numeric = [Feature(name, "gaussian", True, binary=True) for name in spec.value_fields]
         # A field that nobody named refuses no event: what does not fit it is missing.
         self._strict = set(declared.fields)
         named = *declared.key_fields, *drop, spec.time or ID, ID, "label"

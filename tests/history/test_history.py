@@ -219,3 +219,13 @@ def test_a_frame_without_the_key_draws_a_warning_and_an_array_is_refused():
 def test_a_bad_table_is_refused(arguments, message):
     with pytest.raises(SettingsError, match=message):
         History(**arguments)
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_a_flag_is_a_number_however_it_is_spelled(count):
+    def means(spelled):
+        history = History(features={"m": {"statistic": "mean", "of": "x", "by": "card"}})
+        history.extend_many([{"card": "a", "x": spelled(n % 4 == 0)} for n in range(count)])
+        return history.extend_one({"card": "a", "x": spelled(False)})["m"]
+
+    assert means(bool) == means(int) > 0

@@ -11,6 +11,7 @@ from streamnb.service.runtime.context import Context
 from streamnb.service.serving.responder import HistoryWatcher
 from streamnb.transport.outgoing import partition_for
 from tests.harness import cards
+from tests.harness.commands import invoke
 from tests.harness.driver import Driver
 
 EVENTS, LABELS = cards.payments(640)
@@ -66,9 +67,9 @@ def test_an_import_does_not_revive_a_past_that_has_expired():
         assert enriched(driver, event | {"ref": "next"})["seen"] == 0
 
 
-@pytest.mark.parametrize(("unit", "first"), [(1000, 598), (1, 400)], ids=["usual", "seconds"])
+@pytest.mark.parametrize("unit", [1000, 1], ids=["usual", "seconds"])
 @pytest.mark.parametrize("quicker", ["enricher", "joiner", "scorer"])
-def test_a_new_service_begins_where_its_file_ended_if_timestamps_tell_where(unit, first, quicker):
+def test_a_new_service_begins_where_its_file_ended(unit, quicker):
     library = train(KEYS)
     with service() as driver:
         for event in EVENTS[400:]:
@@ -79,7 +80,7 @@ def test_a_new_service_begins_where_its_file_ended_if_timestamps_tell_where(unit
             for _ in range(30):
                 early.step()
         driver.settle()
-        expected = [it["ref"] for it in EVENTS[first:]]
+        expected = [it["ref"] for it in EVENTS[599:]]
         for topic in "posteriors", "labelled":
             assert [it["id"] for it in driver.read_json(topic)] == expected
         counts = [it["features"]["card.count_1h"] for it in driver.read_json("enriched")]
@@ -96,7 +97,7 @@ def test_a_new_service_allows_for_local_times_with_no_zone(hours_east):
             driver.send("events", [event], at=int(1000 * (event["time"] - 3600 * hours_east)))
         driver.settle()
         scored = [it["id"] for it in driver.read_json("posteriors")]
-    assert scored == [it["ref"] for it in EVENTS[598:]]
+    assert scored == [it["ref"] for it in EVENTS[599:]]
 
 
 def test_events_that_come_in_late_batches_do_not_pass_for_a_zone():
@@ -107,7 +108,7 @@ def test_events_that_come_in_late_batches_do_not_pass_for_a_zone():
             driver.send("events", batch, at=1000 * batch[-1]["time"])
         driver.settle()
         scored = [it["id"] for it in driver.read_json("posteriors")]
-    assert scored == [it["ref"] for it in EVENTS[580:]]
+    assert scored == [it["ref"] for it in EVENTS[599:]]
 
 
 @pytest.mark.parametrize("strays", [2, 3])
@@ -120,7 +121,7 @@ def test_several_wrong_clocks_in_the_file_do_not_make_a_new_service_skip_events(
             driver.send("events", [event], at=1000 * event["time"])
         driver.settle()
         scored = [it["id"] for it in driver.read_json("posteriors")]
-    assert scored == [it["ref"] for it in EVENTS[598:]]
+    assert scored == [it["ref"] for it in EVENTS[600:]]
 
 
 def test_one_wrong_clock_in_the_file_does_not_make_a_new_service_skip_events():
@@ -131,7 +132,7 @@ def test_one_wrong_clock_in_the_file_does_not_make_a_new_service_skip_events():
             driver.send("events", [event], at=1000 * event["time"])
         driver.settle()
         scored = [it["id"] for it in driver.read_json("posteriors")]
-    assert scored == [it["ref"] for it in EVENTS[598:]]
+    assert scored == [it["ref"] for it in EVENTS[599:]]
 
 
 @pytest.mark.parametrize("has_model", [True, False])
@@ -255,4 +256,60 @@ def test_the_labels_that_the_file_had_are_no_dead_letters(restarts):
             driver.send("labels", [{"id": name, "label": "fine"}], at=1000 * event["time"] + 1)
         driver.settle()
         assert [it["id"] for it in driver.read_json("dead")] == ["nobody"]
-        assert len(driver.read("labelled")) == len(EVENTS[598:]) - 1
+        assert len(driver.read("labelled")) == len(EVENTS[599:]) - 1
+
+
+def test_a_file_in_another_zone_than_its_topic_makes_a_new_service_skip_no_event():
+    events, labels = cards.payments(3000)
+    events = [it | {"card": f"c{n // 3}"} for n, it in enumerate(events)]
+    local = [it | {"time": it["time"] + 9 * 3600} for it in events[:2000]]
+    cards.train(local, labels[:2000], "m.snb", MAPPING + KEYS, ("--no-calibrate",))
+    with service() as driver:
+        for event in events:
+            driver.send("events", [event], at=1000 * event["time"])
+        driver.settle()
+        scored = [it["id"] for it in driver.read_json("posteriors")]
+    assert scored[-1000:] == [it["ref"] for it in events[2000:]]
+    assert len(scored) < 2000
+
+
+@pytest.mark.parametrize("grain", [1, 60, 86_400])
+def test_a_long_topic_is_searched_though_its_times_are_finer_than_the_file_s(grain):
+    events, labels = cards.payments(5000)
+    events = [it | {"time": it["time"] + n % 50 + 0.25} for n, it in enumerate(events)]
+    coarse = [it | {"time": it["time"] // grain * grain} for it in events[:4000]]
+    cards.train(coarse, labels[:4000], "m.snb", MAPPING + KEYS, ("--no-calibrate",))
+    with service(partitions=2) as driver:
+        for n in range(0, len(events), 25):
+            some = events[n : n + 25]
+            driver.send("events", some, n % 2, at=int(1000 * some[-1]["time"]))
+        driver.settle()
+        scored = {it["id"] for it in driver.read_json("posteriors")}
+    first = min(n for n, it in enumerate(coarse) if it["time"] == coarse[-1]["time"])
+    assert (
+        {it["ref"] for it in events[first:]} <= scored <= {it["ref"] for it in events[first - 50 :]}
+    )
+
+
+@pytest.mark.parametrize("spelled", [str.upper, str.lower])
+def test_keys_that_never_meet_their_past_are_pointed_out(spelled, caplog):
+    events, labels = cards.payments(3000)
+    events = [it | {"card": f"c{n % 200}"} for n, it in enumerate(events)]
+    cards.train(events[:2500], labels[:2500], "m.snb", MAPPING + KEYS, ("--no-calibrate",))
+    later = [it | {"card": spelled(it["card"])} for it in events[2500:]]
+    with service() as driver:
+        driver.settle()
+        driver.send("events", later)
+        driver.settle()
+        scored = invoke("score", cards.saved("new.csv", later, labels[2500:]), "-m", "m.snb")
+    for said in caplog.text, scored.err:
+        assert ("is one that the past has" in said) == (spelled is str.upper)
+
+
+@pytest.mark.parametrize(("label", "code"), [("fraud", 0), ("FRAUD", 1)])
+def test_check_fails_on_a_label_that_would_be_a_class_s_twin(label, code):
+    train(KEYS)
+    with service() as driver:
+        driver.send("labels", [{"id": "p1", "label": label}])
+        outcome = driver.command("check", "--model", "m.snb")
+    assert (outcome.code, "spell one label in two ways" in outcome.err) == (code, bool(code))

@@ -9,12 +9,12 @@ from streamnb import past
 from streamnb.errors import ModelFileError, ServiceError, SettingsError
 from streamnb.history.tracker import Tracker
 from streamnb.model.engine import Engine
-from streamnb.service.enrich.beginning import end_of, offsets_from
+from streamnb.service.enrich.beginning import first_uncounted
 from streamnb.service.enrich.checkpoints import HistoryCheckpoint, Replica, encode_changes
 from streamnb.service.enrich.copies import Copier
 from streamnb.service.enrich.labels import LabelFeed
 from streamnb.service.enrich.task import Enriching, HistoryStore
-from streamnb.service.input.slices import Log
+from streamnb.service.input.slices import Log, lag_behind
 from streamnb.service.runtime.changelog import PartitionedRole
 from streamnb.service.runtime.context import Share
 from streamnb.service.runtime.task import Opening, made_up
@@ -130,9 +130,9 @@ class Enricher(PartitionedRole):
         """Where a new enricher begins. Empty means at the oldest event, to give keys their past."""
         latest = self._latest.within(share.topics["events"])
         if not latest and trained and trained.latest and self._spec.time:
-            latest = offsets_from(share, self._spec, end_of(trained))
-            if latest:
-                log.info("enricher: beginning where the model's past ends, to learn nothing twice")
+            latest = first_uncounted(share, trained)
+            passed = sum(lag_behind(latest, share.cluster.starts(latest)).values())
+            log.info("enricher: passing over %d offsets that the model's past has counted", passed)
         if not latest:
             return {}
         if share.offsets_of("joiner"):

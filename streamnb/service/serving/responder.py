@@ -51,8 +51,12 @@ class HistoryWatcher(Follower):
         """What the enricher would make of an event that came now, or made of it if it has come."""
         if not (trackers := self._trackers):
             raise NotReady(f"there is no history yet: waiting for topic {self.topic!r}")
+
+        def last_seen(tracker: Tracker) -> list[float]:
+            return [*np.fmax(tracker.last_times(tracker.read_keys([features])[0])[0], -np.inf)]
+
         # Only producers know a key's partition. Its task is the one that has seen it last.
-        own = max(trackers, key=lambda it: it.last_seen(features)) if trackers[1:] else trackers[0]
+        own = max(trackers, key=last_seen) if trackers[1:] else trackers[0]
         return own.extend_one(features, int(1000 * self.context.clock.now()), count=False, id=id_)
 
     def open(self, topic: Topic, reader: Reader) -> None:
