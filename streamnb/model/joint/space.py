@@ -31,7 +31,6 @@ SPAN = math.sqrt(12.0)
 # Knots beyond the sample, in standard deviations. Past the last, a coordinate grows no more.
 _TAILS = np.outer([-1.0, 1.0], 2.0 ** np.arange(2, 7)).ravel()
 _TRIMMED = 0.005
-_ROWS = 256  # Located together, so that they stay in the first cache.
 
 Levels = NDArray[np.uint16]
 
@@ -119,27 +118,23 @@ def _scale(values: Floats) -> tuple[Floats, Floats]:
 def _locate(
     bins: Bins, periods: Floats, heights: Floats, rows: Floats, columns: Ints, out: Points
 ) -> None:
-    room, found = np.empty(_ROWS), np.empty(_ROWS, np.uint32)
-    for start in range(0, len(rows), _ROWS):
-        some, own = rows[start : start + _ROWS], out.levels[start:]
-        along = room[: len(some)]
-        for place in range(len(columns)):
-            column, period = np.uint64(columns[place]), periods[place]
-            for row in range(len(some)):
-                along[row] = some[row, column]
-            for row in range(len(some) if period else 0):
-                along[row] %= period
-            locate(bins, place, along, found)
-            for row in range(len(some) if place < len(heights) else 0):
-                level = found[row] & (KNOTS - 1)
-                low = heights[place, level]
-                height = low + along[row] * (heights[place, level + 1] - low)
-                out.coordinates[place, np.uint64(start + row)] = height
-                own[row, place] = MISSING if np.isnan(along[row]) else level
-            for row in range(0 if place < len(heights) else len(some)):
-                value = some[row, column]
-                level = found[row] & (KNOTS - 1) if bins.knots[found[row]] == value else OTHER
-                own[row, place] = MISSING if np.isnan(value) else level
+    along, found = np.empty(len(rows)), np.empty(len(rows), np.uint32)
+    for place in range(len(columns)):
+        column, period = np.uint64(columns[place]), periods[place]
+        for row in range(len(rows)):
+            along[row] = rows[row, column]
+        for row in range(len(rows) if period else 0):
+            along[row] %= period
+        locate(bins, place, along, found)
+        for row in range(len(rows) if place < len(heights) else 0):
+            level = found[row] & (KNOTS - 1)
+            low = heights[place, level]
+            out.coordinates[place, row] = low + along[row] * (heights[place, level + 1] - low)
+            out.levels[row, place] = MISSING if np.isnan(along[row]) else level
+        for row in range(0 if place < len(heights) else len(rows)):
+            value = rows[row, column]
+            level = found[row] & (KNOTS - 1) if bins.knots[found[row]] == value else OTHER
+            out.levels[row, place] = MISSING if np.isnan(value) else level
 
 
 def relevance(sample: Floats, classes: Ints, discrete: Flags) -> Floats:
