@@ -18,7 +18,7 @@ import numpy as np
 from streamnb.jit import Flags, Floats, Ints, Structured, helper, loop, vectorised
 from streamnb.lanes import exp
 from streamnb.model.bins import around, below, midranks, search
-from streamnb.model.densities.density import SMOOTH, CellSummaries, Density, Support, pointwise
+from streamnb.model.densities.density import SMOOTH, CellSummaries, Density, pointwise
 from streamnb.model.densities.moments import joined, with_tails
 from streamnb.model.file.storage import floats
 from streamnb.model.options import Options
@@ -75,7 +75,7 @@ class Kde(Density):
         """Fill in `scales`, and return the cells with the crowded features' values as z."""
         cells, features, knots = self.cells, np.flatnonzero(self.crowded), 2 * QUANTILES
         quantiles = np.full((len(features), cells.cell_of.shape[1], QUANTILES), np.inf)
-        _quantiles(cells.sample, cells.normals, cells.cell_of[features], quantiles)
+        _quantiles(cells, self.surveys, cells.cell_of[features], quantiles)
         pooled, own = np.sort(quantiles.reshape(len(features), -1)), cells.spreads[features, None]
         places = np.arange(1, 2 * knots, 2) * np.isfinite(pooled).sum(1)[:, None] // (2 * knots)
         low, high = own["low"], own["high"]
@@ -250,15 +250,13 @@ def _densest_span(
 
 
 @loop
-def _quantiles(sample: Support, normals: Structured, index: Ints, out: Floats) -> None:
+def _quantiles(cells: CellSummaries, surveys: Structured, index: Ints, out: Floats) -> None:
+    sample, normals = cells.sample, cells.normals
     for row in range(index.shape[0]):
         for label, number in enumerate(index[row]):
             if number >= 0 and normals[number].events > 2.0 * CROWD:
                 first, last = sample.starts[number], sample.starts[number + 1]
-                total = 0.0
-                for i in range(first, last):
-                    total += sample.weights[i]
-                passed = sample.weights[first]
+                passed, total = sample.weights[first], surveys[number].total
                 for k in range(QUANTILES):
                     while passed < (k + 0.501) / QUANTILES * total and first + 1 < last:
                         first += 1
