@@ -105,18 +105,12 @@ def _factorise(state: Moments, lean: float, room: Floats, out: Floats, heights: 
 
     The last column of `out` takes away the mean. That of `lower` holds roots of counts.
     """
-    (counts, means, m2), (size, classes) = state, state.counts.shape
+    (counts, means, m2), size = state, len(state.counts)
     pooled, lower = room[0], room[1]
     for i in range(size):
-        total = 1.0
-        for label in range(classes):
-            total += counts[i, label]
-        lower[i, size] = math.sqrt(total)
+        lower[i, size] = math.sqrt(1.0 + counts[i].sum())
         for j in range(i + 1):
-            pooled[i, j] = i == j
-            for label in range(classes):
-                pooled[i, j] += m2[i, j, label]
-            pooled[i, j] /= lower[i, size] * lower[j, size]
+            pooled[i, j] = ((i == j) + m2[i, j].sum()) / (lower[i, size] * lower[j, size])
     for label, inverse in enumerate(out):
         for i in range(size):
             lower[i, size] = math.sqrt(counts[i, label] + lean)
