@@ -61,7 +61,7 @@ _MINUTES = re.compile(r":([0-5]\d)(?::([0-5]\d)(?:[.,](\d+))?)?", _FLAGS)
 Time = tuple[float, float]  # Seconds since 1970 in UTC, and the seconds to add for its own clock.
 
 
-class Ambiguous(ValueError):
+class Ambiguous(Exception):
     """Text is surely a time, but could be more than one. The message says what is in doubt."""
 
 
@@ -166,8 +166,6 @@ def _from_plain(text: str, time_format: str | None) -> Time | None:
 def _parsed(text: str) -> Time | None:
     try:
         return from_datetime(parser.parse(text, yearfirst=text[:4].isdigit(), tzinfos=_zone))
-    except Ambiguous:
-        raise
     except (ValueError, OverflowError):
         return None
 
