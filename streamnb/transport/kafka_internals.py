@@ -90,6 +90,15 @@ def send_whole_batches(producer: Any) -> None:
     producer._sender._can_split = lambda batch, error: False
 
 
+def enlist(producer: Any, partition: Partition) -> None:
+    """Have the coordinator add it to the transaction now, so that no batch need wait for that."""
+    _raise_last_error(producer)
+    manager, tp = producer._transaction_manager, TopicPartition(*partition)
+    if not (manager.is_partition_added(tp) or manager.is_partition_pending_add(tp)):
+        manager.maybe_add_partition_to_transaction(tp)
+        producer._sender.wakeup()
+
+
 def send_batch(producer: Any, partition: Partition, batch: Batch) -> Callable[[float], int]:
     """Queue a batch. The result waits for it, then raises its error or gives its last offset."""
     tp, accumulator = TopicPartition(*partition), producer._accumulator
@@ -101,9 +110,6 @@ def send_batch(producer: Any, partition: Partition, batch: Batch) -> Callable[[f
     builder._last_offset = batch.records - 1
     builder._num_records = records._next_offset = batch.records
     queued = ProducerBatch(tp, records)
-    if producer.config["transactional_id"]:
-        _raise_last_error(producer)
-        producer._transaction_manager.maybe_add_partition_to_transaction(tp)
     with accumulator._tp_lock(tp):
         accumulator._incomplete.add(queued)
         accumulator._batches[tp].append(queued)

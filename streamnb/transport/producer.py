@@ -43,6 +43,8 @@ class KafkaWriter:
         if partition not in self._builders:
             self.producer.partitions_for(partition.topic)  # So the sender knows the leader.
             self._builders[partition] = BatchBuilder(self._size_limit(partition.topic))
+        if self._id is not None and len(records.table):
+            kafka_internals.enlist(self.producer, partition)
         self._dispatch(partition, self._builders[partition].add(records))
 
     @translated()
