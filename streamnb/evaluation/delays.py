@@ -58,10 +58,10 @@ class Delays:
         shares = self._shares[self._delays.searchsorted(ages, "right")]
         return np.asarray(self._random.random(len(ages)) < shares)
 
-    def events_in_longest(self) -> int:
-        """How many events the file's end had in the time that its slowest label took."""
-        longest = np.diff(np.hstack(self._joined), axis=0).max(initial=0.0) / _MINUTE
-        since = max(self._minutes, default=0.0) - longest
+    def events_in_a_wait(self) -> int:
+        """How many events the file's end had in the time that nine in ten labels take."""
+        delays = np.diff(np.hstack(self._joined), axis=0)
+        since = max(self._minutes) - np.quantile(delays, 0.9) / _MINUTE if delays.size else math.inf
         return sum(count for minute, count in self._minutes.items() if minute > since)
 
     def blind_spot(self) -> tuple[float, float]:

@@ -142,7 +142,7 @@ class Replay:
         if not (self.is_late and self.rules.is_provisional and events > self.unsettled):
             return Owed()
         share = 1 - counts.get(str(self.rules.default_label), 0) / sum(counts.values())
-        return Owed(self._delays.events_in_longest(), share * events / (events - self.unsettled))
+        return Owed(self._delays.events_in_a_wait(), share * events / (events - self.unsettled))
 
     def _measured(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """The same chunks. After the last, it knows the file's end and the order for its labels."""

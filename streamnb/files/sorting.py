@@ -47,6 +47,8 @@ class Sorter:
                 order = (
                     "rowid" if self.is_ascending else "key, rowid" + " DESC" * self._is_descending
                 )
+                if is_grouped:
+                    chunk.origin.warn(None, "rows of one time are sorted by label, so are mixed")
                 if is_grouped or (mixes and not (self.is_ascending or self._is_descending)):
                     order = "key, rowid * 2654435761 % 4294967296"
                 found = db.execute(f"SELECT row FROM rows ORDER BY {order}")

@@ -260,7 +260,7 @@ class Tracker:
             elif len(table.key) == 1 and table.meets_only_strangers():
                 messages.append(
                     f"hardly any value of the key {shown(table.key[0])} is one that the past has; "
-                    "spell it as the earlier events did, in letter case and leading zeros too"
+                    "unless its values are short-lived, check their letter case and leading zeros"
                 )
         return list(dict.fromkeys(messages))
 

@@ -67,9 +67,9 @@ def test_an_import_does_not_revive_a_past_that_has_expired():
         assert enriched(driver, event | {"ref": "next"})["seen"] == 0
 
 
-@pytest.mark.parametrize("unit", [1000, 1], ids=["usual", "seconds"])
+@pytest.mark.parametrize(("unit", "first"), [(1000, 598), (1, 400)], ids=["usual", "seconds"])
 @pytest.mark.parametrize("quicker", ["enricher", "joiner", "scorer"])
-def test_a_new_service_begins_where_its_file_ended(unit, quicker):
+def test_a_new_service_begins_where_its_file_ended_if_timestamps_tell_where(unit, first, quicker):
     library = train(KEYS)
     with service() as driver:
         for event in EVENTS[400:]:
@@ -80,7 +80,7 @@ def test_a_new_service_begins_where_its_file_ended(unit, quicker):
             for _ in range(30):
                 early.step()
         driver.settle()
-        expected = [it["ref"] for it in EVENTS[599:]]
+        expected = [it["ref"] for it in EVENTS[first:]]
         for topic in "posteriors", "labelled":
             assert [it["id"] for it in driver.read_json(topic)] == expected
         counts = [it["features"]["card.count_1h"] for it in driver.read_json("enriched")]
@@ -97,7 +97,7 @@ def test_a_new_service_allows_for_local_times_with_no_zone(hours_east):
             driver.send("events", [event], at=int(1000 * (event["time"] - 3600 * hours_east)))
         driver.settle()
         scored = [it["id"] for it in driver.read_json("posteriors")]
-    assert scored == [it["ref"] for it in EVENTS[599:]]
+    assert scored == [it["ref"] for it in EVENTS[598:]]
 
 
 def test_events_that_come_in_late_batches_do_not_pass_for_a_zone():
@@ -108,7 +108,7 @@ def test_events_that_come_in_late_batches_do_not_pass_for_a_zone():
             driver.send("events", batch, at=1000 * batch[-1]["time"])
         driver.settle()
         scored = [it["id"] for it in driver.read_json("posteriors")]
-    assert scored == [it["ref"] for it in EVENTS[599:]]
+    assert scored == [it["ref"] for it in EVENTS[580:]]
 
 
 @pytest.mark.parametrize("strays", [2, 3])
@@ -121,7 +121,7 @@ def test_several_wrong_clocks_in_the_file_do_not_make_a_new_service_skip_events(
             driver.send("events", [event], at=1000 * event["time"])
         driver.settle()
         scored = [it["id"] for it in driver.read_json("posteriors")]
-    assert scored == [it["ref"] for it in EVENTS[600:]]
+    assert scored == [it["ref"] for it in EVENTS[598:]]
 
 
 def test_one_wrong_clock_in_the_file_does_not_make_a_new_service_skip_events():
@@ -132,7 +132,7 @@ def test_one_wrong_clock_in_the_file_does_not_make_a_new_service_skip_events():
             driver.send("events", [event], at=1000 * event["time"])
         driver.settle()
         scored = [it["id"] for it in driver.read_json("posteriors")]
-    assert scored == [it["ref"] for it in EVENTS[599:]]
+    assert scored == [it["ref"] for it in EVENTS[598:]]
 
 
 @pytest.mark.parametrize("has_model", [True, False])
@@ -256,7 +256,7 @@ def test_the_labels_that_the_file_had_are_no_dead_letters(restarts):
             driver.send("labels", [{"id": name, "label": "fine"}], at=1000 * event["time"] + 1)
         driver.settle()
         assert [it["id"] for it in driver.read_json("dead")] == ["nobody"]
-        assert len(driver.read("labelled")) == len(EVENTS[599:]) - 1
+        assert len(driver.read("labelled")) == len(EVENTS[598:]) - 1
 
 
 def test_a_file_in_another_zone_than_its_topic_makes_a_new_service_skip_no_event():
@@ -274,7 +274,7 @@ def test_a_file_in_another_zone_than_its_topic_makes_a_new_service_skip_no_event
 
 
 @pytest.mark.parametrize("grain", [1, 60, 86_400])
-def test_a_long_topic_is_searched_though_its_times_are_finer_than_the_file_s(grain):
+def test_times_that_are_finer_than_the_file_s_do_not_pass_for_new_events(grain):
     events, labels = cards.payments(5000)
     events = [it | {"time": it["time"] + n % 50 + 0.25} for n, it in enumerate(events)]
     coarse = [it | {"time": it["time"] // grain * grain} for it in events[:4000]]

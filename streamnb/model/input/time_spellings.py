@@ -112,9 +112,8 @@ def from_text(text: str, time_format: str | None = None) -> Time | None:
         try:
             found = datetime.strptime(bare := _ORDER.sub("", text.strip()), time_format)
             # Fields may lack their zeros, so a count of milliseconds could pass for a date.
-            is_other = bare.isdecimal() and found.strftime(time_format).lstrip("0") != bare.lstrip(
-                "0"
-            )
+            padded = found.strftime(time_format.removesuffix("%f")) if bare.isdecimal() else ""
+            is_other = not bare.lstrip("0").startswith(padded.lstrip("0"))
             return None if is_other else from_datetime(found)
         except ValueError:
             return from_iso(text.strip())

@@ -1,68 +1,66 @@
-"""Where the events begin that a trained past has not counted.
+"""Where the events after a trained past begin. The broker finds records only by timestamp.
 
-Timestamps cannot tell, since a file's times may be local ones with no zone, and some clocks are
-wrong. The keys can: an event is new if it is later than its key's last. So each partition is
-bisected by what most of its events say. A doubt makes it begin too early, and loses no event.
+An event's own time may be hours from its timestamp, since a local time with no zone is read as UTC.
+The promptest event, around that time or among the newest, shows the zone. A backlog or a stray time
+can then only make it begin too early. The file's own zone is unknown, so the keys' last times must
+confirm that the events just before the beginning were counted.
 """
 
-from collections.abc import Callable
-from contextlib import closing
-from functools import partial
-from typing import NamedTuple
+import math
 
 import numpy as np
 
 from streamnb.history.kernels import LAST
-from streamnb.history.tracker import Tracker
-from streamnb.jit import Flags, Ints
-from streamnb.service.enrich.copies import Copier
-from streamnb.service.input.slices import Log
+from streamnb.history.tracker import Readings, Tracker
+from streamnb.jit import Flags
+from streamnb.service.enrich.copies import Arrived, Copier
+from streamnb.service.input.slices import scan_kept
 from streamnb.service.runtime.context import Share
+from streamnb.service.runtime.merge import SECONDS
 from streamnb.transport.ports import Offsets
 
-_SAMPLE = 200  # Offsets.
-_FARTHEST_ZONE, _DAY = 14 * 3_600_000, 86_400_000
+_SAMPLE = 200  # Records of each partition.
+_FEW_KEYS = 4  # Of so few, all but one may have been quiet for long.
+_MOST_STRAYS = 32
+_ZONE_STEP, _FARTHEST_ZONE, _CLOCK_ERROR = 900_000, 14 * 3_600_000, 60_000
 
 
-class _Votes(NamedTuple):
-    """An event whose keys the past has never seen is neither counted nor new."""
-
-    offsets: Ints
-    is_counted: Flags
-    is_new: Flags
-    is_last: Flags  # Of one of its keys.
+def end_of(past: Tracker) -> int:
+    """In milliseconds. The latest key's clock may be wrong, and so may any that are far ahead."""
+    ends = [past.latest or 0]
+    for table in (it for it in past.tables if it not in past.rates and len(it) > _FEW_KEYS):
+        lasts, few = np.sort(np.nan_to_num(table.rows[:, LAST])), min(len(table) // 4, _MOST_STRAYS)
+        edge, earlier = lasts[-1 - few], lasts[-1 - 2 * few]
+        ends.append(lasts[lasts <= edge + 4 * (edge - earlier)][-2])
+    return int(min(ends) // 1000)
 
 
 def first_uncounted(share: Share, past: Tracker) -> Offsets:
-    found, latest = {}, int(past.latest or 0) // 1000
-    for partition in share.topics["events"].partitions:
-        with closing(Log(share.cluster, partition)) as log:
-            votes, end = partial(_votes, share, past, log), log.offset_at(latest + _FARTHEST_ZONE)
-            low = _bisected(votes, log.start(), end)
-            offsets, _, is_new, is_last = votes(low, min(low + 2 * _SAMPLE, end))
-            counted = offsets[is_last & ~is_new.cumsum().astype(bool)]
-            earlier = min(low, log.offset_at(max(latest - _FARTHEST_ZONE, 0)))
-            found[partition] = int(counted[-1]) + 1 if len(counted) else earlier
-    return found
+    """Empty if the past's end is yet to come, or if the timestamps cannot tell."""
+    cluster, copier = share.cluster, Copier(Tracker(past.spec), share.reader, 2**20)
+    ends, time = cluster.ends(share.topics["events"].partitions), end_of(past)
+
+    def before(stops: Offsets) -> list[Arrived]:
+        starts = {it: at - _SAMPLE for it, at in stops.items()}
+        return [*map(copier.read, filter(len, scan_kept(cluster, starts, stops)))]
+
+    near = {it: min(at + _SAMPLE, ends[it]) for it, at in cluster.offsets_at(ends, time).items()}
+    sample = before(near) + before(ends)
+    # The broker's index is of milliseconds.
+    if not sample or min(it.records.timestamps.min() for it in sample) < SECONDS[1]:
+        return {}
+    leads = np.concatenate([it.timestamps - it.records.timestamps for it in sample])
+    lead = max(leads[abs(leads) <= _FARTHEST_ZONE].tolist(), default=0)
+    time -= _ZONE_STEP * math.ceil((lead - _CLOCK_ERROR) / _ZONE_STEP)
+    passed = [_is_new(past, it.readings) for it in before(cluster.offsets_at(ends, time))]
+    if passed and np.concatenate(passed).mean() > 0.9:  # The file may be in another zone.
+        time -= _FARTHEST_ZONE
+    return cluster.offsets_at(ends, time) if time < 1000 * share.clock.now() else {}
 
 
-def _bisected(votes: Callable[[int, int], _Votes], low: int, high: int) -> int:
-    while high - low > _SAMPLE:
-        own = votes(middle := (low + high) // 2, min(middle + _SAMPLE, high))
-        low, high = (middle, high) if own.is_counted.sum() > own.is_new.sum() else (low, middle)
-    return low
-
-
-def _votes(share: Share, past: Tracker, log: Log, start: int, end: int) -> _Votes:
-    copier = Copier(Tracker(past.spec), share.reader, 2**20)
-    # A file's times may be coarser than the topic's.
-    lasts = np.nan_to_num(past.tables[0].rows[:1000, LAST]).astype(np.int64)
-    grain = np.gcd.reduce(lasts, initial=1000 * _DAY)
-    parts = [_Votes(np.zeros(0, np.int64), *np.zeros((3, 0), np.bool_))]
-    for records in filter(len, log.scan(start, end)):
-        times, keys, *_ = copier.read(records).readings
-        ages = (past.last_times(keys) - times[:, None])[:, : len(past.tables) - len(past.rates)]
-        is_new = (ages <= -grain).any(axis=1) | (times >= (past.latest or 0))
-        is_counted, is_last = (ages > -grain).any(axis=1), (abs(ages) < grain).any(axis=1)
-        parts.append(_Votes(records.offsets, is_counted & ~is_new, is_new, is_last))
-    return _Votes(*map(np.concatenate, zip(*parts, strict=True)))
+def _is_new(past: Tracker, events: Readings) -> Flags:
+    """Whether each is later than one of its keys' last, in the steps that the file's times have."""
+    lasts = np.nan_to_num(past.tables[0].rows[:_SAMPLE, LAST]).astype(np.int64)
+    step = np.gcd.reduce(lasts, initial=86_400 * 10**6)
+    is_counted = (events.times[:, None] < past.last_times(events.keys) + step) | (events.keys == 0)
+    return np.asarray(~is_counted[:, : len(past.tables) - len(past.rates)].all(axis=1))

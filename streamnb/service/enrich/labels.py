@@ -29,7 +29,7 @@ from streamnb.transport.ports import Offsets
 from streamnb.transport.records import Partition, Records
 
 _MEMBERS = "keys", "arrived", *LATE_MEMBERS
-_SKEWS = 5
+_SKEWS = 15
 _MOST_AT_ONCE = 100_000  # Labels before one batch of events, so that its transaction stays short.
 _FRESH = 60_000  # Milliseconds. A label that was joined later than this is part of a backlog.
 

@@ -94,10 +94,8 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     if old.kinds is None:  # No version of format 1 has a job.
         engine.carry(store.engine.job)
     job, live = _job(engine.job), _job(store.engine.job)
-    if job.label_rules.closes(0) < live.label_rules.closes(0):  # Waiting events would be closed.
-        engine.carry(
-            replace(job, window=live.window, grace=live.grace, outdates=live.outdates).stored()
-        )
+    if job.label_rules.window < live.label_rules.window:  # Waiting events would be closed.
+        engine.carry(replace(job, window=live.window, outdates=live.outdates).stored())
     offsets, outcome = plan_rollback(cluster, labelled, old, feed.positions, command.resume_from)
     starts = cluster.starts(labelled.partitions) | was.labelled.within(labelled)
     start, end = Position.of(labelled, starts), Position.of(labelled, offsets)

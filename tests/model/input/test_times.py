@@ -200,6 +200,7 @@ def test_a_column_is_read_as_its_values_are():
 
 def test_a_count_of_milliseconds_does_not_pass_for_a_compact_date():
     assert times.read_one("t", 20260301093000, "%Y%m%d%H%M%S")[0] == 1772357400
+    assert times.read_one("t", "20260301093000250", "%Y%m%d%H%M%S%f")[0] == 1772357400.25
     for number, time_format in (1772111111000, "%Y%m%d%H%M%S"), (1032026, "%d%m%Y"):
         with pytest.raises(Refused, match="does not fit the format"):
             times.read_one("t", number, time_format)
