@@ -111,22 +111,11 @@ def test_events_that_come_in_late_batches_do_not_pass_for_a_zone():
     assert scored == [it["ref"] for it in EVENTS[580:]]
 
 
-@pytest.mark.parametrize("strays", [2, 3])
-def test_several_wrong_clocks_in_the_file_do_not_make_a_new_service_skip_events(strays):
+@pytest.mark.parametrize(("strays", "lead"), [(1, 1500), (2, 20_000), (3, 20_000)])
+def test_wrong_clocks_in_the_file_do_not_make_a_new_service_skip_events(strays, lead):
     odd = [EVENTS[599] | {"ref": f"odd{n}", "card": f"odd{n}"} for n in range(strays)]
-    events = [*EVENTS[:600], *(it | {"time": it["time"] + 20_000} for it in odd)]
+    events = [*EVENTS[:600], *(it | {"time": it["time"] + lead} for it in odd)]
     cards.train(events, LABELS[: len(events)], "m.snb", MAPPING + KEYS, ("--no-calibrate",))
-    with service() as driver:
-        for event in EVENTS[500:]:
-            driver.send("events", [event], at=1000 * event["time"])
-        driver.settle()
-        scored = [it["id"] for it in driver.read_json("posteriors")]
-    assert scored == [it["ref"] for it in EVENTS[598:]]
-
-
-def test_one_wrong_clock_in_the_file_does_not_make_a_new_service_skip_events():
-    events = [*EVENTS[:599], EVENTS[599] | {"time": EVENTS[599]["time"] + 1500}]
-    cards.train(events, LABELS[:600], "m.snb", MAPPING + KEYS, ("--no-calibrate",))
     with service() as driver:
         for event in EVENTS[500:]:
             driver.send("events", [event], at=1000 * event["time"])
