@@ -104,9 +104,8 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """Whether the feature of this name is missing for a key's first event."""
         if (history := self.history) and feature in history.features:
             return history.features[feature].statistic not in ("count", "rate")
-        return bool(history and history.keys_of(feature)) and feature.endswith(
-            (".gap", "_deviation")
-        )
+        is_of_a_key = bool(history and history.keys_of(feature))
+        return is_of_a_key and feature.endswith((".gap", "_deviation"))
 
     @property
     def label_rules(self) -> LabelRules:

@@ -39,13 +39,13 @@ def send(file: str, file_options: FileOptions, settings: Settings) -> None:
             yield from found
 
     with remote(settings, under_job=True) as service, ExitStack() as stack:
-        cluster, settings = service.cluster, service.settings
+        cluster, settings, names = service.cluster, service.settings, service.names
         request = request_for(file_options, settings, labelled=file_options.label is not None)
         is_apart = request.labelled and settings.history is not None
         # An event that is known only by its row's number would pass for another file's in a join.
-        joined = cluster.existing(settings.topics.join) and cluster.existing(settings.topics.events)
-        is_second = any(any(cluster.ends(it.partitions).values()) for it in joined.values())
-        if is_apart or (is_second and not request.labelled):
+        joined = cluster.existing(names.join) and service.partitions_of(names.events)
+        may_clash = joined and any(cluster.ends(joined).values())
+        if is_apart or (may_clash and not request.labelled):
             request = replace(request, id_prefix=f"{uuid.uuid4().hex[:8]}-")
         if is_apart and settings.history and settings.mapping.id in settings.history.key_fields:
             request = replace(request, mapping=replace(request.mapping, id="\0"))  # It is no id.

@@ -14,6 +14,7 @@ from streamnb.files.chunk import Chunk, rows_per_chunk
 from streamnb.jit import Floats
 
 _FEWEST_CHANGES = 8  # Fewer may all go one way by chance.
+_HASHED = "* 2654435761 % 4294967296"
 
 
 class Sorter:
@@ -42,15 +43,12 @@ class Sorter:
                             changes[chunk.labels[at], chunk.labels[at + 1]] += 1
                     rows = zip(keys.tolist(), self._packed(chunk), strict=True)
                     db.executemany("INSERT INTO rows VALUES (?, ?)", rows)
+                ties = "DESC" if self._is_descending else _HASHED * mixes
+                order = "rowid" if self.is_ascending else f"key, rowid {ties}"
                 is_one_way = not any(pair[::-1] in changes for pair in changes)
-                is_grouped = is_one_way and changes.total() >= _FEWEST_CHANGES
-                order = (
-                    "rowid" if self.is_ascending else "key, rowid" + " DESC" * self._is_descending
-                )
-                if is_grouped:
-                    chunk.origin.warn(None, "rows of one time are sorted by label, so are mixed")
-                if is_grouped or (mixes and not (self.is_ascending or self._is_descending)):
-                    order = "key, rowid * 2654435761 % 4294967296"
+                if is_one_way and changes.total() >= _FEWEST_CHANGES:
+                    order = f"key, rowid {_HASHED}"
+                    chunk.origin.warn(None, "interleaving rows of one time, which go by label")
                 found = db.execute(f"SELECT row FROM rows ORDER BY {order}")
                 while batch := found.fetchmany(rows_per_chunk(len(self._is_array))):
                     yield self._unpacked(batch, chunk)

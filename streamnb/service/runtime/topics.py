@@ -88,13 +88,10 @@ def require_window(cluster: Cluster, settings: Settings) -> float:
 
 
 def require_copartitioned(cluster: Cluster, settings: Settings) -> None:
-    events, labels = settings.topics.events, settings.topics.labels
+    """Raise unless a name that has a joiner can move to `partition_by`."""
+    events, labels, join = settings.topics.events, settings.topics.labels, settings.topics.join
     counts = {name: len(it.partitions) for name, it in cluster.existing(events, labels).items()}
-    if (
-        settings.partition_by
-        and len({*counts.values()}) > 1
-        and cluster.existing(settings.topics.join)
-    ):
+    if settings.partition_by and len({*counts.values()}) > 1 and cluster.existing(join):
         raise SettingsError(
             f"with partition_by, topic {labels!r} must have {counts[events]} partitions, as "
             f"{events!r} has; add to the one with fewer, and let the joiner catch up first"
