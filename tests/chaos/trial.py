@@ -207,6 +207,9 @@ class Trial(ExitStack):
     def verdict(self):
         with self.load.lock, tempfile.TemporaryDirectory() as folder:
             self.drain()
+            # A label from a backlog counts only once an event is later than its arrival.
+            self.load.burst(1)
+            self.drain()
             self.settle("posteriors", "dead")
             seen = self.versions, self.deleted_letters
             violations = audit(self.kafka, self.name, self.load, *seen, Path(folder))

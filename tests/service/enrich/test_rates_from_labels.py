@@ -7,6 +7,8 @@ from contextlib import closing
 import pytest
 
 from streamnb import History
+from streamnb.service.enrich.checkpoints import HistoryCheckpoint
+from streamnb.service.runtime.changelog import Changelog
 from streamnb.service.runtime.context import Context
 from streamnb.service.serving.responder import HistoryWatcher
 from tests.harness.driver import FAULTS, Driver
@@ -302,3 +304,18 @@ def test_one_wrong_clock_changes_no_other_key_s_rates(days):
             driver.settle(["enricher", "joiner"])
         found = [it["features"] for it in driver.read_json("enriched") if it["id"] != "odd"]
     assert_alike(found, library())
+
+
+def test_the_last_labels_of_a_backlog_wait_for_the_next_event():
+    with service(default_label="fine", partitions=1) as driver:
+
+        def counted(at, count):
+            driver.send("events", [{"features": {"time": at, "card": "a"}}] * count, at=1000 * at)
+            driver.cluster.now = lambda: 1000 * (at + 600)  # The joiner is ten minutes behind.
+            driver.settle(["enricher", "joiner"])
+            (topic,) = driver.cluster.topics("streamnb.history").values()
+            log = Changelog(driver.cluster, None, topic.partitions[0], HistoryCheckpoint)
+            (rates,) = (it for it in log.checkpoint().history.tables if it.role == "labels")
+            return rates.spreads[0][1]
+
+        assert [counted(START, 30), counted(START + 1, 20), counted(START + 2, 1)] == [0, 30, 50]
