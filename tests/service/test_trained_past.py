@@ -111,10 +111,16 @@ def test_events_that_come_in_late_batches_do_not_pass_for_a_zone():
     assert scored == [it["ref"] for it in EVENTS[580:]]
 
 
-@pytest.mark.parametrize(("strays", "lead"), [(1, 1500), (2, 20_000), (3, 20_000)])
-def test_wrong_clocks_in_the_file_do_not_make_a_new_service_skip_events(strays, lead):
-    odd = [EVENTS[599] | {"ref": f"odd{n}", "card": f"odd{n}"} for n in range(strays)]
-    events = [*EVENTS[:600], *(it | {"time": it["time"] + lead} for it in odd)]
+ODD = [EVENTS[599] | {"ref": f"odd{n}", "card": f"odd{n}"} for n in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("right", "odd", "lead"),
+    [(599, [EVENTS[599]], 1500), (600, ODD[:1], 1500), (600, ODD[:2], 20_000), (600, ODD, 20_000)],
+    ids=["a known key", "one new key", "two", "three"],
+)
+def test_wrong_clocks_in_the_file_do_not_make_a_new_service_skip_events(right, odd, lead):
+    events = [*EVENTS[:right], *(it | {"time": it["time"] + lead} for it in odd)]
     cards.train(events, LABELS[: len(events)], "m.snb", MAPPING + KEYS, ("--no-calibrate",))
     with service() as driver:
         for event in EVENTS[500:]:
