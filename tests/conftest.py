@@ -89,6 +89,11 @@ def _one_warm_up():
         yield
 
 
+@pytest.fixture
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture(scope="session")
 def bootstrap():
     """The address of a real broker."""

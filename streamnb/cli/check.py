@@ -17,7 +17,7 @@ _LIMIT = "About how many of each topic's latest records to try."
 def check(settings: Settings, limit: int, as_json: bool) -> None:
     """Try the settings on live records, committing nothing.
 
-    Exits 1 if any would be refused, features have gone missing, or labels stop or are misspelt.
+    Exits 1 if any would be refused, features have gone missing, or labels stop or do not fit.
     """
     from streamnb.service.admin.check import Checker
 
@@ -45,5 +45,5 @@ def check(settings: Settings, limit: int, as_json: bool) -> None:
     if refused := sum(each.records for findings in report for each in findings.refused.values()):
         raise ServiceError(f"{refused} of the records would be refused")
     for finding in (it for findings in report for it in findings.health):
-        if finding.reason in ("gone_missing", "labels_stopped", "twin_classes"):
+        if finding.reason in ("gone_missing", "labels_stopped", "twin_classes", "unlike_ids"):
             raise ServiceError(finding.message)

@@ -39,7 +39,7 @@ def score(
     from streamnb.events.posteriors import PosteriorWriter
     from streamnb.files.reader import read_events
     from streamnb.model.engine import Engine
-    from streamnb.model.health import ENOUGH, Monitor, about_missing, gone_missing, usual_presence
+    from streamnb.model.health import ENOUGH, Absences, Monitor, about_missing, usual_presence
     from streamnb.model.input.values import shown
 
     if history and not settings.past:
@@ -67,7 +67,8 @@ def score(
         known = dict.fromkeys(tracker.spec.key_fields, "categorical") | known
         known = dict.fromkeys(tracker.spec.value_fields, "auto") | known
     request, monitor = request_for(file_options, settings, labelled=False, known=known), Monitor()
-    usual = usual_presence(engine, settings.needs_a_past)
+    usual = usual_presence(engine, filter(settings.needs_a_past, engine.features))
+    absences = Absences(ENOUGH)
     with progress_bar(verb) as progress:
         chunks = read_events(file, request, progress)
         # A pipe may never end, so its events are taken in the order in which they come.
@@ -75,8 +76,8 @@ def score(
             rows, refusals = predictor.encode(chunk.features)
             screen.warn_of(monitor.after_scoring(predictor, rows))
             lacking = dict(zip(predictor.features, np.isnan(rows).sum(axis=0), strict=True))
-            lost = gone_missing(usual, lacking, len(rows)) if len(rows) >= ENOUGH else []
-            screen.warn_of(monitor.news(about_missing(lost)))
+            if absences.count(usual, lacking, len(rows)):
+                screen.warn_of(monitor.news(about_missing(absences.lost)))
             good = min(refusals, default=len(chunk))
             for start in range(0, good, step):
                 part = slice(start, min(start + step, good))

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -98,24 +98,38 @@ def twin_classes(state: State, coming: Iterable[str] = ()) -> list[Finding]:
     return _grouped([("twin_classes", it) for it, look in looks.items() if counts[look] > 1])
 
 
-def usual_presence(state: State, is_optional: Callable[[str], bool]) -> dict[str, float]:
+def usual_presence(state: State, optional: Iterable[str] = ()) -> dict[str, float]:
     """The share of events that have each usual feature: of all, or if higher of the recent."""
     statistics, recent = state.statistics, state.recent
     overall = statistics.seen() / max(statistics.events, 1)
     shares = np.maximum(overall, recent.presence() / max(recent.size, 1))
     pairs = zip(state.vocabulary.features, shares.tolist(), strict=False)
     useless = {name for why, name in _of_features(state) if why in ("no_repeats", "one_value")}
-    useless |= {*filter(is_optional, state.features)}
+    useless.update(optional)
     return {it.name: share for it, share in pairs if share >= 0.5 and it.name not in useless}
-
-
-def gone_missing(usual: Mapping[str, float], missing: Mapping[str, int], events: int) -> list[str]:
-    """The features that these events have less than half as often as is `usual`."""
-    return [it for it, share in usual.items() if events - missing.get(it, 0) < events * share / 2]
 
 
 def about_missing(names: Iterable[str]) -> list[Finding]:
     return _grouped([("gone_missing", name) for name in names])
+
+
+class Absences:
+    """`lost` has the features that events to score have less than half as often as is usual."""
+
+    def __init__(self, at_once: int) -> None:
+        self._at_once, self._missing, self._events = at_once, Counter[str](), 0
+        self.lost: list[str] = []
+
+    def count(self, usual: Mapping[str, float], missing: Mapping[str, int], events: int) -> bool:
+        """Judge the events once there are `at_once` of them. Returns whether `lost` changed."""
+        self._missing.update(missing)
+        self._events += events
+        if self._events < self._at_once:
+            return False
+        shares = {name: 1 - self._missing[name] / self._events for name in usual}
+        before, self.lost = self.lost, [name for name in usual if shares[name] < usual[name] / 2]
+        self._missing, self._events = Counter(), 0
+        return self.lost != before
 
 
 class Monitor:

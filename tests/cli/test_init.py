@@ -26,10 +26,7 @@ ROWS = pd.DataFrame(
     }
 )
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_folder")
 
 
 def init(*flags, rows=ROWS):

@@ -17,10 +17,7 @@ ROWS["card"], ROWS["x"] = DRAW.choice([*"abcdefgh"], 600), DRAW.normal(size=600)
 ROWS["zip"] = DRAW.choice(["01001", "01002"], 600)
 ROWS["label"] = np.where(DRAW.random(600) < np.where(ROWS.zip == "01001", 0.3, 0), "fraud", "fine")
 
-
-@pytest.fixture(autouse=True)
-def _in_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_folder")
 
 
 def run(command, job, *flags, rows=ROWS, **saving):

@@ -26,10 +26,7 @@ ROWS = pd.DataFrame(
 TABLE = {"time": "time", "keys": ["shop", "till"], "rates_of": ["bad"], "drop": ["shop", "till"]}
 LATE = ("--label-time", "known")
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_folder")
 
 
 def run(command, *flags, rows=ROWS, **changes):

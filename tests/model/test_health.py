@@ -9,6 +9,7 @@ from sklearn import datasets
 
 from streamnb import HealthWarning, NaiveBayes
 from streamnb.model.engine import Engine
+from streamnb.model.health import Absences
 from streamnb.model.options import Options
 from tests.harness.ordinary import decided_by, postcodes, regions, two_classes
 from tests.model.samples import learned, mixed_events
@@ -128,3 +129,10 @@ def test_a_keys_share_is_spared_the_finding_of_one_value_and_no_other():
     assert not engine.learn(events, labels)
     found = {each.reason: each.names for each in engine.health()}
     assert found == {"one_value": ("market_share",), "no_repeats": ("card.shop_share",)}
+
+
+def test_a_lost_feature_is_found_in_events_that_come_one_at_a_time():
+    absences, usual = Absences(200), {"x": 1.0, "y": 0.6}
+    changes = [absences.count(usual, {"x": 1, "y": n % 2}, 1) for n in range(400)]
+    assert (changes.index(True), sum(changes), absences.lost) == (199, 1, ["x"])
+    assert (absences.count(usual, {}, 200), absences.lost) == (True, [])

@@ -1,68 +1,28 @@
-"""Where a command meets provisional labels, sampled defaults, a challenger or old settings."""
+"""Rollbacks, promotions and new jobs, with provisional labels, sampled defaults or old settings."""
 
 import json
-import math
-import random
-import time
 from pathlib import Path
 
 import pytest
 
-from streamnb.service.versions.model_topic import newest_manifest
 from streamnb.transport.memory import MemoryCluster
 from streamnb.transport.ports import TopicNeed
+from tests.harness.chargebacks import (
+    COUNT,
+    PLAIN,
+    START,
+    challenger,
+    done,
+    manifest,
+    pay,
+    service,
+    set_job,
+    teach,
+)
 from tests.harness.commands import invoke
 from tests.harness.driver import Driver
 
-START = int(1000 * time.time()) - 3_600_000
-PLAIN = {"calibrate": False, "density": "gaussian"}
-COUNT = {"statistic": "count", "by": "card"}
-
-
-@pytest.fixture(autouse=True)
-def _in_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def service(**settings):
-    usual = {"role": "all", "partitions": 1, "default_label": "fine", "model_options": PLAIN}
-    return Driver(**usual | settings)
-
-
-def challenger(live, **settings):
-    usual = {"name": "new", "champion": "streamnb", "partitions": 1, "model_options": PLAIN}
-    return Driver(cluster=live.cluster, **usual | settings)
-
-
-def pay(driver, first, count):
-    """Send payments, of which every tenth is fraud. Returns their chargebacks."""
-    draw, numbers = random.Random(first), range(first, first + count)
-    features = ({"x": draw.gauss(2 * (n % 10 == 0), 1), "card": f"c{n % 7}"} for n in numbers)
-    events = [{"id": n, "features": it} for n, it in zip(numbers, features, strict=True)]
-    driver.send("events", events, at=START + first)
-    return [{"id": n, "label": "fraud"} for n in numbers if n % 10 == 0]
-
-
-def teach(driver, first, count):
-    driver.send("labels", pay(driver, first, count), at=START + first + 1)
-    driver.settle()
-    return manifest(driver).version
-
-
-def manifest(driver):
-    return newest_manifest(driver.cluster, driver.settings.topics.model)
-
-
-def done(driver, *arguments):
-    code, out, err = driver.command(*arguments)
-    assert code == 0, err
-    driver.settle()
-    return out
-
-
-def set_job(driver, text):
-    Path("job.toml").write_text(text)
-    return done(driver, "model", "set", "--job", "job.toml")
+pytestmark = pytest.mark.usefixtures("in_folder")
 
 
 @pytest.mark.parametrize(
@@ -197,15 +157,6 @@ def test_a_promotion_keeps_the_live_budget():
         assert [*manifest(live).threshold] == ["fraud"]
 
 
-def test_a_file_is_not_sent_without_the_keys_that_the_name_needs():
-    Path("rows.csv").write_text("card,x\na,1\n")
-    with service(partition_by="card", partitions=2) as driver:
-        driver.settle(["joiner"])
-        code, _, err = driver.command("send", "rows.csv")
-        assert (code, "--partition-by" in err, driver.read("events")) == (2, True, [])
-        assert driver.command("send", "rows.csv", "--partition-by", "card").code == 0
-
-
 def test_a_challenger_is_promoted_only_without_the_labels_that_were_rolled_back():
     with service() as live:
         good = teach(live, 0, 200)
@@ -256,76 +207,6 @@ def test_an_enricher_keeps_its_job_when_the_new_one_does_not_fit_its_partitions(
     assert "the model's job cannot be followed" in caplog.text
 
 
-def test_a_replayed_label_counts_once_in_the_rates():
-    rate = {"statistic": "rate", "of": "fraud", "by": "card"}
-    with service(history={"features": {"rate": rate}}, label_order="arrival") as driver:
-        driver.send("labelled", [{"features": {"x": n}, "label": n % 2} for n in range(100)])
-        driver.send("events", [{"id": "a", "features": {"x": "oops", "card": "z"}}], at=START)
-        driver.send("labels", [{"id": "a", "label": "fraud"}], at=START + 1)
-        driver.settle()
-        Path("letters.json").write_text(done(driver, "dead", "list", "--json").replace("oops", "1"))
-        done(driver, "dead", "replay", "--mended", "letters.json")
-        driver.send("events", [{"features": {"x": 1, "card": "z"}}], at=START + 1000)
-        driver.settle()
-        assert manifest(driver).class_counts["fraud"] == 1
-        found = driver.read_json("enriched")[-1]["features"]["rate"]
-    assert found == pytest.approx(math.log(1 + 1 / 1.5))  # One label, against it and a half.
-
-
-def test_a_pair_that_was_held_under_a_bad_mapping_is_learned_after_a_second_replay():
-    rules = {"label_order": "event", "window": "10s", "grace": "0s"}
-    with service(mapping={"features": {"x": "old"}}, **rules) as driver:
-        driver.send("labelled", [{"old": n, "label": n % 2} for n in range(100)], at=START)
-        driver.send("events", [{"id": "a", "new": 1}], at=START)
-        driver.send("labels", [{"id": "a", "label": "fraud"}], at=START + 1)
-        driver.settle()
-        set_job(driver, '[mapping.features]\nx = ["new", "old"]')
-        done(driver, "dead", "replay")
-        driver.send("events", [{"id": "b", "new": 2}], at=START + 20_000)
-        driver.settle()
-        done(driver, "dead", "replay")
-        assert manifest(driver).class_counts["fraud"] == 1
-        assert [it["id"] for it in driver.read_json("posteriors")] == ["a", "b"]
-
-
-def test_an_event_that_the_joiner_refused_for_its_key_is_joined_when_replayed():
-    with service(partition_by="card", window="10s") as driver:
-        rows = [{"id": n, "features": {"card": "b"}, "row": {"card": "ab"[n]}} for n in (0, 1)]
-        driver.send("events", rows[:1], keys=[b"a"], at=START)
-        driver.send("events", rows[1:], keys=[b"b"], at=START + 100_000)
-        driver.settle(["joiner", "learner"])
-        Path("job.toml").write_text('[mapping]\nfeatures = "row"')
-        assert driver.command("model", "set", "--job", "job.toml").code == 0
-        assert driver.command("dead", "replay").code == 0
-        driver.settle(["joiner"])
-        assert [it["id"] for it in driver.read_json("labelled")] == ["1", "0"]
-
-
-def test_an_event_is_explained_as_the_mapping_of_its_time_read_it():
-    with service() as driver:
-        teach(driver, 0, 200)
-        driver.send("events", [{"id": 2.0, "features": {"y": 2, "card": "c1"}}])
-        driver.settle()
-        set_job(driver, 'mapping.named.x = ["features.y", "features.x"]')
-        assert "x" not in json.loads(done(driver, "explain", "2", "--json"))["features"]
-
-
-def test_an_event_from_before_the_history_is_explained_without_it():
-    with service() as driver:
-        teach(driver, 0, 100)
-        set_job(driver, '[history]\ndrop = ["card"]\nfeatures.n = {statistic="count", by="card"}')
-        assert [*json.loads(done(driver, "explain", "7", "--json"))["features"]] == ["x", "card"]
-
-
-@pytest.mark.parametrize("later", [{"x": "oops"}, {}, 5])
-def test_an_event_is_explained_though_a_later_one_of_its_id_was_refused(later):
-    with service() as driver:
-        teach(driver, 0, 100)
-        driver.send("events", [{"id": "a", "features": it} for it in ({"x": 2}, later)])
-        driver.settle()
-        assert json.loads(done(driver, "explain", "a", "--json"))["features"] == {"x": 2}
-
-
 @pytest.mark.parametrize(
     ("features", "flags", "field"),
     [
@@ -374,33 +255,3 @@ def test_a_purge_passes_over_the_real_labels_of_the_events_that_it_passed_over()
         driver.send("labels", chargebacks, at=START + 201)
         teach(driver, 300, 100)
         assert manifest(driver).class_counts == {"fine": 270, "fraud": 30}
-
-
-def test_each_of_two_files_without_ids_is_learned():
-    Path("f.csv").write_text("x\n1\n2\n3\n")
-    with service() as driver:
-        driver.settle()
-        for _ in range(2):
-            assert driver.command("send", "f.csv").code == 0
-        driver.settle(["joiner"])
-        ids = [it["id"] for it in driver.read_json("labelled")]
-    assert (ids[:3], len({*ids})) == (["1", "2", "3"], 6)
-
-
-def test_a_replayed_copy_brings_the_history_no_field():
-    table = {"time": "time", "keys": ["card"], "rates_of": ["fraud"]}
-    events = [{"id": n, "time": START + n, "card": f"c{n % 7}", "x": n % 9} for n in range(201)]
-    with service(history=table, mapping={"features": "."}) as driver:
-        driver.send("events", events[:200])
-        driver.send("labels", [{"id": n, "label": "fraud"} for n in range(0, 200, 9)])
-        driver.settle()
-        driver.send("events", [events[0] | {"id": "bad", "x": [1]}])
-        driver.settle()
-        Path("l.json").write_text(done(driver, "dead", "list", "--json").replace("[1]", "1"))
-        done(driver, "dead", "replay", "--mended", "l.json")
-        assert "bad_time" not in driver.command("check").out
-        driver.send("events", events[200:])
-        driver.settle()
-        copies = driver.read_json("enriched")
-    assert [it["id"] for it in copies[-3:]] == ["bad", "bad", 200]
-    assert copies[-1]["features"].keys() == copies[0]["features"].keys()

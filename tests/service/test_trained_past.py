@@ -18,10 +18,7 @@ EVENTS, LABELS = cards.payments(640)
 MAPPING = '[mapping]\nid = "ref"\nfeatures = "."\n[history]\ntime = "time"\ndrop = ["card"]\n'
 KEYS, GAP = 'keys = ["card"]\n', 'features.gap = { statistic = "since_last", by = "card" }\n'
 
-
-@pytest.fixture(autouse=True)
-def _in_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_folder")
 
 
 def train(table, output="m.snb", *flags):

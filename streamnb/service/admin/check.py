@@ -2,24 +2,27 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, field
 
 from streamnb.errors import Refused
+from streamnb.events.ids import are_unlike, id_text
 from streamnb.history.tracker import Tracker
 from streamnb.model.engine import Engine
 from streamnb.model.health import (
+    Absences,
     Finding,
     Monitor,
     about_missing,
-    gone_missing,
     twin_classes,
     usual_presence,
 )
 from streamnb.model.input import values
 from streamnb.service.enrich.source import replayed_copies
 from streamnb.service.input.keyed import wrong_keys
+from streamnb.service.input.native import place_id
 from streamnb.service.input.slices import scan_kept
 from streamnb.service.join.arrivals import LateLabels
 from streamnb.service.runtime.context import Context
@@ -27,7 +30,7 @@ from streamnb.service.runtime.topics import require_copartitioned
 from streamnb.service.versions.model_topic import starting_model
 from streamnb.transport.records import Records
 
-_FEWEST_TO_MISS = 20  # The events that it takes to call a feature missing.
+_FEWEST_EVENTS = 20  # To judge their features and their ids by.
 
 
 class Refusal(Struct):
@@ -87,9 +90,10 @@ class Checker:
         self._engine.carry(settings.stored())
         # The sample has no past, so only the fields that a history feature is made from can tell.
         self._usual, self._absent, self._events = dict[str, float](), Counter[str](), 0
-        for name, share in usual_presence(self._engine, lambda _: False).items():
+        for name, share in usual_presence(self._engine).items():
             self._usual |= dict.fromkeys((history and history.keys_of(name)) or [name], share)
         self._unlabelled, self._monitor = Engine(self._engine.options), Monitor()
+        self._ids, self._label_ids = list[str](), list[str]()
 
     def check(self, limit: int) -> list[Findings]:
         cluster, names = self._context.cluster, self._context.names
@@ -108,8 +112,12 @@ class Checker:
         labelled.health = self._monitor.news([*health, *self._engine.health()])
         late.health = self._monitor.news(twin_classes(self._engine, late.labels))
         events.health += [it for it in self._unlabelled.health() if it.reason != "absent_class"]
-        if self._events >= _FEWEST_TO_MISS:
-            events.health += about_missing(gone_missing(self._usual, self._absent, self._events))
+        if (absences := Absences(_FEWEST_EVENTS)).count(self._usual, self._absent, self._events):
+            events.health += about_missing(absences.lost)
+        if len(self._ids) >= _FEWEST_EVENTS and are_unlike(self._label_ids, self._ids):
+            label, event = map(values.shown, (self._label_ids[-1], self._ids[-1]))
+            message = f"labels with ids like {label} meet no event, whose ids are like {event}"
+            late.health.append(Finding("unlike_ids", (), f"{message}; check both under [mapping]"))
         if self._stored and (feed := self._stored.manifest.progress.feed).is_dead():
             labelled.health.append(Finding("labels_stopped", (), feed.warning()))
         return report
@@ -126,6 +134,10 @@ class Checker:
         for event in batch.column("features"):
             self._events += 1
             self._absent.update(it for it in self._usual if values.is_missing(event.get(it)))
+        for row, it in batch.events.items():
+            place = place_id(records.partition, int(records.offsets[row]))
+            with suppress(Refused):
+                self._ids.append(id_text(place if it.id is None else it.id))
         if key := self._context.settings.partition_by:
             is_id = self._context.reader.mapper.feature_path(key) is None
             wanted = [it.id if is_id else it.features.get(key) for it in batch.events.values()]
@@ -162,6 +174,7 @@ class Checker:
                     rows[at], refusals[at] = None, Refused("wrong_key", message)
         findings.refuse(records, refusals)
         findings.labels.update(row[3].name for row in rows if row)
+        self._label_ids += (row[0] for row in rows if row)
         findings.accepted = findings.labels.total()
         findings.null += rows.count(None) - len(refusals)
 

@@ -100,7 +100,7 @@ class _ScorerTask(Task):
         return True
 
     def gauges(self) -> Gauges:
-        yield "missing_features", len(self._scoring.lost)
+        yield "missing_features", len(self._scoring.absences.lost)
 
 
 def recovered_offsets(

@@ -1,13 +1,12 @@
 """What a scorer makes of a batch of records with the model. No I/O."""
 
 import logging
-from collections import Counter
 
 import msgspec
 import numpy as np
 
 from streamnb.errors import Refused
-from streamnb.model.health import Monitor, about_missing, gone_missing
+from streamnb.model.health import Absences, Monitor, about_missing
 from streamnb.model.input.columns import Columns
 from streamnb.service.input.decoding import Decoder
 from streamnb.service.input.reading import EventReader
@@ -23,15 +22,11 @@ log = logging.getLogger(__name__)
 
 
 class Scoring:
-    """`lost` has the features that events have stopped bringing, as when fields are renamed.
-
-    `note` has them as JSON. It is committed with the offsets, for `status` to find.
-    """
+    """`note` has the lost features as JSON. It is committed with the offsets, for `status`."""
 
     def __init__(self, served: Served, reader: EventReader) -> None:
         self._served, self._decoder = served, Decoder(reader, served.features)
-        self._monitor, self._missing, self._events = Monitor(), Counter[str](), 0
-        self.lost, self.note = list[str](), ""
+        self._monitor, self.absences, self.note = Monitor(), Absences(_JUDGED_AT_ONCE), ""
 
     def switch_to(self, served: Served) -> None:
         """Go on with another version, without repeating the warnings that were given."""
@@ -65,20 +60,16 @@ class Scoring:
         counts.count("skipped", len(events.nulls))
         missing = counts.count_scored(predictor, rows, predictions, records.timestamps)
         counts.missing.update(lacking := dict.fromkeys(absent, len(rows)))
-        self._missing.update(missing | lacking)
-        self._events += len(rows)
-        if self._events >= _JUDGED_AT_ONCE:
-            self._judge_missing()
+        if self.absences.count(self._served.presence, missing | lacking, len(rows)):
+            self._announce(self.absences.lost)
         if novelty is not None:
             counts.novelty.append(np.delete(novelty, unscored))
         by_record = {int(events.rows[row]): why for row, why in refusals.items()}
         return posteriors.without(unscored), events.refusals | by_record
 
-    def _judge_missing(self) -> None:
-        self.lost = listed = gone_missing(self._served.presence, self._missing, self._events)
-        self._missing, self._events = Counter(), 0
-        while len(note := msgspec.json.encode(listed)) > _NOTE_BYTES:
-            listed = listed[: len(listed) // 2]
-        before, self.note = self.note, note.decode() if self.lost else ""
-        for finding in about_missing(self.lost) if self.note != before else ():
+    def _announce(self, lost: list[str]) -> None:
+        for finding in about_missing(lost):
             log.warning("scorer: %s", finding.message)
+        while len(note := msgspec.json.encode(lost)) > _NOTE_BYTES:
+            lost = lost[: len(lost) // 2]
+        self.note = note.decode() if lost else ""

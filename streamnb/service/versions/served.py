@@ -34,7 +34,7 @@ class Served:
 
     def __init__(self, engine: Engine, version: int, created: float, settings: Settings) -> None:
         self.version, self.created, self.settings = version, created, settings
-        self.presence = usual_presence(engine, settings.needs_a_past)
+        self.presence = usual_presence(engine, filter(settings.needs_a_past, engine.features))
         whole = engine.predictor(exact=settings.exact)
         novelty = engine.novelty() if settings.novelty else None
         self.predictor, self.features = whole, whole.features

@@ -1,0 +1,34 @@
+"""`check` compares the labels' ids with the events', though the two samples share none."""
+
+import uuid
+
+import pytest
+
+from tests.harness.driver import Driver
+
+
+def hexadecimal(number):
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, str(number)))
+
+
+@pytest.mark.parametrize(
+    ("of_event", "of_label", "fits"),
+    [
+        (int, str, True),
+        (str, float, True),
+        (hexadecimal, hexadecimal, True),
+        (lambda n: f"web-{n}" if n % 10 else f"POS_{n}", "POS_{}".format, True),
+        (lambda _: None, "streamnb.events:0:{}".format, True),
+        (int, "{}.0".format, False),
+        (hexadecimal, lambda n: hexadecimal(n).upper(), False),
+        (hexadecimal, lambda n: hexadecimal(n).replace("-", ""), False),
+        ("p-{}".format, int, False),
+        (lambda _: None, "p-{}".format, False),
+    ],
+)
+def test_labels_whose_ids_can_meet_no_event_fail(of_event, of_label, fits):
+    with Driver(role="all", partitions=1, default_label="fine") as driver:
+        driver.send("events", [{"id": of_event(n), "features": {"x": n}} for n in range(50, 100)])
+        driver.send("labels", [{"id": of_label(n), "label": "fraud"} for n in range(3)])
+        code, _, err = driver.command("check")
+    assert (code, "meet no event" in err) == (0 if fits else 1, not fits)
