@@ -143,7 +143,7 @@ def _blur_kept_events(state: State) -> None:
         table.points[feature, : len(best)] = points[best]
         table.counts[feature, : len(best)] = counts[best]
     for events, matrix in zip(buffers, matrices, strict=True):
-        labelled = events.slots.classes[: events.size], np.ones(events.size)
+        labelled = events.slots.classes[: events.size], events.slots.weights[: events.size]
         batch = statistics.pack(matrix, features, *labelled)
         state.common.table = copy.deepcopy(table)  # These events are counted already.
         state.common.blur(batch, events.size)

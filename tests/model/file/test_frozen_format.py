@@ -147,3 +147,8 @@ def test_format_2_forgets_the_text_of_one_heavy_event(tmp_path):
     NaiveBayes.load(old).save(new := tmp_path / "new.snb")
     names = [[it for _, it in storage.unseal(at.read_bytes())[0].spellings] for at in (old, new)]
     assert ("person 7" in names[0], names[1]) == (True, ["often"])
+
+
+def test_format_2_keeps_the_weights_of_the_events_that_it_holds():
+    recent = Engine.load(FIXTURE.with_name("model-v2-weighted.snb")).recent
+    assert sorted(recent.slots.weights[: recent.size]) == [1] * 39 + [20]
