@@ -29,6 +29,20 @@ def test_alerts_are_the_share_that_is_asked_for(share, options):
     assert share_of_alerts(model.compile()) == pytest.approx(share, rel=0.25)
 
 
+def test_priors_that_undo_a_balanced_sample_count_in_the_budget():
+    kept = np.flatnonzero((Y == "late") | (np.arange(len(Y)) % 9 == 0))
+    model = NaiveBayes("gaussian", budget={"late": 0.05}, priors={"late": 1, "ok": 9})
+    model.learn_many(X[kept], Y[kept])
+    assert share_of_alerts(model) == pytest.approx(0.05, rel=0.25)
+
+
+@pytest.mark.parametrize("last", ["late", "ok"])
+def test_the_budget_holds_on_rows_that_are_sorted_by_class(last):
+    rows, model = np.argsort(Y[:9500] == last), NaiveBayes("gaussian", budget={"late": 0.05})
+    model.learn_many(X[rows], Y[rows])
+    assert share_of_alerts(model) == pytest.approx(0.05, rel=0.4)
+
+
 def test_the_threshold_follows_a_class_that_grows():
     model = NaiveBayes("gaussian", budget={"late": 0.05})
     model.learn_many(X[:4000], Y[:4000])

@@ -9,7 +9,7 @@ log-odds are far above that and so move by themselves, their mean.
 import numpy as np
 
 from streamnb.jit import Floats
-from streamnb.model.samples import RECENT
+from streamnb.model.samples import RECENT, EventBuffer
 from streamnb.model.scoring.exact import Predictor, log_odds
 from streamnb.model.state import BUDGET_BINS, State
 
@@ -34,16 +34,23 @@ def count_alerts(state: State, predictor: Predictor, name: str, share: float) ->
 def least_log_odds(state: State, predictor: Predictor, name: str, share: float) -> float:
     """The lowest log-odds of the class `name` that at most `share` of the events reach."""
     level, counts = _level(state, predictor, name, share), state.budget_counts
-    counts = counts if len(counts) else _recent_counts(state, predictor, name, level)
+    if not len(counts) or (state.calibration and _are_sorted(state, predictor, name)):
+        counts = _recent_counts(state, predictor, name, level)
     above = np.cumsum(counts[::-1])[::-1][1:]  # The events beyond each edge.
     edge = _EDGES[min(int((above > share * counts.sum()).sum()), len(_EDGES) - 1)]
     return float(level + edge)
 
 
 def _recent_counts(state: State, predictor: Predictor, name: str, level: float) -> Floats:
-    recent, densities, is_old = state.recent, predictor.densities, len(state.budget_counts) > 0
-    places = np.argsort(densities.classes)[recent.slots.classes[: recent.size]]
-    rows, weights = recent.matrix(), recent.slots.weights[: recent.size]
+    densities, is_old = predictor.densities, len(state.budget_counts) > 0
+    events: EventBuffer = state.recent
+    weights = events.slots.weights[: events.size]
+    if state.calibration and _are_sorted(state, predictor, name):  # The sample stands in for them.
+        events = state.calibration.sample
+        shares = events.importances(densities.classes, predictor.learned_prior) / events.size
+        weights = shares * weights.sum()
+    rows, labels = events.matrix(), events.slots.classes[: events.size]
+    places = np.argsort(densities.classes)[labels]
     # The model knows an event by heart, as by its card, if its class has learned a category mostly
     # from these events. None to come will score so well, so that is hidden, except at the start.
     for feature in np.flatnonzero(densities.families.discrete & is_old).tolist():
@@ -55,8 +62,26 @@ def _recent_counts(state: State, predictor: Predictor, name: str, level: float) 
             rows[own[is_memorised[at]], feature] = np.nan
     if len(predictor.replaced):  # An event whose label was replaced is there twice.
         weights = weights * (1.0 - predictor.replaced.sum(axis=1)).clip(0.0)[places]
+    weights = weights * (_mix(predictor, name) / predictor.learned_prior.clip(1e-100))[places]
     bins = np.searchsorted(_EDGES, _log_odds(predictor, rows, name) - level)
     return np.bincount(bins, weights, BUDGET_BINS).astype(float)
+
+
+def _are_sorted(state: State, predictor: Predictor, name: str) -> bool:
+    """Whether the recent labels change a tenth as often as they would in a fair order, or less."""
+    is_own = state.recent.slots.classes[: state.recent.size] == state.vocabulary.classes[name]
+    shares = np.array([is_own.mean(), state.class_events[name] / state.events])
+    changes, fair = np.count_nonzero(np.diff(is_own)), 2 * len(is_own) * shares * (1 - shares)
+    return bool(changes + 1 < fair.max() / 10 and not len(predictor.replaced))
+
+
+def _mix(predictor: Predictor, name: str) -> Floats:
+    """The classes' shares among the events to come.
+
+    `priors` that make the class `name` rarer undo a sample. Others only say how much it matters.
+    """
+    place = predictor.classes.index(name)
+    return min(predictor.learned_prior, predictor.prior, key=lambda shares: shares[place])
 
 
 def _level(state: State, predictor: Predictor, name: str, share: float) -> float:
@@ -64,7 +89,7 @@ def _level(state: State, predictor: Predictor, name: str, share: float) -> float
         return 0.0
     is_own = sample.slots.classes[: sample.size] == state.vocabulary.classes[name]
     own, others = (np.flatnonzero(it)[:_REFERENCE_EVENTS] for it in (is_own, ~is_own))
-    prior, sizes = predictor.learned_prior[predictor.classes.index(name)], [len(own), len(others)]
+    prior, sizes = _mix(predictor, name)[predictor.classes.index(name)], [len(own), len(others)]
     weights = np.repeat([prior, 1 - prior] / np.maximum(sizes, 1), sizes)
     found = _log_odds(predictor, sample.matrix(np.append(own, others)), name)
     order, top = np.argsort(-found), np.linspace(0.0, max(_LEVEL_SHARES * share, _LEAST_SHARE), 32)
