@@ -117,6 +117,10 @@ class History:
         The events need their keys, so give them as they were before `drop`. A label with one of
         `times` shows only to events after that time. Without them the labels have arrived now.
         """
+        told = self._read_labels(events, labels, times)
+        self._tracker.tell(told.arriving(-np.inf) if times is None else told)
+
+    def _read_labels(self, events: Any, labels: Any, times: Any) -> Labels:
         tracker = self._tracker
         needed = {field for it in tracker.rates for field in it.key}
         events = self._events(events, needed)
@@ -137,7 +141,7 @@ class History:
             }
         told, refused = Labels.read(keys, frames.column("labels", labels, len(events)), arrivals)
         raise_first(refused | refusals, allow_empty=False)
-        tracker.tell(told.arriving(-np.inf) if times is None else told)
+        return told
 
     def _take(self, tracker: Tracker, params: dict[str, Any] | None = None) -> None:
         self._tracker, self._counted = tracker, 0
@@ -226,14 +230,20 @@ class History:
         return type(self)(**self._params | dict(new_params or {}))
 
     def fit_transform(self, X: Any, y: Any = None, label_times: Any = None) -> Any:
-        """Start afresh, and extend `X`. A label counts from its time, or else from its event's."""
-        self.set_params()
-        if y is not None:
-            if label_times is None and (field := self._tracker.spec.time):
-                label_times = fields.column(self._events(X, ()), field)
-            elif label_times is None and self._tracker.rates:
+        """Start afresh, and extend `X`. A label counts from its time.
+
+        Without `label_times`, each fifth of the rows sees only the labels of those before, since
+        `transform` gets none of its own either.
+        """
+        tracker = self.set_params()._tracker
+        if y is not None and tracker.rates:
+            if tracker.spec.time is None:
                 raise SettingsError("to fit rates, the history needs a time, or labels would leak")
-            self.label_many(X, y, label_times)
+            told = self._read_labels(X, y, label_times)
+            if label_times is None and len(times := told.rest["time"]):
+                ends = np.quantile(times, np.linspace(0.2, 1, 5), method="higher")
+                told = told.arriving(ends[np.searchsorted(ends, times)])
+            tracker.tell(told)
         return self.extend_many(X, by_time=True)
 
     def fit(self, X: Any, y: Any = None, label_times: Any = None) -> Self:
@@ -243,8 +253,11 @@ class History:
     def transform(self, X: Any) -> Any:
         """`extend_many` on a copy: the rows see each other, and the next call sees none of them."""
         twin = copy.deepcopy(self)
-        if twin._tracker.latest is not None:  # The next step expects the columns that `fit` gave.
-            twin._tracker.declared = twin._tracker.spec
+        if (latest := (tracker := twin._tracker).latest) is not None:
+            tracker.declared = tracker.spec  # The next step expects the columns that `fit` gave.
+            if (tracker.read_times(self._events(X, ()))[0] < latest).sum() > len(X) / 2:
+                message = "the history has seen the future of most of these rows; split by time"
+                warnings.warn(message, HealthWarning, stacklevel=2)
         return twin.extend_many(X, by_time=True)
 
     def __sklearn_tags__(self) -> Any:

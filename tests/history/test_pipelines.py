@@ -7,7 +7,7 @@ from river import compose
 from sklearn.model_selection import GridSearchCV, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 
-from streamnb import History, NaiveBayes, SettingsError, river, sklearn
+from streamnb import HealthWarning, History, NaiveBayes, SettingsError, river, sklearn
 from tests.history.samples import START
 
 DRAW = np.random.default_rng(0)
@@ -22,7 +22,7 @@ def test_a_scikit_learn_pipeline_gives_what_the_steps_do_by_hand_and_predicting_
     extended = history.extend_many(X)
     model.learn_many(extended[:800], Y[:800])
     pipeline = make_pipeline(History(**TABLE), sklearn.StreamNBClassifier())
-    pipeline.fit(X[:100], Y[:100]).fit(X[:800], Y[:800])
+    pipeline.fit(X[:100], Y[:100]).fit(X[:800], Y[:800], history__label_times=X.time[:800])
     for each in (pipeline, pipeline, pickle.loads(pickle.dumps(pipeline))):
         assert (each.predict_proba(X[800:]) == model.predict_proba_many(extended[800:])).all()
 
@@ -60,10 +60,25 @@ def test_rows_in_any_order_get_the_features_that_they_have_in_time_order():
     expected, order = History(**TABLE).fit_transform(X, Y), DRAW.permutation(len(X))
     found = History(**TABLE).fit_transform(X.iloc[order], Y[order])
     pd.testing.assert_frame_equal(found.sort_index(), expected)
+    expected = History(**TABLE).fit_transform(X, Y, X.time)
     by_hand = History(**TABLE)
     by_hand.label_many(X, Y, X.time)
     rates = by_hand.extend_many(X.iloc[order]).filter(like="rate")
     pd.testing.assert_frame_equal(rates.sort_index(), expected.filter(like="rate"))
+
+
+def test_without_label_times_fit_gives_rates_as_stale_as_transform_does():
+    """Or the next step would learn to trust fresh rates, which it never meets again."""
+    found = History(**TABLE).fit_transform(X, Y)
+    for start in range(181, 900, 180):
+        rows = slice(start, start + 179)
+        expected = History(**TABLE).fit(X[:start], Y[:start]).transform(X[rows])
+        pd.testing.assert_frame_equal(found[rows], expected)
+
+
+def test_rows_whose_future_it_has_seen_are_pointed_out():
+    with pytest.warns(HealthWarning, match="split by time"):
+        History(**TABLE).fit(X[::2], Y[::2]).transform(X[1::2])
 
 
 def test_transform_gives_the_columns_that_fit_gave():
