@@ -109,7 +109,10 @@ def _header_place(top: Sequence[Row], origin: Origin, expected: Collection[str])
     if max(hits):
         best = [place for place, count in enumerate(hits) if count == max(hits)]
         # An index has no name, and an event may hold the label's name as its label.
-        return max(best, key=lambda at: filled[at] + used[at][0] * (filled[at] > 1))
+        place = max(best, key=lambda at: filled[at] + used[at][0] * (filled[at] > 1))
+        has_numbers = any(map(values.is_numeric, top[place].cells))
+        if not has_numbers or max(filled[:place], default=0) < filled[place]:  # Or it is an event.
+            return place
     place = next(place for place, count in enumerate(filled) if 2 * count > max(filled))
     names = [cell.strip() for cell in top[place].cells]
     numbers = [name for name in names if values.number(name) is not None]

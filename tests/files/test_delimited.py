@@ -241,3 +241,8 @@ def test_what_a_csv_writer_saves_is_read_back_with_its_lines(
 def test_an_event_labelled_with_the_label_columns_name_is_not_the_header(events, title):
     found = events(f"{title},amount,fraud\n0,12,ok\n1,900,fraud\n", label="fraud")
     assert found == [({"amount": 12}, "ok"), ({"amount": 900}, "fraud")]
+
+
+def test_a_class_that_is_given_as_the_label_column_makes_no_event_the_header(events):
+    with pytest.raises(InputError, match="no column 'fraud'"):
+        events("card,amount,label\nc1,12,ok\nc2,900,fraud\nc3,7,ok\n", label="fraud")
