@@ -194,7 +194,7 @@ def test_a_challenger_asks_again_for_a_feature_that_a_rollback_took_away():
 
 def test_an_enricher_keeps_its_job_when_the_new_one_does_not_fit_its_partitions(caplog):
     history = {"features": {"n": COUNT}}
-    with Driver(role="learner", history=history) as learner:
+    with Driver(role="learner", history=history, partitions=1) as learner:
         own = {"role": "enricher", "history": history, "partition_by": "card"}
         with Driver(cluster=learner.cluster, **own) as enricher:
             enricher.step()
@@ -255,3 +255,36 @@ def test_a_purge_passes_over_the_real_labels_of_the_events_that_it_passed_over()
         driver.send("labels", chargebacks, at=START + 201)
         teach(driver, 300, 100)
         assert manifest(driver).class_counts == {"fine": 270, "fraud": 30}
+
+
+def test_a_learner_that_does_not_know_the_partitions_key_takes_no_new_one():
+    """No enricher could start again under a job that does not fit its partitions."""
+    history = {"features": {"n": COUNT}}
+    with Driver(role="learner", history=history) as learner:
+        own = {"role": "enricher", "history": history, "partition_by": "card", "partitions": 2}
+        with Driver(cluster=learner.cluster, **own) as enricher:
+            enricher.step()
+        learner.step()
+        for by, code in (("x", 1), ("card", 0)):
+            Path("job.toml").write_text(f'history.features.m = {{statistic="count", by="{by}"}}')
+            outcome = learner.command("model", "set", "--job", "job.toml")
+            assert (bool(outcome.code), "--partition-by" in outcome.err) == (code, code)
+
+
+@pytest.mark.parametrize("own", [{}, {"features": {"x": "kde"}}])
+def test_a_challenger_reads_events_as_its_champion_does(own):
+    readings = {"features": {"zip": "categorical"}, "time_formats": {"day": "day first"}}
+    rows = [{"x": n % 2 + n / 99, "zip": n % 9, "day": "02/01/2026", "no": n} for n in range(200)]
+    with service(model_options=PLAIN | readings, mapping={"features": "."}) as live:
+        live.send("labelled", [it | {"label": it["no"] % 2} for it in rows])
+        live.settle()
+        done(live, "model", "set", "--drop", "no")
+        live.send("events", [rows[0] | {"zip": "K1A0B1"}])
+        for _ in range(2):  # It starts again under the same settings.
+            with challenger(live, model_options=PLAIN | own) as new:
+                new.settle()
+        assert (len(new.read("posteriors")), new.read("dead")) == (1, [])
+        done(live, "model", "promote", "new")
+        live.send("events", [rows[0] | {"zip": "K1A0B1"}])
+        live.settle()
+        assert (sorted(manifest(live).features), live.read("dead")) == (["day", "x", "zip"], [])

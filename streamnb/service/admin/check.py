@@ -135,9 +135,9 @@ class Checker:
             self._events += 1
             self._absent.update(it for it in self._usual if values.is_missing(event.get(it)))
         for row, it in batch.events.items():
-            place = place_id(records.partition, int(records.offsets[row]))
+            stand_in = place_id(records.partition, int(records.offsets[row]))
             with suppress(Refused):
-                self._ids.append(id_text(place if it.id is None else it.id))
+                self._ids.append(id_text(stand_in if it.id is None else it.id))
         if key := self._context.settings.partition_by:
             is_id = self._context.reader.mapper.feature_path(key) is None
             wanted = [it.id if is_id else it.features.get(key) for it in batch.events.values()]

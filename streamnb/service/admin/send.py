@@ -7,14 +7,13 @@ from itertools import cycle
 
 import numpy as np
 
-from streamnb.errors import SettingsError
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.files.chunk import Chunk
 from streamnb.history.keys import spelling
 from streamnb.model.engine import Engine
 from streamnb.model.options import Options
 from streamnb.service.input.native import NATIVE_HEADERS, NativeEvent, encode_event
-from streamnb.service.runtime.topics import prepare_topics
+from streamnb.service.runtime.topics import prepare_topics, require_partition_by
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import Outgoing, partition_for
 from streamnb.transport.ports import Cluster
@@ -52,10 +51,8 @@ class Sender:
     """All goes to one partition, to keep its order, but for events that have no history."""
 
     def __init__(self, cluster: Cluster, settings: Settings, purpose: str) -> None:
-        states = cluster.existing(settings.topics.history, settings.topics.join).values()
-        is_keyed = purpose != "labelled" and any(it.partitions[1:] for it in states)
-        if is_keyed and not settings.partition_by:
-            raise SettingsError("this name runs with partition_by, so give --partition-by too")
+        if purpose != "labelled":
+            require_partition_by(cluster, settings, "send")
         prepare_topics(cluster, settings, purpose)
         self.topic: str = getattr(settings.topics, purpose)
         self.sent, self._settings, self._purpose = 0, settings, purpose

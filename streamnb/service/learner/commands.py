@@ -14,7 +14,7 @@ from streamnb.job import Job, LabelRules, combined
 from streamnb.model.engine import Engine
 from streamnb.model.input.values import shown
 from streamnb.service.learner.store import LearnerInput, ModelStore
-from streamnb.service.runtime.topics import Position, require_window
+from streamnb.service.runtime.topics import Position, require_partition_by, require_window
 from streamnb.service.versions.gaps import Gap, lacking_in
 from streamnb.service.versions.model_topic import ModelTopic, uploaded
 from streamnb.service.versions.quality import Quality
@@ -82,7 +82,13 @@ def _adopt(store: ModelStore, engine: Engine) -> None:
     new = store.settings.under(engine.job, engine.features)
     if new.label_rules.closes(0) > store.settings.label_rules.closes(0):
         require_window(store.share.cluster, new)  # Or no joiner would start again.
+    if _keys(new) - _keys(store.settings):  # Or an enricher might not.
+        require_partition_by(store.share.cluster, new, "its learner")
     store.adopt(engine)
+
+
+def _keys(job: Job) -> set[tuple[str, ...]]:
+    return {it.key for it in job.history.expanded().features.values()} if job.history else set()
 
 
 def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:

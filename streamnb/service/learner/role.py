@@ -81,7 +81,7 @@ class Learner(Role):
                 store.publish_for("set", "job")
             return store
         lost = self._lost_version(share, max(version, topic.damaged))
-        engine = model_topic.seed(settings) or Engine(settings.options)
+        engine = model_topic.first_model(share.cluster, settings)
         past = model_topic.past_of_seed(settings, engine)  # Before the store gives it a job.
         store = ModelStore(share, engine, None, lost or 0)
         store.note(past=past)

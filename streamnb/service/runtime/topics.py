@@ -98,6 +98,13 @@ def require_copartitioned(cluster: Cluster, settings: Settings) -> None:
         )
 
 
+def require_partition_by(cluster: Cluster, settings: Settings, who: str) -> None:
+    """Raise if the name's state is spread over partitions, and `who` does not know by what."""
+    states = cluster.existing(settings.topics.history, settings.topics.join).values()
+    if not settings.partition_by and any(it.partitions[1:] for it in states):
+        raise SettingsError(f"this name runs with partition_by, so give {who} --partition-by too")
+
+
 def require_state_topic(cluster: Cluster, name: str, *, is_single: bool) -> None:
     partitions = len(cluster.topics(name)[name].partitions)
     if (policy := cluster.config(name).get("cleanup.policy")) is None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from streamnb import past
 from streamnb.container import NewerFormat
 from streamnb.errors import ModelFileError, SettingsError
+from streamnb.events.mapping import FieldMap
 from streamnb.model.engine import Engine
 from streamnb.service.input.slices import Log, rows_keyed, scan_kept
 from streamnb.service.versions import snapshots
@@ -19,6 +20,7 @@ from streamnb.transport.ports import Cluster, Reader
 from streamnb.transport.records import Partition
 
 UPLOAD_KEY = b"model/"  # On the control topic, followed by the id of a file that is sent.
+_READINGS = "features", "time_formats"  # The options that say how each field is read.
 log = logging.getLogger(__name__)
 
 
@@ -87,7 +89,23 @@ def starting_model(cluster: Cluster, settings: Settings) -> tuple[Snapshot | Non
     with closing(ModelTopic(cluster, name := settings.topics.model)) as topic:
         if found := cluster.existing(name) and topic.load():
             return found[0], agreeing(found[1], settings, found[0].manifest)
-    return None, seed(settings) or Engine(settings.options)
+    return None, first_model(cluster, settings)
+
+
+def first_model(cluster: Cluster, settings: Settings) -> Engine:
+    """That of `--model`, or an empty one. A challenger's reads the fields as its champion does."""
+    if settings.model or not settings.champion:
+        return seed(settings) or Engine(settings.options)
+    own, (_, other) = settings.options, starting_model(cluster, Settings(name=settings.champion))
+    readings = {
+        name: (getattr(other.options, name) or {}) | (getattr(own, name) or {}) or None
+        for name in _READINGS
+    }
+    engine, history = Engine(replace(own, **readings)), settings.history
+    # The champion also passes over what it works out or maps for its challengers.
+    dropped = other.vocabulary.dropped - {*(own.features or ()), *settings.mapping.paths}
+    engine.drop([name for name in dropped if not (history and history.keys_of(name))])
+    return engine
 
 
 def seed(settings: Settings) -> Engine | None:
@@ -101,7 +119,8 @@ def agreeing(engine: Engine, settings: Settings, manifest: Manifest | None = Non
     commanded = manifest.progress.commanded if manifest else ()
     for name, value in settings.model_options.items():
         stored = getattr(engine.options, name)
-        if value != stored and name not in commanded:
+        is_part = name in _READINGS and (value or {}).items() <= (stored or {}).items()
+        if value != stored and not is_part and name not in commanded:
             raise SettingsError(
                 f"setting {name} is {value!r}, but {source} was made with {stored!r}; "
                 "drop the setting, or learn a new model under another --name"
@@ -146,6 +165,6 @@ def _beside_champion(cluster: Cluster, settings: Settings) -> Settings:
     if name in (None, settings.name) or not (manifest := newest_manifest(cluster, f"{name}.model")):
         return settings
     settings = replace(settings, champion=name)
-    if settings.history or (manifest.job or {}).get("history"):
+    if settings.history or (manifest.job or {}).get("history") or settings.mapping == FieldMap():
         return replace(settings.under(manifest.job, manifest.features), given=None)
     return settings
