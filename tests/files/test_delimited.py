@@ -246,3 +246,8 @@ def test_an_event_labelled_with_the_label_columns_name_is_not_the_header(events,
 def test_a_class_that_is_given_as_the_label_column_makes_no_event_the_header(events):
     with pytest.raises(InputError, match="no column 'fraud'"):
         events("card,amount,label\nc1,12,ok\nc2,900,fraud\nc3,7,ok\n", label="fraud")
+
+
+def test_a_header_of_numbers_is_found_under_a_title_that_fills_its_row(events):
+    found = events("Sample,Band,Band\nkind,400,410\nok,1,2\n", label="kind")
+    assert found == [({"400": 1, "410": 2}, "ok")]
