@@ -22,7 +22,7 @@ from streamnb.model.health import (
 from streamnb.model.input import values
 from streamnb.service.enrich.source import replayed_copies
 from streamnb.service.input.keyed import wrong_keys
-from streamnb.service.input.native import place_id
+from streamnb.service.input.native import label_kinds, place_id
 from streamnb.service.input.slices import scan_kept
 from streamnb.service.join.arrivals import LateLabels
 from streamnb.service.runtime.context import Context
@@ -94,6 +94,7 @@ class Checker:
             self._usual |= dict.fromkeys((history and history.keys_of(name)) or [name], share)
         self._unlabelled, self._monitor = Engine(self._engine.options), Monitor()
         self._ids, self._label_ids = list[str](), list[str]()
+        self._has_joined = bool(self._stored and self._stored.manifest.progress.feed.reals)
 
     def check(self, limit: int) -> list[Findings]:
         cluster, names = self._context.cluster, self._context.names
@@ -114,7 +115,9 @@ class Checker:
         events.health += [it for it in self._unlabelled.health() if it.reason != "absent_class"]
         if (absences := Absences(_FEWEST_EVENTS)).count(self._usual, self._absent, self._events):
             events.health += about_missing(absences.lost)
-        if len(self._ids) >= _FEWEST_EVENTS and are_unlike(self._label_ids, self._ids):
+        # Where labels have met events, the latest events may only have a newer kind of id.
+        is_untried = not self._has_joined and len(self._ids) >= _FEWEST_EVENTS
+        if is_untried and are_unlike(self._label_ids, self._ids):
             label, event = map(values.shown, (self._label_ids[-1], self._ids[-1]))
             message = f"labels with ids like {label} meet no event, whose ids are like {event}"
             late.health.append(Finding("unlike_ids", (), f"{message}; check both under [mapping]"))
@@ -124,6 +127,7 @@ class Checker:
 
     def _learn(self, records: Records, findings: Findings) -> None:
         batch = _Batch(self._context, records, findings)
+        self._has_joined |= bool(label_kinds(records)[0].any())
         batch.drop(self._engine.learn(*map(batch.column, ("features", "label", "weight"))))
         findings.labels.update(map(values.label, batch.column("label")))
         self._accept(batch.column("features"), findings)

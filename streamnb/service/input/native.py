@@ -2,8 +2,9 @@
 
 import msgspec
 
+from streamnb.jit import Flags
 from streamnb.transport.outgoing import Headers
-from streamnb.transport.records import Partition
+from streamnb.transport.records import Partition, Records
 
 
 class NativeEvent(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
@@ -32,6 +33,12 @@ REAL_LABEL, DEFAULT_LABEL = (b"streamnb.label", b"real"), (b"streamnb.label", b"
 NATIVE_REAL, NATIVE_DEFAULT = Headers.of([NATIVE, REAL_LABEL]), Headers.of([NATIVE, DEFAULT_LABEL])
 # On an event that the joiner has had before, or a labelled one that the enricher has.
 JOINED = b"streamnb.joined", b"1"
+
+
+def label_kinds(records: Records) -> list[Flags]:
+    """Which records have the joiner's real label, and which its default. Their sizes differ."""
+    sizes = records.find_header(REAL_LABEL[0])[:, 1]
+    return [sizes == len(Headers.of([each]).encoded) for each in (REAL_LABEL, DEFAULT_LABEL)]
 
 
 def place_id(partition: Partition, offset: int) -> str:

@@ -9,7 +9,7 @@ from streamnb.evaluation.ranking import ALERT_RATES
 from streamnb.model.engine import Engine
 from streamnb.service.clock import Timer
 from streamnb.service.input.decoding import LATE_MEMBERS, Decoded, Decoder
-from streamnb.service.input.native import DEFAULT_LABEL, PLACE_BITS, REAL_LABEL
+from streamnb.service.input.native import PLACE_BITS, label_kinds
 from streamnb.service.input.reading import EventReader
 from streamnb.service.learner import commands
 from streamnb.service.learner.quality_check import QualityCheck
@@ -21,12 +21,10 @@ from streamnb.service.versions.gaps import lacking_in, left_out
 from streamnb.service.versions.model_topic import UPLOAD_KEY, newest_manifest
 from streamnb.service.versions.quality import Quality
 from streamnb.service.versions.snapshots import Manifest, Reply
-from streamnb.transport.outgoing import Headers
 from streamnb.transport.records import Records
 
 _REPLIES, _LOOK_SECONDS, _QUIET_SECONDS = 8, 2.0, 60.0
 _STRETCH = 2.0  # It learns nothing during a commit, so slow ones must not take all of its time.
-_HEADER_SIZES = [len(Headers.of([each]).encoded) for each in (REAL_LABEL, DEFAULT_LABEL)]
 log = logging.getLogger(__name__)
 
 
@@ -78,9 +76,7 @@ class LearnerTask(Task):
             decoded = self._learning.decode(batch := batch.without(rows))
         if self._history and self._warning.is_due():
             self._check_history(batch)
-        # The size of the joiner's header tells a real label from a default one.
-        sizes = batch.find_header(REAL_LABEL[0])[:, 1]
-        feed = before.feed.after(*(sizes == size for size in _HEADER_SIZES))
+        feed = before.feed.after(*label_kinds(batch))
         if feed.due != 0 and (feed.silence or feed.span) and len(batch):
             rules, counts = store.settings.label_rules, store.engine.class_counts
             share = 1 - counts.get(rules.default_label or "", 0) / (sum(counts.values()) or 1)

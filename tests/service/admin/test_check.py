@@ -32,3 +32,14 @@ def test_labels_whose_ids_can_meet_no_event_fail(of_event, of_label, fits):
         driver.send("labels", [{"id": of_label(n), "label": "fraud"} for n in range(3)])
         code, _, err = driver.command("check")
     assert (code, "meet no event" in err) == (0 if fits else 1, not fits)
+
+
+@pytest.mark.parametrize("default_label", [None, "fine"])
+def test_events_may_take_a_new_kind_of_id_while_labels_of_the_old_kind_come(default_label):
+    with Driver(role="all", partitions=1, default_label=default_label) as driver:
+        driver.send("events", [{"id": n, "features": {"x": n}} for n in range(50)])
+        driver.settle(["joiner", "learner"])
+        driver.send("labels", [{"id": n, "label": "fraud"} for n in range(3)])
+        driver.settle(["joiner", "learner"])
+        driver.send("events", [{"id": f"p-{n}", "features": {"x": n}} for n in range(50)])
+        assert "meet no event" not in driver.command("check", "--limit", "40").err
