@@ -22,7 +22,8 @@ def fields_of(struct: type[msgspec.Struct]) -> dict[str, inspect.Field]:
 
 FIELDS = fields_of(Settings) | fields_of(Options)
 # These are worked out, and never given.
-del FIELDS["model_options"], FIELDS["job_asked"], FIELDS["given"], FIELDS["outdates"]
+for _derived in ("model_options", "job_asked", "given", "own_job", "outdates"):
+    del FIELDS[_derived]
 _PREFIX = "STREAMNB_"
 CONFIG_VARIABLE = f"{_PREFIX}CONFIG"
 # The test suite's variables, and those that Kubernetes makes for a Service called streamnb-*.

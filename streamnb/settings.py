@@ -121,6 +121,7 @@ class Settings(Job, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model_options: dict[str, Any] = field(default_factory=dict)
     job_asked: tuple[str, ...] = ()  # Likewise, the parts of the job that were asked for.
     given: Job | None = None  # The job as it was before `under` laid it over a model's.
+    own_job: Job | None = None  # A challenger's, before it was laid over its champion's.
 
     def __post_init__(self) -> None:
         unused = () if self.history else ("enriched", "history")

@@ -1,4 +1,4 @@
-"""Rollbacks, promotions and new jobs, with provisional labels, sampled defaults or old settings."""
+"""Rollbacks, imports and new jobs, with provisional labels, sampled defaults or old settings."""
 
 import json
 from pathlib import Path
@@ -59,26 +59,6 @@ def test_a_gap_does_not_go_by_timestamps_and_is_each_partitions_own():
         assert manifest(driver).class_counts == {"fine": 270, "fraud": 30}
 
 
-@pytest.mark.parametrize("rolled_back", ["live", "new"])
-def test_a_promotion_keeps_the_gaps_of_both_names(rolled_back):
-    """The live name's lies ahead of the challenger, which has stopped."""
-    with service() as live:
-        good = teach(live, 0, 200)
-        with challenger(live, role="learner") as new:
-            new.settle(["learner"])
-            own, owed = manifest(new).version, pay(live, 200, 300)
-            live.settle()
-            if rolled_back == "new":
-                new.settle(["learner"])
-                assert new.command("model", "rollback", own, "--champion", "streamnb").code == 0
-        if rolled_back == "live":
-            done(live, "model", "rollback", good)
-        done(live, "model", "promote", "new")
-        live.send("labels", owed, at=START + 1000)
-        live.settle()
-        assert manifest(live).class_counts == {"fine": 180, "fraud": 20}
-
-
 @pytest.mark.parametrize("shares", [(1, 0.2), (0.2, 1)])
 def test_a_label_replaces_what_its_event_got_before_the_sample_changed(shares):
     with service(default_sample=shares[0]) as driver:
@@ -136,60 +116,6 @@ def test_a_window_that_no_joiner_could_start_with_is_refused():
         Path("job.toml").write_text('window = "30d"')
         code, _, err = driver.command("model", "set", "--job", "job.toml")
     assert (code, "need retention.ms" in err) == (2, True)
-
-
-def test_a_promotion_keeps_the_live_rules_for_late_labels():
-    with service(window="1h", history={"features": {"n": COUNT}}) as live:
-        teach(live, 0, 100)
-        with challenger(live) as new:
-            new.settle()
-        set_job(live, 'window = "6d"')
-        done(live, "model", "promote", "new")
-        assert manifest(live).job["window"] == "6d"
-
-
-def test_a_promotion_keeps_the_live_budget():
-    with service(model_options=PLAIN | {"budget": {"fraud": 0.2}}) as live:
-        teach(live, 0, 200)
-        with challenger(live, role="learner") as new:
-            new.settle(["learner"])
-        done(live, "model", "promote", "new")
-        assert [*manifest(live).threshold] == ["fraud"]
-
-
-def test_a_challenger_is_promoted_only_without_the_labels_that_were_rolled_back():
-    with service() as live:
-        good = teach(live, 0, 200)
-        with challenger(live, role="learner") as new:
-            new.settle(["learner"])
-            before = manifest(new).version
-            teach(live, 200, 300)
-            new.settle(["learner"])
-            done(live, "model", "rollback", good)
-            assert "which were rolled back here" in live.command("model", "promote", "new").err
-            again = "--resume-from", "version", "--champion", "streamnb"
-            assert new.command("model", "rollback", before, *again).code == 0
-            teach(live, 500, 100)
-            new.settle(["learner"])
-        done(live, "model", "promote", "new")
-        assert manifest(live).class_counts == {"fine": 270, "fraud": 30}
-
-
-def test_a_challenger_asks_again_for_a_feature_that_a_rollback_took_away():
-    with service(history={"features": {"n": COUNT}}) as live:
-        good = teach(live, 0, 100)
-        added = {"features": {"m": COUNT | {"half_life": "1h"}}}
-        with challenger(live, role="learner", history=added) as new:
-            new.settle(["learner"])
-            teach(live, 100, 100)
-            new.settle(["learner"])
-            done(live, "model", "rollback", good)
-            assert "m" not in manifest(live).job["history"]["features"]
-            for _ in range(10):
-                new.step()
-                live.step()
-            teach(live, 200, 100)
-        assert "m" in live.read_json("enriched")[-1]["features"]
 
 
 def test_an_enricher_keeps_its_job_when_the_new_one_does_not_fit_its_partitions(caplog):
@@ -271,20 +197,31 @@ def test_a_learner_that_does_not_know_the_partitions_key_takes_no_new_one():
             assert (bool(outcome.code), "--partition-by" in outcome.err) == (code, code)
 
 
-@pytest.mark.parametrize("own", [{}, {"features": {"x": "kde"}}])
-def test_a_challenger_reads_events_as_its_champion_does(own):
-    readings = {"features": {"zip": "categorical"}, "time_formats": {"day": "day first"}}
-    rows = [{"x": n % 2 + n / 99, "zip": n % 9, "day": "02/01/2026", "no": n} for n in range(200)]
-    with service(model_options=PLAIN | readings, mapping={"features": "."}) as live:
-        live.send("labelled", [it | {"label": it["no"] % 2} for it in rows])
-        live.settle()
-        done(live, "model", "set", "--drop", "no")
-        live.send("events", [rows[0] | {"zip": "K1A0B1"}])
-        for _ in range(2):  # It starts again under the same settings.
-            with challenger(live, model_options=PLAIN | own) as new:
-                new.settle()
-        assert (len(new.read("posteriors")), new.read("dead")) == (1, [])
-        done(live, "model", "promote", "new")
-        live.send("events", [rows[0] | {"zip": "K1A0B1"}])
-        live.settle()
-        assert (sorted(manifest(live).features), live.read("dead")) == (["day", "x", "zip"], [])
+@pytest.mark.parametrize("default_label", [None, "fine"])
+def test_a_file_whose_classes_are_not_the_live_ones_is_refused(default_label):
+    rows = [f"{n % 10 + n / 999},{int(n % 10 == 0)}" for n in range(200)]
+    Path("past.csv").write_text("\n".join(["x,label", *rows]))
+    Path("job.toml").write_text('mapping.aliases = {0 = "fine", 1 = "fraud"}')
+    with service(default_label=default_label) as driver:
+        labels = ["fine", "fraud"] * 60
+        driver.send(
+            "labelled", [{"features": {"x": n}, "label": it} for n, it in enumerate(labels)]
+        )
+        driver.settle()
+        assert invoke("train", "past.csv", "-o", "m.snb").code == 0
+        assert "train it with aliases" in driver.command("model", "import", "m.snb").err
+        assert invoke("train", "past.csv", "-o", "m.snb", "-c", "job.toml").code == 0
+        done(driver, "model", "import", "m.snb")
+        assert manifest(driver).class_counts == {"fine": 180, "fraud": 20}
+
+
+def test_an_import_keeps_the_order_in_which_labels_are_learned():
+    rows = [f"{n % 10 + n / 999},{'fine' if n % 10 else 'fraud'}" for n in range(200)]
+    Path("past.csv").write_text("\n".join(["x,label", *rows]))
+    Path("job.toml").write_text('default_label = "fine"\nlabel_order = "event"')
+    assert invoke("train", "past.csv", "-o", "m.snb", "-c", "job.toml").code == 0
+    with service() as driver:
+        teach(driver, 0, 100)
+        done(driver, "model", "import", "m.snb")
+        teach(driver, 100, 100)
+        assert manifest(driver).class_counts == {"fine": 270, "fraud": 30}

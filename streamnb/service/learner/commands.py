@@ -204,7 +204,7 @@ def _with_new_job(store: ModelStore, command: Command) -> Engine:
         why = f"has no {shown(sorted(unknown))}" if unknown else "would have no feature left"
         raise SettingsError(f"the model {why}; its features are {shown(live.features)}")
     engine.carry(job.stored())
-    engine.drop([*names, *command.unlearned])
+    engine.drop([*names, *{*command.unlearned} - {*live.features}])
     engine.change(**command.options)
     return engine
 
@@ -217,11 +217,17 @@ def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
         known = set(live.features) - own.mapping.paths.keys()
         named = {name: paths for name, paths in other.mapping.paths.items() if name not in known}
         other = replace(other, mapping=FieldMap(named={**named}, ignore=other.mapping.ignore))
+    elif not is_import:  # A challenger has not followed what only the joiner and readers need.
+        theirs = {it: getattr(own.mapping, it) for it in ("id", "id_from_key", "labels")}
+        other = replace(other, mapping=replace(other.mapping, passthrough={}, **theirs))
     # A shorter window would close waiting events for good. A file fills in only what is not set.
     rules = {name: getattr(own, name) for name in (*LabelRules._fields, "outdates")}
     kept = {name: it for name, it in rules.items() if not is_import or it != getattr(Job(), name)}
-    other = replace(other, **kept)
-    engine.carry(Job(**combined(live.job or {}, other, (), live.features)).stored())
+    kept |= {"label_order": own.label_order} if own.default_label and live.events else {}
+    job = Job(**combined(live.job or {}, replace(other, **kept), (), live.features))
+    if is_import and live.events:
+        _require_classes(engine, live, job, other.mapping.aliases)
+    engine.carry(job.stored())
     has = engine.options
     lacking = [it for it in ("costs", "priors") if is_import and not getattr(has, it)]
     lacking += [] if has.threshold or has.budget else ["budget", *["threshold"] * is_import]
@@ -254,6 +260,17 @@ def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> No
 def _require_fit(model: Manifest | Engine, title: str, min_labels: int) -> None:
     if reason := unfit_because(model, min_labels):
         raise SettingsError(f"scorers would not serve {title}: {reason}")
+
+
+def _require_classes(engine: Engine, live: Engine, job: Job, aliases: dict[str, str]) -> None:
+    """Labels that the file does not know would be learned as new classes, beside its own."""
+    default = job.label_rules.default_label
+    coming = [default] if default else [aliases.get(it, it) for it in live.class_counts]
+    if engine.class_counts.keys().isdisjoint(coming):
+        raise SettingsError(
+            f"that model's classes are {shown([*engine.class_counts])}, but labels here are "
+            f"{shown(coming)}; train it with aliases under [mapping] that give it those"
+        )
 
 
 def _job(stored: dict[str, Any] | None) -> Job:

@@ -101,10 +101,10 @@ def first_model(cluster: Cluster, settings: Settings) -> Engine:
         name: (getattr(other.options, name) or {}) | (getattr(own, name) or {}) or None
         for name in _READINGS
     }
-    engine, history = Engine(replace(own, **readings)), settings.history
-    # The champion also passes over what it works out or maps for its challengers.
-    dropped = other.vocabulary.dropped - {*(own.features or ()), *settings.mapping.paths}
-    engine.drop([name for name in dropped if not (history and history.keys_of(name))])
+    engine, job = Engine(replace(own, **readings)), settings.own_job or settings
+    # The champion also passes over what it works out or maps for this challenger.
+    dropped = other.vocabulary.dropped - {*(own.features or ()), *job.mapping.paths}
+    engine.drop([name for name in dropped if not (job.history and job.history.keys_of(name))])
     return engine
 
 
@@ -130,13 +130,11 @@ def agreeing(engine: Engine, settings: Settings, manifest: Manifest | None = Non
 
 def with_job(cluster: Cluster, settings: Settings) -> tuple[Settings, Past | None]:
     """The settings under the job of the stored model or of `--model`, and its keys' past."""
-    settings = _beside_champion(cluster, settings)
     if manifest := newest_manifest(cluster, settings.topics.model):
-        return settings.under(manifest.job, manifest.features), manifest.progress.past
+        return _under(cluster, settings, manifest), manifest.progress.past
     if settings.model is None:
-        return settings, None
-    engine = Engine.load(Path(settings.model))
-    settings = settings.under(engine.job, engine.features)
+        return _beside_champion(cluster, settings, settings.mapping), None
+    settings = _under(cluster, settings, engine := Engine.load(Path(settings.model)))
     found = past_of_seed(settings, engine)
     if found and settings.history and settings.roles & {"learner", "enricher"}:
         past.load(past.beside(str(settings.model)), engine, settings.history)  # Refuse it early.
@@ -156,15 +154,29 @@ def uploaded(cluster: Cluster, topic: str, id_: str, start: int, end: int) -> by
     return b"".join(value or b"" for it in found for value in it.only(rows_keyed(it, key)).values())
 
 
-def _beside_champion(cluster: Cluster, settings: Settings) -> Settings:
-    """A name that reads another's events and labels is its challenger, and shares its history."""
-    name, is_shared = settings.champion, settings.topics.labelled.endswith(".labelled")
-    # An enricher that is asked for by itself keeps a history of its own.
-    if name is None and settings.events_topic and is_shared and settings.role != "enricher":
-        name = settings.topics.labelled.removesuffix(".labelled")
+def _under(cluster: Cluster, settings: Settings, model: Manifest | Engine) -> Settings:
+    own = settings.under(model.job, model.features).mapping
+    return _beside_champion(cluster, settings, own).under(model.job, model.features)
+
+
+def _beside_champion(cluster: Cluster, settings: Settings, own: FieldMap) -> Settings:
+    """A challenger takes its champion's job if one has a history, or `own` maps no features."""
+    name = settings.champion or _implied_champion(cluster, settings)
     if name in (None, settings.name) or not (manifest := newest_manifest(cluster, f"{name}.model")):
         return settings
     settings = replace(settings, champion=name)
-    if settings.history or (manifest.job or {}).get("history") or settings.mapping == FieldMap():
-        return replace(settings.under(manifest.job, manifest.features), given=None)
+    is_mapped = own.paths or own.features != FieldMap().features
+    if settings.history or (manifest.job or {}).get("history") or not is_mapped:
+        shared = settings.under(manifest.job, manifest.features)
+        return replace(shared, given=None, own_job=shared.given)
     return settings
+
+
+def _implied_champion(cluster: Cluster, settings: Settings) -> str | None:
+    """The name whose labels these settings read, unless they have other events or histories."""
+    name, is_shared, rest = settings.topics.labelled.rpartition(".labelled")
+    if rest or not (is_shared and settings.events_topic) or settings.role == "enricher":
+        return None
+    own = settings.history_topic not in (None, f"{name}.history")
+    own |= settings.events_topic != f"{name}.events" and bool(cluster.existing(f"{name}.events"))
+    return None if own else name

@@ -1,0 +1,181 @@
+"""What a challenger takes from its champion, and what a promotion keeps of the live name."""
+
+import pytest
+from msgspec.structs import replace
+
+from streamnb.service.learner.commands import ask_champion
+from streamnb.service.versions.model_topic import with_job
+from streamnb.settings import Settings
+from tests.harness.chargebacks import (
+    COUNT,
+    PLAIN,
+    START,
+    challenger,
+    done,
+    manifest,
+    pay,
+    service,
+    set_job,
+    teach,
+)
+
+pytestmark = pytest.mark.usefixtures("in_folder")
+
+
+@pytest.mark.parametrize("rolled_back", ["live", "new"])
+def test_a_promotion_keeps_the_gaps_of_both_names(rolled_back):
+    """The live name's lies ahead of the challenger, which has stopped."""
+    with service() as live:
+        good = teach(live, 0, 200)
+        with challenger(live, role="learner") as new:
+            new.settle(["learner"])
+            own, owed = manifest(new).version, pay(live, 200, 300)
+            live.settle()
+            if rolled_back == "new":
+                new.settle(["learner"])
+                assert new.command("model", "rollback", own, "--champion", "streamnb").code == 0
+        if rolled_back == "live":
+            done(live, "model", "rollback", good)
+        done(live, "model", "promote", "new")
+        live.send("labels", owed, at=START + 1000)
+        live.settle()
+        assert manifest(live).class_counts == {"fine": 180, "fraud": 20}
+
+
+def test_a_promotion_keeps_the_live_rules_for_late_labels():
+    with service(window="1h", history={"features": {"n": COUNT}}) as live:
+        teach(live, 0, 100)
+        with challenger(live) as new:
+            new.settle()
+        set_job(live, 'window = "6d"')
+        done(live, "model", "promote", "new")
+        assert manifest(live).job["window"] == "6d"
+
+
+def test_a_promotion_keeps_the_live_budget():
+    with service(model_options=PLAIN | {"budget": {"fraud": 0.2}}) as live:
+        teach(live, 0, 200)
+        with challenger(live, role="learner") as new:
+            new.settle(["learner"])
+        done(live, "model", "promote", "new")
+        assert [*manifest(live).threshold] == ["fraud"]
+
+
+def test_a_challenger_is_promoted_only_without_the_labels_that_were_rolled_back():
+    with service() as live:
+        good = teach(live, 0, 200)
+        with challenger(live, role="learner") as new:
+            new.settle(["learner"])
+            before = manifest(new).version
+            teach(live, 200, 300)
+            new.settle(["learner"])
+            done(live, "model", "rollback", good)
+            assert "which were rolled back here" in live.command("model", "promote", "new").err
+            again = "--resume-from", "version", "--champion", "streamnb"
+            assert new.command("model", "rollback", before, *again).code == 0
+            teach(live, 500, 100)
+            new.settle(["learner"])
+        done(live, "model", "promote", "new")
+        assert manifest(live).class_counts == {"fine": 270, "fraud": 30}
+
+
+def test_a_challenger_asks_again_for_a_feature_that_a_rollback_took_away():
+    with service(history={"features": {"n": COUNT}}) as live:
+        good = teach(live, 0, 100)
+        added = {"features": {"m": COUNT | {"half_life": "1h"}}}
+        with challenger(live, role="learner", history=added) as new:
+            new.settle(["learner"])
+            teach(live, 100, 100)
+            new.settle(["learner"])
+            done(live, "model", "rollback", good)
+            assert "m" not in manifest(live).job["history"]["features"]
+            for _ in range(10):
+                new.step()
+                live.step()
+            teach(live, 200, 100)
+        assert "m" in live.read_json("enriched")[-1]["features"]
+
+
+@pytest.mark.parametrize("own", [{}, {"features": {"x": "kde"}}])
+def test_a_challenger_reads_events_as_its_champion_does(own):
+    readings = {"features": {"zip": "categorical"}, "time_formats": {"day": "day first"}}
+    rows = [{"x": n % 2 + n / 99, "zip": n % 9, "day": "02/01/2026", "no": n} for n in range(200)]
+    with service(model_options=PLAIN | readings, mapping={"features": "."}) as live:
+        live.send("labelled", [it | {"label": it["no"] % 2} for it in rows])
+        live.settle()
+        done(live, "model", "set", "--drop", "no")
+        live.send("events", [rows[0] | {"zip": "K1A0B1"}])
+        for _ in range(2):  # It starts again under the same settings.
+            with challenger(live, model_options=PLAIN | own) as new:
+                new.settle()
+        assert (len(new.read("posteriors")), new.read("dead")) == (1, [])
+        done(live, "model", "promote", "new")
+        live.send("events", [rows[0] | {"zip": "K1A0B1"}])
+        live.settle()
+        assert (sorted(manifest(live).features), live.read("dead")) == (["day", "x", "zip"], [])
+
+
+def teach_rows(live, shape, count=200):
+    rows = [shape({"x": n % 2 + n / 99, "no": n}) | {"label": n % 2} for n in range(count)]
+    live.send("labelled", rows)
+    live.settle()
+
+
+def test_a_challenger_keeps_the_mapping_that_its_model_carries():
+    with service(mapping={"features": "old"}, default_label=None) as live:
+        teach_rows(live, lambda it: {"old": it, "new": {"y": it["x"]}})
+        for settings in ({"mapping": {"features": "new"}}, {}):
+            with challenger(live, **settings) as new:
+                teach_rows(live, lambda it: {"old": it, "new": {"y": it["x"]}})
+                new.settle()
+        assert manifest(new).features == ("y",)
+
+
+def test_a_challenger_that_only_passes_fields_through_reads_its_champions_features():
+    mapping = {"features": {"x": "at.x", "no": "at.no"}}
+    with service(mapping=mapping, default_label=None) as live:
+        teach_rows(live, lambda it: {"at": it})
+        done(live, "model", "set", "--drop", "no")
+        with challenger(live, mapping={"passthrough": {"no": "at.no"}}) as new:
+            new.settle()
+        assert (manifest(new).features, new.read("dead")) == (("x",), [])
+
+
+def test_a_promotion_keeps_how_ids_and_late_labels_are_read_now():
+    with service(mapping={"labels": {"id": "payment"}}) as live:
+        live.send("labels", [it | {"payment": it["id"]} for it in pay(live, 0, 200)], at=START + 1)
+        live.settle()
+        with challenger(live, role="learner") as new:
+            new.settle(["learner"])
+        set_job(live, 'mapping.labels.id = "txn"')
+        done(live, "model", "promote", "new")
+        late = [{"txn": it["id"], "label": "fraud"} for it in pay(live, 200, 100)]
+        live.send("labels", late, at=START + 201)
+        live.settle()
+        assert manifest(live).class_counts == {"fine": 270, "fraud": 30}
+
+
+@pytest.mark.parametrize(
+    ("topics", "champion"),
+    [
+        ({"events_topic": "streamnb.events"}, "streamnb"),
+        ({"events_topic": "other-region"}, None),
+        ({"events_topic": "streamnb.events", "history_topic": "new.history"}, None),
+    ],
+)
+def test_a_name_with_events_or_a_history_of_its_own_is_no_challenger(topics, champion):
+    with service(history={"features": {"n": COUNT}}) as live:
+        teach(live, 0, 100)
+        settings = Settings(name="new", labelled_topic="streamnb.labelled", **topics)
+        assert with_job(live.cluster, settings)[0].champion == champion
+
+
+def test_a_champion_keeps_what_it_has_learned_when_a_challenger_asks_for_that():
+    """A version of 0.2.0 does not list its features, so a challenger takes them all for new."""
+    with service(history={"features": {"n": COUNT}}) as live:
+        teach(live, 0, 100)
+        settings = Settings(name="new", champion="streamnb", history=live.settings.history)
+        ask_champion(live.cluster, settings, replace(manifest(live), job=None, features=()))
+        teach(live, 100, 100)
+        assert manifest(live).progress.replies
+        assert "n" in manifest(live).features
