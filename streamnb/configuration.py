@@ -22,7 +22,7 @@ def fields_of(struct: type[msgspec.Struct]) -> dict[str, inspect.Field]:
 
 FIELDS = fields_of(Settings) | fields_of(Options)
 # These are worked out, and never given.
-for _derived in ("model_options", "job_asked", "given", "own_job", "outdates"):
+for _derived in ("model_options", "job_asked", "given", "own_job", "outdates", "inherited"):
     del FIELDS[_derived]
 _PREFIX = "STREAMNB_"
 CONFIG_VARIABLE = f"{_PREFIX}CONFIG"

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct, field
-from msgspec.structs import force_setattr, replace
+from msgspec.structs import asdict, force_setattr, replace
 
 from streamnb.durations import Duration, seconds
 from streamnb.errors import ModelFileError, Refused, SettingsError
@@ -82,6 +82,7 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "provisional"
     # The `job_digest` of the learner's settings when a command changed the job. They count no more.
     outdates: str = ""
+    inherited: FieldMap | None = None  # The champion's mapping, when a challenger last took it.
 
     def __post_init__(self) -> None:
         _ = self.label_rules  # Checks them.
@@ -106,6 +107,13 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             return history.features[feature].statistic not in ("count", "rate")
         is_of_a_key = bool(history and history.keys_of(feature))
         return is_of_a_key and feature.endswith((".gap", "_deviation"))
+
+    def own_mapping(self) -> FieldMap:
+        """The mapping less what it `inherited`, which the champion may have changed since."""
+        parts, base = asdict(self.mapping), asdict(self.inherited or FieldMap())
+        for name in ("aliases", "passthrough"):
+            parts[name] = {key: it for key, it in parts[name].items() if it != base[name].get(key)}
+        return FieldMap(**{name: it for name, it in parts.items() if it != base[name]})
 
     @property
     def label_rules(self) -> LabelRules:
@@ -143,7 +151,7 @@ def combined(
     default = Job()
     parts = {
         name: getattr(given if name in asked or getattr(given, name) != usual else own, name)
-        for name, usual in msgspec.structs.asdict(default).items()
+        for name, usual in asdict(default).items()
     }
     parts["mapping"] = _combined_mapping(own.mapping, given.mapping)
     if own.history and given.history:
@@ -230,7 +238,7 @@ def _member_path(mapping: FieldMap, name: str) -> tuple[str, ...]:
 
 
 def _spelled(statistic: Struct) -> str:
-    parts = msgspec.structs.asdict(statistic)
+    parts = asdict(statistic)
     return ", ".join(
         f"{key} = {msgspec.json.encode(it).decode()}" for key, it in parts.items() if it
     )

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from streamnb.service.learner.commands import ask_champion
 from streamnb.service.versions.model_topic import with_job
 from streamnb.settings import Settings
+from streamnb.transport.ports import TopicNeed
 from tests.harness.chargebacks import (
     COUNT,
     PLAIN,
@@ -139,6 +140,31 @@ def test_a_challenger_that_only_passes_fields_through_reads_its_champions_featur
         with challenger(live, mapping={"passthrough": {"no": "at.no"}}) as new:
             new.settle()
         assert (manifest(new).features, new.read("dead")) == (("x",), [])
+
+
+def test_a_promotion_does_not_bring_back_the_mapping_that_a_challenger_took():
+    aliases = {"refund": "fraud", "void": "fraud"}
+    with service(mapping={"features": "v1", "aliases": aliases}, default_label=None) as live:
+        teach_rows(live, lambda it: {"v1": it})
+        own = {"aliases": {"void": "fine"}, "passthrough": {"shop": "shop"}}
+        with challenger(live, mapping=own) as new:
+            new.settle()
+        set_job(live, 'mapping = {features = "v2", aliases = {refund = "fine"}}')
+        done(live, "model", "promote", "new")
+        mapping = manifest(live).job["mapping"]
+        assert (mapping["features"], mapping["passthrough"]) == ("v2", own["passthrough"])
+        assert mapping["aliases"] == {"refund": "fine", "void": "fine"}
+        with challenger(live, mapping=own) as new:  # It follows its champion when it starts again.
+            new.settle()
+        assert manifest(new).job["mapping"]["features"] == "v2"
+
+
+def test_a_champion_is_known_by_the_events_that_it_scores():
+    with service(events_topic="payments") as live:
+        teach(live, 0, 200)
+        live.cluster.prepare({"streamnb.events": TopicNeed((), 1)})
+        settings = Settings(name="new", labelled_topic="streamnb.labelled", events_topic="payments")
+        assert with_job(live.cluster, settings)[0].champion == "streamnb"
 
 
 def test_a_promotion_keeps_how_ids_and_late_labels_are_read_now():

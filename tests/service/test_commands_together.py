@@ -210,9 +210,12 @@ def test_a_file_whose_classes_are_not_the_live_ones_is_refused(default_label):
         driver.settle()
         assert invoke("train", "past.csv", "-o", "m.snb").code == 0
         assert "train it with aliases" in driver.command("model", "import", "m.snb").err
-        assert invoke("train", "past.csv", "-o", "m.snb", "-c", "job.toml").code == 0
-        done(driver, "model", "import", "m.snb")
+        assert invoke("train", "past.csv", "-o", "n.snb", "-c", "job.toml").code == 0
+        done(driver, "model", "import", "n.snb")
         assert manifest(driver).class_counts == {"fine": 180, "fraud": 20}
+        set_job(driver, 'mapping.aliases = {fine = "0", fraud = "1"}')
+        done(driver, "model", "import", "m.snb")
+        assert manifest(driver).class_counts == {"0": 180, "1": 20}
 
 
 def test_an_import_keeps_the_order_in_which_labels_are_learned():

@@ -217,16 +217,16 @@ def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
         known = set(live.features) - own.mapping.paths.keys()
         named = {name: paths for name, paths in other.mapping.paths.items() if name not in known}
         other = replace(other, mapping=FieldMap(named={**named}, ignore=other.mapping.ignore))
-    elif not is_import:  # A challenger has not followed what only the joiner and readers need.
-        theirs = {it: getattr(own.mapping, it) for it in ("id", "id_from_key", "labels")}
-        other = replace(other, mapping=replace(other.mapping, passthrough={}, **theirs))
+    elif not is_import:  # A challenger runs no joiner, so it may not have followed these.
+        joined = {it: getattr(own.mapping, it) for it in ("id", "id_from_key", "labels")}
+        other = replace(other, mapping=replace(other.own_mapping(), **joined))
     # A shorter window would close waiting events for good. A file fills in only what is not set.
     rules = {name: getattr(own, name) for name in (*LabelRules._fields, "outdates")}
     kept = {name: it for name, it in rules.items() if not is_import or it != getattr(Job(), name)}
     kept |= {"label_order": own.label_order} if own.default_label and live.events else {}
-    job = Job(**combined(live.job or {}, replace(other, **kept), (), live.features))
+    job = Job(**combined(live.job or {}, replace(other, inherited=None, **kept), (), live.features))
     if is_import and live.events:
-        _require_classes(engine, live, job, other.mapping.aliases)
+        _require_classes(engine, live, job)
     engine.carry(job.stored())
     has = engine.options
     lacking = [it for it in ("costs", "priors") if is_import and not getattr(has, it)]
@@ -262,9 +262,9 @@ def _require_fit(model: Manifest | Engine, title: str, min_labels: int) -> None:
         raise SettingsError(f"scorers would not serve {title}: {reason}")
 
 
-def _require_classes(engine: Engine, live: Engine, job: Job, aliases: dict[str, str]) -> None:
+def _require_classes(engine: Engine, live: Engine, job: Job) -> None:
     """Labels that the file does not know would be learned as new classes, beside its own."""
-    default = job.label_rules.default_label
+    default, aliases = job.label_rules.default_label, job.mapping.aliases
     coming = [default] if default else [aliases.get(it, it) for it in live.class_counts]
     if engine.class_counts.keys().isdisjoint(coming):
         raise SettingsError(

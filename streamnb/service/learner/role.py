@@ -57,9 +57,8 @@ class Learner(Role):
         store.offsets = dict(feed.positions)
         if not learned.within(store.labelled).items() <= feed.positions.items():
             store.publish_for("skipped", "skipped lost offsets")
-        for name, value in share.settings.model_options.items():
-            if value != getattr(store.engine.options, name):
-                log.warning("learner: ignoring setting %s, which a command has changed", name)
+        for name in model_topic.unheeded(store.engine, share.settings):
+            log.warning("learner: ignoring setting %s, which a command has changed", name)
         log.info("learner: active, from version %d", store.version)
         yield LearnerTask(store, feed)
 

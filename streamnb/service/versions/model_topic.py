@@ -4,6 +4,7 @@ import logging
 import sys
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from streamnb import past
 from streamnb.container import NewerFormat
 from streamnb.errors import ModelFileError, SettingsError
 from streamnb.events.mapping import FieldMap
+from streamnb.job import Job
 from streamnb.model.engine import Engine
 from streamnb.service.input.slices import Log, rows_keyed, scan_kept
 from streamnb.service.versions import snapshots
@@ -117,10 +119,8 @@ def agreeing(engine: Engine, settings: Settings, manifest: Manifest | None = Non
     """`engine`, unless a model option was asked for that it was not made with."""
     source = "the stored model" if manifest else settings.model
     commanded = manifest.progress.commanded if manifest else ()
-    for name, value in settings.model_options.items():
-        stored = getattr(engine.options, name)
-        is_part = name in _READINGS and (value or {}).items() <= (stored or {}).items()
-        if value != stored and not is_part and name not in commanded:
+    for name, (value, stored) in unheeded(engine, settings).items():
+        if name not in commanded:
             raise SettingsError(
                 f"setting {name} is {value!r}, but {source} was made with {stored!r}; "
                 "drop the setting, or learn a new model under another --name"
@@ -128,12 +128,23 @@ def agreeing(engine: Engine, settings: Settings, manifest: Manifest | None = Non
     return engine
 
 
+def unheeded(engine: Engine, settings: Settings) -> dict[str, tuple[Any, Any]]:
+    """The model options that were asked for and that `engine` lacks, each with its own value."""
+    found = {}
+    for name, value in settings.model_options.items():
+        stored = getattr(engine.options, name)
+        is_part = name in _READINGS and (value or {}).items() <= (stored or {}).items()
+        if value != stored and not is_part:
+            found[name] = value, stored
+    return found
+
+
 def with_job(cluster: Cluster, settings: Settings) -> tuple[Settings, Past | None]:
     """The settings under the job of the stored model or of `--model`, and its keys' past."""
     if manifest := newest_manifest(cluster, settings.topics.model):
         return _under(cluster, settings, manifest), manifest.progress.past
     if settings.model is None:
-        return _beside_champion(cluster, settings, settings.mapping), None
+        return _beside_champion(cluster, settings, settings), None
     settings = _under(cluster, settings, engine := Engine.load(Path(settings.model)))
     found = past_of_seed(settings, engine)
     if found and settings.history and settings.roles & {"learner", "enricher"}:
@@ -155,20 +166,21 @@ def uploaded(cluster: Cluster, topic: str, id_: str, start: int, end: int) -> by
 
 
 def _under(cluster: Cluster, settings: Settings, model: Manifest | Engine) -> Settings:
-    own = settings.under(model.job, model.features).mapping
+    own = settings.under(model.job, model.features)
     return _beside_champion(cluster, settings, own).under(model.job, model.features)
 
 
-def _beside_champion(cluster: Cluster, settings: Settings, own: FieldMap) -> Settings:
+def _beside_champion(cluster: Cluster, settings: Settings, own: Job) -> Settings:
     """A challenger takes its champion's job if one has a history, or `own` maps no features."""
     name = settings.champion or _implied_champion(cluster, settings)
     if name in (None, settings.name) or not (manifest := newest_manifest(cluster, f"{name}.model")):
         return settings
     settings = replace(settings, champion=name)
-    is_mapped = own.paths or own.features != FieldMap().features
-    if settings.history or (manifest.job or {}).get("history") or not is_mapped:
+    theirs = Settings().under(manifest.job)
+    is_mapped = own.mapping.paths or own.mapping.features != FieldMap().features
+    if settings.history or theirs.history or own.inherited or not is_mapped:
         shared = settings.under(manifest.job, manifest.features)
-        return replace(shared, given=None, own_job=shared.given)
+        return replace(shared, given=None, own_job=shared.given, inherited=theirs.mapping)
     return settings
 
 
@@ -177,6 +189,9 @@ def _implied_champion(cluster: Cluster, settings: Settings) -> str | None:
     name, is_shared, rest = settings.topics.labelled.rpartition(".labelled")
     if rest or not (is_shared and settings.events_topic) or settings.role == "enricher":
         return None
-    own = settings.history_topic not in (None, f"{name}.history")
-    own |= settings.events_topic != f"{name}.events" and bool(cluster.existing(f"{name}.events"))
-    return None if own else name
+    if settings.history_topic not in (None, f"{name}.history"):
+        return None
+    if settings.events_topic == f"{name}.events" or not cluster.existing(f"{name}.events"):
+        return name
+    scored = {it.topic for it in cluster.group_offsets(f"{name}.scorer")}
+    return name if settings.events_topic in scored else None
