@@ -187,6 +187,7 @@ def _beside_champion(cluster: Cluster, settings: Settings, own: Job) -> Settings
 def _implied_champion(cluster: Cluster, settings: Settings) -> str | None:
     """The name whose labels these settings read, unless they have other events or histories."""
     name, is_shared, rest = settings.topics.labelled.rpartition(".labelled")
+    # An enricher that is asked for by itself keeps a history of its own.
     if rest or not (is_shared and settings.events_topic) or settings.role == "enricher":
         return None
     if settings.history_topic not in (None, f"{name}.history"):
