@@ -110,9 +110,9 @@ def _header_place(top: Sequence[Row], origin: Origin, expected: Collection[str])
         best = [place for place, count in enumerate(hits) if count == max(hits)]
         # An index has no name, and an event may hold the label's name as its label.
         place = max(best, key=lambda at: filled[at] + used[at][0] * (filled[at] > 1))
-        numeric = [[*map(values.is_numeric, row.cells)] for row in top]
+        *above, own = ([*map(values.is_numeric, row.cells)] for row in top[: place + 1])
         # Among rows with numbers, it may be an event whose class was given as a column's name.
-        is_event = any(numeric[place]) and (numeric[place] in numeric[:place] or len(best) > 1)
+        is_event = any(own) and (own in above or len(best) > 1)
         if not is_event or max(filled[:place], default=0) < filled[place]:
             return place
     place = next(place for place, count in enumerate(filled) if 2 * count > max(filled))

@@ -31,6 +31,7 @@ NATIVE_HEADERS = Headers.of([NATIVE])
 # Headers by which a replay of dead letters avoids having an event learned twice.
 REAL_LABEL, DEFAULT_LABEL = (b"streamnb.label", b"real"), (b"streamnb.label", b"default")
 NATIVE_REAL, NATIVE_DEFAULT = Headers.of([NATIVE, REAL_LABEL]), Headers.of([NATIVE, DEFAULT_LABEL])
+_LABEL_SIZES = [len(Headers.of([each]).encoded) for each in (REAL_LABEL, DEFAULT_LABEL)]
 # On an event that the joiner has had before, or a labelled one that the enricher has.
 JOINED = b"streamnb.joined", b"1"
 
@@ -38,7 +39,7 @@ JOINED = b"streamnb.joined", b"1"
 def label_kinds(records: Records) -> list[Flags]:
     """Which records have the joiner's real label, and which its default. Their sizes differ."""
     sizes = records.find_header(REAL_LABEL[0])[:, 1]
-    return [sizes == len(Headers.of([each]).encoded) for each in (REAL_LABEL, DEFAULT_LABEL)]
+    return [sizes == size for size in _LABEL_SIZES]
 
 
 def place_id(partition: Partition, offset: int) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from streamnb import past
 from streamnb.container import NewerFormat
 from streamnb.errors import ModelFileError, SettingsError
 from streamnb.events.mapping import FieldMap
-from streamnb.job import Job
 from streamnb.model.engine import Engine
 from streamnb.service.input.slices import Log, rows_keyed, scan_kept
 from streamnb.service.versions import snapshots
@@ -142,10 +142,11 @@ def unheeded(engine: Engine, settings: Settings) -> dict[str, tuple[Any, Any]]:
 def with_job(cluster: Cluster, settings: Settings) -> tuple[Settings, Past | None]:
     """The settings under the job of the stored model or of `--model`, and its keys' past."""
     if manifest := newest_manifest(cluster, settings.topics.model):
-        return _under(cluster, settings, manifest), manifest.progress.past
+        return _under(cluster, settings, manifest.job, manifest.features), manifest.progress.past
     if settings.model is None:
-        return _beside_champion(cluster, settings, settings), None
-    settings = _under(cluster, settings, engine := Engine.load(Path(settings.model)))
+        return _under(cluster, settings, None), None
+    engine = Engine.load(Path(settings.model))
+    settings = _under(cluster, settings, engine.job, engine.features)
     found = past_of_seed(settings, engine)
     if found and settings.history and settings.roles & {"learner", "enricher"}:
         past.load(past.beside(str(settings.model)), engine, settings.history)  # Refuse it early.
@@ -165,23 +166,21 @@ def uploaded(cluster: Cluster, topic: str, id_: str, start: int, end: int) -> by
     return b"".join(value or b"" for it in found for value in it.only(rows_keyed(it, key)).values())
 
 
-def _under(cluster: Cluster, settings: Settings, model: Manifest | Engine) -> Settings:
-    own = settings.under(model.job, model.features)
-    return _beside_champion(cluster, settings, own).under(model.job, model.features)
-
-
-def _beside_champion(cluster: Cluster, settings: Settings, own: Job) -> Settings:
-    """A challenger takes its champion's job if one has a history, or `own` maps no features."""
+def _under(
+    cluster: Cluster, settings: Settings, job: dict[str, Any] | None, learned: Collection[str] = ()
+) -> Settings:
+    """A challenger also takes its champion's job, if either has a history or it maps no feature."""
+    own = settings.under(job, learned)
     name = settings.champion or _implied_champion(cluster, settings)
     if name in (None, settings.name) or not (manifest := newest_manifest(cluster, f"{name}.model")):
-        return settings
-    settings = replace(settings, champion=name)
+        return own
     theirs = Settings().under(manifest.job)
     is_mapped = own.mapping.paths or own.mapping.features != FieldMap().features
-    if settings.history or theirs.history or own.inherited or not is_mapped:
-        shared = settings.under(manifest.job, manifest.features)
-        return replace(shared, given=None, own_job=shared.given, inherited=theirs.mapping)
-    return settings
+    if is_mapped and not (settings.history or theirs.history or own.inherited):
+        return replace(own, champion=name)
+    shared = replace(settings, champion=name).under(manifest.job, manifest.features)
+    shared = replace(shared, given=None, own_job=shared.given, inherited=theirs.mapping)
+    return shared.under(job, learned)
 
 
 def _implied_champion(cluster: Cluster, settings: Settings) -> str | None:
