@@ -10,7 +10,7 @@ from streamnb.service.clock import Clock
 from streamnb.transport.ports import Cluster, Offsets, Reader, Unavailable
 from streamnb.transport.records import KEY_SIZE, Partition, Records
 
-_FIRST_SLICE, _LARGEST_SLICE, _FIRST_TAIL = 64, 8192, 4
+_FIRST_SLICE, _LARGEST_SLICE, _FIRST_TAIL = 64, 16_384, 4
 _SCAN_PATIENCE = 30.0
 
 
