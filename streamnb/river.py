@@ -17,7 +17,7 @@ __all__ = ["StreamNBClassifier"]
 _DEFAULTS = {name: each.default for name, each in signature(NaiveBayes).parameters.items()}
 
 
-class StreamNBClassifier(base.MiniBatchClassifier):
+class StreamNBClassifier(base.Classifier):
     """`streamnb.NaiveBayes` for River's pipelines and evaluation, with the same parameters.
 
     Labels come back in the type they were given in. As is usual in River, an untrained model
@@ -40,7 +40,7 @@ class StreamNBClassifier(base.MiniBatchClassifier):
     @wraps(NaiveBayes.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = dict(**dict(zip(list(_DEFAULTS)[: len(args)], args, strict=True)), **kwargs)
-        vars(self).update(_DEFAULTS | given)  # River reads them back to clone and to print.
+        self.__dict__.update(_DEFAULTS | given)  # River reads them back to clone and to print.
         self.model = NaiveBayes(**given)
         classes = given.get("classes")
         declared = [*(() if classes is None else classes)] or given.get("priors") or ()
