@@ -24,7 +24,7 @@ def connect(settings: Settings, *, wait: bool = False) -> "Cluster":
 def remote(settings: Settings, *, under_job: bool = False) -> "Iterator[Remote]":
     """The running service. With `under_job`, the settings are laid over the job of its model."""
     from streamnb.service.admin.control import Remote
-    from streamnb.service.versions.model_topic import with_job
+    from streamnb.service.versions.starting import with_job
 
     with closing(connect(settings)) as cluster, closing(cluster.reader()) as reader:
         yield Remote(cluster, with_job(cluster, settings)[0] if under_job else settings, reader)

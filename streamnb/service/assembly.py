@@ -14,8 +14,8 @@ from streamnb.service.runtime.metrics import Metrics
 from streamnb.service.runtime.runner import Runner
 from streamnb.service.runtime.supervisor import Loop
 from streamnb.service.scorer.role import Scorer
-from streamnb.service.versions.model_topic import with_job
 from streamnb.service.versions.served import JobWatcher, ModelWatcher
+from streamnb.service.versions.starting import with_job
 from streamnb.settings import Settings
 from streamnb.transport.ports import Cluster, Unavailable
 

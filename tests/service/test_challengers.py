@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from streamnb.service.learner.commands import ask_champion
-from streamnb.service.versions.model_topic import with_job
+from streamnb.service.versions.starting import with_job
 from streamnb.settings import Settings
 from streamnb.transport.ports import TopicNeed
 from tests.harness.chargebacks import (

@@ -27,7 +27,7 @@ from streamnb.service.input.slices import scan_kept
 from streamnb.service.join.arrivals import LateLabels
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.topics import require_copartitioned
-from streamnb.service.versions.model_topic import starting_model
+from streamnb.service.versions.starting import starting_model
 from streamnb.transport.records import Records
 
 _FEWEST_EVENTS = 20  # To judge their features and their ids by.

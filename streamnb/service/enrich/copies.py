@@ -30,12 +30,11 @@ from streamnb.service.enrich.source import (
 )
 from streamnb.service.input.decoding import Decoded, Decoder
 from streamnb.service.input.keyed import wrong_keys
-from streamnb.service.input.native import JOINED
+from streamnb.service.input.native import JOINED, TRACE
 from streamnb.service.input.reading import EventReader
 from streamnb.transport.outgoing import Headers, Outgoing
 from streamnb.transport.records import KEY_SIZE, Partition, Records
 
-_TRACE_HEADER = b"traceparent"
 _WIDEST_NUMBER, _CARRIED, _ROOM_FOR_FRAMING = 24, 32, 352
 _QUOTE = ord('"')  # Far quicker to look for than bytes are.
 _json = msgspec.json.Encoder()
@@ -112,7 +111,7 @@ class Copier:
         if len(rows) < len(records):
             readings = readings.spread(rows, len(records))
         sizes = (spans % NOTHING).sum(axis=1) + records.table[:, KEY_SIZE]
-        sizes += records.find_header(_TRACE_HEADER)[:, 1]
+        sizes += records.find_header(TRACE)[:, 1]
         for row in np.flatnonzero(sizes > (room := self._room())).tolist():
             message = f"with its history the event would exceed {room} bytes"
             fates.setdefault(row, Refused("too_large", message))
@@ -142,7 +141,7 @@ class Copier:
             lines = [text[first : last - 1].tobytes() for first, last in pairwise(bounds)]
             copies = _among_others(records, lines, again)
         else:
-            copies = Outgoing.replying(records, text, bounds, _TRACE_HEADER)
+            copies = Outgoing.replying(records, text, bounds, TRACE)
         # A copy is stamped now, or retention and a topic's limits would go by its event's age.
         headers = {SOURCE_HEADER: records.offsets, TIME_HEADER: records.timestamps}
         copies = copies.with_headers({name: header_values(it) for name, it in headers.items()})
@@ -179,7 +178,7 @@ def _among_others(records: Records, values: list[bytes], again: dict[int, bytes]
     """A copy that comes again keeps the mark by which the joiner knows that it has had it."""
     headers = []
     for row in range(len(records)):
-        kept = (_TRACE_HEADER, JOINED[0]) if row in again else (_TRACE_HEADER,)
+        kept = (TRACE, JOINED[0]) if row in again else (TRACE,)
         headers.append(
             Headers.of([it for it in dict(records.headers(row)).items() if it[0] in kept])
         )

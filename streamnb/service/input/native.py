@@ -34,6 +34,7 @@ NATIVE_REAL, NATIVE_DEFAULT = Headers.of([NATIVE, REAL_LABEL]), Headers.of([NATI
 _LABEL_SIZES = [len(Headers.of([each]).encoded) for each in (REAL_LABEL, DEFAULT_LABEL)]
 # On an event that the joiner has had before, or a labelled one that the enricher has.
 JOINED = b"streamnb.joined", b"1"
+TRACE = b"traceparent"  # The header that an event passes on to its copy and its posterior.
 
 
 def label_kinds(records: Records) -> list[Flags]:

@@ -13,7 +13,7 @@ from streamnb.service.learner.task import LearnerTask, Learning
 from streamnb.service.runtime.context import Share
 from streamnb.service.runtime.task import Opening, Role, made_up
 from streamnb.service.runtime.transaction import Transaction
-from streamnb.service.versions import model_topic
+from streamnb.service.versions import starting
 from streamnb.service.versions.model_topic import ModelTopic
 from streamnb.service.versions.quality import Quality
 from streamnb.service.versions.snapshots import Snapshot
@@ -30,7 +30,7 @@ class Learner(Role):
 
     def set_up(self) -> None:
         """Check the settings against the stored model, so that a bad standby fails early."""
-        stored, engine = model_topic.starting_model(self.context.cluster, self.context.settings)
+        stored, engine = starting.starting_model(self.context.cluster, self.context.settings)
         self._has_seen_model, self._options = stored is not None, engine.options
 
     def stand_by(self) -> None:
@@ -57,7 +57,7 @@ class Learner(Role):
         store.offsets = dict(feed.positions)
         if not learned.within(store.labelled).items() <= feed.positions.items():
             store.publish_for("skipped", "skipped lost offsets")
-        for name in model_topic.unheeded(store.engine, share.settings):
+        for name in starting.unheeded(store.engine, share.settings):
             log.warning("learner: ignoring setting %s, which a command has changed", name)
         log.info("learner: active, from version %d", store.version)
         yield LearnerTask(store, feed)
@@ -71,7 +71,7 @@ class Learner(Role):
             manifest, job = found[0].manifest, found[1].job
             if settings.model:
                 log.info("learner: a model is stored, so only `model import` would use the file")
-            engine = model_topic.agreeing(found[1], settings, manifest)
+            engine = starting.agreeing(found[1], settings, manifest)
             version = max(version, topic.damaged, manifest.version)
             store = ModelStore(share, engine, found[0], version)
             if not stored and engine.events:
@@ -80,8 +80,8 @@ class Learner(Role):
                 store.publish_for("set", "job")
             return store
         lost = self._lost_version(share, max(version, topic.damaged))
-        engine = model_topic.first_model(share.cluster, settings)
-        past = model_topic.past_of_seed(settings, engine)  # Before the store gives it a job.
+        engine = starting.first_model(share.cluster, settings)
+        past = starting.past_of_seed(settings, engine)  # Before the store gives it a job.
         store = ModelStore(share, engine, None, lost or 0)
         store.note(past=past)
         if lost is not None or engine.events:

@@ -9,13 +9,13 @@ from streamnb.errors import Refused
 from streamnb.model.health import Absences, Monitor, about_missing
 from streamnb.model.input.columns import Columns
 from streamnb.service.input.decoding import Decoder
+from streamnb.service.input.native import TRACE
 from streamnb.service.input.reading import EventReader
 from streamnb.service.runtime.counts import Counts
 from streamnb.service.versions.served import Served
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.records import Records
 
-_TRACE_HEADER = b"traceparent"
 _JUDGED_AT_ONCE = 500  # Events, for the features that they lack.
 _NOTE_BYTES = 2000  # A broker keeps 4,096 beside an offset.
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Scoring:
         lines = events.id_lines()
         ids = events.known_ids() if lines is None else lines
         text, bounds, predictions, novelty = writer.write(ids, rows, events.fields())
-        posteriors = Outgoing.replying(records, text, bounds, _TRACE_HEADER)
+        posteriors = Outgoing.replying(records, text, bounds, TRACE)
         for row in np.flatnonzero(posteriors.sizes() > size_limit).tolist():
             message = f"the posterior and its key would exceed the topic's {size_limit} bytes"
             refusals.setdefault(row, Refused("too_large", message))

@@ -20,8 +20,8 @@ from streamnb.service.runtime.changelog import Changelog
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.metrics import Metrics
 from streamnb.service.runtime.supervisor import Follower, Loop
-from streamnb.service.versions.model_topic import with_job
 from streamnb.service.versions.served import ModelWatcher, Served
+from streamnb.service.versions.starting import with_job
 from streamnb.settings import Settings
 from streamnb.transport.ports import Cluster, Interrupted, Reader, Topic
 from streamnb.transport.records import Partition, Records

@@ -18,8 +18,9 @@ from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.metrics import Gauges
 from streamnb.service.runtime.supervisor import Follower
 from streamnb.service.versions.gaps import Gaps
-from streamnb.service.versions.model_topic import ModelTopic, agreeing, seed
+from streamnb.service.versions.model_topic import ModelTopic
 from streamnb.service.versions.snapshots import Manifest, Past, unfit_because
+from streamnb.service.versions.starting import agreeing, seed
 from streamnb.settings import Settings
 from streamnb.transport.ports import Interrupted, Reader, Topic
 
