@@ -26,8 +26,8 @@ for _derived in ("model_options", "job_asked", "given", "own_job", "outdates", "
     del FIELDS[_derived]
 _PREFIX = "STREAMNB_"
 CONFIG_VARIABLE = f"{_PREFIX}CONFIG"
-# The test suite's variables, and those that Kubernetes makes for a Service called streamnb-*.
-_NOT_SETTINGS = re.compile(r"^test_|(^|_)(port|service_host)(_|$)")
+# What the history reads itself, the tests' variables, and Kubernetes' for a Service streamnb-*.
+_NOT_SETTINGS = re.compile(r"^history_secret$|^test_|(^|_)(port|service_host)(_|$)")
 
 
 def load_settings(

@@ -145,10 +145,10 @@ def _checked(key: str, value: object) -> tuple[str, object]:
         hint = f"; did you mean {close[0]!r}?" if close else ""
         shown = re.sub(r"(?s)[^\w.-].*", "...", key)  # What follows a wrong separator is a value.
         raise SettingsError(f"kafka-python has no setting {shown!r}{hint}")
+    if name.endswith("_password") and isinstance(value, str | int):
+        return name, _Secret(value)
     if not isinstance(value, str):
         return name, value
-    if name.endswith("_password"):
-        return name, _Secret(value)
     if name in _FILES:
         Path(value).open("rb").close()  # The library would not say which file it cannot read.
     if isinstance(_KNOWN[name], bool):

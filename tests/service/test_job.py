@@ -68,6 +68,16 @@ def test_a_restart_needs_neither_the_files_nor_any_settings(live):
         assert first + scored(again, EVENTS[620:640]) == expected(EVENTS[LATER])
 
 
+def test_the_commands_and_the_service_work_under_a_secret(monkeypatch):
+    monkeypatch.setenv("STREAMNB_HISTORY_SECRET", "pepper")
+    with pytest.raises(SettingsError, match="made without a secret"):
+        History.load("m.snbh")
+    cards.train(EVENTS[:PAST], LABELS[:PAST])
+    with Driver(model="m.snb", role="all", partitions=1) as driver:
+        assert scored(driver, EVENTS[LATER]) == expected(EVENTS[LATER])
+        assert "keys" in done(driver, "status")
+
+
 def test_an_older_table_changes_no_posterior():
     older = {"time": "time", "features": {"gap": {"statistic": "since_last", "by": "card"}}}
     with Driver(model="m.snb", history=older) as driver:

@@ -36,11 +36,12 @@ class Recorder(dict):
     DEFAULT_CONFIG = KafkaProducer.DEFAULT_CONFIG | KafkaConsumer.DEFAULT_CONFIG
 
 
-def test_a_password_does_not_show_where_the_library_logs_its_settings():
-    given = {"security_protocol": "SASL_SSL", "sasl_plain_password": "hunter2"}
+@pytest.mark.parametrize("password", ["hunter2", 73519])  # TOML needs no quotes for the second.
+def test_a_password_does_not_show_where_the_library_logs_its_settings(password):
+    given = {"security_protocol": "SASL_SSL", "sasl_plain_password": password}
     config = ClientSettings("127.0.0.1:1", given).open(Recorder)
-    assert config["sasl_plain_password"] == "hunter2"
-    assert "hunter2" not in str(config)
+    assert config["sasl_plain_password"] == str(password)
+    assert str(password) not in str(config)
 
 
 @pytest.mark.parametrize(
