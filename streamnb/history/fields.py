@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from streamnb.model.input import times, values
+from streamnb.model.input import times, type_rules, values
 from streamnb.model.input.columns import Column, Columns, Events
 
 
@@ -34,6 +34,6 @@ def discover(events: Events, known: Collection[str]) -> tuple[list[str], list[st
             row, value = next((it for it in cells if not values.is_placeholder(it[1])), (0, None))
             is_number = values.is_numeric(value) and not isinstance(value, values.Category)
             if is_number or (isinstance(value, str | bool | np.bool_) and not times.is_time(value)):
-                found.append((row, name, is_number))
+                found.append((row, name, is_number and not type_rules.is_card_number(value)))
     found.sort()
     return [name for _, name, it in found if it], [name for _, name, it in found if not it]

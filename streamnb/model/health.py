@@ -12,7 +12,7 @@ from streamnb.lanes import padded
 from streamnb.model.densities.statistics import Densities
 from streamnb.model.input import values
 from streamnb.model.input.feature import Feature
-from streamnb.model.input.type_rules import WORDS_TO_LEAD
+from streamnb.model.input.type_rules import WORDS_TO_LEAD, is_card_number
 from streamnb.model.scoring import compiled
 from streamnb.model.scoring.exact import Predictor
 from streamnb.model.state import State
@@ -211,8 +211,8 @@ def _of_categories(state: State, feature: Feature, cells: Ints, seen: float) -> 
     shares = np.bincount(places, sample.weights) / sample.weights.sum()
     is_stated = feature.declared or feature.typed
     if not is_stated:
-        spelled = (values.number(state.common.spellings.get(code, "")) for code in codes.tolist())
-        numbers = np.array(list(spelled), np.float64)
+        texts = (state.common.spellings.get(code, "") for code in codes.tolist())
+        numbers = np.array([values.number("" if is_card_number(t) else t) for t in texts], float)
         # Codes are often whole numbers, and seldom fractions.
         for chosen, share in ((~np.isnan(numbers), 0.5), (numbers > np.floor(numbers), 0.1)):
             if chosen.sum() >= 20 and shares[chosen].sum() > share:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from streamnb import NaiveBayes
+from streamnb import History, NaiveBayes
 from streamnb.model.engine import Engine
 from streamnb.model.input.feature import category_code
 from streamnb.model.input.type_rules import is_card_number
@@ -89,6 +89,38 @@ def test_cards_that_come_as_plain_numbers_are_not_kept_as_numbers(kind):
     for number in numbers:
         assert np.float64(number).tobytes() not in body
     assert not re.search(rb"\d{16}", body)
+
+
+@pytest.mark.parametrize("share", [0.15, 0.4])
+@pytest.mark.parametrize("others", [1, 10**8])
+def test_cards_among_other_numbers_are_not_kept_as_numbers(share, others):
+    """The others are 0 for cash, or the numbers of accounts."""
+    random = np.random.default_rng(0)
+    numbers, is_card = cards(2000, random), random.random(2000) < share
+    paid_with = np.where(is_card, numbers, random.integers(others, size=2000)).tolist()
+    body, _ = raw(trained({"paid_with": paid_with}, people(2000)[1]))
+    assert not any(np.float64(number).tobytes() in body for number in numbers)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_other_long_numbers_and_amounts_with_a_stray_card_stay_numbers(seed):
+    random, engine = np.random.default_rng(seed), Engine(Options(density="gaussian"))
+    amounts = cards(1, random) + random.gamma(2, 50, 99).tolist()
+    sizes = random.integers(2 * 10**15, 7 * 10**15, 100).tolist()
+    engine.learn([{"a": a, "b": b} for a, b in zip(amounts, sizes, strict=True)], ["x", "y"] * 50)
+    assert [it.family for it in engine.vocabulary.features] == ["gaussian", "gaussian"]
+
+
+def test_no_warning_advises_reading_cards_as_numbers():
+    engine = Engine(Options())
+    engine.learn([{"card": it} for it in cards(300, np.random.default_rng(0)) * 10], ["a"] * 3000)
+    assert engine.health() == []
+
+
+def test_a_history_does_not_take_a_card_for_an_amount():
+    event = {"time": "2026-01-01T09:00:00Z", "shop": "a", "card": 4111111111111111, "amount": 5}
+    extended = History(time="time", keys=["shop"]).extend_one(event)
+    assert [name for name in extended if "deviation" in name] == ["shop.amount_deviation"]
 
 
 def test_a_kept_number_does_not_point_to_its_support_point():

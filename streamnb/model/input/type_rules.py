@@ -41,7 +41,7 @@ class _Traits(NamedTuple):
     mark: int
     is_flag: bool
     may_be_code: bool = False
-    is_card: bool = False
+    card: int = 0  # As `_card_vote` gives it.
 
 
 def is_evidence(value: object) -> bool:
@@ -68,18 +68,18 @@ def weighed(feature: Feature, value: object, numeric: Family, learned: int) -> F
     """
     if isinstance(value, values.Category):
         return as_categorical(feature)._replace(typed=True)
-    favoured, (_, mark, is_flag, may_be_code, is_card) = _kind(feature, value, numeric)
+    favoured, (_, mark, is_flag, may_be_code, card) = _kind(feature, value, numeric)
     counts, marks = dict(feature.evidence or {}), dict(feature.marks)
     counts[favoured] = counts.get(favoured, 0) + 1
     if WORD in counts:  # Further words are learned in bulk, and `learned` counts them.
         counts[WORD] = min(counts[WORD], WORDS_TO_LEAD)
     if mark not in (known := marks.get(favoured, ())) and len(known) < _MOST_MARKS:
         marks[favoured] = (*known, mark)
-    cards, binary = feature.cards + is_card, feature.binary and is_flag
+    cards, binary = feature.cards + card, feature.binary and is_flag
     feature = feature._replace(evidence=counts, marks=marks, cards=cards, binary=binary)
 
     total = sum(counts.values())
-    if 2 * cards > total:  # One in ten of other long numbers passes for a card.
+    if WORDS_TO_LEAD * cards > total:  # Numbers are stored exactly, so a few cards are enough.
         return as_categorical(feature) if cards >= WORDS_TO_LEAD else feature._replace(family=WORD)
     rival = max(counts, key=lambda family: (family != WORD, counts[family], family == favoured))
     fitting = 0 if rival == WORD else counts[rival]
@@ -144,7 +144,7 @@ def _traits(value: object) -> _Traits:
     is_whole = amount.is_integer()
     may_be_code = is_whole and isinstance(value, str)
     is_flag = amount in (0, 1) and values.bit(value) is not None
-    return _Traits(None, mark, is_flag, may_be_code, is_whole and is_card_number(value))
+    return _Traits(None, mark, is_flag, may_be_code, is_whole and _card_vote(value))
 
 
 _recent_traits = lru_cache(maxsize=4096, typed=True)(_traits)
@@ -156,9 +156,12 @@ def is_card_number(value: object) -> bool:
     >>> [is_card_number(it) for it in ("4111 1111 1111 1111", 378282246310005.0, 4111111111111112)]
     [True, True, False]
     """
-    if isinstance(value, int) and value.bit_length() > 64:  # Too long, perhaps even for `str`.
-        return False
-    digits = _SEPARATORS.sub("", str(value))
-    if not _CARD.fullmatch(digits):
-        return False
-    return sum(map(int, digits[::-2] + digits[-2::-2].translate(_DOUBLED))) % 10 == 0
+    return _card_vote(value) > 0
+
+
+def _card_vote(value: object) -> int:
+    """1 for a card's number, -1 for one of that form that fails the check, and 0 for any other."""
+    is_vast = isinstance(value, int) and value.bit_length() > 64  # Perhaps even for `str`.
+    if is_vast or not _CARD.fullmatch(digits := _SEPARATORS.sub("", str(value))):
+        return 0
+    return -1 if sum(map(int, digits[::-2] + digits[-2::-2].translate(_DOUBLED))) % 10 else 1
