@@ -1,5 +1,7 @@
 """What a challenger takes from its champion, and what a promotion keeps of the live name."""
 
+from pathlib import Path
+
 import pytest
 from msgspec.structs import replace
 
@@ -19,6 +21,7 @@ from tests.harness.chargebacks import (
     set_job,
     teach,
 )
+from tests.harness.commands import invoke
 
 pytestmark = pytest.mark.usefixtures("in_folder")
 
@@ -95,6 +98,46 @@ def test_a_challenger_asks_again_for_a_feature_that_a_rollback_took_away():
                 live.step()
             teach(live, 200, 100)
         assert "m" in live.read_json("enriched")[-1]["features"]
+
+
+def test_a_key_that_only_one_challenger_reads_reaches_no_topic_and_no_other_model():
+    history = {"features": {"n": COUNT}}
+    own = {"features": {"mails": {"statistic": "count", "by": "email"}}, "drop": ["email", "x"]}
+    rows = [{"x": n / 9, "card": "c", "email": f"{n % 3}@example.org"} for n in range(50)]
+    with service(history=history, mapping={"ignore": ["email"]}) as live:
+        teach(live, 0, 100)
+        mapping = {"named": {"email": "features.email"}}
+        with challenger(live, role="learner", name="plain") as plain:
+            plain.settle(["learner"])
+            with challenger(live, role="learner", history=own, mapping=mapping) as new:
+                new.settle(["learner"])
+                live.settle()
+                live.send("events", [{"id": f"e{n}", "features": it} for n, it in enumerate(rows)])
+                live.settle()
+                for each in (plain, new):
+                    for _ in range(10):  # So that it looks at its champion again.
+                        each.step()
+                    each.settle(["learner"])
+        assert {*live.read_json("enriched")[-1]["features"]} == {"x", "card", "n", "mails"}
+        assert "mails" in manifest(new).features
+        assert {*manifest(plain).features} == {*manifest(live).features} == {"x", "card", "n"}
+        assert manifest(plain).class_counts == {"fine": 140, "fraud": 10}
+
+
+def test_an_import_does_not_bring_back_what_is_ignored_or_dropped():
+    Path("kept.csv").write_text(
+        "x,card,note,label\n"
+        + "".join(f"{n},c,hi,{'fine' if n % 9 else 'fraud'}\n" for n in range(200))
+    )
+    with service(mapping={"ignore": ["note"]}) as live:
+        teach(live, 0, 100)
+        done(live, "model", "set", "--drop", "card")
+        assert invoke("train", "kept.csv", "-o", "m.snb").code == 0
+        assert "has learned ['card', 'note']" in live.command("model", "import", "m.snb").err
+        flags = "--ignore", "note", "--features", "card=categorical"
+        assert invoke("train", "kept.csv", "-o", "m.snb", *flags).code == 0
+        done(live, "model", "import", "m.snb")
+        assert {*manifest(live).features} == {"x", "card"}
 
 
 @pytest.mark.parametrize("own", [{}, {"features": {"x": "kde"}}])

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from streamnb.errors import ModelFileError, SettingsError
-from streamnb.events.mapping import FieldMap
+from streamnb.events.mapping import FieldMap, Mapper
 from streamnb.job import Job, LabelRules, combined
 from streamnb.model.engine import Engine
 from streamnb.model.input.values import shown
@@ -213,6 +213,7 @@ def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
     """Give a model that replaces `live` its job and budget, and from a file all its decisions."""
     own, other = _job(live.job), _job(engine.job)
     if is_import and (live.events or own.mapping != FieldMap()):
+        _require_left_out(engine, live)
         # A file's mapping is of the file. The live one is of the topics.
         known = set(live.features) - own.mapping.paths.keys()
         named = {name: paths for name, paths in other.mapping.paths.items() if name not in known}
@@ -250,7 +251,9 @@ def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> No
     new = {*history.expanded(fields, fields).features, *paths}
     new -= {*manifest.features, *theirs.mapping.paths}
     if new := new - set(theirs.history.expanded(fields, fields).features if theirs.history else ()):
-        job = {"mapping": FieldMap(named=dict(paths)), "history": replace(history, drop=())}
+        # What the champion reads stays on its topics. What it does not must not get there now.
+        drop = tuple(it for it in history.drop if Mapper(theirs.mapping).feature_path(it) is None)
+        job = {"mapping": FieldMap(named=dict(paths)), "history": replace(history, drop=drop)}
         note, unlearned = f"features for {settings.name}", tuple(sorted(new))
         command = Command("set", uuid.uuid4().hex, note, job=job, unlearned=unlearned)
         send(cluster, theirs.topics.control, Outgoing.of([msgspec.json.encode(command)]))
@@ -260,6 +263,20 @@ def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> No
 def _require_fit(model: Manifest | Engine, title: str, min_labels: int) -> None:
     if reason := unfit_because(model, min_labels):
         raise SettingsError(f"scorers would not serve {title}: {reason}")
+
+
+def _require_left_out(engine: Engine, live: Engine) -> None:
+    """A file that was trained without the job may hold what is kept from the live model."""
+    own, other = _job(live.job), _job(engine.job)
+    names = {*own.mapping.ignore} - {*own.mapping.paths} | live.vocabulary.dropped
+    names |= {*(own.history.drop if own.history else ())}
+    names -= {*(engine.options.features or ()), *other.mapping.paths}
+    worked_out = {it for it in names if other.history and other.history.keys_of(it) - {it}}
+    if back := sorted(names.intersection(engine.features) - worked_out):
+        raise SettingsError(
+            f"that model has learned {shown(back)}, which the live name ignores or has dropped; "
+            "train it with -c or --ignore, or name them in --features if they are meant to count"
+        )
 
 
 def _require_classes(engine: Engine, live: Engine, job: Job) -> None:
