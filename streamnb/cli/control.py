@@ -60,11 +60,7 @@ def list_versions(settings: Settings, as_json: bool) -> None:
         figures = {
             key: getattr(it, key) for key in ("events", "accuracy", "log_loss", "prior_log_loss")
         }
-        rest = {
-            "labels": mix,
-            "note": it.note,
-            "last_good": feed.is_dead() and it.version == feed.good,
-        }
+        rest = {"labels": mix, "note": it.note, "last_good": it.version == feed.last_good()}
         versions.append({"version": it.version, "created": created, **figures, **rest})
     if as_json:
         screen.say_json(versions)

@@ -81,6 +81,8 @@ def test_a_dead_label_feed_is_told_everywhere(order, caplog):
         assert f"roll back to version {good['version']}" in driver.command("status").out
         assert "the last good version" in driver.command("model", "list").out
         assert told(3500, 4000, is_alive=True) == (False, 0, 0)
+        versions = json.loads(driver.command("model", "list", "--json").out)
+        assert [it["version"] for it in versions if it["last_good"]] == [good["version"]]
 
 
 def test_provisional_labels_raise_no_alarm_until_a_window_has_passed_without_a_real_one():
@@ -102,14 +104,29 @@ def test_provisional_labels_raise_no_alarm_until_a_window_has_passed_without_a_r
 
 
 def test_real_labels_do_not_prolong_the_first_window():
-    feed = LabelWatch().at(NOW, 1000, 0.1).after(np.array([False, True]), np.array([True, False]))
-    assert feed.at(NOW + 1000, 1000, 0.1).due == 0
+    feed = (
+        LabelWatch()
+        .at(NOW, 1000, 100, 1000)
+        .after(np.array([False, True]), np.array([True, False]))
+    )
+    assert feed.at(NOW + 1000, 1000, 100, 1000).due == 0
 
 
 def test_a_few_early_real_labels_raise_no_alarm_by_the_share_that_they_suggest():
     is_real = np.isin(np.arange(1200), range(50, 54))
-    feed = LabelWatch().at(NOW, 1000, 0.1).at(NOW + 1000, 1000, 0.1)
+    feed = LabelWatch().at(NOW, 1000, 0, 0).at(NOW + 1000, 1000, 4, 40)
     assert not feed.after(is_real, ~is_real).is_dead()
+
+
+@pytest.mark.parametrize(("reals", "spacing"), [(1, 100), (19, 40), (35, 40), (60, 1000)])
+def test_a_feed_that_dies_after_few_labels_is_judged_by_the_models_share_too(reals, spacing):
+    is_real = np.arange(1, reals * spacing + 1) % spacing == 0
+    feed = LabelWatch().at(NOW, 1000, 200, 200 * spacing).at(NOW + 1000, 1000, 200, 200 * spacing)
+    feed, alarms = feed.after(is_real, ~is_real), []
+    for _ in range(2):
+        feed = feed.after(np.zeros(20 * spacing, bool), np.ones(20 * spacing, bool))
+        alarms.append(feed.is_dead())
+    assert alarms == [False, True]
 
 
 @pytest.mark.parametrize("named", [{}, {"pause": {"statistic": "since_last", "by": "card"}}])

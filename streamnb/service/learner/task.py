@@ -17,6 +17,7 @@ from streamnb.service.learner.store import LearnerInput, ModelStore
 from streamnb.service.runtime.metrics import Gauges
 from streamnb.service.runtime.task import Cadence, Task
 from streamnb.service.runtime.transaction import Transaction
+from streamnb.service.versions import starting
 from streamnb.service.versions.gaps import lacking_in, left_out
 from streamnb.service.versions.model_topic import UPLOAD_KEY, newest_manifest
 from streamnb.service.versions.quality import Quality
@@ -76,16 +77,16 @@ class LearnerTask(Task):
             decoded = self._learning.decode(batch := batch.without(rows))
         if self._history and self._warning.is_due():
             self._check_history(batch)
-        feed = before.feed.after(*label_kinds(batch))
+        feed, rules = before.feed.after(*label_kinds(batch)), store.settings.label_rules
         if feed.due != 0 and (feed.silence or feed.span) and len(batch):
-            rules, counts = store.settings.label_rules, store.engine.class_counts
-            share = 1 - counts.get(rules.default_label or "", 0) / (sum(counts.values()) or 1)
-            feed = feed.at(int(batch.timestamps[-1]), rules.window * rules.is_provisional, share)
+            counts, window = store.engine.class_counts, rules.window * (not rules.holds_labels)
+            reals = sum(it for name, it in counts.items() if name != rules.default_label)
+            feed = feed.at(int(batch.timestamps[-1]), window, reals, sum(counts.values()))
         if feed.is_dead() and not before.feed.is_dead():
             log.warning("learner: %s", feed.warning())
         model = store.engine, store.version, before.quality
         quality = self._learning.learn(*model, decoded, transaction)
-        if feed.due and quality.prior.loss > 0:  # Most real labels have yet to come.
+        if feed.due and rules.is_provisional and quality.prior.loss > 0:  # Real labels lag behind.
             allowed = max(quality.tolerance, quality.model.loss / quality.prior.loss)
             quality = msgspec.structs.replace(quality, tolerance=allowed)
         store.note(feed=feed, quality=quality)
@@ -139,6 +140,8 @@ class LearnerTask(Task):
             self._champion = now = newest_manifest(cluster, f"{store.settings.champion}.model")
             if now and not (before and before.job == now.job):
                 commands.ask_champion(cluster, store.settings, now)
+                options = store.engine.options
+                store.engine.drop(starting.for_other_challengers(cluster, store.settings, options))
             theirs = now.progress.left_out if now else ()
             for gap in lacking_in(store.progress.left_out, theirs):
                 if not commands.learned_of(gap, store, self.feed.positions):

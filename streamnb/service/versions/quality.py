@@ -137,10 +137,12 @@ class LabelWatch(Struct, frozen=True):
     """
 
     reals: int = 0
+    lead: int = 0  # Before the first real label.
     span: int = 0  # From the first real label to the last.
     silence: int = 0  # Since the last.
     longest: float = 0.0
     good: int = 0
+    before_outage: int | None = None  # What `good` was when a dead feed last came back.
     due: int | None = None  # When the first default label's window closes, and then 0.
     expected: float = 0.0  # The share of real labels that the model knows of, as of then.
 
@@ -154,24 +156,32 @@ class LabelWatch(Struct, frozen=True):
         gaps = np.diff(places, prepend=0 if self.reals else places[0])
         span, longest = int(gaps.sum()), max(self.longest - _FADING * gaps.sum(), gaps.max())
         reals, silence = self.reals + len(places), int(clock[-1] - places[-1])
-        span += self.span
-        return replace(self, reals=reals, span=span, silence=silence, longest=float(longest))
+        ended = replace(self, span=span + self.span, before_outage=self.last_good())
+        lead = self.lead if self.reals else int(places[0])
+        return replace(ended, reals=reals, lead=lead, silence=silence, longest=float(longest))
 
-    def at(self, now: int, window: int, share: float) -> "LabelWatch":
-        """With the clock, once default labels come. `window` is how long they stay provisional."""
+    def at(self, now: int, window: int, reals: float, labels: float) -> "LabelWatch":
+        """With the clock, once default labels come, and the model's counts. For a `window` one kind
+        of label is ahead of the other. A few real labels may be luck, and give no share."""
         due = now + window if self.due is None else self.due
+        share = reals / labels if reals >= _FEWEST_REALS[0] else 0.0
+        # Labels may pause overnight, so a silence must also be as long as all that was seen by now.
+        share = min(share, _EXPECTED / max(self.lead + self.span + self.silence - 1, 1))
         return replace(self, due=0, expected=share) if 0 < due <= now else replace(self, due=due)
 
     def published(self, version: int) -> "LabelWatch":
         return replace(self, good=version) if self.silence <= self.longest else self
 
     def is_dead(self) -> bool:
-        is_one_batch = self.reals >= _FEWEST_REALS[0] and self.span < _SHORTEST  # It shows no rate.
-        if not self.reals or is_one_batch:
-            return self.silence > _SHORTEST and self.silence * self.expected > _EXPECTED
+        """A few real labels, or one batch, show no rate. Then the model's share must agree."""
         usual = self.span / max(self.reals, 1)
         limit = max(_EXPECTED * usual, _TIMES_LONGEST * self.longest, _SHORTEST)
-        return self.silence > limit and bool(self.reals >= np.clip(usual, *_FEWEST_REALS))
+        has_rate = self.span >= _SHORTEST and self.reals >= np.clip(usual, *_FEWEST_REALS)
+        return self.silence > limit and bool(has_rate or self.silence * self.expected > _EXPECTED)
+
+    def last_good(self) -> int | None:
+        """The version before the latest outage, which may be over."""
+        return self.good if self.is_dead() else self.before_outage
 
     def warning(self) -> str:
         return (

@@ -141,14 +141,14 @@ class Snapshot(NamedTuple):
         return [*manifest.history, this]
 
 
-def thinned(history: Sequence[Version], now: float, good: int | None = None) -> list[Version]:
+def thinned(history: Sequence[Version], now: float, *good: int | None) -> list[Version]:
     """What to keep of `history` when a version made at `now` follows: older ones more thinly.
 
-    `good` is the last version before the labels stopped, if they have.
+    `good` are the last versions before the labels stopped, if they have.
     """
     replaced = [*(each.created for each in history[1:]), now]
     changes = [each.version for each in history if each.note and now - each.created < 48 * 3600]
-    marked = {version - back for version in changes[-_CHANGES:] for back in (0, 1)} | {good}
+    marked = {version - back for version in changes[-_CHANGES:] for back in (0, 1)} | {*good}
     marked |= {each.version for each in history[-NEWEST:]}
     for each, until in zip(history, replaced, strict=False):
         for period, span in PERIODS_AND_SPANS:
