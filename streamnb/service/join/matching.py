@@ -162,7 +162,10 @@ class Joining(Task):
             if body.name == first:
                 self._count("repeated_label")
             else:
-                message = f"event {shown(id_)} is labelled {shown(first)}, got {shown(body.name)}"
+                message = (
+                    f"the label differs from the first, got {shown(body.name)} for {shown(id_)}"
+                )
+                message += f" after {shown(first)}"
                 self._transaction.refuse(body.original, Refused("conflicting_label", message))
             return old
         if LABEL in (kind, old_kind):
@@ -209,7 +212,9 @@ class Joining(Task):
         if kind == LABEL and time < self.store.began:
             self._count("skipped", "before_start")
         elif kind == LABEL:
-            message = f"no event {shown(id_)} came within the window{self.store.share.title}"
+            message = (
+                f"no event came within the window{self.store.share.title}, got id {shown(id_)}"
+            )
             self._transaction.refuse(_label(row).original, Refused("unmatched_label", message))
         elif kind == HELD:
             self._labelled.append((rows.unpack_list(body)[1], NATIVE_REAL))

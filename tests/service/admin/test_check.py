@@ -35,7 +35,7 @@ def test_labels_whose_ids_can_meet_no_event_fail(of_event, of_label, fits):
 
 
 @pytest.mark.parametrize("default_label", [None, "fine"])
-def test_events_may_take_a_new_kind_of_id_while_labels_of_the_old_kind_come(default_label):
+def test_events_may_take_a_new_kind_of_id_while_labels_come_but_not_lose_theirs(default_label):
     with Driver(role="all", partitions=1, default_label=default_label) as driver:
         driver.send("events", [{"id": n, "features": {"x": n}} for n in range(50)])
         driver.settle(["joiner", "learner"])
@@ -43,3 +43,5 @@ def test_events_may_take_a_new_kind_of_id_while_labels_of_the_old_kind_come(defa
         driver.settle(["joiner", "learner"])
         driver.send("events", [{"id": f"p-{n}", "features": {"x": n}} for n in range(50)])
         assert "meet no event" not in driver.command("check", "--limit", "40").err
+        driver.send("events", [{"ref": n, "features": {"x": n}} for n in range(50)])
+        assert "meet no event" in driver.command("check", "--limit", "40").err
