@@ -101,10 +101,6 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                     "it, and keep it from the model with drop under [history]"
                 )
 
-    def gives(self, feature: str) -> bool:
-        """Whether it maps this feature by name, or has it as a key or a statistic."""
-        return feature in self.mapping.paths or bool(self.history and self.history.keys_of(feature))
-
     def needs_a_past(self, feature: str) -> bool:
         """Whether the feature of this name is missing for a key's first event."""
         if (history := self.history) and feature in history.features:

@@ -111,6 +111,16 @@ def test_other_long_numbers_and_amounts_with_a_stray_card_stay_numbers(seed):
     assert [it.family for it in engine.vocabulary.features] == ["gaussian", "gaussian"]
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_one_size_that_passes_for_a_card_stays_a_number_but_a_few_cards_do_not(seed):
+    random, engine = np.random.default_rng(seed), Engine(Options(density="gaussian"))
+    sizes = np.where(random.random(600) < 0.1, 2**45, random.integers(10**9, size=600)).tolist()
+    few = random.choice([*cards(3, random), 0], 600).tolist()
+    engine.learn([{"a": a, "b": b} for a, b in zip(sizes, few, strict=True)], ["x", "y"] * 300)
+    assert is_card_number(2**45)
+    assert [it.family for it in engine.vocabulary.features] == ["gaussian", "categorical"]
+
+
 def test_no_warning_advises_reading_cards_as_numbers():
     engine = Engine(Options())
     engine.learn([{"card": it} for it in cards(300, np.random.default_rng(0)) * 10], ["a"] * 3000)

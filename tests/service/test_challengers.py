@@ -100,28 +100,24 @@ def test_a_challenger_asks_again_for_a_feature_that_a_rollback_took_away():
         assert "m" in live.read_json("enriched")[-1]["features"]
 
 
-def test_a_key_that_only_one_challenger_reads_reaches_no_topic_and_no_other_model():
-    history = {"features": {"n": COUNT}}
+@pytest.mark.parametrize(("holder", "ignore"), [("features", ["email"]), ("customer", [])])
+def test_a_key_that_only_a_challenger_reads_and_drops_reaches_no_topic(holder, ignore):
     own = {"features": {"mails": {"statistic": "count", "by": "email"}}, "drop": ["email", "x"]}
-    rows = [{"x": n / 9, "card": "c", "email": f"{n % 3}@example.org"} for n in range(50)]
-    with service(history=history, mapping={"ignore": ["email"]}) as live:
+    event = {"id": "e", "features": {"x": 1, "card": "c"}, "customer": {}}
+    event[holder]["email"] = "ann@example.org"
+    with service(history={"features": {"n": COUNT}}, mapping={"ignore": ignore}) as live:
         teach(live, 0, 100)
-        mapping = {"named": {"email": "features.email"}}
-        with challenger(live, role="learner", name="plain") as plain:
-            plain.settle(["learner"])
-            with challenger(live, role="learner", history=own, mapping=mapping) as new:
-                new.settle(["learner"])
-                live.settle()
-                live.send("events", [{"id": f"e{n}", "features": it} for n, it in enumerate(rows)])
-                live.settle()
-                for each in (plain, new):
-                    for _ in range(10):  # So that it looks at its champion again.
-                        each.step()
-                    each.settle(["learner"])
-        assert {*live.read_json("enriched")[-1]["features"]} == {"x", "card", "n", "mails"}
-        assert "mails" in manifest(new).features
-        assert {*manifest(plain).features} == {*manifest(live).features} == {"x", "card", "n"}
-        assert manifest(plain).class_counts == {"fine": 140, "fraud": 10}
+        mapping = {"named": {"email": f"{holder}.email"}}
+        with challenger(live, role="learner", history=own, mapping=mapping) as new:
+            new.settle(["learner"])
+            live.settle()
+            live.send("events", [event])
+            live.settle()
+            new.settle(["learner"])
+        for topic in ("enriched", "labelled"):
+            assert {*live.read_json(topic)[-1]["features"]} == {"x", "card", "n", "mails"}
+        assert {*manifest(new).features} == {"card", "n", "mails"}
+        assert {*manifest(live).features} == {"x", "card", "n"}
 
 
 def test_an_import_does_not_bring_back_what_is_ignored_or_dropped():
@@ -138,6 +134,9 @@ def test_an_import_does_not_bring_back_what_is_ignored_or_dropped():
         assert invoke("train", "kept.csv", "-o", "m.snb", *flags).code == 0
         done(live, "model", "import", "m.snb")
         assert {*manifest(live).features} == {"x", "card"}
+        set_job(live, 'mapping.ignore = ["card"]')  # The live model keeps what it has learned.
+        done(live, "model", "export", "-o", "own.snb")
+        done(live, "model", "import", "own.snb")
 
 
 @pytest.mark.parametrize("own", [{}, {"features": {"x": "kde"}}])

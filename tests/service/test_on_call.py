@@ -1,6 +1,7 @@
 """Whoever is on call is told when labels stop, and when features go missing."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -101,6 +102,19 @@ def test_provisional_labels_raise_no_alarm_until_a_window_has_passed_without_a_r
         driver.settle(["learner"])
         assert alarms(range(1000, 1600), NOW) == alarms(range(1600, 2200), NOW + 1) == (False, 0)
         assert alarms(range(2200, 2210), NOW + 3_600_001)[1] == 1
+
+
+@pytest.mark.parametrize("order", ["event", "provisional"])
+def test_a_feed_that_dies_while_a_new_model_is_young_is_told(order):
+    rules = {"window": "1s", "grace": "0s", "default_label": "ok", "label_order": order}
+    with Driver(role="all", partitions=1, model_options={"density": "gaussian"}, **rules) as driver:
+        for start, stop in pairwise([0, 50, 100, 150, 300, 500, 1500, 2500, 2600]):
+            driver.send("events", events(range(start, stop)), at=NOW + 100 * start)
+            late = [{"id": n, "label": "late"} for n in range(start, min(stop, 500)) if IS_LATE[n]]
+            driver.send("labels", late, at=NOW + 100 * start + 1) if late else None
+            driver.settle(["joiner", "learner"])
+            assert stop > 1000 or not gauge(driver, "labels_stopped")
+        assert gauge(driver, "labels_stopped")
 
 
 def test_real_labels_do_not_prolong_the_first_window():

@@ -49,7 +49,7 @@ class Feature(NamedTuple):
     # By family, the `mark_of` each different value among the evidence. Once a numeric type is
     # settled, only the words that stand for a missing value are left.
     marks: dict[Family, tuple[int, ...]] = {}  # noqa: RUF012
-    cards: int = 0  # Of the evidence that had a card number's form, the valid less the invalid.
+    cards: int = 0  # The votes of the evidence that had a card number's form, less those against.
     forgotten: int = 0  # How much of the evidence came before its type last changed.
     since: int = 0  # The count of events at which it took the place of another feature.
     time_format: str | None = None

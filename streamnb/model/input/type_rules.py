@@ -32,6 +32,8 @@ _HASHABLE = PLAIN_NUMBERS | {str, bool}
 
 # Payment cards, by ISO/IEC 7812. No issuer's numbers start with 1, as times since 1970 do.
 _CARD = re.compile(r"[2-6][0-9]{12,18}")
+# Numbers are stored exactly, so a few different cards are enough. Each has this many votes.
+_NEW_CARD = 10
 _SEPARATORS = re.compile(r"[ -]|\.0+\Z")
 _DOUBLED = str.maketrans("0123456789", "0246813579")
 
@@ -74,13 +76,14 @@ def weighed(feature: Feature, value: object, numeric: Family, learned: int) -> F
     if WORD in counts:  # Further words are learned in bulk, and `learned` counts them.
         counts[WORD] = min(counts[WORD], WORDS_TO_LEAD)
     if mark not in (known := marks.get(favoured, ())) and len(known) < _MOST_MARKS:
-        marks[favoured] = (*known, mark)
+        marks[favoured], card = (*known, mark), _NEW_CARD * card
     cards, binary = feature.cards + card, feature.binary and is_flag
     feature = feature._replace(evidence=counts, marks=marks, cards=cards, binary=binary)
 
     total = sum(counts.values())
-    if WORDS_TO_LEAD * cards > total:  # Numbers are stored exactly, so a few cards are enough.
-        return as_categorical(feature) if cards >= WORDS_TO_LEAD else feature._replace(family=WORD)
+    if 2 * cards > total:
+        is_sure = cards >= _NEW_CARD * WORDS_TO_LEAD
+        return as_categorical(feature) if is_sure else feature._replace(family=WORD)
     rival = max(counts, key=lambda family: (family != WORD, counts[family], family == favoured))
     fitting = 0 if rival == WORD else counts[rival]
     strays = max(total, feature.forgotten + learned + 1) - fitting

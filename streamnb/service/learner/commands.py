@@ -252,7 +252,8 @@ def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> No
     new -= {*manifest.features, *theirs.mapping.paths}
     if new := new - set(theirs.history.expanded(fields, fields).features if theirs.history else ()):
         # What the champion reads stays on its topics. What it does not must not get there now.
-        drop = tuple(it for it in history.drop if Mapper(theirs.mapping).feature_path(it) is None)
+        old, own = (Mapper(it.mapping).feature_path for it in (theirs, settings))
+        drop = tuple(n for n in history.drop if old(n) != own(n) and n not in manifest.features)
         job = {"mapping": FieldMap(named=dict(paths)), "history": replace(history, drop=drop)}
         note, unlearned = f"features for {settings.name}", tuple(sorted(new))
         command = Command("set", uuid.uuid4().hex, note, job=job, unlearned=unlearned)
@@ -268,14 +269,16 @@ def _require_fit(model: Manifest | Engine, title: str, min_labels: int) -> None:
 def _require_left_out(engine: Engine, live: Engine) -> None:
     """A file that was trained without the job may hold what is kept from the live model."""
     own, other = _job(live.job), _job(engine.job)
-    names = {*own.mapping.ignore} - {*own.mapping.paths} | live.vocabulary.dropped
+    names = live.vocabulary.dropped - {*(engine.options.features or ())}
+    names |= {*own.mapping.ignore} - {*own.mapping.paths}
+    names -= {*other.mapping.paths, *live.features}
     names |= {*(own.history.drop if own.history else ())}
-    names -= {*(engine.options.features or ()), *other.mapping.paths}
     worked_out = {it for it in names if other.history and other.history.keys_of(it) - {it}}
     if back := sorted(names.intersection(engine.features) - worked_out):
         raise SettingsError(
             f"that model has learned {shown(back)}, which the live name ignores or has dropped; "
-            "train it with -c or --ignore, or name them in --features if they are meant to count"
+            "train it with --ignore, or bring back a dropped one with --features, and an ignored "
+            "one under named in [mapping]"
         )
 
 

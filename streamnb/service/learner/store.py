@@ -75,7 +75,7 @@ class ModelStore(Store):
         if not self.is_waiting:
             self.note(labelled=Position.of(self.labelled, transaction.offsets))
         past = self.newest.versions() if self.newest and self.newest.offset >= 0 else []
-        kept = [] if self.purge else snapshots.thinned(past, now, feed.good, feed.last_good())
+        kept = [] if self.purge else snapshots.thinned(past, now, feed.good, feed.before_outage)
         chunks = snapshots.chunks_of(model, share.cluster.size_limit(share.names.model))
         manifest = Manifest(
             version=self.version + 1,

@@ -17,7 +17,6 @@ from streamnb.service.learner.store import LearnerInput, ModelStore
 from streamnb.service.runtime.metrics import Gauges
 from streamnb.service.runtime.task import Cadence, Task
 from streamnb.service.runtime.transaction import Transaction
-from streamnb.service.versions import starting
 from streamnb.service.versions.gaps import lacking_in, left_out
 from streamnb.service.versions.model_topic import UPLOAD_KEY, newest_manifest
 from streamnb.service.versions.quality import Quality
@@ -78,7 +77,7 @@ class LearnerTask(Task):
         if self._history and self._warning.is_due():
             self._check_history(batch)
         feed, rules = before.feed.after(*label_kinds(batch)), store.settings.label_rules
-        if feed.due != 0 and (feed.silence or feed.span) and len(batch):
+        if not feed.expected and (feed.silence or feed.span) and len(batch):
             counts, window = store.engine.class_counts, rules.window * (not rules.holds_labels)
             reals = sum(it for name, it in counts.items() if name != rules.default_label)
             feed = feed.at(int(batch.timestamps[-1]), window, reals, sum(counts.values()))
@@ -140,8 +139,6 @@ class LearnerTask(Task):
             self._champion = now = newest_manifest(cluster, f"{store.settings.champion}.model")
             if now and not (before and before.job == now.job):
                 commands.ask_champion(cluster, store.settings, now)
-                options = store.engine.options
-                store.engine.drop(starting.for_other_challengers(cluster, store.settings, options))
             theirs = now.progress.left_out if now else ()
             for gap in lacking_in(store.progress.left_out, theirs):
                 if not commands.learned_of(gap, store, self.feed.positions):

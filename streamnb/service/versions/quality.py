@@ -144,7 +144,7 @@ class LabelWatch(Struct, frozen=True):
     good: int = 0
     before_outage: int | None = None  # What `good` was when a dead feed last came back.
     due: int | None = None  # When the first default label's window closes, and then 0.
-    expected: float = 0.0  # The share of real labels that the model knows of, as of then.
+    expected: float = 0.0  # The model's share of real labels, as of then or once it has one.
 
     def after(self, is_real: Flags, is_default: Flags) -> "LabelWatch":
         """With the next records of the labelled topic."""
@@ -167,7 +167,7 @@ class LabelWatch(Struct, frozen=True):
         share = reals / labels if reals >= _FEWEST_REALS[0] else 0.0
         # Labels may pause overnight, so a silence must also be as long as all that was seen by now.
         share = min(share, _EXPECTED / max(self.lead + self.span + self.silence - 1, 1))
-        return replace(self, due=0, expected=share) if 0 < due <= now else replace(self, due=due)
+        return replace(self, due=0, expected=share) if due <= now else replace(self, due=due)
 
     def published(self, version: int) -> "LabelWatch":
         return replace(self, good=version) if self.silence <= self.longest else self

@@ -11,7 +11,6 @@ from streamnb import past
 from streamnb.errors import SettingsError
 from streamnb.events.mapping import FieldMap
 from streamnb.model.engine import Engine
-from streamnb.model.options import Options
 from streamnb.service.versions.model_topic import ModelTopic, newest_manifest
 from streamnb.service.versions.snapshots import Manifest, Past, Snapshot
 from streamnb.settings import Settings
@@ -39,16 +38,9 @@ def first_model(cluster: Cluster, settings: Settings) -> Engine:
     }
     engine, job = Engine(replace(own, **readings)), settings.own_job or settings
     # The champion also passes over what it works out or maps for this challenger.
-    dropped = other.vocabulary.dropped - {*(own.features or ())}
-    engine.drop([name for name in dropped if not job.gives(name)])
+    dropped = other.vocabulary.dropped - {*(own.features or ()), *job.mapping.paths}
+    engine.drop([name for name in dropped if not (job.history and job.history.keys_of(name))])
     return engine
-
-
-def for_other_challengers(cluster: Cluster, settings: Settings, own: Options) -> list[str]:
-    """The features that a challenger's champion has added for others since it took that job."""
-    _, other = starting_model(cluster, Settings(name=settings.champion or ""))
-    theirs, names = Settings().under(other.job), other.vocabulary.dropped - {*(own.features or ())}
-    return [it for it in names if theirs.gives(it) and not settings.gives(it)]
 
 
 def seed(settings: Settings) -> Engine | None:
