@@ -257,8 +257,8 @@ def test_a_file_in_another_zone_than_its_topic_makes_a_new_service_skip_no_event
     local = [it | {"time": it["time"] + 9 * 3600} for it in events[:2000]]
     cards.train(local, labels[:2000], "m.snb", MAPPING + KEYS, ("--no-calibrate",))
     with service() as driver:
-        for event in events:
-            driver.send("events", [event], at=1000 * event["time"])
+        for n in range(0, len(events), 10):
+            driver.send("events", events[n : n + 10], at=1000 * events[n + 9]["time"])
         driver.settle()
         scored = [it["id"] for it in driver.read_json("posteriors")]
     assert scored[-1000:] == [it["ref"] for it in events[2000:]]

@@ -28,7 +28,7 @@ def launch_old(launch, tmp_path):
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
         archive.extractall(tmp_path, filter="data")
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "STREAMNB_HISTORY": json.dumps(TABLE)}
-    environment["NUMBA_OPT"] = "0"  # Its kernels take far longer to compile than to run.
+    environment |= {"NUMBA_OPT": "0", "NUMBA_BOUNDSCHECK": "0"}  # So its kernels compile sooner.
     return lambda *arguments: launch(*arguments, cwd=tmp_path, env=environment)
 
 
