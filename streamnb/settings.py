@@ -83,7 +83,7 @@ class Settings(Job, frozen=True, kw_only=True, forbid_unknown_fields=True):
     novelty: Annotated[bool, about("Add to each posterior how unusual its event is.")] = False
     exact: Annotated[bool, about("Score exactly instead of from lookup tables.")] = False
     start_from: Annotated[
-        Literal["earliest", "latest"], about("Where a scorer starts when nothing is committed.")
+        Literal["earliest", "latest"], about("Where events are read from if none is committed.")
     ] = "earliest"
     on_lost_offsets: Annotated[
         Literal["stop", "skip"], about("What to do when retention has deleted unread records.")

@@ -16,9 +16,9 @@ from streamnb.errors import SettingsError
 from streamnb.settings import Settings
 
 _RECOVERY = ("on_lost_offsets", "on_lost_state", "on_new_topic_id")
-_ROLES = ("state_dir", "partitions", "partition_by", "model", "past", *_RECOVERY)
+_ROLES = ("state_dir", "partitions", "partition_by", "model", "past", "start_from", *_RECOVERY)
 _SCORING = ("min_labels", "explain", "novelty", "exact")
-_RUN = ("role", "guarantee", "start_from", "commit_interval", "publish_interval", "publish_budget")
+_RUN = ("role", "guarantee", "commit_interval", "publish_interval", "publish_budget")
 _PROCESS = ("http", "log_format")
 log = logging.getLogger(__name__)
 

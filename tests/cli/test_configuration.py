@@ -23,6 +23,10 @@ def test_flags_override_variables_which_override_the_file(toml):
     assert settings.kafka == {"a": 1, "b": "2", "c": "3"}
 
 
+def test_join_takes_the_flags_that_tell_a_joiner_where_to_start():
+    assert {"--model", "--start-from"} <= {*invoke("join", "--help").out.split()}
+
+
 def test_model_options_read_the_same_from_flags_and_the_file(toml):
     config = toml(
         'bandwidth = 0.5\nclasses = ["a", "b"]\npriors = { a = 0.9, b = 0.1 }\n'
