@@ -16,7 +16,7 @@ demo: .venv/.base
 	$(BIN)/streamnb demo $(ARGS)
 
 test: kernels
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'not long' $(ARGS)
 
 quick: .venv/.dev
 	$(BIN)/pytest --numprocesses auto -m 'not broker and not slow' $(ARGS)
@@ -37,6 +37,7 @@ lint: .venv/.dev
 
 chaos: kernels
 	STREAMNB_TEST_EVERY_CALL=1 $(BIN)/pytest --numprocesses auto -m 'not broker' -k 'any_step or failed_commit'
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --numprocesses 2 -m long
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 bench: .venv/.bench

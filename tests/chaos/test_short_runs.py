@@ -32,6 +32,7 @@ def test_nothing_is_lost_or_doubled_under_faults(kafka, name):
         assert not trial.verdict(), trial.fleet.logs()
 
 
+@pytest.mark.long
 def test_with_history_every_event_is_counted_once_under_faults(kafka, name):
     with Trial(kafka, name, seed=1, rate=500, replicas=1, history=True) as trial:
         for title in ("kill_in_transaction enricher", "kill_in_transaction joiner"):
@@ -41,6 +42,7 @@ def test_with_history_every_event_is_counted_once_under_faults(kafka, name):
         assert not trial.verdict(), trial.fleet.logs()
 
 
+@pytest.mark.long
 def test_with_partitions_every_event_is_counted_once_and_lost_state_stops(kafka, name):
     with Trial(kafka, name, seed=1, rate=300, replicas=1, history=True, tasks=3) as trial:
         trial.inject(faults.OF_HISTORY["join enricher"])
@@ -50,6 +52,7 @@ def test_with_partitions_every_event_is_counted_once_and_lost_state_stops(kafka,
         assert not trial.verdict(), trial.fleet.logs()
 
 
+@pytest.mark.long
 def test_nothing_is_lost_or_doubled_by_what_operators_do(kafka, name):
     with Trial(kafka, name, seed=1, rate=500, challenger=True) as trial:
         for fault in operations.OF_OPERATORS.values():

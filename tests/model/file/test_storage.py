@@ -122,6 +122,7 @@ HOSTILE_WORDS = [
 @pytest.mark.slow
 @pytest.mark.skipif(not os.environ.get("NUMBA_BOUNDSCHECK"), reason="it needs NUMBA_BOUNDSCHECK=1")
 @pytest.mark.filterwarnings("error")
+@pytest.mark.long
 def test_no_number_in_any_array_can_break_a_loaded_model(saved):
     """The first two records of each array and its last word, each with a few hostile values."""
     random = np.random.default_rng(0)
