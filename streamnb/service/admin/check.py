@@ -115,13 +115,10 @@ class Checker:
         events.health += [it for it in self._unlabelled.health() if it.reason != "absent_class"]
         if (absences := Absences(_FEWEST_EVENTS)).count(self._usual, self._absent, self._events):
             events.health += about_missing(absences.lost)
-        # Where labels have met events, the latest events may only have a newer kind of id.
+        # Where labels have met events, the latest may only have a newer kind of id, if any.
         is_untried = not self._has_joined or events.without_id == events.accepted
-        if (
-            is_untried
-            and len(self._ids) >= _FEWEST_EVENTS
-            and are_unlike(self._label_ids, self._ids)
-        ):
+        can_judge = is_untried and len(self._ids) >= _FEWEST_EVENTS
+        if can_judge and are_unlike(self._label_ids, self._ids):
             label, event = map(values.shown, (self._label_ids[-1], self._ids[-1]))
             message = f"labels with ids like {label} meet no event, whose ids are like {event}"
             late.health.append(Finding("unlike_ids", (), f"{message}; check both under [mapping]"))

@@ -213,7 +213,7 @@ def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
     """Give a model that replaces `live` its job and budget, and from a file all its decisions."""
     own, other = _job(live.job), _job(engine.job)
     if is_import and (live.events or own.mapping != FieldMap()):
-        _require_left_out(engine, live)
+        _require_left_out(engine, live, own, other)
         # A file's mapping is of the file. The live one is of the topics.
         known = set(live.features) - own.mapping.paths.keys()
         named = {name: paths for name, paths in other.mapping.paths.items() if name not in known}
@@ -266,9 +266,8 @@ def _require_fit(model: Manifest | Engine, title: str, min_labels: int) -> None:
         raise SettingsError(f"scorers would not serve {title}: {reason}")
 
 
-def _require_left_out(engine: Engine, live: Engine) -> None:
-    """A file that was trained without the job may hold what is kept from the live model."""
-    own, other = _job(live.job), _job(engine.job)
+def _require_left_out(engine: Engine, live: Engine, own: Job, other: Job) -> None:
+    """A file trained under an `other` job may hold what the live model's `own` keeps from it."""
     names = live.vocabulary.dropped - {*(engine.options.features or ())}
     names |= {*own.mapping.ignore} - {*own.mapping.paths}
     names -= {*other.mapping.paths, *live.features}

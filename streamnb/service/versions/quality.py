@@ -166,7 +166,8 @@ class LabelWatch(Struct, frozen=True):
         due = now + window if self.due is None else self.due
         share = reals / labels if reals >= _FEWEST_REALS[0] else 0.0
         # Labels may pause overnight, so a silence must also be as long as all that was seen by now.
-        share = min(share, _EXPECTED / max(self.lead + self.span + self.silence - 1, 1))
+        seen = self.lead + self.span + self.silence
+        share = min(share, _EXPECTED / max(seen - 1, 1))  # Less one, as `is_dead` asks for more.
         return replace(self, due=0, expected=share) if due <= now else replace(self, due=due)
 
     def published(self, version: int) -> "LabelWatch":
