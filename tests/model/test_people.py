@@ -121,6 +121,35 @@ def test_one_size_that_passes_for_a_card_stays_a_number_but_a_few_cards_do_not(s
     assert [it.family for it in engine.vocabulary.features] == ["gaussian", "categorical"]
 
 
+@pytest.mark.parametrize("spell", [int, float, str, "0{}".format, lambda it: it * 1000 + 123])
+@pytest.mark.parametrize("at_once", [1, 600])
+def test_cards_that_stray_into_a_settled_number_keep_six_digits(spell, at_once):
+    random, model = np.random.default_rng(0), NaiveBayes()
+    strays = [*map(spell, cards(100, random))]
+    events = [{"amount": it} for it in random.gamma(2, 50, 500).tolist() + strays]
+    for start in range(0, 600, at_once):
+        if at_once == 1:
+            model.learn_one(events[start], start % 2)
+        else:
+            model.learn_many(events, [0, 1] * 300)
+    body, _ = raw(model)
+    assert not any(np.float64(it).tobytes() in body for it in strays)
+    assert np.float64(f"{float(strays[-1]):.5e}").tobytes() in body
+
+
+@pytest.mark.parametrize("declared", [None, {"x0": "auto"}])
+@pytest.mark.parametrize("step", [1, 0.5, 0.001])
+def test_a_feature_whose_numbers_are_all_that_long_keeps_every_digit(declared, step):
+    random, labels = np.random.default_rng(0), np.arange(2000) % 2
+    near = step * (random.integers(1000, size=(2000, 1)) + 500 * labels[:, None])
+    far = near + 4123456789012
+    models = [NaiveBayes(calibrate=False, features=declared) for _ in range(2)]
+    for model, rows in zip(models, (near, far), strict=True):
+        model.learn_many(rows, labels)
+    expected = models[0].predict_proba_many(near)
+    np.testing.assert_allclose(models[1].predict_proba_many(far), expected, atol=0.05)
+
+
 def test_no_warning_advises_reading_cards_as_numbers():
     engine = Engine(Options())
     engine.learn([{"card": it} for it in cards(300, np.random.default_rng(0)) * 10], ["a"] * 3000)

@@ -17,6 +17,7 @@ from streamnb.model.input import values
 from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Events
 from streamnb.model.input.encoding import Refusals, apply_rule, empty_rows, encode, factorize
 from streamnb.model.input.feature import Spellings
+from streamnb.model.input.type_rules import without_cards
 from streamnb.model.input.vocabulary import Vocabulary, nothing_to_learn
 
 # Mappings are encoded this many at a time, as each may bring names that widen the matrix.
@@ -83,8 +84,8 @@ def prepare_one(
     if not amount:
         return None
     labelled = np.array([vocabulary.classes[name]]), np.array([amount])
-    features = np.array(numbers, np.int64)
-    return EncodedRows(np.array([codes]), features, *labelled, spellings, retyped, replaced)
+    row = without_cards(np.array([codes]), [vocabulary.features[number] for number in numbers])
+    return EncodedRows(row, np.array(numbers, np.int64), *labelled, spellings, retyped, replaced)
 
 
 def replaced_label(value: object) -> tuple[str, float]:
@@ -128,7 +129,7 @@ def _in_bulk(
     pairs = zip(features, matrix.T, strict=True)
     by_feature = {it.name: int((own == own).sum()) for it, own in pairs if it.evidence is not None}
     vocabulary.count(len(amounts), float(amounts.sum()), by_feature)
-    columns = np.array(numbers, np.int64)
+    matrix, columns = without_cards(matrix, features), np.array(numbers, np.int64)
     return EncodedRows(matrix, columns, classes, amounts, spellings, [], replaced), refusals
 
 

@@ -8,10 +8,11 @@ stored with the model and moves one event at a time, so neither batching nor a r
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from streamnb.jit import Floats
 from streamnb.model.input import times, values
 from streamnb.model.input.feature import PLAIN_NUMBERS, Feature, mark_of
 from streamnb.model.limits import MAX_MAGNITUDE
@@ -31,10 +32,10 @@ _MOST_MARKS = NUMBERS_TO_SETTLE + NUMBERS_FOR_A_WORD * VARIETY_TO_SETTLE
 _HASHABLE = PLAIN_NUMBERS | {str, bool}
 
 # Payment cards, by ISO/IEC 7812. No issuer's numbers start with 1, as times since 1970 do.
-_CARD = re.compile(r"[2-6][0-9]{12,18}")
+_CARD, _LEAST_CARD, _MOST_CARD = re.compile(r"[2-6][0-9]{12,18}"), 2e12, 7e18
 # Numbers are stored exactly, so a few different cards are enough. Each has this many votes.
 _NEW_CARD = 10
-_SEPARATORS = re.compile(r"[ -]|\.0+\Z")
+_SEPARATORS = re.compile(r"\A0+|[ -]|\.0+\Z")
 _DOUBLED = str.maketrans("0123456789", "0246813579")
 
 
@@ -94,7 +95,7 @@ def weighed(feature: Feature, value: object, numeric: Family, learned: int) -> F
         # Words that kept coming are this source's way to say that there is no number.
         words = marks.get(WORD, ())
         usual = {WORD: words} if words and strays >= max(2 * len(words), USUAL_FROM) else {}
-        return feature._replace(family=rival, evidence=None, marks=usual, cards=0, forgotten=0)
+        return feature._replace(family=rival, evidence=None, marks=usual, forgotten=0)
     varies = different >= NUMBERS_TO_SETTLE + NUMBERS_FOR_A_WORD * stray_variety
     if stray_variety >= VARIETY_TO_SETTLE or (fitting >= CODES_TO_SETTLE and not varies):
         return as_categorical(feature)
@@ -147,7 +148,8 @@ def _traits(value: object) -> _Traits:
     is_whole = amount.is_integer()
     may_be_code = is_whole and isinstance(value, str)
     is_flag = amount in (0, 1) and values.bit(value) is not None
-    return _Traits(None, mark, is_flag, may_be_code, is_whole and _card_vote(value))
+    vote = _card_vote(value) if is_whole else -(amount >= _LEAST_CARD)
+    return _Traits(None, mark, is_flag, may_be_code, vote)
 
 
 _recent_traits = lru_cache(maxsize=4096, typed=True)(_traits)
@@ -160,6 +162,22 @@ def is_card_number(value: object) -> bool:
     [True, True, False]
     """
     return _card_vote(value) > 0
+
+
+def without_cards(matrix: Floats, features: Sequence[Feature]) -> Floats:
+    """`matrix`, with six digits of each card that has strayed into a numeric feature.
+
+    A feature that is declared, or that began with other numbers of that size, keeps every digit.
+    """
+    if (is_long := matrix >= _LEAST_CARD).any():
+        is_long &= [it.is_numeric and not it.declared and it.cards >= 0 for it in features]
+        matrix = matrix.copy()  # It may be the caller's own array.
+        # A longer float has lost the digits that Luhn's check needs.
+        matrix[is_long] = [
+            float(f"{it:.5e}") if 2**53 < it < _MOST_CARD or is_card_number(it) else it
+            for it in matrix[is_long].tolist()
+        ]
+    return matrix
 
 
 def _card_vote(value: object) -> int:
