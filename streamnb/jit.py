@@ -119,6 +119,26 @@ def loop(function: _F) -> _F:
     return kernel(function, _nrt=False)
 
 
+def monomorphic(function: _F) -> _F:
+    """A `loop` whose arguments always have the same types, which only the first call looks at.
+
+    Looking takes longer than the work on one event. Where bounds are checked, so is each call.
+    """
+    compiled: Any = loop(function)
+    entry = None
+
+    def call(*arguments: Any) -> Any:
+        nonlocal entry
+        if entry and not numba.config.BOUNDSCHECK:
+            return entry(*arguments)
+        result = compiled(*arguments)
+        entry = compiled.get_overload(compiled.signatures[0])
+        compiled.disable_compile()  # From now on, other types raise a TypeError.
+        return result
+
+    return cast(_F, call)
+
+
 def helper(function: _F, **options: Any) -> _F:
     """A `loop` that only kernels call. It is cached with them, and needs no Python entry point."""
     return cast(_F, _compiled(function, no_cpython_wrapper=True, _nrt=False, **options))

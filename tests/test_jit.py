@@ -2,7 +2,11 @@ import os
 import subprocess
 import sys
 
+import numba
+import numpy as np
 import pytest
+
+from streamnb.jit import monomorphic
 
 SHARED = """
 from typing import NamedTuple
@@ -48,3 +52,16 @@ def test_a_kernel_may_move_to_another_file(tmp_path):
         (file := tmp_path / f"{name}.py").write_text(source)
         subprocess.run([sys.executable, "-c", f"import {name}"], cwd=tmp_path, check=True)
         file.unlink()
+
+
+def test_a_monomorphic_kernel_refuses_other_types_where_bounds_are_checked(monkeypatch):
+    @monomorphic
+    def last(numbers):
+        return numbers[-1]
+
+    monkeypatch.setattr(numba.config, "BOUNDSCHECK", False)
+    assert [last(np.arange(count, dtype=float)) for count in (3, 5)] == [2.0, 4.0]
+    monkeypatch.setattr(numba.config, "BOUNDSCHECK", True)
+    for other in (np.arange(4), np.arange(4.0)[::2]):
+        with pytest.raises(TypeError, match="No matching definition"):
+            last(other)

@@ -16,12 +16,12 @@ Rates have tables of their own, whose rows are written by labels and only read b
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from streamnb.jit import Flags, Floats, Ints, Record, Structured, helper, inlined, loop
+from streamnb.jit import Flags, Floats, Ints, Record, Structured, helper, inlined, loop, monomorphic
 
 LAST, SEEN, EARLIER, FIRST_CELL = range(4)
 SIZE, EVENTS, COMMITTED, CHANGED, LABELS = range(5)
@@ -77,13 +77,13 @@ class Bounds(NamedTuple):
     is_counting: bool
 
 
-@loop
-def advance(store: Store, steps: Structured, work: Work, bounds: Bounds, start: int) -> int:
+@monomorphic
+def advance(store: Store, steps: Structured, work: Work, limits: Any, start: int) -> int:
     """Describe events from `start`, until one reaches a bound. Returns the next to describe.
 
-    An event may add a row, so the store needs room for one more than `most_rows`.
+    `limits` are the `Bounds`. An event may add a row, so the store needs room for one more.
     """
-    rows, is_counting = store.rows, bounds.is_counting
+    rows, bounds, is_counting = store.rows, Bounds(*limits), limits[-1]
     for event in range(start, len(work.keys)):
         key, time = work.keys[event], work.times[event]
         if key == 0:
@@ -120,10 +120,10 @@ def advance(store: Store, steps: Structured, work: Work, bounds: Bounds, start: 
     return len(work.keys)
 
 
-@loop
-def advance_rates(store: Store, steps: Structured, work: Work, bounds: Bounds, start: int) -> int:
+@monomorphic
+def advance_rates(store: Store, steps: Structured, work: Work, limits: Any, start: int) -> int:
     """`advance` for a table of rates. `work.values` has each event's clock."""
-    rows, marks = store.rows, store.marks
+    rows, marks, bounds = store.rows, store.marks, Bounds(*limits)
     for event in range(start, len(work.keys)):
         key, time = work.keys[event], work.times[event]
         while marks[LABELS] < len(work.labels):

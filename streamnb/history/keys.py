@@ -9,12 +9,12 @@ import os
 from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from streamnb.errors import SettingsError
-from streamnb.jit import Bytes, Flags, Ints, inlined, kernel
+from streamnb.jit import Flags, Ints, inlined, monomorphic
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column, DictionaryColumn
 from streamnb.model.input.encoding import Refusals, apply_rule
@@ -26,12 +26,13 @@ _ODD, _MASK = 0x2545F4914F6CDD1D, 2**63 - 1
 _WORTH_BULK = 16
 _LONGEST_WORD = 9  # Of those that the value rules give a meaning, such as "null" and "True".
 _SPACE, _DELETE, _POINT, _ZERO, _NINE = b" \x7f.09"
-_Id = TypeVar("_Id", int, Ints)
 _Lanes = tuple[np.uint64, np.uint64, np.uint64, np.uint64]
 
 
 def spelling(field: str, value: object) -> str:
     """The one spelling of a key, empty if it is missing. Unlike a category, it is never cut."""
+    if type(value) is str and values.AS_WRITTEN.fullmatch(value):
+        return value
     if isinstance(value, str) and len(text := value.strip()) > MAX_NAME_LENGTH:
         return text
     return values.category(field, value, declared=False) or ""
@@ -63,10 +64,11 @@ def ids_of_spellings(texts: Sequence[str]) -> Ints:
     return _hashed(texts)[0]
 
 
-def combined(parts: Sequence[_Id]) -> _Id:
-    """The id of a key of several fields, which is missing if any of them is."""
-    ids = parts[0]
-    for part in parts[1:]:
+def combined(by_field: Any, places: Sequence[int]) -> Any:
+    """The id, or ids, of the key of the fields at `places`. It is missing if any of them is."""
+    ids = by_field[places[0]]
+    for place in places[1:]:
+        part = by_field[place]
         # An array wraps round by itself, and the mask has a Python integer do the same.
         ids = ((ids * _ODD + part) & _MASK) * ((ids != NO_KEY) & (part != NO_KEY))
     return ids
@@ -102,17 +104,17 @@ def _hashed(texts: Sequence[str]) -> tuple[Ints, Flags]:
     joined = "".join(texts)
     parts = texts if joined.isascii() else [text.encode(errors="surrogatepass") for text in texts]
     sizes = np.fromiter(map(len, parts), np.int64, len(parts))
-    data = np.frombuffer(joined.encode(errors="surrogatepass"), np.uint8)
-    return _hash(data, sizes, _hash_key(os.environ.get(SECRET, ""))[0])
+    key, doubtful = _hash_key(os.environ.get(SECRET, ""))[0], np.empty(len(sizes), np.bool_)
+    _hash(joined.encode(errors="surrogatepass"), key, sizes, doubtful)
+    return sizes, doubtful
 
 
-@kernel
-def _hash(data: Bytes, sizes: Ints, key: Ints) -> tuple[Ints, Flags]:
-    """Each text's id, and whether the value rules might spell it otherwise or refuse it."""
-    ids, doubtful = np.empty(len(sizes), np.int64), np.empty(len(sizes), np.bool_)
+@monomorphic
+def _hash(data: bytes, key: Ints, ids: Ints, doubtful: Flags) -> None:
+    """Turn each text's size into its id; note if the value rules might respell or refuse it."""
     end = 0
-    for row in range(len(sizes)):
-        start, end = end, end + sizes[row]
+    for row in range(len(ids)):
+        start, end = end, end + ids[row]
         if start == end:
             ids[row], doubtful[row] = NO_KEY, False
             continue
@@ -125,11 +127,10 @@ def _hash(data: Bytes, sizes: Ints, key: Ints) -> tuple[Ints, Flags]:
         is_odd |= has_point & (data[end - 1] == _ZERO)
         doubtful[row] = is_odd | (end - start <= (1 if has_digit else _LONGEST_WORD))
         ids[row] = _siphash(data, start, end, np.uint64(key[0]), np.uint64(key[1]))
-    return ids, doubtful
 
 
 @inlined
-def _siphash(data: Bytes, start: int, end: int, low: np.uint64, high: np.uint64) -> np.int64:
+def _siphash(data: bytes, start: int, end: int, low: np.uint64, high: np.uint64) -> np.int64:
     a, b = low ^ np.uint64(0x736F6D6570736575), high ^ np.uint64(0x646F72616E646F6D)
     c, d = low ^ np.uint64(0x6C7967656E657261), high ^ np.uint64(0x7465646279746573)
     for first in range(start, end + 1, 8):

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamnb.history import kernels
-from streamnb.history.table import Table
+from streamnb.history.table import NO_LABELS, Table
 from streamnb.jit import Floats, Ints, Structured
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column
@@ -65,27 +65,27 @@ class Rates(Table):
         places = self.waiting["arrival"].searchsorted(labels["arrival"], side="right")
         self.waiting = np.insert(self.waiting, places, labels)
 
-    def advance(self, ids: Ints, times: Floats, values: Floats, out: Floats, count: bool) -> None:
-        """Write each event's rates to `out`. `values` has one column, with each event's clock."""
-        arrivals = self.waiting["arrival"]
-        due = len(arrivals) and int(arrivals.searchsorted(values.max(initial=-np.inf)))
-        if due and not count:
-            self._copy_for(ids).advance(ids, times, values, out, True)
-            return
-        if due and (np.diff(values[:, 0]) < 0).any():
+    def advance(self, work: kernels.Work, count: bool) -> None:
+        """Fill in each event's rates. `work.values` has one column, with each event's clock."""
+        clocks, waiting = work.values[:, 0], self.waiting
+        due = len(waiting) and int(waiting["arrival"].searchsorted(clocks.max(initial=-np.inf)))
+        if not due:
+            super().advance(work, count)
+        elif not count:
+            self._copy_for(work.keys).advance(work, True)
+        else:
             # Once a later event had made a label count, an earlier one would see it, even its own.
-            turns = np.argsort(values[:, 0], kind="stable")
-            self.advance(ids[turns], times[turns], values[turns], found := out[turns], count)
-            out[turns] = found
-            return
-        labels, self.waiting = self.waiting[:due], self.waiting[due:]
-        self._run(kernels.Work(ids, times, values, out, np.empty(due, np.int64), labels), count)
+            is_sorted, self.waiting = (np.diff(clocks) >= 0).all(), waiting[due:]
+            turns = slice(None) if is_sorted else np.argsort(clocks, kind="stable")
+            events = work.keys[turns], work.times[turns], work.values[turns]
+            out, labels = work.features[turns], waiting[:due].copy()
+            super().advance(kernels.Work(*events, out, np.empty(due, np.int64), labels), count)
+            work.features[turns] = out
 
     def release(self) -> None:
         """Count every label that waits."""
-        if len(self.waiting):
-            never = np.full((1, 1), np.inf)
-            self.advance(np.zeros(1, np.int64), never[0], never, np.empty((1, 0)), True)
+        none, never = np.zeros(1, np.int64), np.full((1, 1), np.inf)
+        self.advance(kernels.Work(none, never[0], never, np.empty((1, 0)), none, NO_LABELS), True)
 
     def _copy_for(self, ids: Ints) -> "Rates":
         """A table that describes these keys as this one does, and that may be changed."""

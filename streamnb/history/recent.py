@@ -23,7 +23,7 @@ from streamnb.history.kernels import (
 )
 from streamnb.history.keys import NO_KEY
 from streamnb.history.table import Table
-from streamnb.jit import Floats, Ints, inlined, loop
+from streamnb.jit import Floats, Ints, inlined, loop, monomorphic
 
 REMEMBERED = 32_768
 _ODD, _BITS, _DAY = 0x2545F4914F6CDD1D, 2**52 - 1, 86_400e6
@@ -123,7 +123,7 @@ def _fingerprint(events: Any, row: int, hashes: Ints) -> None:
         hashes[1] = ((_mixed(_mixed(total) ^ ids[row]) & _BITS) + 1) * is_named
 
 
-@loop
+@monomorphic
 def _match(
     index: _Index, events: Any, latest: int, count: bool, by_content: bool, found: Ints
 ) -> None:
@@ -142,7 +142,7 @@ def _match(
             _link(index, own, latest)
 
 
-@loop
+@monomorphic
 def _exchange(store: Store, found: Ints, features: Floats) -> None:
     for event, number in enumerate(found[:, 2]):
         if number:

@@ -179,20 +179,17 @@ class Table:
         for step, each in zip(self._steps, self._state.statistics, strict=True):
             step["part"], step["whole"] = spreads.get(each, (0.0, 0.0))
 
-    def advance(self, ids: Ints, times: Floats, values: Floats, out: Floats, count: bool) -> None:
-        """Write each event's features to `out`, and `count` it or not."""
-        if count and self._clock is None and ids.any():
-            self._clock = float(times[ids.nonzero()[0][0]])
-        changed = np.empty(2 * len(ids), np.int64)
-        self._run(kernels.Work(ids, times, values, out, changed, NO_LABELS), count)
-
-    def _run(self, work: kernels.Work, count: bool) -> None:
-        """Run the kernel to the end, with sweeps and evictions wherever it reaches a bound."""
-        marks, done = self._store.marks, 0
+    def advance(self, work: kernels.Work, count: bool) -> None:
+        """Fill in each event's features, with sweeps and evictions wherever a bound is reached."""
+        if self._clock is None and count and self.role == "events" and work.keys.any():
+            self._clock = float(work.times[work.keys.nonzero()[0][0]])
+        marks, done = self._store.marks.data, 0  # A memoryview reads single numbers faster.
         marks[CHANGED] = marks[kernels.LABELS] = 0
         while done < len(work.keys):
-            most_rows, clock = min(self._max_keys, self.reserve(1) - 1), self._clock or 0.0
-            bounds = kernels.Bounds(self._expire, clock, self._next_sweep, most_rows, count)
+            if marks[SIZE] + 1 >= len(self._store.ids):
+                self.reserve(1)
+            most_rows = min(self._max_keys, len(self._store.ids) - 2)
+            bounds = self._expire, self._clock or 0.0, self._next_sweep, most_rows, bool(count)
             done = self._kernel(self._store, self._steps, work, bounds, done)
             if count and marks[EVENTS] >= self._next_sweep:
                 self._sweep()

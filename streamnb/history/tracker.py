@@ -8,17 +8,18 @@ import math
 import threading
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from msgspec import Struct
 
 from streamnb.errors import Refused
 from streamnb.history import fields, keys
+from streamnb.history.kernels import Work
 from streamnb.history.rates import Labels, Rates
 from streamnb.history.recent import Recent
 from streamnb.history.spec import MOST, HistorySpec
-from streamnb.history.table import Table, TableState, home
+from streamnb.history.table import NO_LABELS, Table, TableState, home
 from streamnb.jit import Floats, Ints
 from streamnb.model.input import times
 from streamnb.model.input.columns import Column, Columns, Events
@@ -144,15 +145,11 @@ class Tracker:
 
     def read_keys(self, events: Events) -> tuple[Ints, Refusals]:
         """The `keys` of `Readings` alone, which is all that a label needs of its event."""
-        ids: dict[str, Ints] = {}
-        refusals: Refusals = {}
-        for field in self._key_fields:
-            ids[field], refused = keys.ids_of(field, fields.column(events, field))
+        ids, refusals = np.empty((len(self._key_fields), len(events)), np.int64), Refusals()
+        for place, field in enumerate(self._key_fields):
+            ids[place], refused = keys.ids_of(field, fields.column(events, field))
             refusals = refused | refusals if field in self._strict else refusals
-        by_table = np.empty((len(events), len(self.tables)), np.int64)
-        for place, table in enumerate(self.tables):
-            by_table[:, place] = keys.combined([ids[field] for field in table.key])
-        return by_table, refusals
+        return np.column_stack([keys.combined(ids, it) for it in self._key_places]), refusals
 
     def read_times(self, events: Events, timestamps: Ints | None = None) -> tuple[Floats, Refusals]:
         if (field := self.spec.time) is None:
@@ -173,10 +170,17 @@ class Tracker:
     ) -> dict[str, object]:
         """All the steps for one event, without the fixed cost of bulk work; raises its refusal."""
         id = event.get(ID) if id is None else id
-        readings = self._read_one(event, timestamp, id)
+        instant, by_table, values, name = self._read_one(event, timestamp, id)
         if count and self.admit([event]):
-            readings = self._read_one(event, timestamp, id)
-        return self.extended_one(event, self.features(readings, count=count)[0].tolist())
+            instant, by_table, values, name = self._read_one(event, timestamp, id)
+        with self.lock:
+            one, works = self._one
+            one.times[0], one.ids[0] = instant, name
+            one.keys[:, 0], one.values[0] = by_table, values
+            (features := works[0].features).fill(np.nan)
+            self._describe(one, works, count, has_ids=name != keys.NO_KEY)
+            self.latest = instant if count and any(by_table) else self.latest
+            return self.extended_one(event, features.tolist()[0])
 
     def features(
         self, readings: Readings, *, count: bool = True, clock: Floats | None = None
@@ -188,27 +192,37 @@ class Tracker:
         instants, by_table, values, ids = readings
         instants, values = np.where(np.isnan(instants), 0.0, instants), values.astype(float, "C")
         arrivals = (instants if clock is None else clock.astype(float))[:, None]
-        length, has_time, by_table = len(instants), self.spec.time is not None, by_table.T.copy()
+        length, by_table = len(instants), by_table.T.astype(np.int64, "C")
         shapes = (len(self.tables), length), (length, len(self._numeric)), (length,), (length, 1)
         if (by_table.shape, values.shape, ids.shape, arrivals.shape) != shapes:
             raise ValueError("the readings are not of this history")
-        features, found = np.full((length, len(self.spec.features)), np.nan), None
-        keyed = by_table.nonzero()[1]
+        batch, keyed = Readings(instants, by_table, values, ids.copy()), by_table.nonzero()[1]
         with self.lock:
-            if np.count_nonzero(ids) or (not count and len(self._recent)):
-                read = ids.copy(), instants * has_time, by_table, values
-                found = self._recent.match(*read, count, has_time and not count)
-            for table, own in zip(self.tables, by_table, strict=True):
-                given = arrivals if table.role == "labels" else values
-                table.advance(own, instants, given, features, count)
-            if len(self._shares):
-                parts, wholes = features.take(self._shares, 1), features.take(self._wholes, 1)
-                features[:, self._shares] = np.log((1.0 + parts) / (1.0 + wholes))
-            if found is not None:
-                self._recent.exchange(found, features)
-            if count and len(keyed):
-                self.latest = float(instants[keyed.max()])
-        return features
+            self._describe(batch, works := self._works(batch, arrivals), count, has_ids=ids.any())
+            self.latest = float(instants[keyed.max()]) if count and len(keyed) else self.latest
+        return works[0].features
+
+    def _works(self, batch: Readings, clocks: Floats) -> list[Work]:
+        """Each table's work on a `batch` whose keys are by table. They share their features."""
+        out = np.full((len(clocks), len(self.spec.features)), np.nan)
+        rest = out, np.empty(2 * len(clocks), np.int64), NO_LABELS
+        return [
+            Work(own, batch.times, clocks if table.role == "labels" else batch.values, *rest)
+            for table, own in zip(self.tables, batch.keys, strict=True)
+        ]
+
+    def _describe(self, batch: Readings, works: list[Work], count: bool, has_ids: object) -> None:
+        features, found, has_time = works[0].features, None, self.spec.time is not None
+        if has_ids or (not count and len(self._recent)):
+            read = batch.ids, batch.times * has_time, batch.keys, batch.values
+            found = self._recent.match(*read, bool(count), has_time and not count)
+        for table, work in zip(self.tables, works, strict=True):
+            table.advance(work, count)
+        if len(self._shares):
+            parts, wholes = features.take(self._shares, 1), features.take(self._wholes, 1)
+            features[:, self._shares] = np.log((1.0 + parts) / (1.0 + wholes))
+        if found is not None:
+            self._recent.exchange(found, features)
 
     def last_times(self, by_table: Ints) -> Floats:
         """By event and table, its key's latest time or NaN. Rates go by labels, and come last."""
@@ -271,9 +285,11 @@ class Tracker:
         return Columns(kept | dict(zip(names, features.T.copy(), strict=True)), len(events))
 
     def extended_one(self, event: Mapping[str, object], row: list[float]) -> dict[str, object]:
-        extended = {name: value for name, value in event.items() if name not in self.spec.drop}
+        extended = dict(event)
+        for name in self.spec.drop:
+            extended.pop(name, None)
         for name, value in zip(self.spec.features, row, strict=True):
-            extended[name] = None if math.isnan(value) else value
+            extended[name] = value if value == value else None
         return extended
 
     def _arrange(self, state: HistoryState) -> None:
@@ -301,8 +317,13 @@ class Tracker:
         self._strict = set(declared.fields)
         named = *declared.key_fields, *drop, spec.time or ID, ID, "label"
         self._known = {*named, *chain(*self._found), *spec.features}
+        self._key_places = [[*map(self._key_fields.index, table.key)] for table in self.tables]
+        ids = np.zeros((len(self.tables), 1), np.int64)
+        one = Readings(np.zeros(1), ids, np.zeros((1, len(self._numeric))), ids[0].copy())
+        self._one = one, self._works(one, one.times[:, None])  # `extend_one` fills it each time.
 
-    def _read_one(self, event: Mapping[str, object], timestamp: int, id: object) -> Readings:
+    def _read_one(self, event: Mapping[str, object], timestamp: int, id: object) -> Sequence[Any]:
+        """One row of `Readings`, without arrays."""
         instant, field = timestamp / 1e3, self.spec.time
         if field is not None:
             instant, _ = times.read_one(field, event.get(field), self.spec.time_format)
@@ -311,16 +332,15 @@ class Tracker:
         try:
             texts = [keys.spelling(field, event.get(field)) for field in self._key_fields]
             values = [feature.code(event.get(feature.name)) for feature in self._numeric]
-            *ids, name = keys.ids_of_spellings([*texts, keys.spelling(ID, id)]).tolist()
+            texts.append("" if id is None else keys.spelling(ID, id))
         except Refused:  # The bulk way knows which values refuse an event.
             readings, refusals = self.read([event], np.array([timestamp]), [id])
             if refusals:
                 raise refusals[0] from None
-            return readings
-        by_field = dict(zip(self._key_fields, ids, strict=True))
-        by_table = [keys.combined([by_field[it] for it in table.key]) for table in self.tables]
-        parts = [round(1e6 * instant, 0)], [by_table], [values], [name]
-        return Readings(*map(np.array, parts))
+            return [part.tolist()[0] for part in readings]
+        ids = keys.ids_of_spellings(texts).tolist()
+        by_table = [keys.combined(ids, places) for places in self._key_places]
+        return float(round(1e6 * instant)), by_table, values, ids[-1]
 
     def _no_time(self) -> Refused:
         field = shown(self.spec.time)
