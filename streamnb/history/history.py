@@ -196,7 +196,7 @@ class History:
                 history._take(storage.read_tables(file, document, spec))
             except ModelFileError as error:
                 raise ModelFileError(f"{path}: {error}") from None
-        if afresh := history._tracker.afresh:
+        if afresh := [*history._tracker.afresh]:
             warnings.warn(f"these history features start afresh: {afresh}", stacklevel=2)
         return history
 

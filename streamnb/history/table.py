@@ -211,23 +211,18 @@ class Table:
         self._store.rows[self._find(ids, may_add=True)] = rows
         self._inherited = len(self), int(self._store.marks[EVENTS])
 
-    def adopt(self, other: "Table", now: float | None, afresh: Collection[Statistic]) -> None:
+    def adopt(self, other: "Table", now: float | None, *afresh: Collection[Statistic]) -> None:
         """Take each key from a table of the same statistics, unless this one has seen it later.
 
-        Those that start `afresh` here are taken even then. `now` stands in for absent times.
+        What started `afresh` in either table comes from the other. `now` stands in for no times.
         """
         places, marks = self._find(other.ids, may_add=False), self._store.marks
         ages = np.where(places < 0, 0.0, self._store.rows[places, LAST] - other.rows[:, LAST])
-        state, is_older = other.state, ages > 0
-        kept = np.flatnonzero(is_older & ((ages <= self._expire) | (now is not None)))
-        for place, (each, cells) in enumerate(zip(state.statistics, state.cells, strict=True)):
-            if each in afresh:
-                step, own = self._steps[place], slice(cells.start, cells.stop)
-                is_amount = (self._store.fresh[own] == 0) | (each.statistic == "sum")
-                fades = np.exp(-ages[kept, None] * step["decay"] * is_amount)
-                self.rows[places[kept], own] = other.rows[kept, own] * fades
-                step["part"], step["whole"] = state.spreads[place]
-        ids, rows = other.ids[~is_older], other.rows[~is_older]
+        is_older, is_near = ages > 0, (places >= 0) & ((abs(ages) <= self._expire) | bool(now))
+        later, earlier = np.flatnonzero(is_near & is_older), np.flatnonzero(is_near & ~is_older)
+        self._fill_in(afresh[0], places[later], other, later, ages[later])
+        other._fill_in(afresh[1], earlier, self, places[earlier], -ages[earlier])
+        state, ids, rows = other.state, other.ids[~is_older], other.rows[~is_older]
         if now is not None:
             rows[:, LAST] = now
         if state.events > marks[EVENTS]:
@@ -235,8 +230,19 @@ class Table:
             marks[EVENTS], self._next_sweep = state.events, state.next_sweep
             self._clock = self._clock or now or state.clock
         self.put(ids, rows)
-        is_widened = any(each in afresh for each in state.statistics)
+        is_widened = any(each in afresh[0] for each in state.statistics)
         self._changed = [*(self._changed or ()), other.ids if is_widened else ids]
+
+    def _fill_in(
+        self, blank: Collection[Statistic], rows: Ints, source: "Table", places: Ints, ages: Floats
+    ) -> None:
+        """Give the `blank` statistics of `rows` what `source` had at `places`, `ages` before."""
+        for place, cells in enumerate(self._state.cells):
+            if (each := self._state.statistics[place]) in blank:
+                self._steps[place], own = source._steps[place], slice(cells.start, cells.stop)
+                is_amount = (self._store.fresh[own] == 0) | (each.statistic == "sum")
+                fades = np.exp(-ages[:, None] * self._steps[place]["decay"] * is_amount)
+                self.rows[rows, own] = source.rows[places, own] * fades
 
     def widened(self, stored: Floats, layout: int) -> Floats:
         """Today's rows from those of a layout. Raises ValueError for what no row could hold."""

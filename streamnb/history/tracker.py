@@ -18,7 +18,7 @@ from streamnb.history import fields, keys
 from streamnb.history.kernels import Work
 from streamnb.history.rates import Labels, Rates
 from streamnb.history.recent import Recent
-from streamnb.history.spec import MOST, HistorySpec
+from streamnb.history.spec import MOST, HistorySpec, Statistic
 from streamnb.history.table import NO_LABELS, Table, TableState, home
 from streamnb.jit import Floats, Ints
 from streamnb.model.input import times
@@ -70,8 +70,8 @@ class Readings(NamedTuple):
 class Tracker:
     """`spec` is the `declared` one with its `keys` written out as features.
 
-    `afresh` names the features of which `stored` knows nothing. `stores` is all that has rows: the
-    `tables` of keys, and the recent events. Hold `lock` to use them.
+    `stores` is all that has rows: the `tables` of keys, and the recent events. Hold `lock` to use
+    them.
     """
 
     def __init__(self, spec: HistorySpec, stored: HistoryState | None = None) -> None:
@@ -83,13 +83,17 @@ class Tracker:
         self._found, self._tables_made = (stored.numbers, stored.categories), stored.tables_made
         self.stores: list[Table] = []
         self._arrange(stored)
-        held = {(it.role, it.key): it.statistics for it in stored.tables}
-        self.afresh = [
-            name
+        self._held = {(it.role, it.key): it.statistics for it in stored.tables}
+
+    @property
+    def afresh(self) -> dict[str, Statistic]:
+        """The features of which the stored history knew nothing."""
+        return {
+            name: each
             for name, each in self.spec.features.items()
-            if home(each) not in held
-            or (each.statistic != "since_last" and each not in held[home(each)])
-        ]
+            if home(each) not in self._held
+            or (each.statistic != "since_last" and each not in self._held[home(each)])
+        }
 
     def __len__(self) -> int:
         """A key that has both rates and other statistics counts once."""
@@ -118,12 +122,15 @@ class Tracker:
         )
         if found == self._found:
             return False
+        self._take(found)
+        return True
+
+    def _take(self, found: tuple[tuple[str, ...], tuple[str, ...]]) -> None:
         with self.lock:
             self._found, old = found, self.stores
             self._arrange(self.state)
             for table in (it for it in self.stores if old[0].is_logged and it not in old):
                 table.take_changes()
-        return True
 
     def read(
         self, events: Events, timestamps: Ints | None = None, ids: Column | None = None
@@ -235,16 +242,23 @@ class Tracker:
             for place, table in enumerate(self.rates, -len(self.rates)):
                 table.tell(labels.keys[:, place], labels.rest)
 
+    def align(self, past: "Tracker") -> None:
+        """Give it and a history that was loaded under the same table the same found fields."""
+        found = self._found if any(self._found) else past._found
+        for each in (it for it in (self, past) if it._found != found):
+            each._take(found)
+
     def adopt(self, past: "Tracker", now: float) -> None:
-        """Fill in the keys of a history that was loaded under the same table."""
+        """Fill in the keys of such a history, and take its origin."""
+        self.align(past)
+        self.origin, lacking = past.origin, {*past.afresh.values()}
+        afresh = {*self.afresh.values()} - lacking, lacking
         with self.lock:
-            self._found = past._found = self._found if any(self._found) else past._found
-            for each in (self, past):
-                each._arrange(each.state)
-            afresh = [self.spec.features[name] for name in self.afresh]
             for own, other in zip(self.stores, past.stores, strict=True):
-                if own is not self._recent or not len(own):
-                    own.adopt(other, None if self.spec.time or own is self._recent else now, afresh)
+                if own is not self._recent:
+                    own.adopt(other, None if self.spec.time else now, *afresh)
+                elif not len(own):
+                    own.adopt(other, None, *afresh)
 
     def release(self) -> None:
         """Count every label that waits."""
@@ -263,8 +277,8 @@ class Tracker:
                 messages += [
                     f"no label so far is {shown(each.of)}, so its rate says nothing; spell the "
                     "class in [history] as the labels do"
-                    for each, (own, _) in zip(state.statistics, state.spreads, strict=True)
-                    if not own
+                    for each, (own, whole) in zip(state.statistics, state.spreads, strict=True)
+                    if not own and whole >= fewest
                 ]
             elif len(table.key) == 1 and len(table) + table.dropped.total() == state.events:
                 messages.append(

@@ -1,6 +1,7 @@
 import math
 import pickle
 import random
+import warnings
 from itertools import pairwise
 
 import numpy as np
@@ -193,3 +194,15 @@ def test_a_key_with_rates_is_one_key():
     history.label_many(events, ["a"] * 50)
     history.extend_many([{"time": it["time"], "card": it.get("card")} for it in events])
     assert history.key_count == len({it.get("card") for it in events} - {None})
+
+
+def test_a_rate_that_is_added_is_not_judged_by_the_labels_before_it(tmp_path):
+    rate = {"statistic": "rate", "of": "fraud", "by": "card"}
+    events, history = [{"card": n % 7} for n in range(3000)], History(features={"old": rate})
+    history.label_many(events, ["fraud", "fine"] * 1500)
+    history.extend_many(events)
+    history.save(tmp_path / "h")
+    with pytest.warns(UserWarning, match="start afresh"):
+        history = History.load(tmp_path / "h", features={"new": rate | {"of": "fine"}})
+    with warnings.catch_warnings(action="error"):
+        history.extend_many(events)

@@ -54,6 +54,78 @@ def test_an_imported_model_brings_the_past_of_its_new_statistics_even_for_busy_k
         )
 
 
+def test_an_import_keeps_the_live_statistics_that_its_file_lacks():
+    more = 'features.spent = { statistic = "sum", of = "amount", by = "card", half_life = "2h" }\n'
+    more += 'features.usual = { statistic = "deviation", of = "amount", by = "card" }\n'
+    library = train(GAP + more)
+    cards.train(EVENTS[:620], LABELS[:620], "n.snb", MAPPING + GAP, ("--no-calibrate",))
+    library.extend_many(EVENTS[600:620])
+    with service() as driver:
+        driver.send("events", EVENTS[600:620])
+        driver.settle()
+        assert driver.command("model", "import", "n.snb").code == 0
+        for event in EVENTS[620:630]:
+            found, expected = enriched(driver, event), library.extend_one(event)
+            assert (found["spent"], found["usual"]) == pytest.approx(
+                (expected["spent"], expected["usual"])
+            )
+
+
+def without_ids(count):
+    """A past that cannot tell repeats, as when more events have come than it remembers."""
+    events = [{name: it[name] for name in it if name != "ref"} for it in EVENTS[:count]]
+    job = MAPPING + KEYS + 'rates_of = ["fraud"]\n'
+    cards.train(events, LABELS[:count], "m.snb", job, ("--no-calibrate",))
+    return History.load("m.snbh")
+
+
+@pytest.mark.parametrize(("sent", "crashes"), [(600, False), (620, False), (600, True)])
+def test_a_joiner_s_pending_events_are_not_counted_on_top_of_the_file(sent, crashes):
+    library, mapping = without_ids(600), {"id": "ref", "features": "."}
+    with service(model=None, mapping=mapping, min_labels=10) as driver:
+        for n, event in enumerate(EVENTS[540:sent], 540):
+            driver.send("events", [event], at=1000 * event["time"])
+            if n < 599:
+                label = {"id": event["ref"], "label": LABELS[n]}
+                driver.send("labels", [label], at=1000 * event["time"] + 1)
+            if n % 20 == 18:  # So that the labelled events are stamped about as they come.
+                driver.settle(["joiner"])
+        driver.settle()
+        assert driver.command("model", "import", "m.snb").code == 0
+        for _ in range(8 * crashes):
+            driver.step()
+            driver.crash()
+        found = enriched(driver, EVENTS[sent])
+        copies = [it["features"] for it in driver.read_json("enriched")]
+    assert copies[0]["card.count_30d"] == 0  # Nor do they see their future.
+    expected = library.extend_many(EVENTS[600 : sent + 1])[-1]
+    # After a restart, a key whose last label is on the topic keeps the rates from there.
+    for name in "card.count_30d", "card.amount_deviation", *["card.fraud_rate"] * (not crashes):
+        assert found[name] == pytest.approx(expected[name])
+
+
+def test_a_new_service_does_not_count_the_labelled_events_that_its_file_had():
+    library = without_ids(600)
+    with service() as driver:
+        for event, label in zip(EVENTS[:598], LABELS, strict=False):
+            driver.send("events", [event], at=1000 * event["time"])
+            driver.send("labelled", [event | {"label": label}], at=1000 * event["time"])
+        rate = enriched(driver, EVENTS[600])["card.fraud_rate"]
+    assert rate == pytest.approx(library.extend_one(EVENTS[600])["card.fraud_rate"])
+
+
+def test_a_history_that_is_added_counts_the_events_scored_since_its_file_ended():
+    library, mapping = train(KEYS), {"id": "ref", "features": "."}
+    cards.train(EVENTS[:600], LABELS[:600], "old.snb", '[mapping]\nid = "ref"\nfeatures = "."')
+    with service(model="old.snb", mapping=mapping, role="both") as driver:
+        for event in EVENTS[500:630]:
+            driver.send("events", [event], at=1000 * event["time"])
+        driver.settle()
+        assert driver.command("model", "import", "m.snb").code == 0
+        count = enriched(driver, EVENTS[630])["card.count_30d"]
+    assert count == pytest.approx(library.extend_many(EVENTS[600:631])[-1]["card.count_30d"])
+
+
 def test_an_import_does_not_revive_a_past_that_has_expired():
     train(GAP)
     train(GAP + 'features.seen = { statistic = "count", by = "card" }\n', "n.snb")

@@ -35,8 +35,10 @@ def end_of(past: Tracker) -> int:
     return int(min(ends) // 1000)
 
 
-def first_uncounted(share: Share, past: Tracker) -> Offsets:
-    """Empty if the past's end is yet to come, or if the timestamps cannot tell."""
+def first_uncounted(share: Share, past: Tracker) -> int | None:
+    """A timestamp. None if the past's end is yet to come, or if the timestamps cannot tell."""
+    if not past.latest:
+        return None
     cluster, copier = share.cluster, Copier(Tracker(past.spec), share.reader, 2**20)
     ends, time = cluster.ends(share.topics["events"].partitions), end_of(past)
 
@@ -48,14 +50,20 @@ def first_uncounted(share: Share, past: Tracker) -> Offsets:
     sample = before(near) + before(ends)
     # The broker's index is of milliseconds.
     if not sample or min(it.records.timestamps.min() for it in sample) < SECONDS[1]:
-        return {}
+        return None
     leads = np.concatenate([it.timestamps - it.records.timestamps for it in sample])
     lead = max(leads[abs(leads) <= _FARTHEST_ZONE].tolist(), default=0)
     time -= _ZONE_STEP * math.ceil((lead - _CLOCK_ERROR) / _ZONE_STEP)
     passed = [_is_new(past, it.readings) for it in before(cluster.offsets_at(ends, time))]
     if passed and np.concatenate(passed).mean() > 0.9:  # The file may be in another zone.
         time -= _FARTHEST_ZONE
-    return cluster.offsets_at(ends, time) if time < 1000 * share.clock.now() else {}
+    return time if time < 1000 * share.clock.now() else None
+
+
+def counted_by(past: Tracker, events: Readings, reached: int) -> int:
+    """How many of the events come before the first that is new. None is later than `reached`."""
+    is_new = reached > (end := end_of(past)) and _is_new(past, events) & (events.times > 1e3 * end)
+    return int(np.argmax(is_new)) if np.any(is_new) else len(events.times)
 
 
 def _is_new(past: Tracker, events: Readings) -> Flags:

@@ -66,8 +66,11 @@ class Enricher(PartitionedRole):
         start = share.carried_over(start, ["events"], **others)
         stored = start.events.within(events)
         trained = self._trained(share, tracker, is_new=last is None)
-        wanted = stored if last or has_offsets else self._first_points(share, scored, trained)
-        points = Position.of(events, share.resume_points(events.partitions, wanted))
+        since = first_uncounted(share, trained) if trained and self._spec.time else None
+        uncounted = cluster.offsets_at(events.partitions, since) if since else {}
+        wanted = stored if last or has_offsets else self._first_points(share, scored, uncounted)
+        points = Position.of(events, resumed := share.resume_points(events.partitions, wanted))
+        is_behind = any(lag_behind(uncounted, resumed).values())
         if not (stored and start.enriched.within(enriched)):  # Any older copies are not its own.
             begin = Position.of(enriched, cluster.ends(enriched.partitions))
             start = replace(start, first=points, copied=points, enriched=begin)
@@ -75,17 +78,23 @@ class Enricher(PartitionedRole):
         if start.history.tables and tracker.afresh:
             kept = [name for name in tracker.spec.features if name not in tracker.afresh] or "none"
             message = "%s: the [history] table is new: %s start afresh, and %s keep their past"
-            log.warning(message, self.name, tracker.afresh, kept)
+            log.warning(message, self.name, [*tracker.afresh], kept)
+        has_rates = trained and any(map(len, trained.rates)) and not is_behind
+        if since and has_rates and not start.labelled.within(labelled := rated["labelled"]):
+            later = cluster.offsets_at(labelled.partitions, since)
+            start = replace(start, labelled=Position.of(labelled, later))
         labels = LabelFeed(tracker, share, start) if rated else None
         told = labels.stored() if labels else {"labelled": Position(), "counted": (Position(), ())}
         start = replace(start, history=tracker.state, events=points, **told)
         store = HistoryStore(share, start, replica, events)
         store.labels, store.is_urgent = labels, store.checkpoint != last  # Scorers wait for it.
-        if trained is not None:
-            log.info("enricher: starting from the past of %d keys", len(trained))
-            tracker.adopt(trained, 1e6 * share.clock.now())
         if self._past and self._past.id != tracker.origin:
-            tracker.origin, store.is_urgent = self._past.id, True
+            (tracker if trained is None else trained).origin = self._past.id
+            store.past, store.is_urgent = trained, True
+        if trained and is_behind:
+            tracker.align(trained)
+        else:
+            store.adopt_past()
         # Scorers with no [history] table have dead-lettered what is bad, and so has a lost task.
         refused = {it: max(scored.get(it, 0), own.get(it, 0)) for it in store.offsets}
         yield Enriching(store, refused, self.watcher)
@@ -126,17 +135,14 @@ class Enricher(PartitionedRole):
             log.error("enricher: %s; the events of the new partitions wait till then", error)
         return Topic(share.topics["events"].id, share.topics["events"].partitions[:room])
 
-    def _first_points(self, share: Share, scored: Offsets, trained: Tracker | None) -> Offsets:
+    def _first_points(self, share: Share, scored: Offsets, uncounted: Offsets) -> Offsets:
         """Where a new enricher begins. Empty means at the oldest event, to give keys their past."""
-        latest = self._latest.within(share.topics["events"])
-        if not latest and trained and trained.latest and self._spec.time:
-            latest = first_uncounted(share, trained)
-            passed = sum(lag_behind(latest, share.cluster.starts(latest)).values())
-            log.info("enricher: passing over %d offsets that the model's past has counted", passed)
-        if not latest:
+        if not (wanted := self._latest.within(share.topics["events"]) or uncounted):
             return {}
         if share.offsets_of("joiner"):
             log.info("enricher: reading every event, since the joiner's pending ones need copies")
             return {}
-        starts = share.cluster.starts(latest)
-        return {each: max(offset, starts[each]) for each, offset in latest.items()} | scored
+        starts = share.cluster.starts(wanted)
+        points = {it: min(max(at, starts[it]), scored.get(it, at)) for it, at in wanted.items()}
+        log.info("enricher: passing over %d offsets", sum(lag_behind(points, starts).values()))
+        return points

@@ -5,8 +5,9 @@ import logging
 import numpy as np
 from msgspec.structs import replace
 
-from streamnb.history.tracker import ENOUGH_TO_JUDGE, Readings
+from streamnb.history.tracker import ENOUGH_TO_JUDGE, Readings, Tracker
 from streamnb.service.clock import Timer
+from streamnb.service.enrich.beginning import counted_by
 from streamnb.service.enrich.checkpoints import HistoryCheckpoint, Replica, encode_changes
 from streamnb.service.enrich.copies import Arrived, Copier
 from streamnb.service.enrich.labels import LabelFeed
@@ -32,6 +33,8 @@ class HistoryStore(LoggedStore[HistoryCheckpoint]):
     """The task keeps `copied`, which is the checkpoint's by partition. Only rates have `labels`."""
 
     labels: LabelFeed | None = None
+    # A model's past waits while events that it has counted are read, or they would count twice.
+    past: Tracker | None = None
 
     def __init__(
         self, share: Share, start: HistoryCheckpoint, replica: Replica, events: Topic
@@ -41,6 +44,12 @@ class HistoryStore(LoggedStore[HistoryCheckpoint]):
         self.copied = dict.fromkeys(events.partitions, 0) | start.copied.within(events)
         for table in self.tracker.stores:
             table.take_changes()
+
+    def adopt_past(self) -> None:
+        if (past := self.past) is not None:
+            log.info("enricher: going on from the past of %d keys", len(past))
+            self.tracker.adopt(past, 1e6 * self.share.clock.now())
+            self.past, self.is_urgent = None, True
 
     def has_changes(self) -> bool:
         return bool(self._orphans) or replace(self.checkpoint, **self._told()) != self.checkpoint
@@ -82,14 +91,22 @@ class Enriching(Task):
         self._unseen_keys, self._events_seen = {it.key for it in self._tracker.tables}, 0
 
     def process(self, batch: Merged[Arrived], transaction: Transaction) -> None:
-        pieces, order, clock = list(map(self._copier.current, batch.pieces)), batch.order, None
+        pieces, order = list(map(self._copier.current, batch.pieces)), batch.order
         readings = Readings.joined([piece.readings for piece in pieces])
         features = np.empty((len(order), len(self._tracker.spec.features)))
-        in_order = readings.take(order)
+        clock = (in_order := readings.take(order)).times
         if self.store.labels and len(order):
             timestamps = np.concatenate([piece.records.timestamps for piece in pieces])[order]
             clock = self.store.labels.tell_before(in_order, in_milliseconds(timestamps))
-        features[order] = self._tracker.features(in_order, clock=clock)
+        known = 0
+        if (past := self.store.past) is not None:
+            self._tracker.align(past)
+            rows = slice(known := counted_by(past, in_order, batch.time))
+            features[order[rows]] = self._tracker.features(in_order.take(rows), clock=clock[rows])
+        if known < len(order):
+            self.store.adopt_past()
+            rows = slice(known, None)
+            features[order[rows]] = self._tracker.features(in_order.take(rows), clock=clock[rows])
         start = 0
         for piece in pieces:
             copies = self._copier.write(piece, features[start : start + len(piece)])
@@ -101,8 +118,11 @@ class Enriching(Task):
     def on_time(self, transaction: Transaction) -> bool:
         if self.store.labels and (gaps := self._watcher.left_out) is not None:
             self.store.labels.leave_out(gaps)
-        if self.store.labels and self._lull.fires():
-            self.store.labels.tell_in_lull(self.feed.is_read)
+        if self._lull.fires():
+            if self.store.labels:
+                self.store.labels.tell_in_lull(self.feed.is_read)
+            if self.store.past is not None and self.feed.is_read():
+                self.store.adopt_past()
         return True
 
     def gauges(self) -> Gauges:
