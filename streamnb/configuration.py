@@ -86,9 +86,11 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
     for variable, text in environment.items():
         name = variable.removeprefix(_PREFIX).lower()
         table, _, key = name.partition("_")
-        if not variable.startswith(_PREFIX) or name == "config" or not text:
+        if not variable.startswith(_PREFIX) or name == "config":
             continue
-        if _NOT_SETTINGS.search(name):
+        if name == "http_token" and not (text := text.strip()):  # A secret that failed to load.
+            raise SettingsError(f"{variable} is empty; unset it to serve without a token")
+        if not text or _NOT_SETTINGS.search(name):
             continue
         if table in ("kafka", "registry") and key:
             found.setdefault(table, {})[key] = text

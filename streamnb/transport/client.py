@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, errors
+from kafka.net.sasl import SASL_MECHANISMS
 
 from streamnb.errors import ServiceError, SettingsError
 from streamnb.transport import kafka_internals, tokens
@@ -67,6 +68,10 @@ _RESERVED = {
 }
 _PROVIDER = "sasl_oauth_token_provider"
 _FILES = ("ssl_cafile", "ssl_certfile", "ssl_keyfile")
+_CHOICES = {
+    "security_protocol": ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"),
+    "sasl_mechanism": SASL_MECHANISMS.keys(),
+}
 _HUNG_UP = "the broker hung up, as it does when the protocol is wrong or authentication fails"
 _ABSENT = re.compile("no answer|ECONNREFUSED|EHOSTUNREACH|ETIMEDOUT|DNS")
 _TIMEOUTS = (errors.KafkaTimeoutError, errors.RequestTimedOutError)
@@ -147,9 +152,15 @@ def _checked(key: str, value: object) -> tuple[str, object]:
         raise SettingsError(f"kafka-python has no setting {shown!r}{hint}")
     if name.endswith("_password") and isinstance(value, str | int):
         return name, _Secret(value)
+    if name in _CHOICES:  # The library takes any other protocol for PLAINTEXT.
+        if (value := str(value).strip().upper()) not in (choices := _CHOICES[name]):
+            raise SettingsError(f"Kafka client setting {key!r} must be one of {', '.join(choices)}")
+        return name, value
     if not isinstance(value, str):
         return name, value
     if name in _FILES:
+        if "-----BEGIN" in value:
+            raise SettingsError(f"Kafka client setting {key!r} takes a file's path, not its text")
         Path(value).open("rb").close()  # The library would not say which file it cannot read.
     if isinstance(_KNOWN[name], bool):
         if value.lower() not in ("true", "false"):

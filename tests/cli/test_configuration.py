@@ -38,6 +38,10 @@ def test_model_options_read_the_same_from_flags_and_the_file(toml):
     assert load_settings(None, {}, flags).model_options.keys() == flags.keys()
 
 
+def test_a_token_loses_the_newline_of_the_file_that_it_came_from():
+    assert load_settings(None, {"STREAMNB_HTTP_TOKEN": "s3cret\n"}, {}).http_token == "s3cret"
+
+
 def test_the_variables_of_a_kubernetes_service_are_not_settings():
     variables = {"STREAMNB_SERVICE_HOST": "10.0.0.1", "STREAMNB_KAFKA_PORT_80_TCP": "x"}
     assert load_settings(None, variables, {}) == load_settings(None, {}, {})
@@ -48,6 +52,7 @@ def test_the_variables_of_a_kubernetes_service_are_not_settings():
     [
         ("min_label = 1", {}, "unknown key 'min_label' .* did you mean 'min_labels'"),
         ("", {"STREAMNB_BOOTSTRAPS": "x"}, "unknown variable STREAMNB_BOOTSTRAPS"),
+        ("", {"STREAMNB_HTTP_TOKEN": "\n"}, "STREAMNB_HTTP_TOKEN is empty"),
         ("[mapping]\nfeature = 'a'", {}, "mapping.*unknown field `feature`"),
         ("[mapping]\nid = 'a..b'", {}, "'a..b' is not a path"),
         ('role = "chief"', {}, "setting role: .* choose from all, both, enricher, joiner"),

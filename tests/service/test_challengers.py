@@ -247,3 +247,15 @@ def test_a_champion_keeps_what_it_has_learned_when_a_challenger_asks_for_that():
         teach(live, 100, 100)
         assert manifest(live).progress.replies
         assert "n" in manifest(live).features
+
+
+def test_a_challenger_says_so_when_its_champion_refuses_its_feature(caplog):
+    table = {"features": {"n": COUNT}}
+    more = {"features": {"n": COUNT, "elsewhere": {"statistic": "count", "by": "amount"}}}
+    with service(history=table, partition_by=COUNT["by"], partitions=1) as live:
+        live.settle(["learner"])
+        done(live, "learning", "resume")  # So that there is a version with the job.
+        with challenger(live, history=more, role="learner") as new:
+            for _ in range(30):
+                live.step(), new.step()
+    assert "its champion will not add its features" in caplog.text

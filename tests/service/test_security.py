@@ -78,6 +78,14 @@ def test_the_service_works_over(secured, name, way):
         assert len(secured.kafka.read(f"{name}.posteriors", 20_000)) == 20_000
 
 
+def test_a_protocol_in_lower_case_is_not_taken_for_plain_text(secured, name):
+    client = secured.sasl("SCRAM-SHA-512")
+    client |= {key: client[key].lower() for key in ("security_protocol", "sasl_mechanism")}
+    secured.kafka.create(name)
+    with closing(KafkaCluster(secured.addresses["SASL"], client)) as cluster:
+        assert name in cluster.existing(name)
+
+
 def test_a_failure_to_connect_is_one_message_with_its_cause(secured):
     wrong, at = "not-the-password", secured.addresses
     for address, client, cause in (
@@ -208,6 +216,17 @@ def test_a_live_model_needs_its_least_acls_and_no_more(secured, name):
     allow(secured, name, "server")
     with LiveModel(secured.addresses["SASL"], **limited) as live:
         assert live.score(events(1)[0])["id"] == "e0"
+
+
+@pytest.mark.parametrize("command", ["check", "send"])
+def test_a_command_does_not_take_a_hidden_model_for_none(secured, name, command, tmp_path):
+    make_topics(secured, name)
+    secured.grant([("Topic", f"{name}.events", how) for how in ("Read", "Write")])
+    secured.kafka.send(f"{name}.events", events(5))
+    (file := tmp_path / "events.csv").write_text("amount,age\n1,2\n")
+    line = [command, *[file] * (command == "send"), "--name", name]
+    code, _, said = invoke(*line, *flags(secured.addresses["SASL"], secured.sasl(user=USER)))
+    assert (code, f"on topic '{name}.model' is not permitted" in said) == (1, True), said
 
 
 @pytest.mark.parametrize("grant", [each for each in GRANTS if each[0] in ROLES], ids=" ".join)

@@ -15,11 +15,19 @@ from streamnb.transport.client import ClientSettings
         ("ssl_check_hostname", "must be true or false"),
         ("sasl_plain_password:hunter2", "has no setting"),
         ("sasl_plain_password", "needs security_protocol"),
+        ("security_protocol", "must be one of PLAINTEXT, SSL"),
+        ("sasl.mechanism", "must be one of .*SCRAM-SHA-512"),
     ],
 )
 def test_a_bad_client_setting_is_named_and_its_value_is_not(key, complaint):
     with pytest.raises(SettingsError, match=complaint) as raised:
         ClientSettings("127.0.0.1:1", {key: "hunter2"})
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_key_in_place_of_its_path_is_not_repeated():
+    with pytest.raises(SettingsError, match="takes a file's path") as raised:
+        ClientSettings("127.0.0.1:1", {"ssl_keyfile": "-----BEGIN PRIVATE KEY-----\nhunter2"})
     assert "hunter2" not in str(raised.value)
 
 

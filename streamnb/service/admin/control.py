@@ -123,7 +123,10 @@ class Remote(Context):
                     with suppress(Refused):  # So the posterior is of an earlier one.
                         (why,) = predictor.explain(predictor.encode_one(event.features))
                         return Explained(posterior, dict(event.features), version, why)
-        raise ServiceError(f"event {shown(id_)} was scored, but its topic no longer has it")
+        raise ServiceError(
+            f"event {shown(id_)} was scored, but cannot be read from {names.events!r}; unless it "
+            "has expired, give the scorer's registry and topics, or a challenger's --champion"
+        )
 
     def _with_id(self, topic: str, id_: str, reader: EventReader) -> Iterator[Records]:
         """The records with this id, latest first. It looks back in growing stretches."""

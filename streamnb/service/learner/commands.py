@@ -239,11 +239,11 @@ def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
     engine.drop(live.vocabulary.dropped - {*engine.features} if is_import else ())
 
 
-def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> None:
-    """Have a challenger's champion add its new features, as it writes the labelled events."""
+def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> str | None:
+    """Have a challenger's champion add its new features. Returns the command's id, if any."""
     history, paths, name = settings.history, settings.mapping.paths, settings.champion
     if not (name and history):
-        return
+        return None
     theirs = Settings(name=name).under(manifest.job)
     names = [*manifest.features, *paths, *history.fields]
     fields = tuple(it for it in names if history.keys_of(it) <= {it})  # Not worked out ones.
@@ -259,6 +259,8 @@ def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> No
         command = Command("set", uuid.uuid4().hex, note, job=job, unlearned=unlearned)
         send(cluster, theirs.topics.control, Outgoing.of([msgspec.json.encode(command)]))
         log.info("learner: has asked %r to add this name's history features", name)
+        return command.id
+    return None
 
 
 def _require_fit(model: Manifest | Engine, title: str, min_labels: int) -> None:

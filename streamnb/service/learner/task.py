@@ -56,6 +56,7 @@ class LearnerTask(Task):
         self.store, self.feed, self._share, clock = store, feed, store.share, store.share.clock
         self._warning = Timer(clock, _QUIET_SECONDS)
         self._champion: Manifest | None = None
+        self._asked: str | None = None  # The id of the command that asked it for features.
         self._follow_job()
         self._follow_champion()
 
@@ -138,7 +139,11 @@ class LearnerTask(Task):
         if store.settings.champion and self._look.fires():
             self._champion = now = newest_manifest(cluster, f"{store.settings.champion}.model")
             if now and not (before and before.job == now.job):
-                commands.ask_champion(cluster, store.settings, now)
+                self._asked = commands.ask_champion(cluster, store.settings, now)
+            for reply in now.progress.replies if now else ():
+                if reply.id == self._asked and not reply.done:
+                    log.error("learner: its champion will not add its features: %s", reply.message)
+                    self._asked = None
             theirs = now.progress.left_out if now else ()
             for gap in lacking_in(store.progress.left_out, theirs):
                 if not commands.learned_of(gap, store, self.feed.positions):
@@ -171,7 +176,7 @@ class LearnerTask(Task):
         except (SettingsError, ModelFileError) as error:
             reply = Reply(command.id, False, str(error))
             store.publish_for("refusal", "")
-        log.info("learner: %s", reply.message)
+        log.log(logging.INFO if reply.done else logging.WARNING, "learner: %s", reply.message)
         store.note(replies=(*store.progress.replies, reply)[-_REPLIES:])
         if store.engine is not engine:
             self._follow_job()

@@ -1,7 +1,7 @@
 """The model and the job that a process starts from: stored, given by `--model`, or a champion's."""
 
 from collections.abc import Collection
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from streamnb.model.engine import Engine
 from streamnb.service.versions.model_topic import ModelTopic, newest_manifest
 from streamnb.service.versions.snapshots import Manifest, Past, Snapshot
 from streamnb.settings import Settings
-from streamnb.transport.ports import Cluster
+from streamnb.transport.ports import Cluster, Missing
 
 _READINGS = "features", "time_formats"  # The options that say how each field is read.
 
@@ -22,7 +22,7 @@ _READINGS = "features", "time_formats"  # The options that say how each field is
 def starting_model(cluster: Cluster, settings: Settings) -> tuple[Snapshot | None, Engine]:
     """The newest version if there is one, and the model that a learner would go on from."""
     with closing(ModelTopic(cluster, name := settings.topics.model)) as topic:
-        if found := cluster.existing(name) and topic.load():
+        if found := _is_there(cluster, name) and topic.load():
             return found[0], agreeing(found[1], settings, found[0].manifest)
     return None, first_model(cluster, settings)
 
@@ -77,6 +77,8 @@ def with_job(cluster: Cluster, settings: Settings) -> tuple[Settings, Past | Non
     if manifest := newest_manifest(cluster, settings.topics.model):
         return _under(cluster, settings, manifest.job, manifest.features), manifest.progress.past
     if settings.model is None:
+        if settings.stored() is None:  # It has no job, and a topic that is hidden may have one.
+            _is_there(cluster, settings.topics.model)
         return _under(cluster, settings, None), None
     engine = Engine.load(Path(settings.model))
     settings = _under(cluster, settings, engine.job, engine.features)
@@ -90,6 +92,13 @@ def past_of_seed(settings: Settings, engine: Engine) -> Past | None:
     model = settings.model
     is_wanted = model and settings.past and settings.history and past.is_expected(model, engine)
     return Past(engine.origin or "seed") if is_wanted else None
+
+
+def _is_there(cluster: Cluster, topic: str) -> bool:
+    """Raises if access is denied, since a topic that may not be seen is not an absent one."""
+    with suppress(Missing):
+        return bool(cluster.topics(topic))
+    return False
 
 
 def _under(
