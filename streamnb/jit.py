@@ -39,7 +39,9 @@ class _Cache(FunctionCache):  # type: ignore[misc]
         """Numba calls this before it compiles, by when every name that the kernel uses exists."""
         function = self._py_func
         setting = sys.implementation.cache_tag, numba.config.BOUNDSCHECK
-        parts = repr([*setting, *_ingredients(function, set())])
+        # Each signature has its own file, since processes that add to one at once can mix them up.
+        key = self._index_key(signature, context.codegen())
+        parts = repr([*setting, key, *_ingredients(function, set())])
         name = f"{function.__name__}-{hashlib.sha256(parts.encode()).hexdigest()[:20]}"
         self._cache_file = IndexDataCacheFile(self.cache_path, name, source_stamp=None)
         found = None
