@@ -1,3 +1,4 @@
+import fcntl
 import os
 import uuid
 from concurrent.futures import wait
@@ -9,6 +10,8 @@ from unittest.mock import patch
 import pytest
 from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.dispatcher import Dispatcher
 
 from streamnb.cli.main import streamnb
 from streamnb.cli.process import tune_memory
@@ -86,6 +89,24 @@ def _one_warm_up():
         patch("streamnb.service.enrich.role.made_up", few),
         patch("streamnb.service.scorer.role.made_up", few),
     ):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_compilation(tmp_path_factory):
+    """Parallel workers wait for the one that compiles a kernel, and then find it in the cache."""
+    compile_, folder = Dispatcher.compile, tmp_path_factory.getbasetemp().parent
+
+    def in_turn(kernel, signature):
+        function = kernel.py_func
+        if kernel.targetoptions.get("nogil") and "PYTEST_XDIST_WORKER" in os.environ:
+            path = folder / f"{function.__module__}.{function.__qualname__}.lock"
+            with global_compiler_lock, path.open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                return compile_(kernel, signature)
+        return compile_(kernel, signature)
+
+    with patch.object(Dispatcher, "compile", in_turn):
         yield
 
 

@@ -72,6 +72,6 @@ def test_the_default_model_is_the_same_to_the_bit_after_a_crash_at_any_step():
 def test_the_driver_finds_the_duplicates_of_at_least_once():
     counts = {
         len(run({call: (Crash, "after")}, guarantee="at-least-once").read("posteriors"))
-        for call in range(1, run({}).calls + 1)
+        for call in sweep(run({}).calls)
     }
     assert min(counts) == len(QUERIES) < max(counts)

@@ -107,9 +107,9 @@ def test_a_joiner_s_pending_events_are_not_counted_on_top_of_the_file(sent, cras
 def test_a_new_service_does_not_count_the_labelled_events_that_its_file_had():
     library = without_ids(600)
     with service() as driver:
-        for event, label in zip(EVENTS[:598], LABELS, strict=False):
-            driver.send("events", [event], at=1000 * event["time"])
-            driver.send("labelled", [event | {"label": label}], at=1000 * event["time"])
+        for n in range(500, 598):
+            driver.send("events", [event := EVENTS[n]], at=1000 * event["time"])
+            driver.send("labelled", [event | {"label": LABELS[n]}], at=1000 * event["time"])
         rate = enriched(driver, EVENTS[600])["card.fraud_rate"]
     assert rate == pytest.approx(library.extend_one(EVENTS[600])["card.fraud_rate"])
 

@@ -32,6 +32,7 @@ def launch_old(launch, tmp_path):
     return lambda *arguments: launch(*arguments, cwd=tmp_path, env=environment)
 
 
+@pytest.mark.long
 def test_a_service_with_history_and_a_half_done_join_goes_on(
     kafka, name, launch_old, serve, command
 ):
