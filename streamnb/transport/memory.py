@@ -74,8 +74,8 @@ class MemoryCluster:
                 self.logs.update({partition: Log() for partition in topic.partitions})
 
     def grow(self, topic: str, partitions: int) -> None:
-        (id_, _), config = self.described[topic]
-        grown = Topic.of(id_, topic, partitions)
+        old, config = self.described[topic]
+        grown = Topic.of(old.id, topic, partitions)
         self.logs.update({each: Log() for each in grown.partitions if each not in self.logs})
         self.described[topic] = grown, config
 

@@ -42,6 +42,7 @@ class Topic(NamedTuple):
 
     id: str
     partitions: tuple[Partition, ...]
+    origin: str = ""  # If it is known to be a copy with the same offsets: the first one's id.
 
     @classmethod
     def of(cls, id_: str, name: str, partitions: int) -> "Topic":
@@ -53,7 +54,7 @@ class Topic(NamedTuple):
 
     def of_task(self, number: int, tasks: int) -> "Topic":
         """The partitions of one of so many tasks: all if it is alone, and otherwise its own."""
-        return self if tasks == 1 else Topic(self.id, self.partitions[number : number + 1])
+        return self if tasks == 1 else self._replace(partitions=self.partitions[number:][:1])
 
 
 class Assignment(NamedTuple):

@@ -67,7 +67,8 @@ class Remote(Context):
 
     def foresee_rollback(self, version: int, resume_from: int | None) -> str:
         old, (labelled,) = self.snapshot(version), self.cluster.topics(self.names.labelled).values()
-        current = self.snapshot().manifest.progress.labelled.within(labelled)
+        now = self.snapshot().manifest.progress.labelled
+        labelled, current = now.knowing(labelled), now.within(labelled)
         return plan_rollback(self.cluster, labelled, old.manifest, current, resume_from)[1]
 
     def promote(self, name: str, patience: float) -> str:

@@ -63,7 +63,7 @@ class Enricher(PartitionedRole):
         tracker, events, scored = replica.tracker, self._events(share), share.offsets_of("scorer")
         rated = {"labelled": share.topics["labelled"]} if tracker.rates else {}
         others = {"first": events, "copied": events, "enriched": enriched} | rated
-        start = share.carried_over(start, ["events"], **others)
+        start = share.carried_over(start, ["events", *rated], **others)
         stored = start.events.within(events)
         trained = self._trained(share, tracker, is_new=last is None)
         since = first_uncounted(share, trained) if trained and self._spec.time else None
@@ -80,7 +80,7 @@ class Enricher(PartitionedRole):
             message = "%s: the [history] table is new: %s start afresh, and %s keep their past"
             log.warning(message, self.name, [*tracker.afresh], kept)
         has_rates = trained and any(map(len, trained.rates)) and not is_behind
-        if since and has_rates and not start.labelled.within(labelled := rated["labelled"]):
+        if since and has_rates and not start.labelled.within(labelled := share.topics["labelled"]):
             later = cluster.offsets_at(labelled.partitions, since)
             start = replace(start, labelled=Position.of(labelled, later))
         labels = LabelFeed(tracker, share, start) if rated else None
@@ -143,6 +143,7 @@ class Enricher(PartitionedRole):
             log.info("enricher: reading every event, since the joiner's pending ones need copies")
             return {}
         starts = share.cluster.starts(wanted)
-        points = {it: min(max(at, starts[it]), scored.get(it, at)) for it, at in wanted.items()}
+        points = {it: max(at, starts[it]) for it, at in wanted.items()}
+        points = {it: min(at, scored.get(it, at)) for it, at in points.items()}
         log.info("enricher: passing over %d offsets", sum(lag_behind(points, starts).values()))
         return points

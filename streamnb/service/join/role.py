@@ -68,7 +68,8 @@ class Joiner(PartitionedRole):
         inputs, starts = store.events.partitions, self.events.bounds(store.events.partitions)[0]
         points = share.resume_points(inputs + store.labels.partitions, store.offsets, starts)
         if (lost := start.waiting_events - store.waiting_events) > 0:
-            what = f"{lost} pending events are no longer on topic {share.names.events!r}"
+            source = share.names.enriched if share.settings.history else share.names.events
+            what = f"{lost} pending events are no longer on topic {source!r}"
             what += ", or do not fit a changed mapping"
             if share.settings.history and not start.is_enriched:
                 what = f"the enricher has no copy of {lost} pending events"

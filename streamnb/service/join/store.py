@@ -52,7 +52,8 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         spans = [(at.within(self.events), label or "") for at, label in start.provisional]
         # With a history, the enricher has checked the keys.
         keyed_by = None if share.settings.history else share.settings.partition_by
-        self.arrivals = Arrivals(source.event_reader, keyed_by, spans, self.events.id)
+        first_id = self.events.origin or self.events.id  # So that a move changes no event's place.
+        self.arrivals = Arrivals(source.event_reader, keyed_by, spans, first_id)
 
     @property
     def waiting_events(self) -> int:

@@ -47,7 +47,7 @@ class Learner(Role):
         store = self._store = self._restored(share)
         before, was_empty = store.progress, store.has_no_labels()
         store.progress = share.carried_over(before, ["labelled"], control=store.control)
-        learned = store.progress.labelled
+        learned, store.labelled = store.progress.labelled, share.topics["labelled"]
         is_new = any(learned.offsets) and not learned.is_of(store.labelled)
         # A new topic that is empty may be about to get a copy, so its first records decide.
         store.is_waiting = is_new and was_empty and share.settings.on_new_topic_id == "stop"

@@ -154,7 +154,9 @@ class PartitionedRole(Role):
 
     def _check(self, stored: Checkpoint | None, tasks: int) -> None:
         key, was = self.context.settings.partition_by, stored and stored.partition_by
-        if (was and was != key) or (key is None and tasks > 1):
+        if not (was or key) and tasks > 1:
+            raise SettingsError(f"without partition_by, topic {self.topic!r} must have 1 partition")
+        if was and was != key:
             raise SettingsError(
                 f"topic {self.topic!r} has {tasks} partitions and holds state for partition_by = "
                 f"{was!r}, but the setting is {key!r}; put it back, or use another --name"

@@ -138,7 +138,7 @@ class Share(Context):
         if self.settings.on_lost_state != "restart":
             way_out = "restore the topic, or start once with --on-lost-state restart"
             raise ServiceError(f"{loss}; {way_out} to {cost}")
-        log.warning("%s; going on to %s", loss, cost)
+        log.warning("%s; it will %s", loss, cost)
 
     def resume_points(
         self, partitions: Collection[Partition], stored: Offsets, starts: Offsets | None = None
@@ -162,19 +162,24 @@ class Share(Context):
         return points
 
     def carried_over(self, state: _State, inputs: list[str], **others: Topic) -> _State:
-        """`state`, with new ids if its topics have moved. It has a `Position` for each topic."""
+        """`state`, with new ids if its topics have moved. It has a `Position` for each topic.
+
+        `topics` then have the origins of the `inputs`. The group has no offsets of the `others`.
+        """
         topics = {purpose: self.own(purpose) for purpose in inputs} | others
-        for field in inputs:
-            offsets = getattr(state, field).offsets
-            if any(offsets) and self.was_deleted(self.role, topics[field]):
-                state = replace(state, **{field: Position("deleted", offsets)})
         stored: dict[str, Position] = {field: getattr(state, field) for field in topics}
+        origins = {field: it.origin or it.topic_id for field, it in stored.items()}
+        for field in (each for each in inputs if each not in others and any(stored[each].offsets)):
+            if self.was_deleted(self.role, topics[field]):
+                stored[field] = Position("deleted", stored[field].offsets, origins[field])
         new = {field for field, topic in topics.items() if not stored[field].is_of(topic)}
         for field in (each for each in inputs if each in new and any(stored[each].offsets)):
             name, verdict = getattr(self.names, field), self.settings.on_new_topic_id
             if verdict == "moved":
                 log.warning("topic %r has a new id; going on from the same offsets", name)
-                return replace(state, **{f: Position(topics[f].id, stored[f].offsets) for f in new})
+                for each in new:
+                    stored[each] = Position(topics[each].id, stored[each].offsets, origins[each])
+                break
             if verdict == "stop" and (new == topics.keys() or not self._is_young(topics[field])):
                 raise ServiceError(
                     f"topic {name!r} is not the one that was read before, and may hold records "
@@ -182,7 +187,8 @@ class Share(Context):
                     "topic-id moved; if all its records are new, set --on-new-topic-id recreated"
                 )
             log.warning("%r is a new topic, so it is read from its start", name)
-        return state
+        self.topics |= {field: stored[field].knowing(self.topics[field]) for field in inputs}
+        return replace(state, **stored)
 
     def _is_young(self, topic: Topic) -> bool:
         """Whether all of its records were written after the state."""

@@ -121,18 +121,27 @@ class Position(Struct, frozen=True):
 
     topic_id: str = ""
     offsets: tuple[int, ...] = ()
+    origin: str = ""  # The topic's.
 
     @classmethod
     def of(cls, topic: Topic, offsets: Offsets) -> "Position":
-        return cls(topic.id, tuple(offsets[partition] for partition in topic.partitions))
+        return cls(
+            topic.id, tuple(offsets[partition] for partition in topic.partitions), topic.origin
+        )
 
     def is_of(self, topic: Topic) -> bool:
         """Whether it is of `topic`, which may have had no id then: 0.1.0 stored that as "None"."""
         is_upgraded = self.topic_id.startswith(NO_ID) and not topic.id.startswith(NO_ID)
-        return self.topic_id in (topic.id, "", "None") or is_upgraded
+        is_moved = topic.origin == (self.origin or self.topic_id)
+        return self.topic_id in (topic.id, "", "None") or is_upgraded or is_moved
+
+    def knowing(self, topic: Topic) -> Topic:
+        """`topic` with its origin, by which positions from before a move are still of it."""
+        first = self.origin or self.topic_id
+        return topic._replace(origin=first) if self.is_of(topic) and first != topic.id else topic
 
     def of_task(self, number: int) -> "Position":
-        return Position(self.topic_id, self.offsets[number : number + 1])
+        return Position(self.topic_id, self.offsets[number : number + 1], self.origin)
 
     def within(self, topic: Topic) -> Offsets:
         """Empty if the topic has since been deleted and made again."""

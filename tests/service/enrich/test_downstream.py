@@ -166,7 +166,7 @@ def test_a_deleted_history_is_built_again_and_nothing_is_scored_twice(caplog):
         driver.settle()
     assert [each["id"] for each in driver.read_json("posteriors")] == list(range(40))
     assert driver.read_json("enriched")[-40:] == native(History(**TABLE).extend_many(events))
-    assert "going on to build it again" in caplog.text
+    assert "it will build it again" in caplog.text
 
 
 def test_labelled_events_without_history_draw_a_warning_that_names_the_joiner(caplog):

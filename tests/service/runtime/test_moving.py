@@ -6,6 +6,7 @@ from streamnb import ServiceError
 from streamnb.service.runtime.topics import Position
 from streamnb.transport.ports import NO_ID, Topic
 from streamnb.transport.records import Partition
+from tests.harness.chargebacks import COUNT, START, done, manifest, pay, service, teach
 from tests.harness.driver import Driver
 from tests.harness.events import labelled_events
 from tests.harness.threads import trained
@@ -178,3 +179,55 @@ def test_the_enricher_counts_nothing_twice_from_a_copy(kafka, name, serve, move)
     kafka.send(f"{name}.events", batch, kafka.producer())
     copies = kafka.read_json(f"{name}.enriched", 10)
     assert [each["features"]["seen"] for each in copies] == list(range(10))
+
+
+RATES = {"features": {"rate": {"statistic": "rate", "of": "fraud", "by": "card"}, "n": COUNT}}
+
+
+def give_new_ids(cluster, *purposes):
+    for name, (topic, config) in cluster.described.items():
+        if not purposes or name.split(".")[1] in purposes:
+            cluster.described[name] = topic._replace(id=f"copy of {topic.id}"), config
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("purposes", [(), ("labelled",)], ids=["all", "labelled"])
+@pytest.mark.parametrize("rolls_back", ["before", "after"])
+def test_moves_change_no_rollback_no_rate_and_no_pending_label(rolls_back, purposes):
+    def outcome(moves):
+        with service(history=RATES) as old:
+            good = teach(old, 0, 200)
+            teach(old, 200, 50)
+            if rolls_back == "before":
+                done(old, "model", "rollback", good)
+            owed = pay(old, 250, 100)
+            old.settle()
+        for _ in range(moves):
+            give_new_ids(old.cluster, *purposes)
+            with service(cluster=old.cluster, on_new_topic_id="moved") as moving:
+                moving.settle()
+        with service(cluster=old.cluster) as new:
+            said = done(new, "model", "rollback", good) if rolls_back == "after" else ""
+            new.send("labels", owed, at=START + 400)
+            new.settle()
+            teach(new, 500, 20)
+            rates = [it["features"]["rate"] for it in new.read_json("enriched")[-20:]]
+            return manifest(new).class_counts, said, [round(it, 6) for it in rates]
+
+    assert outcome(moves=2) == outcome(moves=0)
+
+
+@pytest.mark.slow
+def test_the_manuals_way_to_move_a_history_without_its_offsets():
+    with service(history=RATES) as old:
+        teach(old, 0, 210)
+    give_new_ids(cluster := old.cluster)
+    cluster.offsets.clear()
+    for each in cluster.logs:
+        if each.topic.split(".")[1] not in ("model", "join", "history"):
+            cluster.logs[each] = type(cluster.logs[each])()
+    with service(cluster=cluster, on_new_topic_id="recreated", on_lost_offsets="skip") as new:
+        teach(new, 210, 70)
+        assert manifest(new).class_counts == {"fine": 252, "fraud": 28}
+        assert [it["features"]["n"] for it in new.read_json("enriched")[::7]] == [*range(30, 40)]
+        assert len(new.read("posteriors")) == 70
