@@ -36,8 +36,10 @@ def load_settings(
     chosen: dict[str, Any] = {}
     for layer in (_from_file(config), _from_environment(environment), _from_flags(flags)):
         for name, value in layer.items():
-            is_merged = name in ("kafka", "registry") and isinstance(chosen.get(name), dict)
-            chosen[name] = chosen[name] | value if is_merged else value
+            if name in ("kafka", "registry") and isinstance(chosen.get(name), dict):
+                # Of two spellings of a client setting the last counts, so this layer's go last.
+                value = {key: it for key, it in chosen[name].items() if key not in value} | value
+            chosen[name] = value
     asked = {name: chosen.pop(name) for name in Options.__struct_fields__ if name in chosen}
     if isinstance(budget := asked.get("budget"), dict):
         asked["budget"] = {name: share(given) for name, given in budget.items()}
@@ -48,13 +50,20 @@ def load_settings(
         is_dropped = isinstance(drop := history.get("drop"), list | tuple) and time in drop
         if isinstance(history["time_format"], str) and not is_dropped:
             asked["time_formats"] = {str(time): history["time_format"]} | formats
-    chosen["job_asked"] = [name for name in Job.__struct_fields__ if name in chosen]
+    chosen["job_asked"] = _keys_in({it: chosen.get(it) for it in Job.__struct_fields__})
     try:
         options = msgspec.convert(asked, Options, strict=False)
         chosen["model_options"] = {name: getattr(options, name) for name in asked}
         return msgspec.convert(chosen, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise SettingsError(_explained(str(error))) from None
+
+
+def _keys_in(table: Mapping[str, object]) -> list[str]:
+    """Those that have a value, and after a dot those of the tables within."""
+    found = [name for name, value in table.items() if value is not None]
+    tables = {name: it for name, it in table.items() if isinstance(it, dict)}
+    return found + sorted(f"{name}.{key}" for name, it in tables.items() for key in _keys_in(it))
 
 
 def share(given: object) -> float:
@@ -88,8 +97,8 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
         table, _, key = name.partition("_")
         if not variable.startswith(_PREFIX) or name == "config":
             continue
-        if name == "http_token" and not (text := text.strip()):  # A secret that failed to load.
-            raise SettingsError(f"{variable} is empty; unset it to serve without a token")
+        if name in ("http_token", "history_secret") and not (text := text.strip()):
+            raise SettingsError(f"{variable} is empty; mend its source, or unset it to do without")
         if not text or _NOT_SETTINGS.search(name):
             continue
         if table in ("kafka", "registry") and key:
@@ -115,11 +124,10 @@ def _from_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def _from_text(name: str, text: str) -> object:
     kinds = {type(kind) for kind in _alternatives(FIELDS[name].type)}
-    if inspect.VarTupleType in kinds:
-        return text.split(",")
-    if kinds & {inspect.DictType, inspect.StructType}:
-        if not text.lstrip().startswith("{"):
-            return _pairs(name, text.split(","))
+    if kinds & {inspect.VarTupleType, inspect.DictType, inspect.StructType}:
+        if not text.lstrip().startswith(("{", '["')):
+            parts = text.split(",")
+            return parts if inspect.VarTupleType in kinds else _pairs(name, parts)
         try:
             return msgspec.json.decode(text)
         except msgspec.DecodeError as error:

@@ -14,12 +14,13 @@ from msgspec.structs import asdict, force_setattr, replace
 
 from streamnb.durations import Duration, seconds
 from streamnb.errors import ModelFileError, Refused, SettingsError
-from streamnb.events.mapping import FLAT, FieldMap, Mapper, escaped, parse_path
+from streamnb.events.mapping import FLAT, FieldMap, LabelMap, Mapper, escaped, parse_path
 from streamnb.history.spec import HistorySpec
 from streamnb.model.input import values
 from streamnb.model.input.values import shown
 
-_Table = TypeVar("_Table", FieldMap, HistorySpec)
+_Table = TypeVar("_Table", FieldMap, LabelMap, HistorySpec)
+_TITLES = {FieldMap: "mapping", LabelMap: "mapping.labels", HistorySpec: "history"}
 LabelOrder = Literal["arrival", "event", "provisional"]
 
 
@@ -139,8 +140,8 @@ def combined(
 ) -> dict[str, Any]:
     """The parts of a model's `stored` job with `given` laid over it, or else a `SettingsError`.
 
-    A rule for late labels counts as given if it is `asked` for, or is not the default. `learned`
-    are the model's features.
+    A setting counts as given if it is `asked` for, or is not the default. `learned` are
+    the model's features.
     """
     try:
         own = msgspec.convert(stored, Job)
@@ -153,7 +154,7 @@ def combined(
         name: getattr(given if name in asked or getattr(given, name) != usual else own, name)
         for name, usual in asdict(default).items()
     }
-    parts["mapping"] = _combined_mapping(own.mapping, given.mapping)
+    parts["mapping"] = _combined_mapping(own.mapping, given.mapping, asked)
     if own.history and given.history:
         features = own.history.features | given.history.features
         lists = {
@@ -161,7 +162,7 @@ def combined(
             for name in ("drop", "keys", "rates_of", "numbers", "categories")
             if getattr(own.history, name) and getattr(given.history, name)
         }
-        parts["history"] = _overlaid(own.history, given.history, features=features, **lists)
+        parts["history"] = _overlaid(own.history, given.history, asked, features=features, **lists)
     return parts
 
 
@@ -197,7 +198,7 @@ def _conflicts(own: Job, given: Job, learned: Collection[str]) -> Iterator[str]:
         )
 
 
-def _combined_mapping(own: FieldMap, given: FieldMap) -> FieldMap:
+def _combined_mapping(own: FieldMap, given: FieldMap, asked: Collection[str]) -> FieldMap:
     """No path is lost, so events of the old shape are read as they were."""
     holders = [it.features for it in (given, own) if isinstance(it.features, str)]
     holder = next((it for it in holders if it != FieldMap().features), None)
@@ -213,6 +214,8 @@ def _combined_mapping(own: FieldMap, given: FieldMap) -> FieldMap:
     return _overlaid(
         own,
         given,
+        asked,
+        labels=_overlaid(own.labels, given.labels, asked),
         features=paths if is_listed else holder or given.features,
         named={} if is_listed else paths,
         ignore=tuple(dict.fromkeys([*ignore, *given.ignore])),
@@ -220,13 +223,17 @@ def _combined_mapping(own: FieldMap, given: FieldMap) -> FieldMap:
     )
 
 
-def _overlaid(own: _Table, given: _Table, **settled: Any) -> _Table:
-    """`own` with whatever `given` has other than by default, and then with `settled`."""
+def _overlaid(own: _Table, given: _Table, asked: Collection[str], **settled: Any) -> _Table:
+    """`own` with what is `given`, and then with `settled`. An empty list takes nothing away."""
     changes = {
         each.name: value
         for each in msgspec.structs.fields(given)
         if (value := getattr(given, each.name)) not in (each.default, {})
+        or (f"{_TITLES[type(own)]}.{each.name}" in asked and value not in ((), {}))
     }
+    if isinstance(given, LabelMap):  # A path ends what stood in for it.
+        pairs = ("id", "id_from_key"), ("label", "constant")
+        changes |= {other: getattr(given, other) for path, other in pairs if path in changes}
     return replace(own, **changes | settled)
 
 

@@ -119,7 +119,7 @@ class Settings(Job, frozen=True, kw_only=True, forbid_unknown_fields=True):
     registry: Registry = Registry()
     # Only the model options that were asked for, since a stored model decides the others.
     model_options: dict[str, Any] = field(default_factory=dict)
-    job_asked: tuple[str, ...] = ()  # Likewise, the parts of the job that were asked for.
+    job_asked: tuple[str, ...] = ()  # Likewise, the job's keys that were asked for, with dots.
     given: Job | None = None  # The job as it was before `under` laid it over a model's.
     own_job: Job | None = None  # A challenger's, before it was laid over its champion's.
 
@@ -128,6 +128,8 @@ class Settings(Job, frozen=True, kw_only=True, forbid_unknown_fields=True):
         topics = [it for use, it in asdict(self.topics).items() if use not in unused]
         if repeated := {topic for topic in topics if topics.count(topic) > 1}:
             raise SettingsError(f"topic {repeated.pop()!r} is set for two purposes")
+        if self.champion == self.name:
+            raise SettingsError(f"champion must be another name than {self.name!r}")
         super().__post_init__()
         if self.partition_by is not None:
             self._check_partition_by(self.partition_by)

@@ -99,3 +99,29 @@ def test_a_path_passes_over_nan_and_reaches_into_tuples_and_arrays():
     mapper = Mapper(FieldMap(features={"x": ("new", "old[0]")}))
     for old in ([3.0], (3.0,), np.array([3.0])):
         assert mapper.event({"new": np.nan, "old": old}).features == {"x": 3.0}
+
+
+def laid_over(stored, **given):
+    return load_settings(None, {}, given).under(settings(**stored).stored(), LEARNED)
+
+
+def test_a_key_of_a_table_wins_even_at_its_default_but_an_empty_list_takes_nothing_away():
+    stored = JOB | {"history": JOB["history"] | {"max_keys": 40, "time_format": "seconds"}}
+    history = {"time": "time", "max_keys": 10_000_000, "drop": [], "features": {"gap": GAP}}
+    found = laid_over(stored, history=history, mapping={"id": "id", "features": "."})
+    assert (found.mapping.id, found.history.max_keys) == ("id", 10_000_000)
+    assert (found.history.drop, found.history.time_format) == (("card",), "seconds")
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"id": "ref"}, ("ref", False, "fraud")),
+        ({"label": "label"}, ("id", True, None)),
+        ({"weight": "w"}, ("id", True, "fraud")),
+    ],
+)
+def test_the_labels_table_keeps_what_no_new_path_replaces(given, expected):
+    stored = {"mapping": {"labels": {"id_from_key": True, "constant": "fraud"}}}
+    found = laid_over(stored, mapping={"labels": given}).mapping.labels
+    assert (found.id, found.id_from_key, found.constant) == expected

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 
 from streamnb.cli import flags, screen
 from streamnb.cli.connection import remote
@@ -139,11 +138,12 @@ def set_options(
     removed = {name: None for name, text in given.items() if text == "none" and name != "features"}
     options = load_settings(None, {}, given | removed).model_options | removed
     new = load_settings(job, {}, {})
-    parts = msgspec.to_builtins({name: getattr(new, name) for name in new.job_asked})
+    parts = {name: getattr(new, name) for name in new.job_asked if "." not in name}
+    changes = {"options": options, "drop": drop, "job": parts, "asked": new.job_asked}
     said = [*sorted(given.items()), *(("drop", it) for it in drop)]
     said += [("job", job.name)] if job else []
     note = "set " + " ".join(f"{name} {text}" for name, text in said)
-    _ask(settings, "set", wait, options=options, drop=drop, job=parts, note=note[:_LONGEST_NOTE])
+    _ask(settings, "set", wait, **changes, note=note[:_LONGEST_NOTE])
 
 
 @model.command("import")

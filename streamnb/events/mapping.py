@@ -243,6 +243,7 @@ def _serialised_id(key: Any) -> str | None:
 
 
 def checked_id(value: object) -> Id | None:
+    value = int(value) if isinstance(value, np.integer) else value
     if value is None or (isinstance(value, Id) and not isinstance(value, bool)):
         return None if _is_nan(value) else value
     raise Refused("bad_id", f"the id must be text or a number, got {values.shown(value)}")

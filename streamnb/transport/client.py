@@ -152,7 +152,8 @@ def _checked(key: str, value: object) -> tuple[str, object]:
         raise SettingsError(f"kafka-python has no setting {shown!r}{hint}")
     if name.endswith("_password") and isinstance(value, str | int):
         return name, _Secret(value)
-    if name in _CHOICES:  # The library takes any other protocol for PLAINTEXT.
+    if name in _CHOICES and (name, value) != ("sasl_mechanism", None):
+        # The library takes any other protocol for PLAINTEXT.
         if (value := str(value).strip().upper()) not in (choices := _CHOICES[name]):
             raise SettingsError(f"Kafka client setting {key!r} must be one of {', '.join(choices)}")
         return name, value

@@ -2,7 +2,9 @@ import pytest
 
 from streamnb import SettingsError
 from streamnb.configuration import load_settings
+from streamnb.transport.client import ClientSettings
 from tests.harness.commands import invoke
+from tests.transport.test_client import Recorder
 
 
 @pytest.fixture
@@ -42,6 +44,17 @@ def test_a_token_loses_the_newline_of_the_file_that_it_came_from():
     assert load_settings(None, {"STREAMNB_HTTP_TOKEN": "s3cret\n"}, {}).http_token == "s3cret"
 
 
+def test_a_client_setting_is_overridden_however_it_is_spelled(toml):
+    file, variables = toml('kafka = { "linger.ms" = 5 }'), {"STREAMNB_KAFKA_LINGER_MS": "7"}
+    chosen = load_settings(file, variables, {"kafka": ["linger.ms=9"]}).kafka
+    assert ClientSettings("127.0.0.1:1", chosen).open(Recorder)["linger_ms"] == 9
+
+
+@pytest.mark.parametrize("text", ["a,b", '["a", "b"]'])
+def test_a_list_in_a_variable_may_be_json(text):
+    assert load_settings(None, {"STREAMNB_CLASSES": text}, {}).options.classes == ("a", "b")
+
+
 def test_the_variables_of_a_kubernetes_service_are_not_settings():
     variables = {"STREAMNB_SERVICE_HOST": "10.0.0.1", "STREAMNB_KAFKA_PORT_80_TCP": "x"}
     assert load_settings(None, variables, {}) == load_settings(None, {}, {})
@@ -53,6 +66,8 @@ def test_the_variables_of_a_kubernetes_service_are_not_settings():
         ("min_label = 1", {}, "unknown key 'min_label' .* did you mean 'min_labels'"),
         ("", {"STREAMNB_BOOTSTRAPS": "x"}, "unknown variable STREAMNB_BOOTSTRAPS"),
         ("", {"STREAMNB_HTTP_TOKEN": "\n"}, "STREAMNB_HTTP_TOKEN is empty"),
+        ("", {"STREAMNB_HISTORY_SECRET": ""}, "STREAMNB_HISTORY_SECRET is empty"),
+        ('champion = "streamnb"', {}, "champion must be another name"),
         ("[mapping]\nfeature = 'a'", {}, "mapping.*unknown field `feature`"),
         ("[mapping]\nid = 'a..b'", {}, "'a..b' is not a path"),
         ('role = "chief"', {}, "setting role: .* choose from all, both, enricher, joiner"),

@@ -9,6 +9,7 @@ import pytest
 from streamnb import History, NaiveBayes
 from streamnb.errors import ModelFileError, SettingsError
 from tests.harness import cards
+from tests.harness.chargebacks import manifest
 from tests.harness.driver import Driver
 from tests.harness.registries import Gateway
 
@@ -315,3 +316,15 @@ def test_with_a_registry_labels_and_a_new_job_have_their_own_mappings():
         )
         driver.settle(["learner"])
         assert exported(driver).contributions().keys() == {"amount"}
+
+
+def test_a_command_can_set_a_key_of_a_table_back_to_its_default(tmp_path):
+    table = {"max_keys": 40, "features": {"n": {"statistic": "count", "by": "card"}}}
+    (file := tmp_path / "more.toml").write_text(
+        '[history]\nmax_keys = 10_000_000\nfeatures.n = { statistic = "count", by = "card" }'
+    )
+    with Driver(role="learner", history=table) as driver:
+        driver.settle(["learner"])
+        assert driver.command("model", "set", "--job", file).code == 0
+        job = manifest(driver).job
+    assert job["history"]["max_keys"] == 10_000_000

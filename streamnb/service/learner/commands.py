@@ -38,6 +38,7 @@ class Command(msgspec.Struct, frozen=True, omit_defaults=True):
     drop: tuple[str, ...] = ()
     job: dict[str, Any] | None = None
     unlearned: tuple[str, ...] = ()
+    asked: tuple[str, ...] = ()  # The keys of `job` that its file had.
     version: int = 0  # For rollback.
     resume_from: int | None = None  # For rollback and import, in milliseconds since 1970.
     # For import and promote, whose model is on the topic ahead of them, between these offsets.
@@ -188,7 +189,7 @@ def learned_of(gap: Gap, store: ModelStore, offsets: Offsets) -> str:
 def _with_new_job(store: ModelStore, command: Command) -> Engine:
     """A copy of the live model, after `model set` with --job or --drop."""
     engine = Engine.from_bytes((live := store.engine).to_bytes())
-    job = Job(**combined(live.job or {}, _job(command.job), command.job or (), live.features))
+    job = Job(**combined(live.job or {}, _job(command.job), command.asked, live.features))
     job = job if command.unlearned else replace(job, outdates=store.settings.job_digest())
     names, known = set(command.drop), set(live.features)
     if history := job.history:
