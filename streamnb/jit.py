@@ -134,8 +134,10 @@ def monomorphic(function: _F) -> _F:
         if entry and not numba.config.BOUNDSCHECK:
             return entry(*arguments)
         result = compiled(*arguments)
-        entry = compiled.get_overload(compiled.signatures[0])
-        compiled.disable_compile()  # From now on, other types raise a TypeError.
+        first, *others = compiled.signatures
+        if others:
+            raise TypeError(f"{function.__name__} was called with {first} and then with {others}")
+        entry = compiled.get_overload(first)
         return result
 
     return cast(_F, call)

@@ -62,6 +62,5 @@ def test_a_monomorphic_kernel_refuses_other_types_where_bounds_are_checked(monke
     monkeypatch.setattr(numba.config, "BOUNDSCHECK", False)
     assert [last(np.arange(count, dtype=float)) for count in (3, 5)] == [2.0, 4.0]
     monkeypatch.setattr(numba.config, "BOUNDSCHECK", True)
-    for other in (np.arange(4), np.arange(4.0)[::2]):
-        with pytest.raises(TypeError, match="No matching definition"):
-            last(other)
+    with pytest.raises(TypeError, match="and then with"):
+        last(np.arange(4.0)[::2])

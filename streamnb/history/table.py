@@ -277,17 +277,16 @@ class Table:
         kernels.find(self._store, np.array(ids), places, may_add)
         return places
 
-    def reserve(self, more: int) -> int:
-        """Make room for `more` rows, and return how many there is room for. One more is spare."""
+    def reserve(self, more: int) -> None:
+        """Make room for `more` rows, and a spare one."""
         store, size = self._store, len(self)
         if size + more >= len(store.ids):
             capacity = _ROWS_IN_EIGHT_SLOTS << ((size + more) // _ROWS_IN_EIGHT_SLOTS).bit_length()
             # Pages of an empty array take no memory until they are written.
             ids, rows = np.empty(capacity, np.int64), np.empty((capacity, len(store.fresh)))
             ids[:size], rows[:size] = self.ids, self.rows
-            self._store = store = store._replace(ids=ids, rows=rows)
+            self._store = store._replace(ids=ids, rows=rows)
             self._reindex(np.ones(size, np.bool_))
-        return len(store.ids) - 1
 
     def _reindex(self, keep: Flags) -> None:
         slots = np.zeros(8 * len(self._store.ids) // _ROWS_IN_EIGHT_SLOTS, np.int32)

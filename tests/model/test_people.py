@@ -138,11 +138,14 @@ def test_cards_that_stray_into_a_settled_number_keep_six_digits(spell, at_once):
 
 
 @pytest.mark.parametrize("declared", [None, {"x0": "auto"}])
-@pytest.mark.parametrize("step", [1, 0.5, 0.001])
-def test_a_feature_whose_numbers_are_all_that_long_keeps_every_digit(declared, step):
+@pytest.mark.parametrize(
+    ("origin", "step"),
+    [(4123456789012, 1), (4123456789012, 0.001), (1.7123456e18, 2.0**20), (4.123456e17, 2.0**20)],
+)
+def test_a_feature_whose_numbers_are_all_that_long_keeps_every_digit(declared, origin, step):
     random, labels = np.random.default_rng(0), np.arange(2000) % 2
     near = step * (random.integers(1000, size=(2000, 1)) + 500 * labels[:, None])
-    far = near + 4123456789012
+    far = near + origin
     models = [NaiveBayes(calibrate=False, features=declared) for _ in range(2)]
     for model, rows in zip(models, (near, far), strict=True):
         model.learn_many(rows, labels)

@@ -104,6 +104,19 @@ def test_a_joiner_s_pending_events_are_not_counted_on_top_of_the_file(sent, cras
         assert found[name] == pytest.approx(expected[name])
 
 
+def test_a_past_of_rates_alone_is_taken_in_as_the_backlog_passes_its_end():
+    rate = 'features.rate = { statistic = "rate", of = "fraud", by = "card" }\n'
+    library, mapping = train(rate), {"id": "ref", "features": "."}
+    with service(model=None, mapping=mapping) as driver:
+        for event in EVENTS[580:620]:
+            driver.send("events", [event], at=1000 * event["time"])
+        driver.settle(["joiner"])
+        assert driver.command("model", "import", "m.snb").code == 0
+        driver.settle()
+        rates = [it["features"]["rate"] for it in driver.read_json("enriched")[20:]]
+    assert rates == pytest.approx([it["rate"] for it in library.extend_many(EVENTS[600:620])])
+
+
 def test_a_new_service_does_not_count_the_labelled_events_that_its_file_had():
     library = without_ids(600)
     with service() as driver:

@@ -12,6 +12,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from streamnb.jit import Floats
 from streamnb.model.input import times, values
 from streamnb.model.input.feature import PLAIN_NUMBERS, Feature, mark_of
@@ -32,7 +34,7 @@ _MOST_MARKS = NUMBERS_TO_SETTLE + NUMBERS_FOR_A_WORD * VARIETY_TO_SETTLE
 _HASHABLE = PLAIN_NUMBERS | {str, bool}
 
 # Payment cards, by ISO/IEC 7812. No issuer's numbers start with 1, as times since 1970 do.
-_CARD, _LEAST_CARD, _MOST_CARD = re.compile(r"[2-6][0-9]{12,18}"), 2e12, 7e18
+_CARD, _LEAST_CARD = re.compile(r"[2-6][0-9]{12,18}"), 2e12
 # Numbers are stored exactly, so a few different cards are enough. Each has this many votes.
 _NEW_CARD = 10
 _SEPARATORS = re.compile(r"\A0+|[ -]|\.0+\Z")
@@ -148,7 +150,7 @@ def _traits(value: object) -> _Traits:
     is_whole = amount.is_integer()
     may_be_code = is_whole and isinstance(value, str)
     is_flag = amount in (0, 1) and values.bit(value) is not None
-    vote = _card_vote(value) if is_whole else -(amount >= _LEAST_CARD)
+    vote = (is_whole and _card_vote(value)) or -_has_a_cards_size(amount)
     return _Traits(None, mark, is_flag, may_be_code, vote)
 
 
@@ -173,11 +175,14 @@ def without_cards(matrix: Floats, features: Sequence[Feature]) -> Floats:
         is_long &= [it.is_numeric and not it.declared and it.cards >= 0 for it in features]
         matrix = matrix.copy()  # It may be the caller's own array.
         # A longer float has lost the digits that Luhn's check needs.
-        matrix[is_long] = [
-            float(f"{it:.5e}") if 2**53 < it < _MOST_CARD or is_card_number(it) else it
-            for it in matrix[is_long].tolist()
-        ]
+        for at, amount in zip(np.flatnonzero(is_long), matrix[is_long].tolist(), strict=True):
+            if _has_a_cards_size(amount) and (amount > 2**53 or is_card_number(amount)):
+                matrix.flat[at] = float(f"{amount:.5e}")
     return matrix
+
+
+def _has_a_cards_size(amount: float) -> bool:
+    return amount >= _LEAST_CARD and _CARD.fullmatch(f"{amount:.0f}") is not None
 
 
 def _card_vote(value: object) -> int:

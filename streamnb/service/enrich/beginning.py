@@ -60,10 +60,12 @@ def first_uncounted(share: Share, past: Tracker) -> int | None:
     return time if time < 1000 * share.clock.now() else None
 
 
-def counted_by(past: Tracker, events: Readings, reached: int) -> int:
-    """How many of the events come before the first that is new. None is later than `reached`."""
-    is_new = reached > (end := end_of(past)) and _is_new(past, events) & (events.times > 1e3 * end)
-    return int(np.argmax(is_new)) if np.any(is_new) else len(events.times)
+def counted_by(past: Tracker, events: Readings, end: int) -> int:
+    """How many of the events come before the first that is new to a past that has this `end`."""
+    is_new = events.times > 1e3 * end
+    if len(past.tables) > len(past.rates):  # Rates do not show which events were counted.
+        is_new &= _is_new(past, events)
+    return int(np.append(is_new, True).argmax())
 
 
 def _is_new(past: Tracker, events: Readings) -> Flags:

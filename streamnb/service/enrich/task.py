@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streamnb.history.tracker import ENOUGH_TO_JUDGE, Readings, Tracker
 from streamnb.service.clock import Timer
-from streamnb.service.enrich.beginning import counted_by
+from streamnb.service.enrich.beginning import counted_by, end_of
 from streamnb.service.enrich.checkpoints import HistoryCheckpoint, Replica, encode_changes
 from streamnb.service.enrich.copies import Arrived, Copier
 from streamnb.service.enrich.labels import LabelFeed
@@ -88,6 +88,7 @@ class Enriching(Task):
         self.feed.most_ahead = _MOST_AHEAD
         self.cadence = Cadence(interval, _BACKLOG_SECONDS)
         self._lull, self._watcher = Timer(share.clock, _LULL_SECONDS), watcher
+        self._past_end = end_of(store.past) if store.past else 0
         self._unseen_keys, self._events_seen = {it.key for it in self._tracker.tables}, 0
 
     def process(self, batch: Merged[Arrived], transaction: Transaction) -> None:
@@ -101,7 +102,9 @@ class Enriching(Task):
         known = 0
         if (past := self.store.past) is not None:
             self._tracker.align(past)
-            rows = slice(known := counted_by(past, in_order, batch.time))
+            end = self._past_end  # A batch's time passes over stray ones.
+            known = counted_by(past, in_order, end) if batch.time > end else len(order)
+            rows = slice(known)
             features[order[rows]] = self._tracker.features(in_order.take(rows), clock=clock[rows])
         if known < len(order):
             self.store.adopt_past()
@@ -119,10 +122,10 @@ class Enriching(Task):
         if self.store.labels and (gaps := self._watcher.left_out) is not None:
             self.store.labels.leave_out(gaps)
         if self._lull.fires():
-            if self.store.labels:
-                self.store.labels.tell_in_lull(self.feed.is_read)
             if self.store.past is not None and self.feed.is_read():
                 self.store.adopt_past()
+            if self.store.labels:
+                self.store.labels.tell_in_lull(self.feed.is_read)
         return True
 
     def gauges(self) -> Gauges:
