@@ -211,38 +211,35 @@ class Table:
         self._store.rows[self._find(ids, may_add=True)] = rows
         self._inherited = len(self), int(self._store.marks[EVENTS])
 
-    def adopt(self, other: "Table", now: float | None, *afresh: Collection[Statistic]) -> None:
+    def adopt(self, other: "Table", now: float | None) -> None:
         """Take each key from a table of the same statistics, unless this one has seen it later.
 
-        What started `afresh` in either table comes from the other. `now` stands in for no times.
+        `now` stands in for absent times.
         """
-        places, marks = self._find(other.ids, may_add=False), self._store.marks
-        ages = np.where(places < 0, 0.0, self._store.rows[places, LAST] - other.rows[:, LAST])
-        is_older, is_near = ages > 0, (places >= 0) & ((abs(ages) <= self._expire) | bool(now))
-        later, earlier = np.flatnonzero(is_near & is_older), np.flatnonzero(is_near & ~is_older)
-        self._fill_in(afresh[0], places[later], other, later, ages[later])
-        other._fill_in(afresh[1], earlier, self, places[earlier], -ages[earlier])
-        state, ids, rows = other.state, other.ids[~is_older], other.rows[~is_older]
+        is_taken = ~(self.last_times(other.ids) > other.rows[:, LAST])
+        state, ids, rows = other.state, other.ids[is_taken], other.rows[is_taken]
         if now is not None:
             rows[:, LAST] = now
-        if state.events > marks[EVENTS]:
+        if state.events > (marks := self._store.marks)[EVENTS]:
             self.follow(state)
             marks[EVENTS], self._next_sweep = state.events, state.next_sweep
             self._clock = self._clock or now or state.clock
         self.put(ids, rows)
-        is_widened = any(each in afresh[0] for each in state.statistics)
-        self._changed = [*(self._changed or ()), other.ids if is_widened else ids]
+        self._changed = [*(self._changed or ()), ids]
 
-    def _fill_in(
-        self, blank: Collection[Statistic], rows: Ints, source: "Table", places: Ints, ages: Floats
-    ) -> None:
-        """Give the `blank` statistics of `rows` what `source` had at `places`, `ages` before."""
-        for place, cells in enumerate(self._state.cells):
-            if (each := self._state.statistics[place]) in blank:
-                self._steps[place], own = source._steps[place], slice(cells.start, cells.stop)
-                is_amount = (self._store.fresh[own] == 0) | (each.statistic == "sum")
-                fades = np.exp(-ages[:, None] * self._steps[place]["decay"] * is_amount)
-                self.rows[rows, own] = source.rows[places, own] * fades
+    def fill_in(self, blank: Collection[Statistic], other: "Table", *, has_times: bool) -> None:
+        """Give the `blank` statistics of its keys what a table of the same statistics has."""
+        if not (wanted := [at for at, it in enumerate(self._state.statistics) if it in blank]):
+            return
+        ages = self.last_times(other.ids) - other.rows[:, LAST]
+        shared = np.flatnonzero(abs(ages) <= (self._expire if has_times else np.inf))
+        rows, ages = self._find(other.ids[shared], may_add=False), ages[shared, None].clip(0.0)
+        for at in wanted:
+            self._steps[at], cells = other._steps[at], self._state.cells[at]
+            step, own = self._steps[at], slice(cells.start, cells.stop)
+            decays = step["decay"] * ((self._store.fresh[own] == 0) | (step["kind"] == kernels.SUM))
+            self.rows[rows, own] = other.rows[shared, own] * np.exp(-ages * decays)
+        self._changed = [*(self._changed or ()), other.ids[shared]]
 
     def widened(self, stored: Floats, layout: int) -> Floats:
         """Today's rows from those of a layout. Raises ValueError for what no row could hold."""

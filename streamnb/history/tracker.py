@@ -249,16 +249,22 @@ class Tracker:
             each._take(found)
 
     def adopt(self, past: "Tracker", now: float) -> None:
-        """Fill in the keys of such a history, and take its origin."""
+        """Fill in the keys of such a history, and take its origin.
+
+        One that has had a past takes only what it lacks, since it has counted the rest itself.
+        """
         self.align(past)
-        self.origin, lacking = past.origin, {*past.afresh.values()}
-        afresh = {*self.afresh.values()} - lacking, lacking
+        lacking, has_times = {*past.afresh.values()}, self.spec.time is not None
+        afresh = {*self.afresh.values()} - lacking
         with self.lock:
-            for own, other in zip(self.stores, past.stores, strict=True):
-                if own is not self._recent:
-                    own.adopt(other, None if self.spec.time else now, *afresh)
-                elif not len(own):
-                    own.adopt(other, None, *afresh)
+            for own, other in zip(self.tables, past.tables, strict=True):
+                own.fill_in(afresh, other, has_times=has_times)
+                if not (self.origin and (own.role, own.key) in self._held):
+                    other.fill_in(lacking, own, has_times=has_times)
+                    own.adopt(other, None if has_times else now)
+            if not len(self._recent):
+                self._recent.adopt(past._recent, None)
+            self.origin = past.origin
 
     def release(self) -> None:
         """Count every label that waits."""

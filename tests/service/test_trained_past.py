@@ -1,6 +1,7 @@
 """The past that `train` wrote, in an enricher and a server. The library says what is right."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -60,15 +61,41 @@ def test_an_import_keeps_the_live_statistics_that_its_file_lacks():
     library = train(GAP + more)
     cards.train(EVENTS[:620], LABELS[:620], "n.snb", MAPPING + GAP, ("--no-calibrate",))
     library.extend_many(EVENTS[600:620])
-    with service() as driver:
-        driver.send("events", EVENTS[600:620])
-        driver.settle()
+    job = tomllib.loads(MAPPING + GAP + more)
+    with service(model=None, min_labels=10, **job) as driver:
+        driver.send("events", EVENTS[:620])
+        driver.settle(["enricher"])
         assert driver.command("model", "import", "n.snb").code == 0
         for event in EVENTS[620:630]:
             found, expected = enriched(driver, event), library.extend_one(event)
             assert (found["spent"], found["usual"]) == pytest.approx(
                 (expected["spent"], expected["usual"])
             )
+
+
+EXPORTS = {
+    "ahead of the topic": EVENTS[:630],
+    "of the last hours": EVENTS[500:620],
+    "lacking rows": EVENTS[:620:2],
+    "in another zone": [it | {"time": it["time"] + 4 * 3600} for it in EVENTS[:610]],
+}
+
+
+@pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
+def test_a_history_that_has_had_a_past_goes_on_as_if_nothing_were_imported(export):
+    library = train(KEYS)
+    labels = [LABELS[int(it["ref"][1:])] for it in export]
+    cards.train(export, labels, "n.snb", MAPPING + KEYS, ("--no-calibrate",))
+    with service() as driver:
+        driver.send("events", EVENTS[600:620])
+        driver.settle()
+        assert driver.command("model", "import", "n.snb").code == 0
+        driver.settle()
+        driver.send("events", EVENTS[620:])
+        driver.settle()
+        counts = [it["features"]["card.count_30d"] for it in driver.read_json("enriched")]
+    expected = library.extend_many(EVENTS[600:])
+    assert counts == pytest.approx([it["card.count_30d"] for it in expected])
 
 
 def without_ids(count):
