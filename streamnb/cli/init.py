@@ -231,7 +231,7 @@ class _Draft:
         yield from _entry("default_label", default, "An event that gets no label has this one.")
         if self._label_time is None:
             return
-        from streamnb.evaluation.delays import arrived_by
+        from streamnb.history.rates import arrived_by
 
         came = 1e3 * self._verdicts[self._label_time].instants
         happened = 1e3 * self._verdicts[self._time].instants

@@ -75,10 +75,10 @@ def score(
         for chunk in replay.to_score(chunks) if Path(file).is_file() else replay.extended(chunks):
             rows, refusals = predictor.encode(chunk.features)
             screen.warn_of(monitor.after_scoring(predictor, rows))
-            lacking = dict(zip(predictor.features, np.isnan(rows).sum(axis=0), strict=True))
-            if absences.count(usual, lacking, len(rows)):
-                screen.warn_of(monitor.news(about_missing(absences.lost)))
             good = min(refusals, default=len(chunk))
+            lacking = dict(zip(predictor.features, np.isnan(rows[:good]).sum(axis=0), strict=True))
+            if absences.count(usual, lacking, good):
+                screen.warn_of(monitor.news(about_missing(absences.lost)))
             for start in range(0, good, step):
                 part = slice(start, min(start + step, good))
                 fields = chunk.fields[part] or None

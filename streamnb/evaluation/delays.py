@@ -12,16 +12,7 @@ import numpy as np
 
 from streamnb.jit import Flags, Floats
 
-_DAY, _MINUTE = 86_400_000, 60_000
-_FEWEST_AT_RISK = 5
-
-
-def arrived_by(arrivals: Floats, happened: Floats, window: float = math.inf) -> Floats:
-    """If most labels come at midnight they are bare dates, so they move to the day's end."""
-    is_date = (arrivals % _DAY == 0) & (happened % _DAY != 0)
-    is_date &= 2 * is_date.sum() > np.isfinite(arrivals).sum()
-    latest = np.minimum(arrivals + _DAY * is_date, happened + window)
-    return np.asarray(np.maximum(arrivals, latest))
+_MINUTE, _FEWEST_AT_RISK = 60_000, 5
 
 
 class Delays:

@@ -15,11 +15,11 @@ import numpy as np
 
 from streamnb.durations import seconds
 from streamnb.errors import InputError, SettingsError
-from streamnb.evaluation.delays import Delays, arrived_by
+from streamnb.evaluation.delays import Delays
 from streamnb.files.chunk import Chunk
 from streamnb.files.names import find, listed
 from streamnb.files.sorting import Sorter
-from streamnb.history.rates import Labels
+from streamnb.history.rates import Labels, arrived_by
 from streamnb.history.tracker import Readings, Tracker
 from streamnb.jit import Flags, Floats, Ints
 from streamnb.job import is_sampled

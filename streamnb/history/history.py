@@ -17,7 +17,7 @@ from streamnb.atomic import write_atomically
 from streamnb.durations import Duration
 from streamnb.errors import HealthWarning, ModelFileError, Refused, SettingsError
 from streamnb.history import fields, storage
-from streamnb.history.rates import Labels
+from streamnb.history.rates import Labels, arrived_by
 from streamnb.history.recent import REMEMBERED
 from streamnb.history.spec import DEFAULT_EXPIRE, DEFAULT_MAX_KEYS, HistorySpec
 from streamnb.history.tracker import ENOUGH_TO_JUDGE, ID, Tracker
@@ -91,7 +91,8 @@ class History:
         It takes a data frame, a dict of columns or a list of dicts, and returns one of that kind.
         With `by_time` the rows take their turns in time order, as a file's do.
         """
-        tracker, events = self._tracker, self._events(frame, self._tracker.declared.fields)
+        tracker, named = self._tracker, self._tracker.declared
+        events = self._events(frame, [*named.fields, *named.drop])
         readings, refusals = tracker.read(events)
         raise_first(refusals, allow_empty=False)
         if count and tracker.admit(events):
@@ -104,7 +105,7 @@ class History:
             kept = {name: cells for name, cells in frame.items() if name not in spec.drop}
             return kept | dict(zip(spec.features, features.T.copy(), strict=True))
         if isinstance(events, Columns):
-            return _extended_frame(nw.from_native(frame), spec, features).to_native()
+            return _extended_frame(frames.as_frame(frame), spec, features).to_native()
         return list(map(tracker.extended_one, events, features.tolist()))
 
     def label_one(self, event: Mapping[str, object], label: object, time: object = None) -> None:
@@ -120,25 +121,25 @@ class History:
         told = self._read_labels(events, labels, times)
         self._tracker.tell(told.arriving(-np.inf) if times is None else told)
 
-    def _read_labels(self, events: Any, labels: Any, times: Any) -> Labels:
+    def _read_labels(self, events: Any, labels: Any, times: Any, *, is_all: bool = False) -> Labels:
         tracker = self._tracker
         needed = {field for it in tracker.rates for field in it.key}
         events = self._events(events, needed)
-        keys, refusals = tracker.read_keys(events)
+        (keys, refusals), happened = tracker.read_keys(events), tracker.read_times(events)[0]
         if times is None:
             now = np.nan if tracker.latest is None else tracker.latest
-            arrivals = np.nan_to_num(np.fmax(tracker.read_times(events)[0], now))
+            arrivals = np.nan_to_num(np.fmax(happened, now))
         elif (field := tracker.spec.time) is None:
             raise SettingsError("labels can have times only if events do; give the history a time")
         else:
             column = frames.column("times", times, len(events))
             arrivals, refused = tracker.read_times(Columns({field: column}, len(events)))
-            refusals |= {
-                row: Refused(
-                    "bad_time", f"a label's time is missing or unreadable: {shown(column[row])}"
-                )
-                for row in refused
-            }
+            if is_all:  # Only then can bare dates be told from times.
+                arrivals = np.rint(1e3 * arrived_by(arrivals / 1e3, happened / 1e3))
+            for row in [*refused, *np.flatnonzero(arrivals < happened).tolist()]:
+                fault = "missing or unreadable" if row in refused else "before its event's"
+                message = f"a label's time is {fault}: {shown(column[row])}"
+                refusals[row] = Refused("bad_time", message)
         told, refused = Labels.read(keys, frames.column("labels", labels, len(events)), arrivals)
         raise_first(refused | refusals, allow_empty=False)
         return told
@@ -152,11 +153,11 @@ class History:
 
     def _events(self, frame: Any, needed: Collection[str]) -> Events:
         """Of a data frame only the columns that may be read, since converting them takes time."""
-        table, spec = nw.from_native(frame, eager_only=True, pass_through=True), self._tracker.spec
-        if isinstance(table, nw.DataFrame):
+        if (table := frames.as_frame(frame)) is not None:
+            length, read = len(table), (*self._tracker.spec.fields, *needed, ID)
             if not self._tracker.declared.keys:
-                table = table.select([it for it in table.columns if it in (*spec.fields, ID)])
-            events = frames.events(table.to_native()) if table.columns else Columns({}, len(frame))
+                table = table.select([it for it in table.columns if it in read])
+            events = frames.events(table.to_native()) if table.columns else Columns({}, length)
         elif isinstance(frame, Mapping):
             events = frames.events(frame)
         elif isinstance(frame, Sequence):
@@ -239,7 +240,7 @@ class History:
         if y is not None and tracker.rates:
             if tracker.spec.time is None:
                 raise SettingsError("to fit rates, the history needs a time, or labels would leak")
-            told = self._read_labels(X, y, label_times)
+            told = self._read_labels(X, y, label_times, is_all=True)
             if label_times is None and len(times := told.rest["time"]):
                 ends = np.quantile(times, np.linspace(0.2, 1, 5), method="higher")
                 told = told.arriving(ends[np.searchsorted(ends, times)])
@@ -259,6 +260,10 @@ class History:
                 message = "the history has seen the future of most of these rows; split by time"
                 warnings.warn(message, HealthWarning, stacklevel=2)
         return twin.extend_many(X, by_time=True)
+
+    def set_output(self, *, transform: object = None) -> Self:
+        """A pipeline asks this of each step. It returns the kind of table that it is given."""
+        return self
 
     def __sklearn_tags__(self) -> Any:
         from sklearn.utils import Tags, TargetTags, TransformerTags
@@ -303,7 +308,7 @@ def _spec(keys: Mapping[str, object]) -> HistorySpec:
     return spec
 
 
-def _extended_frame(table: nw.DataFrame[Any], spec: HistorySpec, features: Floats) -> Any:
+def _extended_frame(table: Any, spec: HistorySpec, features: Floats) -> Any:
     """NaN stands for missing in pandas, but is a value like any other in Polars and Arrow."""
     backend = table.implementation
     columns = [

@@ -16,6 +16,16 @@ from streamnb.model.input.columns import Column
 from streamnb.model.input.encoding import Refusals, apply_rule
 from streamnb.model.input.feature import category_code
 
+_DAY = 86_400_000  # In milliseconds, as the times of `arrived_by` are.
+
+
+def arrived_by(arrivals: Floats, happened: Floats, window: float = np.inf) -> Floats:
+    """If most labels come at midnight they are bare dates, so they move to the day's end."""
+    is_date = (arrivals % _DAY == 0) & (happened % _DAY != 0)
+    is_date &= 2 * is_date.sum() > np.isfinite(arrivals).sum()
+    latest = np.fmin(arrivals + _DAY * is_date, happened + window)
+    return np.asarray(np.maximum(arrivals, latest))
+
 
 class Labels(NamedTuple):
     """Labels to tell a tracker. A refused one has weight 0."""

@@ -90,7 +90,7 @@ class _Classifier:
 
         For a category it is a probability. A missing value gets NaN.
         """
-        out = log_density(self._predictor(), feature, frames.column("values", values, len(values)))
+        out = log_density(self._predictor(), feature, frames.column("values", values))
         return out if log else np.exp(out)
 
     def novelty_one(self, x: Mapping[str, object]) -> float:
@@ -113,6 +113,8 @@ class _Classifier:
         predictor, events, parts = self._predictor(), frames.events(X), []
         if len(events):
             self._require_history(events.columns if isinstance(events, Columns) else events[0])
+        if isinstance(events, Columns) and not events.columns.keys() >= {*predictor.features}:
+            _warn(self._monitor.about_columns(predictor, events.columns), 4)
         # A row is as wide as the model, however few values it has, so a few are encoded at a time.
         step = VALUES_AT_ONCE // len(predictor.features)
         for start in range(0, max(len(events), 1), step):

@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 from msgspec import Struct
@@ -57,6 +58,7 @@ MESSAGES = {
         "events to score have stopped bringing {}, so posteriors are off; if a field was renamed, "
         "list both paths under [mapping], and if it is gone, give `model set --drop`"
     ),
+    "no_column": "there is no column for {}, so posteriors are off; use the names that it learned",
     "twin_classes": "{} seem to spell one label in two ways; merge them in [mapping.aliases]",
     "absent_class": "the options name {}, which no label has had; check the spelling",
     "absent_feature": "the options name {}, which no labelled event has had; check the spelling",
@@ -161,6 +163,13 @@ class Monitor:
         self._sample, self._sampled_at = np.zeros((0, 0)), time.monotonic()
         self._sample_due = self._scored + min(self._scored // 4, SAMPLE_EVENTS)
         return self.news(_grouped([("unseen_categories", it) for it in _unseen(predictor, rows)]))
+
+    def about_columns(self, predictor: Predictor, columns: Collection[str]) -> list[Finding]:
+        """A new finding if a table lacks a feature that most learned events had."""
+        spreads = predictor.densities.spreads
+        is_usual = spreads["informative"] * spreads["seen"] > spreads["seen"].max() / 2
+        absent = (it for it in compress(predictor.features, is_usual) if it not in columns)
+        return self.news(_grouped([("no_column", name) for name in absent]))
 
     def news(self, findings: Iterable[Finding]) -> list[Finding]:
         """What has not been given before."""

@@ -2,12 +2,13 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from river import compose
 from sklearn.model_selection import GridSearchCV, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 
-from streamnb import HealthWarning, History, NaiveBayes, SettingsError, river, sklearn
+from streamnb import HealthWarning, History, NaiveBayes, Refused, SettingsError, river, sklearn
 from tests.history.samples import START
 
 DRAW = np.random.default_rng(0)
@@ -91,3 +92,34 @@ def test_an_event_that_waits_for_its_label_is_still_known_after_pickling():
     history, event = History(features={"n": {"statistic": "count", "by": "k"}}), {"k": "a"}
     first = history.transform_one(event)
     assert pickle.loads(pickle.dumps(history)).transform_one(event) == first == event | {"n": 0}
+
+
+def noise():
+    random, times = np.random.default_rng(0), pd.date_range("2026-03-01 00:01", None, 2000, "10min")
+    rows = pd.DataFrame({"time": times, "card": random.integers(500, size=2000)})
+    return History(time="time", keys=["card"], rates_of=[1]), rows, random.integers(2, size=2000)
+
+
+def test_a_label_that_has_only_a_date_does_not_reach_its_own_event():
+    history, rows, labels = noise()
+    rates = history.fit_transform(rows, labels, rows["time"].dt.date)["card.1_rate_2h"]
+    assert abs(np.corrcoef(rates, labels)[0, 1]) < 0.1
+
+
+def test_a_label_from_before_its_event_is_refused():
+    history, rows, labels = noise()
+    for call in history.fit, history.label_many:
+        with pytest.raises(Refused, match="row 0: a label's time is before its event's"):
+            call(rows, labels, rows["time"] - pd.Timedelta("4h"))
+
+
+def test_a_pipeline_may_set_its_output_and_a_frame_may_be_lazy():
+    history, rows, labels = noise()
+    expected = make_pipeline(history).set_output(transform="pandas").fit_transform(rows, labels)
+    found = history.fit_transform(pl.from_pandas(rows).lazy(), labels)
+    np.testing.assert_allclose(found["card.count_1h"], expected["card.count_1h"])
+
+
+def test_a_column_to_drop_that_is_misspelt_is_named():
+    with pytest.warns(UserWarning, match="no column 'Card'"):
+        History(time="time", keys=["card"], drop=["Card"]).extend_many(noise()[1][:10])

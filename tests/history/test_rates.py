@@ -150,15 +150,18 @@ def test_a_replaced_label_leaves_no_trace():
     np.testing.assert_allclose(provisional.features(later), direct.features(later), atol=1e-9)
 
 
+LATER = START + 86_000
+
+
 @pytest.mark.parametrize(
     ("label", "time", "message"),
-    [(None, START, "label is missing"), ("fraud", "soon", "label's time"), ("fine", None, "time")],
+    [(None, LATER, "label is missing"), ("fraud", "soon", "label's time"), ("fine", None, "time")],
 )
 def test_a_refused_label_changes_nothing(label, time, message):
     history = History(time="time", features=RATES)
     before = pickle.dumps(history)
     with pytest.raises(Refused, match=f"row 1: .*{message}"):
-        history.label_many(EVENTS[:2], ["fine", label], [START, time])
+        history.label_many(EVENTS[:2], ["fine", label], [LATER, time])
     assert pickle.dumps(history) == before
 
 

@@ -136,3 +136,15 @@ def test_a_lost_feature_is_found_in_events_that_come_one_at_a_time():
     changes = [absences.count(usual, {"x": 1, "y": n % 2}, 1) for n in range(400)]
     assert (changes.index(True), sum(changes), absences.lost) == (199, 1, ["x"])
     assert (absences.count(usual, {}, 200), absences.lost) == (True, [])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_table_that_lacks_a_usual_column_draws_one_warning(compiled):
+    random, model = np.random.default_rng(0), NaiveBayes(calibrate=False)
+    columns = {name: random.normal(size=100) for name in ("a", "b", "rare")}
+    columns["rare"][20:] = np.nan
+    model.learn_many(columns, [0, 1] * 50)
+    model = model.compile() if compiled else model
+    with pytest.warns(HealthWarning, match="no column for feature 'b',") as caught:
+        [model.predict_proba_many({"a": [1.0], " b": [1.0]}) for _ in range(2)]
+    assert [it.filename for it in caught] == [__file__]

@@ -117,6 +117,8 @@ class Feature(NamedTuple):
             return self
         offsets = (*self.offsets, offset if _has_zone(offset) else None)
         [(commonest, count)] = Counter(offsets).most_common(1)
+        if commonest:  # Summer time is the same clock.
+            count = sum(abs(it - commonest) <= 3600 for it in offsets if it)
         return self._replace(
             time_format=time_format,
             clock=commonest if count >= ON_ONE_CLOCK * len(offsets) else None,

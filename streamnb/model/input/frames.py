@@ -19,7 +19,7 @@ def event(x: Any) -> Mapping[str, object]:
     if isinstance(x, (dict, Mapping)):  # The first is much the quicker test.
         return x
     if hasattr(x, "to_dict"):  # A row of a data frame.
-        return dict(x.to_dict())
+        return {_name(key): value for key, value in x.to_dict().items()}
     raise Refused("bad_shape", f"an event must map feature names to values, got {shown(x)}")
 
 
@@ -120,10 +120,13 @@ def _matrix(matrix: Any) -> Columns:
     return Columns(dict(zip(names, map(_column, matrix.T), strict=True)), len(matrix))
 
 
+def _name(key: Any) -> Any:
+    """A frame made from an array has the array's column numbers, and gets the array's names."""
+    return f"x{key}" if isinstance(key, int | np.integer) else key
+
+
 def _columns(keys: list[Any], given: Iterable[Any]) -> Columns:
-    # A frame made from an array has the array's column numbers, and gets the array's names.
-    names = [f"x{key}" if isinstance(key, int | np.integer) else key for key in keys]
-    if len(set(names)) < len(names):
+    if len(set(names := [*map(_name, keys)])) < len(names):
         raise _repeated(names)
     if not names:
         raise Refused("bad_shape", "X has no columns")

@@ -170,3 +170,18 @@ def test_long_sparse_input_is_learned_in_bounded_memory_or_not_at_all(container,
     tracemalloc.stop()
     assert peak < 25e6
     assert sum(model.class_counts.values()) == length + 10
+
+
+def test_a_row_of_a_frame_with_numbered_columns_is_read_as_the_frame_is():
+    frame, model = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3))), NaiveBayes()
+    model.learn_many(frame, frame[0] > 0)
+    found = [*model.predict_proba_one(frame.iloc[0]).values()]
+    np.testing.assert_allclose(found, model.predict_proba_many(frame)[0])
+
+
+def test_times_that_span_summer_time_are_known_again_in_utc():
+    labels, days = np.arange(600) % 2, np.random.default_rng(0).integers(365, size=600)
+    local = pd.Timestamp("2025-01-01 10:00") + pd.to_timedelta(24 * days + 5 * labels, "h")
+    times, model = local.tz_localize("America/New_York"), NaiveBayes()
+    model.learn_many({"at": times}, labels)
+    assert (model.predict_many({"at": times.tz_convert("UTC")}) == labels.astype(str)).mean() > 0.95
