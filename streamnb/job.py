@@ -224,7 +224,7 @@ def _combined_mapping(own: FieldMap, given: FieldMap, asked: Collection[str]) ->
 
 
 def _overlaid(own: _Table, given: _Table, asked: Collection[str], **settled: Any) -> _Table:
-    """`own` with what is `given`, and then with `settled`. An empty list takes nothing away."""
+    """`own` with what is `given`, and then with `settled`. An empty default is not given."""
     changes = {
         each.name: value
         for each in msgspec.structs.fields(given)

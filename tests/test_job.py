@@ -125,3 +125,9 @@ def test_the_labels_table_keeps_what_no_new_path_replaces(given, expected):
     stored = {"mapping": {"labels": {"id_from_key": True, "constant": "fraud"}}}
     found = laid_over(stored, mapping={"labels": given}).mapping.labels
     assert (found.id, found.id_from_key, found.constant) == expected
+
+
+def test_a_table_that_says_nothing_of_expire_leaves_it():
+    stored = JOB | {"history": JOB["history"] | {"expire": "400d"}}
+    found = laid_over(stored, history={"features": {"gap": GAP}})
+    assert found.history.expire == 400 * 86_400

@@ -63,7 +63,7 @@ class HistorySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     features: Annotated[dict[Name, Statistic], Meta(max_length=256)] = {}
     time: Name | None = None
     time_format: str | None = None
-    expire: Duration = DEFAULT_EXPIRE
+    expire: Duration = seconds(DEFAULT_EXPIRE, "expire")  # As it is kept, so that it compares.
     max_keys: Annotated[int, Meta(ge=1, le=10**9)] = DEFAULT_MAX_KEYS
     drop: tuple[Name, ...] = ()
     keys: tuple[Name, ...] = ()

@@ -7,7 +7,7 @@ keys, so the same events drop the same keys however they are batched, saved or r
 import math
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Annotated, Literal, get_args
 
@@ -48,6 +48,7 @@ class TableState(Struct, frozen=True, forbid_unknown_fields=True):
     clock: float | None = None  # The time of recent events, as of the last sweep.
     role: Role = "events"  # What writes its rows: see `Table`, `Rates` and `Recent`.
     has_shadows: bool = False  # And an earlier time. Rates have neither, nor do rows of format 1.
+    warm: tuple[Statistic, ...] = ()  # The statistics to which a trained file has given its past.
 
     def with_statistics(self, statistics: Sequence[Statistic]) -> "TableState":
         """Those that did not change keep their cells and their spread."""
@@ -65,6 +66,7 @@ class TableState(Struct, frozen=True, forbid_unknown_fields=True):
         return replace(
             blank,
             statistics=tuple(statistics),
+            warm=tuple(each for each in self.warm if each in statistics),
             spreads=tuple(spreads.get(each, (0.0, 0.0)) for each in statistics),
             layouts=(*layouts, tuple(range(len(sources)))),
         )
@@ -211,6 +213,24 @@ class Table:
         self._store.rows[self._find(ids, may_add=True)] = rows
         self._inherited = len(self), int(self._store.marks[EVENTS])
 
+    def take_past(
+        self, other: "Table", afresh: set[Statistic], lacking: set[Statistic], now: float | None
+    ) -> None:
+        """Take from a table of the same statistics all but those that it is `lacking`.
+
+        A key that was seen later here takes only what starts `afresh`. What has had a past takes
+        no other, since it has counted the rest itself. `now` stands in for absent times.
+        """
+        reach, warm = self._expire if now is None else np.inf, {*self._state.warm}
+        self._fill_in(afresh - lacking, other, -reach, reach)
+        if warm:
+            self._fill_in({*self._state.statistics} - warm - lacking, other, -reach, 0.0)
+        else:
+            other._fill_in(lacking, self, -reach, reach)
+            self.adopt(other, now)
+        given = (each for each in self._state.statistics if each in warm or each not in lacking)
+        self._state = replace(self._state, warm=tuple(given))
+
     def adopt(self, other: "Table", now: float | None) -> None:
         """Take each key from a table of the same statistics, unless this one has seen it later.
 
@@ -227,12 +247,12 @@ class Table:
         self.put(ids, rows)
         self._changed = [*(self._changed or ()), ids]
 
-    def fill_in(self, blank: Collection[Statistic], other: "Table", *, has_times: bool) -> None:
-        """Give the `blank` statistics of its keys what a table of the same statistics has."""
+    def _fill_in(self, blank: set[Statistic], other: "Table", least: float, most: float) -> None:
+        """Take the `blank` statistics of the keys that are from `least` to `most` later here."""
         if not (wanted := [at for at, it in enumerate(self._state.statistics) if it in blank]):
             return
         ages = self.last_times(other.ids) - other.rows[:, LAST]
-        shared = np.flatnonzero(abs(ages) <= (self._expire if has_times else np.inf))
+        shared = np.flatnonzero((least <= ages) & (ages <= most))
         rows, ages = self._find(other.ids[shared], may_add=False), ages[shared, None].clip(0.0)
         for at in wanted:
             self._steps[at], cells = other._steps[at], self._state.cells[at]

@@ -249,19 +249,12 @@ class Tracker:
             each._take(found)
 
     def adopt(self, past: "Tracker", now: float) -> None:
-        """Fill in the keys of such a history, and take its origin.
-
-        One that has had a past takes only what it lacks, since it has counted the rest itself.
-        """
+        """Fill in the keys of such a history, and take its origin."""
         self.align(past)
-        lacking, has_times = {*past.afresh.values()}, self.spec.time is not None
-        afresh = {*self.afresh.values()} - lacking
+        afresh, lacking = {*self.afresh.values()}, {*past.afresh.values()}
         with self.lock:
             for own, other in zip(self.tables, past.tables, strict=True):
-                own.fill_in(afresh, other, has_times=has_times)
-                if not (self.origin and (own.role, own.key) in self._held):
-                    other.fill_in(lacking, own, has_times=has_times)
-                    own.adopt(other, None if has_times else now)
+                own.take_past(other, afresh, lacking, None if self.spec.time else now)
             if not len(self._recent):
                 self._recent.adopt(past._recent, None)
             self.origin = past.origin

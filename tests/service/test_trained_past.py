@@ -98,6 +98,21 @@ def test_a_history_that_has_had_a_past_goes_on_as_if_nothing_were_imported(expor
     assert counts == pytest.approx([it["card.count_30d"] for it in expected])
 
 
+@pytest.mark.parametrize("before", ["model set --job job.toml", "model import n.snb --no-past"])
+def test_a_statistic_that_was_added_before_the_import_still_gets_its_past(before):
+    train(GAP)
+    more = 'features.spent = { statistic = "sum", of = "amount", by = "card" }\n'
+    more += 'features.busy = { statistic = "count", by = "shop" }\n'
+    expected = train(GAP + more, "n.snb").extend_one(EVENTS[600])
+    with service() as driver:
+        for line in before, "model import n.snb":
+            driver.settle()
+            driver.crash()
+            assert driver.command(*line.split()).code == 0
+        found = enriched(driver, EVENTS[600])
+    assert (found["spent"], found["busy"]) == pytest.approx((expected["spent"], expected["busy"]))
+
+
 def without_ids(count):
     """A past that cannot tell repeats, as when more events have come than it remembers."""
     events = [{name: it[name] for name in it if name != "ref"} for it in EVENTS[:count]]

@@ -97,6 +97,7 @@ def _choose(
     """A version of each name, and where the labels that neither had learned start and end."""
     newest, cluster = {name: remote.snapshot() for name, remote in remotes.items()}, own.cluster
     (topic,) = cluster.topics(own.names.labelled).values()
+    topic = newest[own.settings.name].manifest.progress.labelled.knowing(topic)
     first, ends = cluster.starts(topic.partitions), cluster.ends(topic.partitions)
 
     def unlearned(manifest: Manifest) -> int:
@@ -134,7 +135,7 @@ def _past(remote: Remote, newest: Snapshot, topic: Topic) -> Iterator[Manifest]:
         raise ServiceError(f"the model of {name!r} cannot be compared yet: {why}")
     for version in reversed(newest.versions()):
         manifest = remote.topic.kept(newest, version.version, with_model=False).manifest
-        is_current = manifest.progress.caught_up and manifest.progress.labelled.topic_id == topic.id
+        is_current = manifest.progress.caught_up and manifest.progress.labelled.is_of(topic)
         if unfit_because(manifest, 0) or not is_current:
             return
         yield manifest

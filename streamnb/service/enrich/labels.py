@@ -84,9 +84,10 @@ class LabelFeed:
         own = {name: getattr(self, name) for name in ("skews", "gaps", "counted")}
         return own | {"labelled": Position.of(self._topic, self.positions)}
 
-    def leave_out(self, gaps: Gaps) -> None:
+    def leave_out(self, gaps: Gaps, learned: Position) -> None:
         """Take the model's gaps for its own, once any earlier change has been counted."""
-        topic, at = self._topic, self.positions
+        self._topic = topic = learned.knowing(self._topic)  # The gaps may be from before a move.
+        at = self.positions
         new, gone = lacking_in(self.gaps, gaps), lacking_in(gaps, self.gaps)
         if (new or gone) and not any(lag_behind(self.counted[0].within(topic), at).values()):
             self.counted = Position.of(topic, at), self.gaps

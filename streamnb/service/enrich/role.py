@@ -87,7 +87,8 @@ class Enricher(PartitionedRole):
         told = labels.stored() if labels else {"labelled": Position(), "counted": (Position(), ())}
         start = replace(start, history=tracker.state, events=points, **told)
         store = HistoryStore(share, start, replica, events)
-        store.labels, store.is_urgent = labels, store.checkpoint != last  # Scorers wait for it.
+        # Scorers wait for its checkpoint, and without topic ids for its offsets.
+        store.labels, store.is_urgent = labels, store.checkpoint != last or not has_offsets
         if self._past and self._past.id != tracker.origin:
             (tracker if trained is None else trained).origin = self._past.id
             store.past, store.is_urgent = trained, True

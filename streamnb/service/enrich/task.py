@@ -119,8 +119,8 @@ class Enriching(Task):
         self._lull.restart()
 
     def on_time(self, transaction: Transaction) -> bool:
-        if self.store.labels and (gaps := self._watcher.left_out) is not None:
-            self.store.labels.leave_out(gaps)
+        if self.store.labels and (progress := self._watcher.progress):
+            self.store.labels.leave_out(progress.left_out, progress.labelled)
         if self._lull.fires():
             if self.store.past is not None and self.feed.is_read():
                 self.store.adopt_past()

@@ -140,12 +140,14 @@ class LearnerTask(Task):
             self._champion = now = newest_manifest(cluster, f"{store.settings.champion}.model")
             if now and not (before and before.job == now.job):
                 self._asked = commands.ask_champion(cluster, store.settings, now)
-            for reply in now.progress.replies if now else ():
+            if now is None:
+                return
+            store.labelled = now.progress.labelled.knowing(store.labelled)  # For its older gaps.
+            for reply in now.progress.replies:
                 if reply.id == self._asked and not reply.done:
                     log.error("learner: its champion will not add its features: %s", reply.message)
                     self._asked = None
-            theirs = now.progress.left_out if now else ()
-            for gap in lacking_in(store.progress.left_out, theirs):
+            for gap in lacking_in(store.progress.left_out, now.progress.left_out):
                 if not commands.learned_of(gap, store, self.feed.positions):
                     store.note(left_out=(*store.progress.left_out, gap))
 

@@ -17,9 +17,8 @@ from streamnb.service.clock import Timer
 from streamnb.service.runtime.context import Context
 from streamnb.service.runtime.metrics import Gauges
 from streamnb.service.runtime.supervisor import Follower
-from streamnb.service.versions.gaps import Gaps
 from streamnb.service.versions.model_topic import ModelTopic
-from streamnb.service.versions.snapshots import Manifest, Past, unfit_because
+from streamnb.service.versions.snapshots import Manifest, Past, Progress, unfit_because
 from streamnb.service.versions.starting import agreeing, seed
 from streamnb.settings import Settings
 from streamnb.transport.ports import Interrupted, Reader, Topic
@@ -63,7 +62,7 @@ class JobWatcher(Follower):
     """Keeps `settings` and `past` up to date. `settings` is a new object when either changes."""
 
     name = "follower"  # Its label in the metrics.
-    left_out: Gaps | None = None  # Those of the newest version, once one has been read.
+    progress: Progress | None = None  # That of the newest version, once one has been read.
 
     def __init__(self, context: Context, past: Past | None = None) -> None:
         super().__init__(context)
@@ -95,7 +94,7 @@ class JobWatcher(Follower):
         return 0
 
     def _note(self, manifest: Manifest) -> None:
-        self.left_out = manifest.progress.left_out
+        self.progress = manifest.progress
         settings = self.settings.under(manifest.job, manifest.features)
         if (settings.stored(), manifest.progress.past) != (self.settings.stored(), self.past):
             self.past = manifest.progress.past  # First, so that whoever sees the settings has it.

@@ -26,9 +26,9 @@ from streamnb.transport.records import Records
 CONTAINER = Container(b"SNBMODEL", 2, "snapshot")
 _LISTED_CLASSES, _CHUNK_BYTES, _KEY_BYTES = 4, 512 * 1024, 64
 # Why a version was published out of turn. The first few leave the predictions as they were.
-_KeptModel = Literal["caught_up", "pause", "resume", "refusal", "skipped"]
+_KeptModel = Literal["caught_up", "moved", "pause", "resume", "refusal", "skipped"]
 _Command = Literal["set", "rollback", "import", "promote"]
-Kind = _KeptModel | _Command | Literal["seed", "restored", "restarted", "moved"]
+Kind = _KeptModel | _Command | Literal["seed", "restored", "restarted"]
 NEWEST = 20  # These are always kept.
 _CHANGES = 10  # Versions with a note are kept with the one before, so that a change can be undone.
 # In minutes: the last version of each period is kept until it has been out of service for the span.

@@ -6,7 +6,17 @@ from streamnb import ServiceError
 from streamnb.service.runtime.topics import Position
 from streamnb.transport.ports import NO_ID, Topic
 from streamnb.transport.records import Partition
-from tests.harness.chargebacks import COUNT, START, done, manifest, pay, service, teach
+from tests.harness.chargebacks import (
+    COUNT,
+    START,
+    challenger,
+    done,
+    manifest,
+    pay,
+    service,
+    set_job,
+    teach,
+)
 from tests.harness.driver import Driver
 from tests.harness.events import labelled_events
 from tests.harness.threads import trained
@@ -231,3 +241,23 @@ def test_the_manuals_way_to_move_a_history_without_its_offsets():
         assert manifest(new).class_counts == {"fine": 252, "fraud": 28}
         assert [it["features"]["n"] for it in new.read_json("enriched")[::7]] == [*range(30, 40)]
         assert len(new.read("posteriors")) == 70
+
+
+@pytest.mark.slow
+def test_a_challenger_and_rates_that_begin_after_a_move_pass_over_an_earlier_rollback(in_folder):
+    def outcome(moves):
+        with service() as old:
+            good = teach(old, 0, 200)
+            teach(old, 200, 50)
+            done(old, "model", "rollback", good)
+        if moves:
+            give_new_ids(old.cluster)
+        with service(cluster=old.cluster, on_new_topic_id="moved") as live:
+            set_job(live, '[history.features.rate]\nstatistic = "rate"\nof = "fraud"\nby = "card"')
+            teach(live, 250, 20)
+            with challenger(live, role="learner") as new:
+                new.settle(["learner"])
+                rates = [it["features"]["rate"] for it in live.read_json("enriched")[-20:]]
+                return manifest(new).class_counts, [round(it, 6) for it in rates]
+
+    assert outcome(moves=True) == outcome(moves=False)
