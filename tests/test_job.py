@@ -131,3 +131,8 @@ def test_a_table_that_says_nothing_of_expire_leaves_it():
     stored = JOB | {"history": JOB["history"] | {"expire": "400d"}}
     found = laid_over(stored, history={"features": {"gap": GAP}})
     assert found.history.expire == 400 * 86_400
+
+
+def test_an_id_may_be_one_of_numpys_integers():
+    found = Mapper(FieldMap()).event({"id": np.int64(3), "features": {"x": 1}}).id
+    assert (found, type(found)) == (3, int)
