@@ -84,6 +84,7 @@ def test_without_the_send_check_expired_batches_are_lost(kafka, name):
         assert 0 < lost < len(trial.load.ids)
 
 
+@pytest.mark.long
 def test_on_default_settings_standbys_take_over_from_a_kill(kafka, name, launch):
     leader = launch("run")
     leader.wait_for("learner: active")

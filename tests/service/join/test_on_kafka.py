@@ -31,6 +31,7 @@ def send_shuffled(kafka, topic, timed, partitions, shuffler):
     assert producer.flush(60) == 0
 
 
+@pytest.mark.long
 def test_a_backlog_is_learned_exactly_once_through_kills_and_empty_disks(
     kafka, name, launch, serve, command, tmp_path
 ):

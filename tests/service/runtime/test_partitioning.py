@@ -200,6 +200,7 @@ def test_a_running_name_moves_to_partitions_with_nothing_lost():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_fault_during_the_move_changes_nothing():
     for first in range(3, 120, 13):
         moved({call: FAULTS[call % len(FAULTS)] for call in range(first, 1200, 131)})
