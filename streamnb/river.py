@@ -2,7 +2,6 @@
 
 from functools import wraps
 from inspect import signature
-from numbers import Integral
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -10,7 +9,7 @@ import numpy as np
 from river import base
 
 from streamnb import NaiveBayes, NotReady, Refused
-from streamnb.model.input.frames import as_frame
+from streamnb.model.input.frames import as_frame, column_name
 
 __all__ = ["StreamNBClassifier"]
 
@@ -111,4 +110,4 @@ def _frame_like(X: Any, columns: dict[Any, Any]) -> Any:
 
 def _named(x: dict[Any, Any]) -> dict[str, Any]:
     """River allows any key. Column numbers get the names that an array's columns have."""
-    return {f"x{key}" if isinstance(key, Integral) else str(key): value for key, value in x.items()}
+    return {str(column_name(key)): value for key, value in x.items()}

@@ -54,7 +54,8 @@ class Topic(NamedTuple):
 
     def of_task(self, number: int, tasks: int) -> "Topic":
         """The partitions of one of so many tasks: all if it is alone, and otherwise its own."""
-        return self if tasks == 1 else self._replace(partitions=self.partitions[number:][:1])
+        own = self.partitions[number : number + 1]
+        return self if tasks == 1 else self._replace(partitions=own)
 
 
 class Assignment(NamedTuple):

@@ -1,6 +1,7 @@
 """The containers that library users hold, as events. Narwhals reads every kind of data frame."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -19,7 +20,7 @@ def event(x: Any) -> Mapping[str, object]:
     if isinstance(x, (dict, Mapping)):  # The first is much the quicker test.
         return x
     if hasattr(x, "to_dict"):  # A row of a data frame.
-        return {_name(key): value for key, value in x.to_dict().items()}
+        return {column_name(key): value for key, value in x.to_dict().items()}
     raise Refused("bad_shape", f"an event must map feature names to values, got {shown(x)}")
 
 
@@ -120,13 +121,13 @@ def _matrix(matrix: Any) -> Columns:
     return Columns(dict(zip(names, map(_column, matrix.T), strict=True)), len(matrix))
 
 
-def _name(key: Any) -> Any:
+def column_name(key: Any) -> Any:
     """A frame made from an array has the array's column numbers, and gets the array's names."""
-    return f"x{key}" if isinstance(key, int | np.integer) else key
+    return f"x{key}" if isinstance(key, Integral) else key
 
 
 def _columns(keys: list[Any], given: Iterable[Any]) -> Columns:
-    if len(set(names := [*map(_name, keys)])) < len(names):
+    if len(set(names := [*map(column_name, keys)])) < len(names):
         raise _repeated(names)
     if not names:
         raise Refused("bad_shape", "X has no columns")

@@ -173,7 +173,7 @@ def without_cards(matrix: Floats, features: Sequence[Feature]) -> Floats:
     """
     if (is_long := matrix >= _LEAST_CARD).any():
         is_long &= [it.is_numeric and not it.declared and it.cards >= 0 for it in features]
-        matrix = matrix.copy()  # It may be the caller's own array.
+        matrix = matrix.copy() if is_long.any() else matrix  # It may be the caller's own array.
         # A longer float has lost the digits that Luhn's check needs.
         for at, amount in zip(np.flatnonzero(is_long), matrix[is_long].tolist(), strict=True):
             if _has_a_cards_size(amount) and (amount > 2**53 or is_card_number(amount)):
