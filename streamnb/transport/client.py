@@ -34,6 +34,7 @@ _DEFAULTS = {
     "metadata_max_age_ms": 5_000,  # How soon new partitions are noticed.
     "connections_max_idle_ms": 180_000,  # Azure drops a connection in silence after 240 seconds.
     "metrics_enabled": False,
+    "ssl_password": "",  # Without one, OpenSSL asks at the terminal on each connection.
     "session_timeout_ms": _STALL_MS,
     "transaction_timeout_ms": _STALL_MS,
     "heartbeat_interval_ms": 500,
@@ -73,7 +74,8 @@ _CHOICES = {
     "sasl_mechanism": SASL_MECHANISMS.keys(),
 }
 _HUNG_UP = "the broker hung up, as it does when the protocol is wrong or authentication fails"
-_ABSENT = re.compile("no answer|ECONNREFUSED|EHOSTUNREACH|ETIMEDOUT|DNS")
+_BAD_KEY = "ssl_certfile or ssl_keyfile cannot be read; an encrypted key needs its ssl_password"
+_ABSENT = re.compile("no answer|token server|ECONNREFUSED|EHOSTUNREACH|ETIMEDOUT|DNS")
 _TIMEOUTS = (errors.KafkaTimeoutError, errors.RequestTimedOutError)
 _KNOWN = (
     KafkaAdminClient.DEFAULT_CONFIG | KafkaConsumer.DEFAULT_CONFIG | KafkaProducer.DEFAULT_CONFIG
@@ -202,5 +204,5 @@ class _Secret(str):
 def _cause(failures: Iterable[Exception]) -> str:
     """Some attempts are cut short, by the deadline or by the broker, before they hear why."""
     causes = [str(error) for error in failures if not isinstance(error, _TIMEOUTS)]
-    stated = [cause for cause in causes if "socket disconnected" not in cause]
+    stated = [it.replace("PEM lib", _BAD_KEY) for it in causes if "socket disconnected" not in it]
     return stated[-1] if stated else _HUNG_UP if causes else "no answer"

@@ -46,8 +46,8 @@ class ClientCredentials(AbstractTokenProvider):  # type: ignore[misc]
         for name in sorted({URL, CLIENT, SECRET} - settings.keys()):
             raise SettingsError(f"sasl_mechanism OAUTHBEARER needs {name}")
         self._url = settings[URL]
-        if not self._url.startswith(("https://", "http://")):
-            raise SettingsError(f"{URL} must start with https:// or http://")
+        if not self._url.startswith(("https://", "http://")) or "@" in self._url:
+            raise SettingsError(f"{URL} must start with https:// or http://, and hold no password")
         pairs = [each.partition("=") for each in settings.get(EXTENSIONS, "").split(",") if each]
         if not all(equals for _, equals, _ in pairs):
             raise SettingsError(f"{EXTENSIONS} takes KEY=VALUE[,KEY=VALUE]")
@@ -68,6 +68,7 @@ class ClientCredentials(AbstractTokenProvider):  # type: ignore[misc]
                 except errors.KafkaError:
                     if time.time() >= self._expiry:
                         raise
+                    self._renewal = (time.time() + self._expiry) / 2  # Each try may block a client.
                 else:
                     self._token, self._expiry = grant.access_token, now + grant.expires_in
                     self._renewal = now + _KEPT_SHARE * grant.expires_in
@@ -82,17 +83,17 @@ class ClientCredentials(AbstractTokenProvider):  # type: ignore[misc]
                 reply = pool.request("POST", self._url, body=self._form, headers=self._headers)
         except urllib3.exceptions.HTTPError as error:
             raise errors.KafkaConnectionError(f"no answer from the token server: {error}") from None
-        # Only these are refusals (RFC 6749, section 5.2). A proxy with no backend answers 404.
-        if reply.status not in (200, 400, 401, 403):
-            raise errors.KafkaConnectionError(f"no answer from the token server but {reply.status}")
+        answer = f"the token server answered {reply.status}"
         try:
             if reply.status == 200:
                 return msgspec.json.decode(reply.data, type=_Grant, strict=False)
-            cause = f" ({msgspec.json.decode(reply.data, type=_Denial).error})"
+            answer += f" ({msgspec.json.decode(reply.data, type=_Denial).error})"
         except (msgspec.DecodeError, UnicodeDecodeError):
-            cause = ", with no token"
-        raise errors.SaslAuthenticationFailedError(
-            f"the token server answered {reply.status}{cause}"
+            answer += ", with no token"
+        # Only these are refusals (RFC 6749, section 5.2). A proxy may answer 404, or with a page.
+        is_refusal = reply.status in (400, 401, 403)
+        raise (errors.SaslAuthenticationFailedError if is_refusal else errors.KafkaConnectionError)(
+            answer
         )
 
 

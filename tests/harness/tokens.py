@@ -13,10 +13,10 @@ def _part(value):
 
 
 class TokenServer:
-    """Set `status` for an outage. `forms` are the requests' bodies."""
+    """Set `outage` to a status that comes without a token. `forms` are the requests' bodies."""
 
     def __init__(self, client, secret, seconds):
-        self.seconds, self.status, self.issued, self.forms = seconds, 200, [], []
+        self.seconds, self.outage, self.issued, self.forms = seconds, None, [], []
         self._credentials = [client, secret]
         self.principals = None  # If set, each token takes the next as its subject.
         tokens = self
@@ -47,8 +47,8 @@ class TokenServer:
         self.forms.append(dict(parse_qsl(form)))
         given = base64.b64decode(authorization.removeprefix("Basic ")).decode().split(":")
         given = list(map(unquote_plus, given))
-        if self.status != 200:
-            return self.status, {}
+        if self.outage:
+            return self.outage, {}
         if given != self._credentials:
             return 401, {"error": "invalid_client", "error_description": f"unknown: {given}"}
         subject = next(self.principals) if self.principals else given[0]

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from itertools import cycle
 
 import pytest
+from cryptography.hazmat.primitives import serialization as pem
 
 from streamnb import LiveModel, ServiceError
 from streamnb.transport.cluster import KafkaCluster
@@ -86,13 +87,17 @@ def test_a_protocol_in_lower_case_is_not_taken_for_plain_text(secured, name):
         assert name in cluster.existing(name)
 
 
-def test_a_failure_to_connect_is_one_message_with_its_cause(secured):
-    wrong, at = "not-the-password", secured.addresses
+def test_a_failure_to_connect_is_one_message_with_its_cause(secured, tmp_path):
+    wrong, at, own = "not-the-password", secured.addresses, secured.folder / "client.pem"
+    encrypted = pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.BestAvailableEncryption(b"right")
+    key = pem.load_pem_private_key(own.read_bytes(), None).private_bytes(*encrypted)
+    (locked := tmp_path / "locked.pem").write_bytes(key)
     for address, client, cause in (
         (at["SASL"], secured.sasl("PLAIN", password=wrong), "uthentication"),
         (at["SASL"], secured.sasl("SCRAM-SHA-512", password=wrong), "uthentication"),
         (at["TLS"], secured.tls(ssl_cafile=secured.folder / "other-ca.pem"), "certificate"),
         (at["MTLS"], secured.tls(), "certificate|hung up"),
+        (at["MTLS"], secured.tls(ssl_certfile=own, ssl_keyfile=locked), "needs its ssl_password"),
         (at["TLS"], {}, "security_protocol=plaintext"),
         (at["SASL"], secured.tls(), "security_protocol=ssl"),
         (free_address(), {}, "econnrefused"),
@@ -122,9 +127,9 @@ def test_oauth_goes_on_across_expiries_and_an_outage_of_the_token_server(secured
         send_until(lambda: time.time() > expiry + 1)
         service.until_counted(len(sent), outcome="scored")
 
-        tokens.status = 503
+        tokens.outage = 503
         send_until(lambda: "token server" in caplog.text or service.metric("interruptions_total"))
-        tokens.status = 200
+        tokens.outage = None
         secured.kafka.send(f"{name}.labelled", labelled_events(10))
         assert service.until_learned(210).manifest.events == 210
         posteriors = secured.kafka.read_json(f"{name}.posteriors", len(sent))

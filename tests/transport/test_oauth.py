@@ -14,7 +14,7 @@ SECRET = "a:b &c+é"
 @pytest.mark.parametrize(
     ("status", "error"),
     [
-        *((status, errors.KafkaConnectionError) for status in (503, 404, 302)),
+        *((status, errors.KafkaConnectionError) for status in (503, 404, 302, 200)),
         (401, errors.SaslAuthenticationFailedError),
     ],
 )
@@ -31,8 +31,10 @@ def test_a_token_is_kept_then_renewed_and_serves_until_it_expires(monkeypatch, s
         now = 81
         second = provider.token()
         assert [first, second] == server.issued
-        server.status, now = status, 180
-        assert provider.token() == second
+        server.outage, now = status, 162
+        assert {provider.token() for _ in range(5)} == {second}
+        now = 180
+        assert (provider.token(), len(server.forms)) == (second, 4)
         now = 182
         with pytest.raises(error, match=str(status)):
             provider.token()
@@ -45,6 +47,7 @@ def test_a_token_is_kept_then_renewed_and_serves_until_it_expires(monkeypatch, s
     [
         ({tokens.SECRET: None}, f"needs {tokens.SECRET}"),
         ({tokens.URL: "127.0.0.1/token"}, "must start with https"),
+        ({tokens.URL: "http://ann:s3cr#t@127.0.0.1/token"}, "hold no password$"),
         ({tokens.EXTENSIONS: "pool"}, "KEY=VALUE"),
     ],
 )

@@ -49,6 +49,10 @@ def event_reader(settings: Settings) -> EventReader:
     return reader
 
 
+class _Forbidden(ServiceError):
+    """The registry itself, and no proxy, says that this user lacks a permission."""
+
+
 class _Reference(Struct, frozen=True):
     subject: str
     version: int
@@ -83,18 +87,26 @@ class SchemaRegistry:
         tls = {"ssl_context": _tls_context(settings)} if url.scheme == "https" else {}
         # Without retries it follows no redirect, which could take the password elsewhere.
         self._pool = urllib3.connection_from_url(url.url, timeout=patience, retries=False, **tls)
-        self._has_read, self._forget_at = False, 0.0
-        self._unknown: dict[str, str] = {}  # By path: what to add to the refusal.
+        self._has_read = False
+        self._unknown: dict[object, tuple[float, str]] = {}  # Until when, and the refusal.
 
     def find(self, schema_id: int, topic: str | None = None) -> Schema:
+        now = time.monotonic()
+        self._unknown = unknown = {key: it for key, it in self._unknown.items() if it[0] > now}
+        if (schema_id, topic) not in unknown:
+            try:
+                return self._search(schema_id, topic)
+            except Refused as refusal:
+                unknown[schema_id, topic] = time.monotonic() + _UNKNOWN_SECONDS, str(refusal)
+        raise Refused("unknown_schema", unknown[schema_id, topic][1])
+
+    def _search(self, schema_id: int, topic: str | None) -> Schema:
         """An id is unique only within a context, which the registry tells by a topic's subject."""
         path, what, stored = f"/schemas/ids/{schema_id}", f"schema with id {schema_id}", None
         for part in ("value", "key") if topic else ():
-            try:
+            # It may be under another subject. After any other failure, the bare id could be wrong.
+            with suppress(Refused, _Forbidden):
                 stored = stored or self._stored(f"{path}?subject={topic}-{part}", what)
-            except (Refused, ServiceError) as error:  # Its schemas may be under other subjects.
-                if isinstance(error, Unavailable):  # The bare id could give another context's.
-                    raise
         stored = stored or self._stored(path, what)
         # JSON is read without its schema.
         referred = [] if stored.format == "JSON" else self._referred(stored, set())
@@ -117,21 +129,17 @@ class SchemaRegistry:
         return referred
 
     def _stored(self, path: str, what: str) -> _Stored:
-        if time.monotonic() > self._forget_at:
-            self._unknown, self._forget_at = {}, time.monotonic() + _UNKNOWN_SECONDS
-        if path not in self._unknown:
-            status, body = self._get(path)
-            if status == HTTPStatus.FORBIDDEN and self._may_hide_unknown_id(path, body):
-                self._unknown[path] = ", or does not let this user read it (HTTP 403)"
-            elif stored := self._understood(status, body, what):
-                self._has_read = True
-                return stored
-        more = self._unknown.setdefault(path, "")
-        raise Refused("unknown_schema", f"{self._name} has no {what}{more}")
+        status, body = self._get(path)
+        if status == HTTPStatus.FORBIDDEN and self._may_hide_unknown_id(path, body):
+            what += ", or does not let this user read it (HTTP 403)"
+        elif stored := self._understood(status, body, what):
+            self._has_read = True
+            return stored
+        raise Refused("unknown_schema", f"{self._name} has no {what}")
 
     def _may_hide_unknown_id(self, path: str, body: bytes) -> bool:
         """Redpanda's ACLs forbid an id that does not exist, even to a user who may read others."""
-        if not path.startswith("/schemas/ids/") or _error_code(body) == _DENIED_BY_ROLE:
+        if not path.startswith("/schemas/ids/") or _error_code(body) in (None, _DENIED_BY_ROLE):
             return False
         if not self._has_read:
             status, subjects = self._get("/subjects")
@@ -141,7 +149,8 @@ class SchemaRegistry:
     def _understood(self, status: int, body: bytes, what: str) -> _Stored | None:
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             advice = "check" if "Authorization" in self._headers else "set"
-            raise ServiceError(
+            is_own = status == HTTPStatus.FORBIDDEN and _error_code(body)
+            raise (_Forbidden if is_own else ServiceError)(
                 f"{self._name} denied access to the {what} (HTTP {status}); "
                 f"{advice} username and password under [registry]"
             )

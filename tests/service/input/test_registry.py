@@ -94,6 +94,16 @@ def test_an_unknown_id_is_refused_and_asked_for_again_only_after_a_while(monkeyp
         assert schemas.find(7).texts == ['"long"']
 
 
+def test_a_slow_registry_is_not_asked_again_for_each_record_of_an_unknown_id(monkeypatch):
+    with Gateway(lambda _: NOT_FOUND) as gateway:
+        schemas = SchemaRegistry(Registry(url=gateway.url))
+        monkeypatch.setattr(registry.time, "monotonic", lambda: 0.6 * len(gateway.requests))
+        for _ in range(20):
+            with pytest.raises(Refused, match="has no schema with id 7"):
+                schemas.find(7, "orders")
+    assert len(gateway.requests) == 3
+
+
 def test_references_come_first_and_once_even_in_a_cycle():
     def stored(text, *subjects):
         references = [{"name": each, "subject": each, "version": 1} for each in subjects]
@@ -131,6 +141,7 @@ def test_an_id_that_is_forbidden_to_a_user_who_may_read_others_is_unknown():
         (FORBIDDEN, FORBIDDEN),
         ((200, "[]"), FORBIDDEN),
         ((200, '["a"]'), (403, '{"error_code": 40301}')),
+        ((200, '["a"]'), (403, "<html>Forbidden by the proxy</html>")),
     ],
 )
 def test_a_user_who_lacks_permission_ends_the_process(subjects, answer):
@@ -224,11 +235,12 @@ def test_a_schema_is_found_in_the_context_of_its_topic():
         assert client.find(1, "refunds").texts == ['"long"']
 
 
-def test_an_outage_that_ends_within_a_search_does_not_give_the_default_contexts_schema():
-    outage = [(503, "")]
+@pytest.mark.parametrize("status", [503, 401, 403])
+def test_an_outage_that_ends_within_a_search_does_not_give_the_default_contexts_schema(status):
+    outage = [(status, "")]
     with Gateway(lambda path: outage.pop() if outage else linked(path)) as gateway:
         client = SchemaRegistry(Registry(url=gateway.url))
-        with pytest.raises(Unavailable, match="503"):
+        with pytest.raises(ServiceError, match=f"HTTP {status}"):
             client.find(1, "orders")
         assert client.find(1, "orders").texts[1:] == ['"Code"']
 
