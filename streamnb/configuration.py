@@ -11,6 +11,7 @@ import msgspec
 from msgspec import inspect
 
 from streamnb.errors import SettingsError
+from streamnb.files.names import find
 from streamnb.job import Job
 from streamnb.model.options import Options
 from streamnb.settings import Settings
@@ -54,9 +55,13 @@ def load_settings(
     try:
         options = msgspec.convert(asked, Options, strict=False)
         chosen["model_options"] = {name: getattr(options, name) for name in asked}
-        return msgspec.convert(chosen, Settings, strict=False)
+        settings = msgspec.convert(chosen, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise SettingsError(_explained(str(error))) from None
+    if spec := settings.history:
+        for name in (it for it in spec.drop if find(it, spec.fields) not in (it, None)):
+            raise SettingsError(f"[history] drops {name!r}, but reads it in another spelling")
+    return settings
 
 
 def _keys_in(table: Mapping[str, object]) -> list[str]:

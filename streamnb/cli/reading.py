@@ -15,7 +15,7 @@ from streamnb.cli import screen
 from streamnb.durations import seconds
 from streamnb.errors import SettingsError
 from streamnb.events.mapping import FLAT, Mapper
-from streamnb.files.names import find, is_label_time
+from streamnb.files.names import is_label_time
 from streamnb.files.options import FileOptions, Request
 from streamnb.settings import Settings
 
@@ -44,11 +44,8 @@ class LabelledFile:
         ignore = tuple(dict.fromkeys([*mapping.ignore, *file_options.ignore]))
         if mapping.features == FLAT:  # A topic's events are like the rows, and have these too.
             ignore += tuple(filter(None, (file_options.label, file_options.weight)))
-        read, dropped = (history.fields, history.drop) if history else ([], ())
-        for field in set(read).intersection(file_options.ignore):
+        for field in set(history.fields if history else ()).intersection(file_options.ignore):
             raise SettingsError(f"[history] reads {field!r}; use its drop instead of --ignore")
-        for name in (it for it in dropped if find(it, read) not in (it, None)):
-            raise SettingsError(f"[history] drops {name!r}, but reads it in another spelling")
         self.file, self.settings = file, replace(settings, mapping=replace(mapping, ignore=ignore))
 
         # Times are read even from a column that the model is not to see.

@@ -84,11 +84,13 @@ class Copier:
     ) -> None:
         self._tracker, self._decoder, self._keyed_by = tracker, Decoder(reader), keyed_by
         self._size_limit = min(size_limit, MAX_RECORD_BYTES)
+        self.never_dropped = {*tracker.spec.drop} - {*tracker.spec.fields}
 
     def read(self, records: Records) -> Arrived:
         fates: dict[int, Refused | bytes | None] = {}
         decoded = self._decoder.decode(records)
         rows, features = decoded.rows, decoded.features()
+        self.never_dropped = {it for it in self.never_dropped if not fields.has(features, it)}
         if again := replayed_copies(records):
             fates = dict(zip(again, records.only(again).values(), strict=True))
         self._tracker.admit(

@@ -146,7 +146,7 @@ class Enriching(Task):
             self.store.copied[piece.partition] = int(records.without([*gone]).offsets[-1]) + 1
 
     def _warn(self, readings: Readings) -> None:
-        """Warn of a key or class that never comes, since it is probably misspelt."""
+        """Warn of a name or class that never comes, since it is probably misspelt."""
         before, self._events_seen = self._events_seen, self._events_seen + len(readings.keys)
         if self._unseen_keys:
             tables = zip(self._tracker.tables, readings.keys.T, strict=True)
@@ -154,6 +154,9 @@ class Enriching(Task):
         while self._unseen_keys and self._events_seen >= _ENOUGH_TO_MISS_A_KEY:
             key = list(self._unseen_keys.pop())
             log.warning("enricher: no event so far has been counted by %s; check [history]", key)
+        while self._copier.never_dropped and self._events_seen >= _ENOUGH_TO_MISS_A_KEY:
+            name = self._copier.never_dropped.pop()
+            log.warning("enricher: no event so far has had %r to drop; check [history]", name)
         if self._events_seen.bit_length() > before.bit_length():  # They have doubled.
             for message in self._tracker.findings(ENOUGH_TO_JUDGE):
                 log.warning("enricher: %s", message)

@@ -107,6 +107,13 @@ def test_a_key_that_never_comes_draws_a_warning(caplog):
     assert "no event so far has been counted by ['card']" in caplog.text
 
 
+def test_a_dropped_name_that_never_comes_draws_a_warning(caplog):
+    with enricher(table=TABLE | {"drop": ["card", "zip", "e_mail"]}) as driver:
+        enrich(driver, native([{"time": START, "card": "a", "zip": 1, "email": "a@b"}] * 100))
+    warned = [it for it in caplog.messages if "to drop" in it]
+    assert warned == ["enricher: no event so far has had 'e_mail' to drop; check [history]"]
+
+
 def test_keys_that_expire_or_are_evicted_leave_the_topic_and_restarts_change_nothing():
     table = {"time": "time", "features": EVERY_KIND, "expire": "4h", "max_keys": 150}
     events = payments(3000, cards=300)
