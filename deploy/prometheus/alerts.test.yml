@@ -236,12 +236,35 @@ tests:
         values: 0x30
       - series: streamnb_ready{job="streamnb", role="scorer", instance="b"}
         values: 1x9 stale
+      - series: streamnb_tasks{job="streamnb", role="scorer", instance="b", state="running"}
+        values: 1x9 stale
     promql_expr_test:
       - {expr: *firing, eval_time: 12m, exp_samples: []}
       - expr: *firing
         eval_time: 14m
         exp_samples:
-          - {labels: '{alertname="StreamNBNoScorer"}', value: 1}
+          - {labels: '{alertname="StreamNBNoScorer", role="scorer"}', value: 1}
+
+  - name: a ready scorer waits for an enricher that starts late, and then the only server goes
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_ready{job="streamnb", role="scorer", instance="a"}
+        values: 1x30
+      - series: streamnb_tasks{job="streamnb", role="scorer", instance="a", state="running"}
+        values: 0x9 1x20
+      - series: streamnb_ready{job="streamnb", role="server", instance="b"}
+        values: 1x14 stale
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="StreamNBNoScorer", role="scorer"}', value: 1}
+      - {expr: *firing, eval_time: 14m, exp_samples: []}
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="StreamNBNoScorer", role="server"}', value: 1}
 
   - name: a learner hands over, and the only joiner goes
     interval: 1m
@@ -338,6 +361,23 @@ tests:
         eval_time: 35m
         exp_samples:
           - {labels: '{alertname="StreamNBDeadLetters", role="scorer"}', value: 1}
+
+  - name: a joiner refuses half of the labels, which are few among its records
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_records_total{job="streamnb", role="joiner", outcome="defaulted"}
+        values: 0+10000x90
+      - series: streamnb_records_total{job="streamnb", role="joiner", outcome="joined"}
+        values: 0+80x59 4760+40x30
+      - series: streamnb_records_total{job="streamnb", role="joiner", outcome="dead_lettered", reason="bad_id"}
+        values: 0+1x59 100+40x30
+    promql_expr_test:
+      - {expr: *firing, eval_time: 59m, exp_samples: []}
+      - expr: *firing
+        eval_time: 85m
+        exp_samples:
+          - {labels: '{alertname="StreamNBDeadLetters", role="joiner"}', value: 1}
 
   - name: the same backlog is seconds of a scorer's work and an hour of the learner's
     interval: 1m

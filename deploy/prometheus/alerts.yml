@@ -40,12 +40,25 @@ groups:
           summary: The model was confident and wrong on a run of labels.
           runbook: docs/alerts.md#streamnbmodelsurprised
 
-      # A rare class's labels can slip away so slowly that the log loss never moves.
+      - record: job_outcome:streamnb_records:increase1d
+        expr: |
+          sum by (namespace, job, outcome) (increase(streamnb_records_total{outcome=~"joined|scored"}[1d]))
+
+      - record: job:streamnb_joined:share1d
+        expr: |
+          job_outcome:streamnb_records:increase1d{outcome="joined"}
+          / on (namespace, job) (job_outcome:streamnb_records:increase1d{outcome="scored"} > 0)
+
+      # A rare class's labels can slip away so slowly that the log loss never moves. The learner
+      # cannot tell under provisional labels, so a day is also held against the same day a week ago.
       - alert: StreamNBRareClassFading
-        expr: sum by (namespace, job) (increase(streamnb_shortfalls_total[15m])) > 0
+        expr: |
+          sum by (namespace, job) (increase(streamnb_shortfalls_total[15m])) > 0
+          or job:streamnb_joined:share1d < 0.6 * job:streamnb_joined:share1d offset 1w
+            and on (namespace, job) job_outcome:streamnb_records:increase1d{outcome="joined"} offset 1w > 100
         labels: {severity: warning}
         annotations:
-          summary: Events that an older version gives to a rare class are now labelled otherwise.
+          summary: Far fewer real labels come than an older version, or the last week, would suggest.
           runbook: docs/alerts.md#streamnbrareclassfading
 
       - alert: StreamNBModelQualityDropped
@@ -125,12 +138,15 @@ groups:
       # A role is expected if it was seen in the last day, since a pod that is gone has no `up`.
       - alert: StreamNBNoScorer
         expr: |
-          group by (namespace, job) (last_over_time(streamnb_ready{role="scorer"}[1d]))
-          unless on (namespace, job) streamnb_ready{role="scorer"} == 1
+          group by (namespace, job, role) (last_over_time(streamnb_ready{role=~"scorer|server"}[1d]))
+          unless on (namespace, job, role) (
+            streamnb_ready{role="server"} == 1
+            or streamnb_ready == 1 and ignoring (state) streamnb_tasks{state="running"} > 0
+          )
         for: 3m
         labels: {severity: critical}
         annotations:
-          summary: No scorer is ready, so no event is being scored.
+          summary: No {{ $labels.role }} is at work, so events are not being scored.
           runbook: docs/alerts.md#streamnbnoscorer
 
       - alert: StreamNBNoEnricher
@@ -195,10 +211,16 @@ groups:
           summary: A quota holds the {{ $labels.role }} back.
           runbook: docs/alerts.md#streamnbthrottled
 
+      # A joiner's labels may be a tiny share of its records, so they are also counted by themselves.
       - alert: StreamNBDeadLetters
         expr: |
           sum by (namespace, job, role) (rate(streamnb_records_total{outcome="dead_lettered"}[5m]))
           / sum by (namespace, job, role) (rate(streamnb_records_total[5m])) > 0.01
+          or sum by (namespace, job, role) (
+            rate(streamnb_records_total{role="joiner", outcome="dead_lettered", reason!="unmatched_label"}[1h])
+          ) / sum by (namespace, job, role) (
+            rate(streamnb_records_total{outcome=~"joined|dead_lettered"}[1h])
+          ) > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:

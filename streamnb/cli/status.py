@@ -57,7 +57,7 @@ def _rows(status: "Status") -> Iterator[tuple[str, str]]:
         for finding in (*about_missing(status.missing_features), *model.health):
             yield "warning", finding.message
     else:
-        yield "model", "none published yet"
+        yield "model", "none published yet" if "learner" in status.lag else "a topic is missing"
     for role, lag in status.lag.items():
         tasks = status.tasks.get(role, 1)
         yield f"{role} lag", f"{lag:,} offsets" + (f", over {tasks} tasks" if tasks > 1 else "")

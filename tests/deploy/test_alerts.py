@@ -1,8 +1,11 @@
 import re
 
+import pytest
 
-def test_the_rules_fire_when_they_should_and_only_then(tool):
-    assert "SUCCESS" in tool("promtool", "test", "rules", "prometheus/alerts.test.yml")
+
+@pytest.mark.parametrize("cases", ["alerts", "weekly"])
+def test_the_rules_fire_when_they_should_and_only_then(tool, cases):
+    assert "SUCCESS" in tool("promtool", "test", "rules", f"prometheus/{cases}.test.yml")
 
 
 def test_prometheus_accepts_its_configuration_and_finds_every_rule(tool, rules):

@@ -116,7 +116,7 @@ class _Copies(EventSource):
         # Copies have the native shape, with what is passed through in `fields`.
         fields = {name: f"fields.{escaped(name)}" for name in context.settings.mapping.passthrough}
         self.event_reader = context.reader.with_mapper(Mapper(FieldMap(passthrough=fields)))
-        self.context = context
+        self.context, self._say = context, Timer(context.clock, 60.0)
 
     def bounds(self, partitions: Collection[Partition]) -> tuple[Offsets, Offsets]:
         """An event can be read for as long as its copy is kept."""
@@ -132,7 +132,9 @@ class _Copies(EventSource):
 
     def has_begun(self) -> bool:
         tasks = self.context.partitions_of(self.context.names.history)
-        return all(self.context.cluster.ends(tasks).values())
+        if not (is_settled := all(self.context.cluster.ends(tasks).values())) and self._say.fires():
+            log.info("waiting for an enricher to start")
+        return is_settled
 
     def open(self) -> Reader:
         return _CopyReader(self.context)

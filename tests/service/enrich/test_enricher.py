@@ -114,6 +114,13 @@ def test_a_dropped_name_that_never_comes_draws_a_warning(caplog):
     assert warned == ["enricher: no event so far has had 'e_mail' to drop; check [history]"]
 
 
+def test_a_joiner_says_once_that_no_enricher_has_started(caplog):
+    caplog.set_level("INFO", "streamnb")
+    with Driver(role="all", history=TABLE) as driver:
+        driver.settle(["joiner"])
+    assert caplog.messages.count("waiting for an enricher to start") == 1
+
+
 def test_keys_that_expire_or_are_evicted_leave_the_topic_and_restarts_change_nothing():
     table = {"time": "time", "features": EVERY_KIND, "expire": "4h", "max_keys": 150}
     events = payments(3000, cards=300)
