@@ -1,6 +1,7 @@
 """How fast one joiner takes a backlog of nested events and labels, and in how much memory."""
 
 import hashlib
+import random
 import uuid
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,11 +21,17 @@ def joiner(arena: Arena, rounds: int) -> Iterator[Row]:
         rounds,
         some=prepared(arena, _EVENTS, labelled_every=10),
         all=prepared(arena, _EVENTS, labelled_every=1),
+        shuffled=prepared(arena, _EVENTS, labelled_every=1, shuffled=True),
         peer=partial(
             arena.drain, arena.peer("quix_river", COMMIT_SECONDS), arena.backlog(USUAL, _EVENTS)
         ),
     )
-    for which, measure in (("some", "a label for one event in ten"), ("all", "a label for each")):
+    measures = {
+        "some": "a label for one event in ten",
+        "all": "a label for each",
+        "shuffled": "a label for each, in random order",
+    }
+    for which, measure in measures.items():
         yield faster(f"Joiner, {measure}", found[which], "Quix Streams with River", found["peer"])
 
 
@@ -40,7 +47,9 @@ def joiner_growth(arena: Arena, rounds: int) -> Iterator[Row]:
     )
 
 
-def prepared(arena: Arena, count: int, labelled_every: int) -> Callable[..., Drained]:
+def prepared(
+    arena: Arena, count: int, labelled_every: int, shuffled: bool = False
+) -> Callable[..., Drained]:
     """Ids are UUIDs, since rising ones would flatter the index."""
 
     def id_(number: int) -> bytes:
@@ -50,7 +59,9 @@ def prepared(arena: Arena, count: int, labelled_every: int) -> Callable[..., Dra
         value.replace(b'"e%d"' % n, b'"%s"' % id_(n))
         for n, value in enumerate(_NESTED.values(count))
     )
-    numbers = range(0, count, labelled_every)
+    numbers = [*range(0, count, labelled_every)]
+    if shuffled:
+        random.Random(0).shuffle(numbers)
     labels = arena.topic(b'{"id":"%s","label":"c%d"}' % (id_(n), n % 3) for n in numbers)
     return partial(_join, arena, Backlog(events, count), Backlog(labels, len(numbers)))
 
