@@ -32,10 +32,11 @@ def positive(evaluation: Evaluation) -> str | None:
     scores = evaluation.model.scores
     if not (name := scores.positive()):
         return None
-    count = scores.support[name]
+    count, share = scores.support[name], scores.share(scores.came[name])
+    whole = "those scored" if sum(scores.came.values()) == scores.rows else "the weight"
     return (
         f"Average precision, ROC AUC and thresholds are for the class {name}: "
-        f"{count:,} events, {count / scores.rows:.2%} of those scored."
+        f"{count:,} events, {share:.2%} of {whole}."
     )
 
 
@@ -83,7 +84,7 @@ def budget(evaluation: Evaluation) -> str | None:
     return (
         f"With --budget {name}={100 * evaluation.budget:g}%, "
         f"{row.alert_rate:.2%} of events were alerts: precision {row.precision:.1%}, recall "
-        f"{row.recall:.1%}. It ended at --threshold {name}={_short(row.threshold)}."
+        f"{row.recall:.1%}. Its threshold moves, and ended at {_short(row.threshold)}."
     )
 
 
@@ -95,8 +96,8 @@ def classes(evaluation: Evaluation) -> Table:
 
 
 def interactions(summary: Summary) -> Table:
-    rows = ([" and ".join(pair.features), f"{pair.gain:.3f}"] for pair in summary.interactions)
-    return [["features that act together", "log loss saved"], *rows]
+    rows = ([" and ".join(pair.features), f"+{pair.gain:.3f}"] for pair in summary.interactions)
+    return [["features that act together", "log loss if shuffled apart"], *rows]
 
 
 def caveat(evaluation: Evaluation) -> str | None:

@@ -31,9 +31,9 @@ def learning_curve(curves: Sequence[tuple[Curve, str]], unscored: int, figure: s
     """The `figure`, accuracy or log loss, in a moving window. The first curve is drawn on top."""
     axes = _axes(6.4, 3.3)
     for curve, colour in reversed(curves):
-        ends, sums = (np.concatenate([[0.0], each]) for each in curve.points())
+        ends, sums, weights = (np.concatenate([[0.0], each]) for each in curve.points())
         starts = np.maximum(np.arange(1, len(ends)) - max(round(len(ends) * _WINDOW), 2), 0)
-        means = (sums[1:] - sums[starts]) / (ends[1:] - ends[starts])
+        means = (sums[1:] - sums[starts]) / (weights[1:] - weights[starts])
         width, marker = 2 if curve is curves[0][0] else 1.1, "o" if len(means) < 3 else ""
         axes.plot(unscored + ends[1:], means, color=colour, linewidth=width, marker=marker)
     axes.set(xlabel="events", ylabel=f"recent {figure}")
@@ -70,13 +70,13 @@ def precision_recall(histogram: Histogram, chosen: Threshold | None) -> str:
     return _svg(axes, axes.xaxis, axes.yaxis)
 
 
-def log_reliability(histogram: Histogram) -> str:
-    """By half decade of the posterior, with Wilson's 95% interval for the class's share."""
+def log_reliability(histogram: Histogram, count: int) -> str:
+    """By half decade of the posterior, with Wilson's 95% interval for a class of `count` events."""
     axes = _axes(5.0, 3.3)
     posteriors = np.maximum(histogram.lowest, FLOOR)
     _, bins = np.unique(np.minimum(np.floor(2 * np.log10(posteriors)), -1), return_inverse=True)
     sums = histogram.events, histogram.positives, histogram.events * posteriors
-    events, came, expected = (np.bincount(bins, each) for each in sums)
+    events, came, expected = (np.bincount(bins, it) * count / sums[1].sum() for it in sums)
     middle, reach = came + 1.92, 1.96 * np.sqrt(came * (1 - came / events) + 0.96)
     said = expected / events
     low, high = (middle - reach) / (events + 3.84), (middle + reach) / (events + 3.84)
@@ -92,12 +92,12 @@ def log_reliability(histogram: Histogram) -> str:
 
 
 def densities(grid: Floats, curves: Floats, samples: Sequence[Floats]) -> str:
-    """For each class, its fitted density on `grid` over a histogram of its values."""
+    """For each class, its fitted density on `grid` over a histogram of its weighted values."""
     axes = _axes(3.4, 1.9)
-    edges = _edges(grid, np.concatenate(samples))
+    edges = _edges(grid, np.hstack(samples)[0])
     tallest = 0.0
-    for fitted, values, colour in zip(curves, samples, COLOURS, strict=False):
-        heights = np.histogram(values, edges)[0] / max(len(values), 1) / np.diff(edges)
+    for fitted, (values, weights), colour in zip(curves, samples, COLOURS, strict=False):
+        heights = np.histogram(values, edges, weights=weights / weights.sum())[0] / np.diff(edges)
         axes.stairs(heights, edges, fill=True, color=colour, alpha=0.25, linewidth=0)
         axes.plot(grid, fitted, color=colour, linewidth=1.3)
         tallest = max(tallest, heights.max())

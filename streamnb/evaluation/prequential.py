@@ -45,11 +45,11 @@ class Trial:
     def score(self, events: Chunk) -> Refusals:
         """An event whose features are all new gets the prior, and is not among the refusals."""
         predictor = cast(Predictor, self.predictor)
-        rows, refusals = predictor.encode(events.features)
+        (rows, refusals), weights = predictor.encode(events.features), events.amounts
         for scores, shown in [(self.scores, rows), *self._shuffle(predictor, rows)]:
             posteriors = predictor.posteriors(shown)
             predictions = predictor.decide(posteriors).tolist()
-            scores.add(predictor.classes, posteriors, predictions, _labels(events))
+            scores.add(predictor.classes, posteriors, predictions, _labels(events), weights)
         return {row: why for row, why in refusals.items() if why.reason != "no_features"}
 
     def _shuffle(self, predictor: Predictor, rows: Floats) -> Iterator[tuple[Scores, Floats]]:
@@ -105,7 +105,7 @@ class Evaluation:
             rows = slice(start, start + self.block - self.rows % self.block)
             block = events[rows]
             if self.model.predictor:
-                if (is_known := np.array(block.labels, object) != "").any():
+                if (is_known := (np.array(block.labels, object) != "") & (block.amounts > 0)).any():
                     settled = block if is_known.all() else block.only(is_known)
                     self._score(settled, latest[known[rows]][is_known])
                 scored.append((self.model.predictor, block))
@@ -131,8 +131,8 @@ class Evaluation:
         counts = np.array([*self._prior.values()])
         prior = np.broadcast_to(counts / counts.sum(), (len(events), len(counts)))
         commonest = [int(counts.argmax())] * len(events)
-        self.majority.add([*self._prior], prior, commonest, _labels(events))
-        self.repeat.add(np.array(events.labels, object) == last_labels)
+        self.majority.add([*self._prior], prior, commonest, _labels(events), events.amounts)
+        self.repeat.add(np.array(events.labels, object) == last_labels, events.amounts)
 
     def classes(self) -> dict[str, ClassScores]:
         scores = self.model.scores
@@ -150,8 +150,8 @@ class Evaluation:
         if not (self.budget and predictor and predictor.decide.threshold):
             return None
         ((name, threshold),) = predictor.decide.threshold.items()
-        alerts, own = scores.predicted[name], scores.by_class([name])[name]
-        return Threshold(threshold, alerts / scores.rows, own.precision or 0.0, own.recall or 0.0)
+        alerts, own = scores.share(scores.predicted[name]), scores.by_class([name])[name]
+        return Threshold(threshold, alerts, own.precision or 0.0, own.recall or 0.0)
 
     def figures(self) -> dict[str, object]:
         """What `--json` prints."""

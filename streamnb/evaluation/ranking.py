@@ -96,7 +96,7 @@ class Ranking:
     width, so memory is bounded and the result does not depend on how the stream was cut.
     """
 
-    def __init__(self, negatives: int = 0) -> None:
+    def __init__(self, negatives: float = 0) -> None:
         """`negatives` came before the class did, and so had a posterior of 0 for it."""
         self._parts = [np.array([[0.0, 0.0, negatives]])] if negatives else []
         self._waiting = 0

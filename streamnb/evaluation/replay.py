@@ -207,8 +207,7 @@ class Replay:
         due = np.where(is_real & (not rules.holds_labels), arrivals, rules.closes(happened))
         self.too_late += int((~is_real & ~np.isnan(arrivals)).sum())
         may_default = np.array([bool(default) and is_sampled(str(it), share) for it in chunk.ids])
-        own = np.nan_to_num(np.array(chunk.weights or [1] * len(chunk), float), nan=1.0)
-        heavier = (own / share).tolist()
+        heavier = ((own := chunk.amounts) / share).tolist()
         if rules.is_provisional:
             first = replace(chunk, labels=[default] * len(chunk), weights=heavier)
             yield _Sent(first, may_default, happened)

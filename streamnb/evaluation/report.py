@@ -15,7 +15,8 @@ from streamnb.terminal import printable
 _MOST_FEATURES, _MOST_CONFUSED, _MOST_CATEGORIES = 200, 40, 7
 _GRID_POINTS = 300
 _MOST_PER_FEATURE, _MOST_IN_ALL = 20_000, 2_000_000
-_KEY, _VALUE, _CLASS = range(3)
+_KEY, _CLASS, _VALUE, _WEIGHT = range(4)
+_FEWEST_DRAWN = 5  # A class of fewer events would set the scale of every plot by chance.
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("streamnb", "evaluation"),
     autoescape=True,
@@ -33,28 +34,32 @@ class Sample:
         self._kept: dict[str, Floats] = {}
 
     def add(self, chunk: Chunk) -> None:
-        keys = self._random.random(len(chunk))
+        keys, weights = self._random.random(len(chunk)), chunk.amounts
         classes = [self._classes.setdefault(label, len(self._classes)) for label in chunk.labels]
         width = len(self._kept.keys() | chunk.features.columns.keys())
         room = min(_MOST_PER_FEATURE, _MOST_IN_ALL // width)
         for name, column in chunk.features.columns.items():
             if isinstance(column, np.ndarray):
-                new = np.column_stack([keys, column, classes])[~np.isnan(column)]
+                new = np.column_stack([keys, classes, column, weights])[~np.isnan(column)]
                 kept = np.concatenate([self._kept.get(name, new[:0]), new])
                 if len(kept) > room:
                     kept = kept[np.argpartition(kept[:, _KEY], room)[:room]]
                 self._kept[name] = kept
 
     def values(self, feature: str, label: str) -> Floats:
-        kept = self._kept.get(feature, np.empty((0, 3)))
-        return np.asarray(kept[kept[:, _CLASS] == self._classes.get(label, -1), _VALUE])
+        """A row of the class's values, and a row of their weights."""
+        kept = self._kept.get(feature, np.empty((0, 4)))
+        is_own = (kept[:, _CLASS] == self._classes.get(label, -1)) & (kept[:, _WEIGHT] > 0)
+        return np.asarray(kept[is_own, _VALUE:].T)
 
 
 def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
     engine, scores = evaluation.model.engine, evaluation.model.scores
     by_size = sorted(engine.classes, key=engine.class_counts.__getitem__, reverse=True)
     every_class = [*dict.fromkeys([*by_size, *scores.support])]  # A holdout may bring more.
-    drawn = sorted(by_size[: len(plots.COLOURS)])
+    positive, counts = scores.positive(), engine.class_events
+    drawn = [it for it in by_size if counts[it] >= _FEWEST_DRAWN] or by_size
+    drawn = sorted(sorted(drawn, key=lambda it: it != positive)[: len(plots.COLOURS)])
     summary, rows = engine.summary(), [engine.classes.index(c) for c in drawn]
     features = sorted(summary.features, key=lambda feature: -feature.contribution)
 
@@ -69,9 +74,13 @@ def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
         lines["repeat last label"] = evaluation.repeat, plots.LIGHT_GREY
 
     def densities(feature: str, low: float, high: float) -> str:
+        samples = [sample.values(feature, c) for c in drawn]
+        # The model's range goes by variances, and so a long tail would leave one spike.
+        ends = [end for it in samples if it.size for end in np.quantile(it[0], [0.05, 0.95])]
+        if ends and (reach := (max(ends) - min(ends)) / 2):
+            low, high = sorted([low, high, min(ends) - reach, max(ends) + reach])[1:3]
         grid = np.linspace(low, high, _GRID_POINTS)
-        fitted = engine.density(feature, grid)[rows]
-        return plots.densities(grid, fitted, [sample.values(feature, c) for c in drawn])
+        return plots.densities(grid, engine.density(feature, grid)[rows], samples)
 
     def profile(feature: FeatureSummary, part: str) -> str:
         return plots.profile([getattr(feature.classes.get(c), part, ()) for c in drawn])
@@ -95,8 +104,9 @@ def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
         line_colours=[(key, colour) for key, (_, colour) in lines.items()],
         reliability=plots.reliability(*scores.reliability()),
         precision_recall=histogram and plots.precision_recall(histogram, budget),
-        log_reliability=histogram and plots.log_reliability(histogram),
-        confused=scores.by_class(sorted(every_class[:_MOST_CONFUSED])),
+        log_reliability=histogram
+        and plots.log_reliability(histogram, scores.support[positive or ""]),
+        confused=sorted(every_class[:_MOST_CONFUSED]),
         classes=by_size,
         class_colours=list(zip(drawn, plots.COLOURS, strict=False)),
         summary=summary,

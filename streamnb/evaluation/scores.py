@@ -1,6 +1,6 @@
 """Running scores of predictions against labels, in memory that does not grow with the stream."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -56,30 +56,29 @@ class ClassScores(Struct, frozen=True):
 
 
 class Curve:
-    """Hits or losses, summed over equal stretches of the stream. Too many merge in pairs."""
+    """Weighted hits or losses, over equal stretches of the stream. Too many merge in pairs."""
 
     def __init__(self) -> None:
-        self._stretch = 16
-        self._length = 0
-        self._sums = np.zeros(_MOST_STRETCHES)
+        self._stretch, self._length = 16, 0
+        self._sums = np.zeros((_MOST_STRETCHES, 2))  # Of the terms, and of their weights.
 
-    def add(self, terms: Flags | Floats) -> None:
+    def add(self, terms: Flags | Floats, weights: Floats) -> None:
         start, self._length = self._length, self._length + len(terms)
         while self._length > self._stretch * _MOST_STRETCHES:
             self._stretch *= 2
-            self._sums = np.pad(self._sums[::2] + self._sums[1::2], (0, _MOST_STRETCHES // 2))
+            self._sums = np.vstack([merged := self._sums[::2] + self._sums[1::2], 0 * merged])
         stretches = np.arange(start, self._length) // self._stretch
-        self._sums += np.bincount(stretches, terms, _MOST_STRETCHES)
+        np.add.at(self._sums, stretches, np.column_stack([terms * weights, weights]))
 
     @property
     def accuracy(self) -> float:
-        return float(self._sums.sum() / self._length)
+        return float(np.divide(*self._sums.sum(axis=0)))
 
-    def points(self) -> tuple[Floats, Floats]:
-        """Where each stretch ends, and the sum up to there."""
+    def points(self) -> tuple[Floats, ...]:
+        """Where each stretch ends, and the sums of the terms and of the weights up to there."""
         count = -(-self._length // self._stretch)
         ends = np.minimum(np.arange(1.0, count + 1) * self._stretch, self._length)
-        return ends, np.cumsum(self._sums[:count])
+        return ends, *np.cumsum(self._sums[:count], axis=0).T
 
 
 class Scores:
@@ -90,8 +89,9 @@ class Scores:
         self._asked = positive and values.label(positive)
         self._rankings: dict[str, Ranking] = {}
         self.hits, self.losses = Curve(), Curve()
-        self.confusion: Counter[tuple[str, str]] = Counter()  # By actual and predicted class.
-        self.support, self.predicted = Counter[str](), Counter[str]()  # Events by class.
+        self.support = Counter[str]()  # Events by class. All else goes by their weights.
+        self.confusion = defaultdict[tuple[str, str], float](float)  # By label and prediction.
+        self.came, self.predicted = defaultdict[str, float](float), defaultdict[str, float](float)
         self._bins = np.zeros((BINS, 4))  # Sums of rows, confidence, hits and loss.
 
     def add(
@@ -108,12 +108,13 @@ class Scores:
         add_by_confidence(self._bins, posteriors, truth, weights)
         self._rank(classes, posteriors, labels, weights)
         self.rows += len(labels)
-        self.hits.add(weights * (truth == predictions))
-        self.losses.add(log_losses(posteriors, truth))
-        predicted = [classes[each] for each in predictions]
-        self.confusion.update(zip(labels, predicted, strict=True))
+        self.hits.add(truth == predictions, weights)
+        self.losses.add(log_losses(posteriors, truth), weights)
         self.support.update(labels)
-        self.predicted.update(predicted)
+        for label, column, weight in zip(labels, predictions, weights.tolist(), strict=True):
+            self.confusion[label, classes[column]] += weight
+            self.came[label] += weight
+            self.predicted[classes[column]] += weight
 
     def _rank(
         self, classes: Sequence[str], posteriors: Floats, labels: Sequence[str], weights: Floats
@@ -121,7 +122,7 @@ class Scores:
         for name in sorted({*classes, *labels} - self._rankings.keys()):
             is_asked = self._asked and folded(name) == folded(self._asked)
             if is_asked or (not self._asked and len(self._rankings) < _MOST_RANKED):
-                self._rankings[name] = Ranking(self.rows)
+                self._rankings[name] = Ranking(sum(self.came.values()))
         named = np.array([*labels], object)
         for name, ranking in self._rankings.items():
             own = posteriors[:, classes.index(name)] if name in classes else np.zeros(len(labels))
@@ -129,8 +130,9 @@ class Scores:
 
     def positive(self) -> str | None:
         came = self.support
-        if not self._asked:
-            return next((name for name in ranked_classes(came) if name in self._rankings), None)
+        if not self._asked:  # Where a class was sampled, only the weights show which is rare.
+            ranked = ranked_classes(self.came) or ranked_classes(came)
+            return next((name for name in ranked if name in self._rankings), None)
         if (name := find(self._asked, came)) and len(came) > 1:
             return name
         raise SettingsError(
@@ -150,7 +152,7 @@ class Scores:
 
     @property
     def accuracy(self) -> float:
-        return self.hits.accuracy * float(self.rows / self._bins[:, 0].sum())
+        return self.hits.accuracy
 
     @property
     def log_loss(self) -> float:
@@ -166,13 +168,16 @@ class Scores:
         rows, confidence, hits, _ = self._bins[self._bins[:, 0] > 0].T
         return rows, confidence / rows, hits / rows
 
+    def share(self, weight: float) -> float:
+        return weight / sum(self.came.values())
+
     def by_class(self, classes: Iterable[str]) -> dict[str, ClassScores]:
-        came, called = self.support, self.predicted
+        came, called = self.came, self.predicted
         return {
             name: ClassScores(
                 precision=self.confusion[name, name] / called[name] if called[name] else None,
                 recall=self.confusion[name, name] / came[name] if came[name] else None,
-                support=came[name],
+                support=self.support[name],
             )
             for name in classes
         }

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from streamnb.errors import InputError, Refused
-from streamnb.jit import Flags
+from streamnb.jit import Flags, Floats
 from streamnb.model.engine import Engine
 from streamnb.model.input.columns import Column, Columns, pick, take
 from streamnb.model.input.values import Category
@@ -79,6 +79,11 @@ class Chunk:
     def without(self, names: Container[str]) -> "Chunk":
         kept = {name: it for name, it in self.features.columns.items() if name not in names}
         return replace(self, features=Columns(kept, len(self)))
+
+    @property
+    def amounts(self) -> Floats:
+        """Each event's weight."""
+        return np.array([1 if it is None else it for it in self.weights or [1] * len(self)], float)
 
     @property
     def parts(self) -> list[Any]:

@@ -124,6 +124,35 @@ def test_a_holdout_and_a_budget_give_what_the_library_and_scikit_learn_would(fra
     assert f"Fraud=1.5%, {alerts.mean():.2%} of events were alerts" in invoke(*arguments).out
 
 
+def test_a_file_with_one_class_sampled_is_scored_by_its_weights(tmp_path):
+    weights = np.where(Y == "Fraud", 1, 20 * (np.arange(len(Y)) % 20 == 0))
+    rows = [["x", "w", "label"], *zip(X[:, 0], weights, Y, strict=True)]
+    arguments = "evaluate", write_csv(tmp_path / "few.csv", rows), "--weight", "w", "--json"
+    more = "--holdout", "40%", "--budget", "Fraud=5%", "--report", tmp_path / "report.html"
+    figures = json.loads(invoke(*arguments, *more).out)
+    model = NaiveBayes(budget={"Fraud": 0.05})
+    model.learn_many(X[:1800], Y[:1800], weights[:1800])
+    posteriors, alerts = model.predict_proba_many(X[1800:]), model.predict_many(X[1800:]) == "Fraud"
+    is_fraud, by = Y[1800:] == "Fraud", {"sample_weight": weights[1800:]}
+    expected = {
+        "scored": np.count_nonzero(weights[1800:]),
+        "accuracy": metrics.accuracy_score(is_fraud, alerts, **by),
+        "average_precision": metrics.average_precision_score(is_fraud, posteriors[:, 0], **by),
+        "precision": metrics.precision_score(is_fraud, alerts, **by),
+        "alert_rate": np.average(alerts, weights=weights[1800:]),
+    }
+    assert {key: (figures | figures["budget"])[key] for key in expected} == pytest.approx(expected)
+    assert json.loads(invoke(*arguments).out)["positive"] == "Fraud"
+
+
+def test_the_report_draws_the_rare_class_among_many_and_no_stray_one(tmp_path):
+    labels = [f"c{n % 9}" if n % 100 else "fraud" for n in range(1000)] + ["stray"] * 2
+    file = write_csv(tmp_path / "ten.csv", [["x", "label"], *enumerate(labels)])
+    invoke("evaluate", file, "--report", page := tmp_path / "report.html")
+    features = page.read_text().partition('<section id="features">')[2]
+    assert ("<span>fraud" in features, "stray" in features) == (True, False)
+
+
 def test_any_class_may_be_the_positive_one(iris):
     figures = json.loads(invoke("evaluate", iris, "--positive", "2.0", "--json").out)
     assert (figures["positive"], figures["roc_auc"] > 0.95) == ("2", True)

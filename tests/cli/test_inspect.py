@@ -57,7 +57,7 @@ def test_features_that_act_together_are_shown_here_and_in_the_report(tmp_path):
     [pair] = json.loads(invoke("inspect", tmp_path / "model.snb", "--json").out)["interactions"]
     assert pair["features"] == ["<a>", "b"]
     shown = " ".join(invoke("inspect", tmp_path / "model.snb").out.split())
-    assert f"<a> and b {pair['gain']:.3f}" in shown
+    assert f"<a> and b +{pair['gain']:.3f}" in shown
     invoke("evaluate", file, "--block", 1500, "--report", tmp_path / "report.html")
     assert "&lt;a&gt; and b" in (tmp_path / "report.html").read_text("utf-8")
 

@@ -67,7 +67,7 @@ def test_the_sample_is_bounded_and_spread_over_the_stream():
     sample = Sample()
     for start in range(0, 100_000, 10_000):
         sample.add(chunk(np.arange(start, start + 10_000)[:, None], "ab" * 5000))
-    even = sample.values("x0", "a")
-    assert len(even) + len(sample.values("x0", "b")) == 20_000
+    even, _ = sample.values("x0", "a")
+    assert len(even) + len(sample.values("x0", "b")[0]) == 20_000
     assert not (even % 2).any()
     assert even.mean() == pytest.approx(50_000, rel=0.03)

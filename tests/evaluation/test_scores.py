@@ -40,8 +40,8 @@ def test_a_class_that_the_model_has_not_met_is_a_miss_of_bounded_cost():
 def test_the_curve_stays_small_and_exact():
     hits, curve = np.random.default_rng(0).random(100_001) < 0.7, Curve()
     for part in np.split(hits, [5, 40, 50_000]):
-        curve.add(part)
-    ends, totals = curve.points()
+        curve.add(part, np.ones(len(part)))
+    ends, totals, _ = curve.points()
     assert 64 < len(ends) <= 128
     assert ends[-1] == len(hits)
     np.testing.assert_array_equal(totals, np.cumsum(hits)[ends.astype(int) - 1])

@@ -86,8 +86,7 @@ class Time(Density):
         """The cell's shares of the 24 hours from midnight, and of the 7 days from Monday."""
         counts = self.counts[self.rows[cell]]
         clock, days = (part / part.sum() for part in np.split(counts, [MARKS]))
-        # The mark on the hour has times from both sides of it.
-        return ((clock + np.roll(clock, -1)) / 2).reshape(24, -1).sum(axis=1), days
+        return clock.reshape(24, -1).sum(axis=1), days  # By the nearest mark, so 08:55 is at 9.
 
     def frequent(self, cell: int, spellings: Mapping[float, str]) -> dict[str, float]:
         hours, days = self.profile(cell)
