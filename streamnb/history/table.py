@@ -213,20 +213,16 @@ class Table:
         self._store.rows[self._find(ids, may_add=True)] = rows
         self._inherited = len(self), int(self._store.marks[EVENTS])
 
-    def take_past(
-        self, other: "Table", afresh: set[Statistic], lacking: set[Statistic], now: float | None
-    ) -> None:
+    def take_past(self, other: "Table", lacking: set[Statistic], now: float | None) -> None:
         """Take from a table of the same statistics all but those that it is `lacking`.
 
-        A key that was seen later here takes only what starts `afresh`. What has had a past takes
-        no other, since it has counted the rest itself. `now` stands in for absent times.
+        What has had a past takes no other, since it has counted the rest itself. `now` stands in
+        for absent times.
         """
         reach, warm = self._expire if now is None else np.inf, {*self._state.warm}
-        self._fill_in(afresh - lacking, other, -reach, reach)
-        if warm:
-            self._fill_in({*self._state.statistics} - warm - lacking, other, -reach, 0.0)
-        else:
-            other._fill_in(lacking, self, -reach, reach)
+        self._fill_in({*self._state.statistics} - warm - lacking, other, reach)
+        if not warm:
+            other._fill_in({*self._state.statistics}, self, reach)
             self.adopt(other, now)
         given = (each for each in self._state.statistics if each in warm or each not in lacking)
         self._state = replace(self._state, warm=tuple(given))
@@ -247,18 +243,26 @@ class Table:
         self.put(ids, rows)
         self._changed = [*(self._changed or ()), ids]
 
-    def _fill_in(self, blank: set[Statistic], other: "Table", least: float, most: float) -> None:
-        """Take the `blank` statistics of the keys that are from `least` to `most` later here."""
-        if not (wanted := [at for at, it in enumerate(self._state.statistics) if it in blank]):
+    def _fill_in(self, statistics: set[Statistic], other: "Table", reach: float) -> None:
+        """Of a key that both have within `reach`, take each statistic that has counted more there.
+
+        The two cannot be added, since they may have counted the same events.
+        """
+        if not (wanted := [at for at, it in enumerate(self._state.statistics) if it in statistics]):
             return
         ages = self.last_times(other.ids) - other.rows[:, LAST]
-        shared = np.flatnonzero((least <= ages) & (ages <= most))
+        shared = np.flatnonzero(abs(ages) <= reach)
         rows, ages = self._find(other.ids[shared], may_add=False), ages[shared, None].clip(0.0)
         for at in wanted:
-            self._steps[at], cells = other._steps[at], self._state.cells[at]
-            step, own = self._steps[at], slice(cells.start, cells.stop)
+            self._steps[at] = max(self._steps[at], other._steps[at], key=lambda it: it["whole"])
+            step, own = (
+                self._steps[at],
+                slice(self._state.cells[at].start, self._state.cells[at].stop),
+            )
             decays = step["decay"] * ((self._store.fresh[own] == 0) | (step["kind"] == kernels.SUM))
-            self.rows[rows, own] = other.rows[shared, own] * np.exp(-ages * decays)
+            both = self.rows[rows, own], other.rows[shared, own] * np.exp(-ages * decays)
+            held, given = (np.nansum(abs(it[:, : 1 + (self.role == "labels")]), 1) for it in both)
+            self.rows[rows[given >= held], own] = both[1][given >= held]
         self._changed = [*(self._changed or ()), other.ids[shared]]
 
     def widened(self, stored: Floats, layout: int) -> Floats:

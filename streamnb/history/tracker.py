@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from operator import add
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -120,6 +121,8 @@ class Tracker:
             (*self._found[0], *numbers)[: MOST["numbers"] * (spec.numbers is None)],
             (*self._found[1], *categories)[: MOST["categories"] * (spec.categories is None)],
         )
+        # A past may have brought more fields than are chosen here, and those stay.
+        found = max(self._found[0], found[0], key=len), max(self._found[1], found[1], key=len)
         if found == self._found:
             return False
         self._take(found)
@@ -243,18 +246,19 @@ class Tracker:
                 table.tell(labels.keys[:, place], labels.rest)
 
     def align(self, past: "Tracker") -> None:
-        """Give it and a history that was loaded under the same table the same found fields."""
-        found = self._found if any(self._found) else past._found
+        """Give it and a history that was loaded under the same table all that either found."""
+        numbers, categories = map(add, self._found, past._found)
+        found = (*dict.fromkeys(numbers),), (*dict.fromkeys(categories),)
         for each in (it for it in (self, past) if it._found != found):
             each._take(found)
 
     def adopt(self, past: "Tracker", now: float) -> None:
         """Fill in the keys of such a history, and take its origin."""
         self.align(past)
-        afresh, lacking = {*self.afresh.values()}, {*past.afresh.values()}
+        lacking = {*past.afresh.values()}
         with self.lock:
             for own, other in zip(self.tables, past.tables, strict=True):
-                own.take_past(other, afresh, lacking, None if self.spec.time else now)
+                own.take_past(other, lacking, None if self.spec.time else now)
             if not len(self._recent):
                 self._recent.adopt(past._recent, None)
             self.origin = past.origin

@@ -1,7 +1,6 @@
-"""The past that `train` wrote, in an enricher and a server. The library says what is right."""
+"""A new service begins from the past that `train` wrote. The library says what is right."""
 
 import json
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -14,88 +13,19 @@ from streamnb.transport.outgoing import partition_for
 from tests.harness import cards
 from tests.harness.commands import invoke
 from tests.harness.driver import Driver
-
-EVENTS, LABELS = cards.payments(640)
-MAPPING = '[mapping]\nid = "ref"\nfeatures = "."\n[history]\ntime = "time"\ndrop = ["card"]\n'
-KEYS, GAP = 'keys = ["card"]\n', 'features.gap = { statistic = "since_last", by = "card" }\n'
+from tests.service.trained import (
+    EVENTS,
+    GAP,
+    KEYS,
+    LABELS,
+    MAPPING,
+    enriched,
+    service,
+    train,
+    without_ids,
+)
 
 pytestmark = pytest.mark.usefixtures("in_folder")
-
-
-def train(table, output="m.snb", *flags):
-    cards.train(EVENTS[:600], LABELS[:600], output, MAPPING + table, ("--no-calibrate", *flags))
-    return History.load(f"{output}h")
-
-
-def service(**settings):
-    return Driver(**{"model": "m.snb", "role": "all", "partitions": 1} | settings)
-
-
-def enriched(driver, event):
-    driver.settle()
-    driver.send("events", [event])
-    driver.settle()
-    return driver.read_json("enriched")[-1]["features"]
-
-
-def test_an_imported_model_brings_the_past_of_its_new_statistics_even_for_busy_keys():
-    train(GAP)
-    new = "".join(
-        f'features.{kind} = {{ statistic = "{kind}", by = "card", half_life = "1h"{of} }}\n'
-        for kind, of in [("count", "")]
-        + [(it, ', of = "amount"') for it in ("sum", "mean", "deviation")]
-    )
-    library = train(GAP + new, "n.snb")
-    missed, event = EVENTS[600], EVENTS[600] | {"ref": "next", "time": EVENTS[600]["time"] + 900}
-    with service() as driver:
-        enriched(driver, missed)
-        assert driver.command("model", "import", "n.snb").code == 0
-        assert enriched(driver, event) | {"ref": "next", "card": event["card"]} == pytest.approx(
-            library.extend_one(event) | {"gap": 900, "card": event["card"]}
-        )
-
-
-def test_an_import_keeps_the_live_statistics_that_its_file_lacks():
-    more = 'features.spent = { statistic = "sum", of = "amount", by = "card", half_life = "2h" }\n'
-    more += 'features.usual = { statistic = "deviation", of = "amount", by = "card" }\n'
-    library = train(GAP + more)
-    cards.train(EVENTS[:620], LABELS[:620], "n.snb", MAPPING + GAP, ("--no-calibrate",))
-    library.extend_many(EVENTS[600:620])
-    job = tomllib.loads(MAPPING + GAP + more)
-    with service(model=None, min_labels=10, **job) as driver:
-        driver.send("events", EVENTS[:620])
-        driver.settle(["enricher"])
-        assert driver.command("model", "import", "n.snb").code == 0
-        for event in EVENTS[620:630]:
-            found, expected = enriched(driver, event), library.extend_one(event)
-            assert (found["spent"], found["usual"]) == pytest.approx(
-                (expected["spent"], expected["usual"])
-            )
-
-
-EXPORTS = {
-    "ahead of the topic": EVENTS[:630],
-    "of the last hours": EVENTS[500:620],
-    "lacking rows": EVENTS[:620:2],
-    "in another zone": [it | {"time": it["time"] + 4 * 3600} for it in EVENTS[:610]],
-}
-
-
-@pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
-def test_a_history_that_has_had_a_past_goes_on_as_if_nothing_were_imported(export):
-    library = train(KEYS)
-    labels = [LABELS[int(it["ref"][1:])] for it in export]
-    cards.train(export, labels, "n.snb", MAPPING + KEYS, ("--no-calibrate",))
-    with service() as driver:
-        driver.send("events", EVENTS[600:620])
-        driver.settle()
-        assert driver.command("model", "import", "n.snb").code == 0
-        driver.settle()
-        driver.send("events", EVENTS[620:])
-        driver.settle()
-        counts = [it["features"]["card.count_30d"] for it in driver.read_json("enriched")]
-    expected = library.extend_many(EVENTS[600:])
-    assert counts == pytest.approx([it["card.count_30d"] for it in expected])
 
 
 @pytest.mark.parametrize("before", ["model set --job job.toml", "model import n.snb --no-past"])
@@ -113,52 +43,6 @@ def test_a_statistic_that_was_added_before_the_import_still_gets_its_past(before
     assert (found["spent"], found["busy"]) == pytest.approx((expected["spent"], expected["busy"]))
 
 
-def without_ids(count):
-    """A past that cannot tell repeats, as when more events have come than it remembers."""
-    events = [{name: it[name] for name in it if name != "ref"} for it in EVENTS[:count]]
-    job = MAPPING + KEYS + 'rates_of = ["fraud"]\n'
-    cards.train(events, LABELS[:count], "m.snb", job, ("--no-calibrate",))
-    return History.load("m.snbh")
-
-
-@pytest.mark.parametrize(("sent", "crashes"), [(600, False), (620, False), (600, True)])
-def test_a_joiner_s_pending_events_are_not_counted_on_top_of_the_file(sent, crashes):
-    library, mapping = without_ids(600), {"id": "ref", "features": "."}
-    with service(model=None, mapping=mapping, min_labels=10) as driver:
-        for n, event in enumerate(EVENTS[540:sent], 540):
-            driver.send("events", [event], at=1000 * event["time"])
-            if n < 599:
-                label = {"id": event["ref"], "label": LABELS[n]}
-                driver.send("labels", [label], at=1000 * event["time"] + 1)
-            if n % 20 == 18:  # So that the labelled events are stamped about as they come.
-                driver.settle(["joiner"])
-        driver.settle()
-        assert driver.command("model", "import", "m.snb").code == 0
-        for _ in range(8 * crashes):
-            driver.step()
-            driver.crash()
-        found = enriched(driver, EVENTS[sent])
-        copies = [it["features"] for it in driver.read_json("enriched")]
-    assert copies[0]["card.count_30d"] == 0  # Nor do they see their future.
-    expected = library.extend_many(EVENTS[600 : sent + 1])[-1]
-    # After a restart, a key whose last label is on the topic keeps the rates from there.
-    for name in "card.count_30d", "card.amount_deviation", *["card.fraud_rate"] * (not crashes):
-        assert found[name] == pytest.approx(expected[name])
-
-
-def test_a_past_of_rates_alone_is_taken_in_as_the_backlog_passes_its_end():
-    rate = 'features.rate = { statistic = "rate", of = "fraud", by = "card" }\n'
-    library, mapping = train(rate), {"id": "ref", "features": "."}
-    with service(model=None, mapping=mapping) as driver:
-        for event in EVENTS[580:620]:
-            driver.send("events", [event], at=1000 * event["time"])
-        driver.settle(["joiner"])
-        assert driver.command("model", "import", "m.snb").code == 0
-        driver.settle()
-        rates = [it["features"]["rate"] for it in driver.read_json("enriched")[20:]]
-    assert rates == pytest.approx([it["rate"] for it in library.extend_many(EVENTS[600:620])])
-
-
 def test_a_new_service_does_not_count_the_labelled_events_that_its_file_had():
     library = without_ids(600)
     with service() as driver:
@@ -167,28 +51,6 @@ def test_a_new_service_does_not_count_the_labelled_events_that_its_file_had():
             driver.send("labelled", [event | {"label": LABELS[n]}], at=1000 * event["time"])
         rate = enriched(driver, EVENTS[600])["card.fraud_rate"]
     assert rate == pytest.approx(library.extend_one(EVENTS[600])["card.fraud_rate"])
-
-
-def test_a_history_that_is_added_counts_the_events_scored_since_its_file_ended():
-    library, mapping = train(KEYS), {"id": "ref", "features": "."}
-    cards.train(EVENTS[:600], LABELS[:600], "old.snb", '[mapping]\nid = "ref"\nfeatures = "."')
-    with service(model="old.snb", mapping=mapping, role="both") as driver:
-        for event in EVENTS[500:630]:
-            driver.send("events", [event], at=1000 * event["time"])
-        driver.settle()
-        assert driver.command("model", "import", "m.snb").code == 0
-        count = enriched(driver, EVENTS[630])["card.count_30d"]
-    assert count == pytest.approx(library.extend_many(EVENTS[600:631])[-1]["card.count_30d"])
-
-
-def test_an_import_does_not_revive_a_past_that_has_expired():
-    train(GAP)
-    train(GAP + 'features.seen = { statistic = "count", by = "card" }\n', "n.snb")
-    event = EVENTS[600] | {"time": EVENTS[600]["time"] + 100 * 86_400}
-    with service() as driver:
-        enriched(driver, event)
-        assert driver.command("model", "import", "n.snb").code == 0
-        assert enriched(driver, event | {"ref": "next"})["seen"] == 0
 
 
 @pytest.mark.parametrize(("unit", "first"), [(1000, 598), (1, 400)], ids=["usual", "seconds"])
@@ -348,18 +210,6 @@ def test_a_server_finds_a_key_s_task_though_all_have_its_labels_from_the_file():
         for event in EVENTS[630:]:
             expected = library.extend_one(event, count=False)["card.gap"]
             assert watcher.extend(event)["card.gap"] == expected
-
-
-def test_without_a_time_the_tasks_that_have_keys_say_that_they_take_no_past(caplog):
-    table = 'features.seen = { statistic = "count", by = "card" }\n'
-    job = MAPPING.replace('time = "time"\n', "") + table
-    for count, output in (300, "m.snb"), (600, "n.snb"):
-        cards.train(EVENTS[:count], LABELS[:count], output, job)
-    with service(partitions=2, partition_by="card") as driver:
-        driver.settle()
-        assert driver.command("model", "import", "n.snb").code == 0
-        driver.settle()
-    assert "[history] needs a time" in caplog.text
 
 
 @pytest.mark.parametrize("restarts", [False, True])

@@ -75,7 +75,7 @@ class Enricher(PartitionedRole):
             begin = Position.of(enriched, cluster.ends(enriched.partitions))
             start = replace(start, first=points, copied=points, enriched=begin)
         log.info("enricher: active%s, with %d keys", share.title, len(tracker))
-        if start.history.tables and tracker.afresh:
+        if start.history.tables and tracker.afresh and not trained:
             kept = [name for name in tracker.spec.features if name not in tracker.afresh] or "none"
             message = "%s: the [history] table is new: %s start afresh, and %s keep their past"
             log.warning(message, self.name, [*tracker.afresh], kept)

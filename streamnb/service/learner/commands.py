@@ -226,7 +226,8 @@ def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
     rules = {name: getattr(own, name) for name in (*LabelRules._fields, "outdates")}
     kept = {name: it for name, it in rules.items() if not is_import or it != getattr(Job(), name)}
     kept |= {"label_order": own.label_order} if own.default_label and live.events else {}
-    job = Job(**combined(live.job or {}, replace(other, inherited=None, **kept), (), live.features))
+    learned = () if is_import else live.features  # After a rollback those may be a former key's.
+    job = Job(**combined(live.job or {}, replace(other, inherited=None, **kept), (), learned))
     if is_import and live.events:
         _require_classes(engine, live, job)
     engine.carry(job.stored())
