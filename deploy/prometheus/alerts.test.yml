@@ -379,6 +379,17 @@ tests:
         exp_samples:
           - {labels: '{alertname="StreamNBDeadLetters", role="joiner"}', value: 1}
 
+  - name: one label is refused while no other comes
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_records_total{job="streamnb", role="joiner", outcome="defaulted"}
+        values: 0+1000x60
+      - series: streamnb_records_total{job="streamnb", role="joiner", outcome="dead_lettered", reason="bad_id"}
+        values: 0x10 1x50
+    promql_expr_test:
+      - {expr: *firing, eval_time: 40m, exp_samples: []}
+
   - name: the same backlog is seconds of a scorer's work and an hour of the learner's
     interval: 1m
     input_series:

@@ -42,7 +42,9 @@ groups:
 
       - record: job_outcome:streamnb_records:increase1d
         expr: |
-          sum by (namespace, job, outcome) (increase(streamnb_records_total{outcome=~"joined|scored"}[1d]))
+          sum by (namespace, job, outcome) (
+            increase(streamnb_records_total{role!="server", outcome=~"joined|scored"}[1d])
+          )
 
       - record: job:streamnb_joined:share1d
         expr: |
@@ -51,10 +53,12 @@ groups:
 
       # A rare class's labels can slip away so slowly that the log loss never moves. The learner
       # cannot tell under provisional labels, so a day is also held against the same day a week ago.
+      # The 6 hours allow for a daily batch that is late.
       - alert: StreamNBRareClassFading
         expr: |
           sum by (namespace, job) (increase(streamnb_shortfalls_total[15m])) > 0
-          or job:streamnb_joined:share1d < 0.6 * job:streamnb_joined:share1d offset 1w
+          or max_over_time(job:streamnb_joined:share1d[6h])
+            < 0.6 * min_over_time(job:streamnb_joined:share1d[6h] offset 1w)
             and on (namespace, job) job_outcome:streamnb_records:increase1d{outcome="joined"} offset 1w > 100
         labels: {severity: warning}
         annotations:
@@ -221,6 +225,7 @@ groups:
           ) / sum by (namespace, job, role) (
             rate(streamnb_records_total{outcome=~"joined|dead_lettered"}[1h])
           ) > 0.1
+            and sum by (namespace, job, role) (increase(streamnb_records_total{outcome="dead_lettered"}[1h])) > 10
         for: 10m
         labels: {severity: warning}
         annotations:

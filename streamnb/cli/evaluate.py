@@ -132,8 +132,8 @@ def evaluate(
             advice = "a larger --holdout" if holdout else "a smaller --block"
             raise InputError(
                 f"{labelled.file}: none of its {evaluation.rows} events has a known label and "
-                f"comes after the first block of {block} and the first label, so there is nothing "
-                f"to score; give {advice}"
+                f"some weight, and comes after the first block of {block} and the first label, so "
+                f"there is nothing to score; give {advice}"
             )
         evaluation.model.scores.positive()  # Raises if it never came.
     evaluation.model.engine.carry(labelled.settings.stored())  # Its keys bear on the findings.

@@ -13,7 +13,7 @@ from msgspec import Struct
 from streamnb.jit import Flags, Floats
 
 ALERT_RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
-_RARE_ODDS, _RANKED_ODDS, _FEWEST_EVENTS, _MOST_CLASSES = 9, 3, 5, 10
+_RARE_ODDS, _RANKED_ODDS, FEWEST_EVENTS, _MOST_CLASSES = 9, 3, 5, 10
 _MOST_BINS = 2**16
 _FIRST_WIDTH = 2.0**-40  # Of a bin, in log-odds.
 _BEYOND_ANY_LOGIT = 750.0
@@ -27,7 +27,7 @@ def rare_classes(counts: Mapping[str, float], odds: int = _RARE_ODDS) -> list[st
     >>> rare_classes({"fine": 990, "fraud": 9, "frad": 1}), rare_classes({"a": 80, "b": 20})
     (['fraud'], [])
     """
-    names = [name for name in counts if counts[name] >= _FEWEST_EVENTS]
+    names = [name for name in counts if counts[name] >= FEWEST_EVENTS]
     names.sort(key=lambda name: (-counts[name], name))
     rare = [name for name in names if counts[name] * odds <= counts[names[0]]]
     return rare if len(names) <= _MOST_CLASSES else []

@@ -6,6 +6,7 @@ from markupsafe import Markup
 
 from streamnb.evaluation import figures, plots
 from streamnb.evaluation.prequential import Evaluation
+from streamnb.evaluation.ranking import FEWEST_EVENTS
 from streamnb.files.chunk import Chunk
 from streamnb.jit import Floats
 from streamnb.model.input.values import for_display
@@ -16,7 +17,6 @@ _MOST_FEATURES, _MOST_CONFUSED, _MOST_CATEGORIES = 200, 40, 7
 _GRID_POINTS = 300
 _MOST_PER_FEATURE, _MOST_IN_ALL = 20_000, 2_000_000
 _KEY, _CLASS, _VALUE, _WEIGHT = range(4)
-_FEWEST_DRAWN = 5  # A class of fewer events would set the scale of every plot by chance.
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("streamnb", "evaluation"),
     autoescape=True,
@@ -58,7 +58,8 @@ def render(name: str, evaluation: Evaluation, sample: Sample) -> str:
     by_size = sorted(engine.classes, key=engine.class_counts.__getitem__, reverse=True)
     every_class = [*dict.fromkeys([*by_size, *scores.support])]  # A holdout may bring more.
     positive, counts = scores.positive(), engine.class_events
-    drawn = [it for it in by_size if counts[it] >= _FEWEST_DRAWN] or by_size
+    # A class of a few events would set the scale of every plot by chance.
+    drawn = [it for it in by_size if counts[it] >= FEWEST_EVENTS] or by_size
     drawn = sorted(sorted(drawn, key=lambda it: it != positive)[: len(plots.COLOURS)])
     summary, rows = engine.summary(), [engine.classes.index(c) for c in drawn]
     features = sorted(summary.features, key=lambda feature: -feature.contribution)

@@ -255,14 +255,15 @@ class Table:
         rows, ages = self._find(other.ids[shared], may_add=False), ages[shared, None].clip(0.0)
         for at in wanted:
             self._steps[at] = max(self._steps[at], other._steps[at], key=lambda it: it["whole"])
-            step, own = (
-                self._steps[at],
-                slice(self._state.cells[at].start, self._state.cells[at].stop),
-            )
-            decays = step["decay"] * ((self._store.fresh[own] == 0) | (step["kind"] == kernels.SUM))
+            step, cells = self._steps[at], self._state.cells[at]
+            own, is_sum = slice(cells.start, cells.stop), step["kind"] == kernels.SUM
+            decays = step["decay"] * ((self._store.fresh[own] == 0) | is_sum)
             both = self.rows[rows, own], other.rows[shared, own] * np.exp(-ages * decays)
-            held, given = (np.nansum(abs(it[:, : 1 + (self.role == "labels")]), 1) for it in both)
-            self.rows[rows[given >= held], own] = both[1][given >= held]
+            held, given = (np.nansum(it[:, : 1 + (self.role == "labels")], axis=1) for it in both)
+            # A sum of both signs does not show how much it has counted.
+            is_signed = is_sum and (np.minimum(held, given) < 0).any()
+            is_taken = np.isnan(both[0][:, 0]) if is_signed else given >= held
+            self.rows[rows[is_taken], own] = both[1][is_taken]
         self._changed = [*(self._changed or ()), other.ids[shared]]
 
     def widened(self, stored: Floats, layout: int) -> Floats:

@@ -47,7 +47,7 @@ class ClientCredentials(AbstractTokenProvider):  # type: ignore[misc]
             raise SettingsError(f"sasl_mechanism OAUTHBEARER needs {name}")
         self._url = settings[URL]
         if not self._url.startswith(("https://", "http://")) or "@" in self._url:
-            raise SettingsError(f"{URL} must start with https:// or http://, and hold no password")
+            raise SettingsError(f"{URL} must start with https:// or http://, and hold no @")
         pairs = [each.partition("=") for each in settings.get(EXTENSIONS, "").split(",") if each]
         if not all(equals for _, equals, _ in pairs):
             raise SettingsError(f"{EXTENSIONS} takes KEY=VALUE[,KEY=VALUE]")

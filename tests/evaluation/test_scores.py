@@ -22,6 +22,21 @@ def test_the_scores_are_scikit_learns():
     np.testing.assert_allclose(ours, np.column_stack([precision, recall, support]))
 
 
+@pytest.mark.parametrize(
+    ("labels", "weights", "positive"),
+    [
+        ("ab" * 20 + "c", {"a": 20, "b": 20, "c": 20}, None),
+        ("ab" * 20, {"a": 20, "b": 1}, "b"),
+        ("a" * 90 + "b" * 5, {"a": 1, "b": 500}, "b"),
+    ],
+    ids=["a stray label", "a sampled class", "costs"],
+)
+def test_weights_show_a_rare_class_where_the_rows_show_none(labels, weights, positive):
+    scores, amounts = Scores(), np.array([weights[it] for it in labels], float)
+    scores.add("ab", np.full((len(labels), 2), 0.5), [0] * len(labels), labels, amounts)
+    assert scores.positive() == positive
+
+
 def test_calibration_error_weighs_each_bin_by_its_events():
     scores = Scores()
     scores.add("ab", np.array([[1.0, 0.0]] * 3 + [[0.35, 0.65]]), [0, 0, 0, 1], "aabb")

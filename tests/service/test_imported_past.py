@@ -123,6 +123,22 @@ def test_a_statistic_that_has_counted_more_than_the_file_keeps_its_own():
             )
 
 
+def test_a_running_sum_of_both_signs_is_not_replaced_by_a_larger_one_of_an_older_file():
+    events = [it | {"amount": (-1) ** (n % 3) * (n % 11) - 1.7} for n, it in enumerate(EVENTS)]
+    job = MAPPING + 'features.spent = { statistic = "sum", of = "amount", by = "card" }\n'
+    cards.train(events[:500], LABELS[:500], "n.snb", job, ("--no-calibrate",))
+    expected = History.load("n.snbh").extend_many(events[500:])
+    with service(model=None, min_labels=10, **tomllib.loads(job)) as driver:
+        driver.send("events", events[:600])
+        driver.settle(["enricher"])
+        assert driver.command("model", "import", "n.snb").code == 0
+        driver.settle()
+        driver.send("events", events[600:])
+        driver.settle()
+        found = [it["features"]["spent"] for it in driver.read_json("enriched")[600:]]
+    assert found == pytest.approx([it["spent"] for it in expected[100:]])
+
+
 def test_a_file_that_added_a_key_can_be_imported_again_after_a_rollback():
     train(KEYS)
     train('keys = ["card", "shop"]\n', "n.snb")

@@ -47,7 +47,7 @@ def test_a_token_is_kept_then_renewed_and_serves_until_it_expires(monkeypatch, s
     [
         ({tokens.SECRET: None}, f"needs {tokens.SECRET}"),
         ({tokens.URL: "127.0.0.1/token"}, "must start with https"),
-        ({tokens.URL: "http://ann:s3cr#t@127.0.0.1/token"}, "hold no password$"),
+        ({tokens.URL: "http://ann:s3cr#t@127.0.0.1/token"}, "hold no @$"),
         ({tokens.EXTENSIONS: "pool"}, "KEY=VALUE"),
     ],
 )
