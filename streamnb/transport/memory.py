@@ -204,7 +204,7 @@ class _Writer:
         if self.id is None:
             self._append_pending()
 
-    def flush(self) -> None:
+    def flush(self, waits: bool = False) -> None:
         """Nothing here takes time."""
 
     def commit(self, offsets: Offsets, assignment: Assignment | None, note: str = "") -> Offsets:

@@ -106,8 +106,8 @@ class Writer(Protocol):
 
     def send(self, partition: Partition, records: Outgoing) -> None: ...
 
-    def flush(self) -> None:
-        """Start writing all that was sent, without waiting for it."""
+    def flush(self, waits: bool = False) -> None:
+        """Start writing all that was sent, and perhaps wait until the broker has it."""
 
     def commit(self, offsets: Offsets, assignment: Assignment | None, note: str = "") -> Offsets:
         """Commit what was sent, and the group's offsets with a `note` beside each.

@@ -48,9 +48,11 @@ class KafkaWriter:
         self._dispatch(partition, self._builders[partition].add(records))
 
     @translated()
-    def flush(self) -> None:
+    def flush(self, waits: bool = False) -> None:
         for partition, builder in self._builders.items():
             self._dispatch(partition, builder.flush())
+        for _, confirm in self._sent if waits else ():
+            confirm(self._patience)
 
     @translated()
     def commit(self, offsets: Offsets, assignment: Assignment | None, note: str = "") -> Offsets:

@@ -141,7 +141,9 @@ class Committer:
                 transaction.outputs.append((dead.beside(source), letter_records))
         for output in transaction.outputs:
             writer.send(*output)
-        writer.flush()  # So that the records travel during the check.
+        # Other records travel during the check. A changelog's could be retried into a topic that
+        # is made again just after it, where they would pass for the whole state.
+        writer.flush(share.role in ("enricher", "joiner"))
         share.watch.check()
         try:
             written = writer.commit(transaction.offsets, assignment, transaction.note)

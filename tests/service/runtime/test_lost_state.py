@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from functools import cache
 
 import pytest
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from streamnb import History, LiveModel, ServiceError
 from streamnb.model.engine import Engine
 from streamnb.service.versions import snapshots
+from streamnb.transport import kafka_internals
 from streamnb.transport.records import Partition
 from tests.harness.events import events, labelled_events
 from tests.harness.processes import eventually
@@ -87,6 +89,31 @@ def test_an_enricher_whose_history_is_gone_stops_and_servers_keep_theirs(
     enricher = serve(role="enricher", on_lost_state="restart", **settings)
     kafka.send(f"{name}.events", native(past[-1:], 300))
     assert kafka.read_json(f"{name}.enriched", 301)[-1]["features"]["gap"] is None
+
+
+@pytest.mark.parametrize(("role", "purpose"), [("enricher", "history"), ("joiner", "join")])
+def test_a_write_that_is_retried_into_a_new_state_topic_does_not_pass_for_the_state(
+    kafka, name, serve, monkeypatch, role, purpose
+):
+    topic, send_batch, late = f"{name}.{purpose}", kafka_internals.send_batch, []
+
+    def send_once_made_again(producer, partition, batch):
+        @cache
+        def confirm(seconds):
+            if not late:
+                late.append(batch)
+                kafka.delete(topic)
+                kafka.create(topic, 1, cleanup_policy="compact")
+            return send_batch(producer, partition, batch)(seconds)
+
+        return confirm if partition.topic == topic else send_batch(producer, partition, batch)
+
+    service = serve(role=role, partitions=1, history=TABLE if role == "enricher" else None)
+    kafka.send(f"{name}.events", native(payments(50)))
+    kafka.read(topic, 1)
+    monkeypatch.setattr(kafka_internals, "send_batch", send_once_made_again)
+    kafka.send(f"{name}.events", native(payments(1), 50))
+    assert_stops(service, topic)
 
 
 def test_a_joiner_that_begins_again_gives_no_default_to_what_it_had_joined(kafka, name, serve):
