@@ -39,7 +39,7 @@ def prometheus(deploy, folder, address, targets):
 def test_rules_and_panels_find_their_series_and_see_flipped_labels(
     deploy, rules, kafka, name, launch, tmp_path
 ):
-    address, service, joiner, enricher = (free_address() for _ in range(4))
+    address, service, joiner, enricher, http = (free_address() for _ in range(5))
     (tmp_path / "history.toml").write_text('history.features.n = {statistic="count", by="x0"}')
 
     def ask(path):
@@ -59,17 +59,18 @@ def test_rules_and_panels_find_their_series_and_see_flipped_labels(
         seed = next(seeds)
         batch = labelled_events(200, seed, prefix=f"{seed}-")
         kafka.send(f"{name}.events", [*batch, b"not JSON"])
-        kafka.send(f"{name}.labels", [*batch, {"id": f"unknown-{seed}", "label": "low"}])
+        kafka.send(f"{name}.labels", [*batch, {"id": f"unknown-{seed}", "label": "low"}, b"{"])
         unanswered.difference_update([query for query in unanswered if answer(query)])
         return not unanswered
 
     for topic in ("events", "labels", "labelled"):
         kafka.create(f"{name}.{topic}")
-    with prometheus(deploy, tmp_path, address, [service, joiner, enricher]) as server:
+    with prometheus(deploy, tmp_path, address, [service, joiner, enricher, http]) as server:
         running = launch("run", "--http", service)
         launch("join", "--http", joiner, "--window", "1s", "--grace", "0s")
         launch("run", "--role", "enricher", "--http", enricher, "-c", tmp_path / "history.toml")
         running.wait_for("learner: active")
+        launch("serve", "--http", http)
         kafka.grow(f"{name}.labelled", 2)  # Interrupts the learner, so that this is counted too.
         server.wait_for("Server is ready")
         try:
@@ -79,7 +80,7 @@ def test_rules_and_panels_find_their_series_and_see_flipped_labels(
 
         evaluated = [rule for group in ask("rules")["groups"] for rule in group["rules"]]
         assert [rule["health"] for rule in evaluated] == ["ok"] * len(rules)
-        assert [each["value"][1] for each in answer('up{job="streamnb"}')] == ["1"] * 3
+        assert [each["value"][1] for each in answer('up{job="streamnb"}')] == ["1"] * 4
 
         # The learner may agree with these before it publishes, and the alert must still see it.
         alert = 'ALERTS{alertname="StreamNBModelSurprised"}'
