@@ -32,8 +32,8 @@ def positive(evaluation: Evaluation) -> str | None:
     scores = evaluation.model.scores
     if not (name := scores.positive()):
         return None
-    count, share = scores.support[name], scores.share(scores.came[name])
-    whole = "those scored" if sum(scores.came.values()) == scores.rows else "the weight"
+    count, share = scores.support[name], scores.came[name] / scores.weight
+    whole = "those scored" if scores.weight == scores.rows else "the weight"
     return (
         f"Average precision, ROC AUC and thresholds are for the class {name}: "
         f"{count:,} events, {share:.2%} of {whole}."

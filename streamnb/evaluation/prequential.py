@@ -42,10 +42,10 @@ class Trial:
         self._keys_of = cache(history.keys_of) if history else None
         self._recent, self._random = np.zeros((0, 0)), np.random.default_rng(0)
 
-    def score(self, events: Chunk) -> Refusals:
+    def score(self, events: Chunk, weights: Floats) -> Refusals:
         """An event whose features are all new gets the prior, and is not among the refusals."""
         predictor = cast(Predictor, self.predictor)
-        (rows, refusals), weights = predictor.encode(events.features), events.amounts
+        rows, refusals = predictor.encode(events.features)
         for scores, shown in [(self.scores, rows), *self._shuffle(predictor, rows)]:
             posteriors = predictor.posteriors(shown)
             predictions = predictor.decide(posteriors).tolist()
@@ -124,15 +124,16 @@ class Evaluation:
             labelled.teach(trial.engine)
 
     def _score(self, events: Chunk, last_labels: Column) -> None:
+        weights = events.amounts
         for trial in self._trials:
-            refusals = trial.score(events)
+            refusals = trial.score(events, weights)
             if self.holdout:  # Otherwise learning the event will tell whether it is refused.
                 events.raise_first(refusals)
         counts = np.array([*self._prior.values()])
         prior = np.broadcast_to(counts / counts.sum(), (len(events), len(counts)))
         commonest = [int(counts.argmax())] * len(events)
-        self.majority.add([*self._prior], prior, commonest, _labels(events), events.amounts)
-        self.repeat.add(np.array(events.labels, object) == last_labels, events.amounts)
+        self.majority.add([*self._prior], prior, commonest, _labels(events), weights)
+        self.repeat.add(np.array(events.labels, object) == last_labels, weights)
 
     def classes(self) -> dict[str, ClassScores]:
         scores = self.model.scores
@@ -150,7 +151,7 @@ class Evaluation:
         if not (self.budget and predictor and predictor.decide.threshold):
             return None
         ((name, threshold),) = predictor.decide.threshold.items()
-        alerts, own = scores.share(scores.predicted[name]), scores.by_class([name])[name]
+        alerts, own = scores.predicted[name] / scores.weight, scores.by_class([name])[name]
         return Threshold(threshold, alerts, own.precision or 0.0, own.recall or 0.0)
 
     def figures(self) -> dict[str, object]:

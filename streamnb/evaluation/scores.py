@@ -122,7 +122,7 @@ class Scores:
         for name in sorted({*classes, *labels} - self._rankings.keys()):
             is_asked = self._asked and folded(name) == folded(self._asked)
             if is_asked or (not self._asked and len(self._rankings) < _MOST_RANKED):
-                self._rankings[name] = Ranking(sum(self.came.values()))
+                self._rankings[name] = Ranking(self.weight)
         named = np.array([*labels], object)
         for name, ranking in self._rankings.items():
             own = posteriors[:, classes.index(name)] if name in classes else np.zeros(len(labels))
@@ -152,6 +152,10 @@ class Scores:
         return ((histogram and histogram.figures()) or {}) | usual
 
     @property
+    def weight(self) -> float:
+        return sum(self.came.values())
+
+    @property
     def accuracy(self) -> float:
         return self.hits.accuracy
 
@@ -168,9 +172,6 @@ class Scores:
         """By tenth of the top probability: the events, their mean of it, and their accuracy."""
         rows, confidence, hits, _ = self._bins[self._bins[:, 0] > 0].T
         return rows, confidence / rows, hits / rows
-
-    def share(self, weight: float) -> float:
-        return weight / sum(self.came.values())
 
     def by_class(self, classes: Iterable[str]) -> dict[str, ClassScores]:
         came, called = self.came, self.predicted

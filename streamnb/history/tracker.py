@@ -118,11 +118,9 @@ class Tracker:
             return False
         numbers, categories = fields.discover(events, known)
         found = (
-            (*self._found[0], *numbers)[: MOST["numbers"] * (spec.numbers is None)],
-            (*self._found[1], *categories)[: MOST["categories"] * (spec.categories is None)],
+            _filled(self._found[0], numbers, MOST["numbers"] * (spec.numbers is None)),
+            _filled(self._found[1], categories, MOST["categories"] * (spec.categories is None)),
         )
-        # A past may have brought more fields than are chosen here, and those stay.
-        found = max(self._found[0], found[0], key=len), max(self._found[1], found[1], key=len)
         if found == self._found:
             return False
         self._take(found)
@@ -362,3 +360,8 @@ class Tracker:
     def _no_time(self) -> Refused:
         field = shown(self.spec.time)
         return Refused("bad_time", f"feature {field} is missing; the history needs every time")
+
+
+def _filled(found: tuple[str, ...], new: list[str], most: int) -> tuple[str, ...]:
+    """`found` with `new` fields up to `most`. A past may have brought more, and those stay."""
+    return (*found, *new[: max(most - len(found), 0)])

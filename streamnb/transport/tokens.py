@@ -91,10 +91,9 @@ class ClientCredentials(AbstractTokenProvider):  # type: ignore[misc]
         except (msgspec.DecodeError, UnicodeDecodeError):
             answer += ", with no token"
         # Only these are refusals (RFC 6749, section 5.2). A proxy may answer 404, or with a page.
-        is_refusal = reply.status in (400, 401, 403)
-        raise (errors.SaslAuthenticationFailedError if is_refusal else errors.KafkaConnectionError)(
-            answer
-        )
+        if reply.status in (400, 401, 403):
+            raise errors.SaslAuthenticationFailedError(answer)
+        raise errors.KafkaConnectionError(answer)
 
 
 class SignedTokens(AbstractTokenProvider):  # type: ignore[misc]
