@@ -154,9 +154,11 @@ def _differences(decoded: Decoded, replaced: set[object], *both: _Contender) -> 
     dropped = [n for _, some in encoded for n, why in some.items() if why.reason != "no_features"]
     marked = enumerate(zip(decoded.ids(), decoded.member("provisional"), strict=True))
     dropped += [row for row, (id_, is_provisional) in marked if is_provisional and id_ in replaced]
+    amounts, which, _ = apply_rule(values.weight, decoded.weights(), 0.0)
+    dropped += np.flatnonzero((weights := np.array(amounts)[which]) == 0).tolist()
     kept = np.delete(np.arange(len(places)), [*refusals, *dropped])
     if not len(kept):
         return np.zeros((2, 0))
-    labels, weights = [names[place] for place in places[kept].tolist()], decoded.samples()[kept]
+    labels, weights = [names[place] for place in places[kept].tolist()], weights[kept]
     own, other = (it.score(encoded[n][0][kept], labels, weights) for n, it in enumerate(both))
     return np.array([other - own, weights])

@@ -11,13 +11,13 @@ from streamnb.errors import Refused
 from streamnb.events.documents import Parse
 from streamnb.events.mapping import NATIVE, Mapper, key_id
 from streamnb.events.scanner import Scanner, is_sparse, plain_number
-from streamnb.jit import Bytes, Floats
+from streamnb.jit import Bytes
 from streamnb.model.input.columns import Column, Columns, DictionaryColumn, Events
 from streamnb.service.input.native import place_id
 from streamnb.service.input.reading import EventReader
 from streamnb.transport.records import Records
 
-LATE_MEMBERS = "provisional", "replaces", "replaces_weight", "sample", "place"
+LATE_MEMBERS = "provisional", "replaces", "replaces_weight", "place"
 _encode = msgspec.json.Encoder().encode
 _raw_lines = msgspec.json.Decoder(msgspec.Raw).decode_lines
 
@@ -156,12 +156,6 @@ class Decoded:
         """As `Engine.learn` takes them."""
         labels, weights = self.member("replaces"), self.member("replaces_weight")
         return list(zip(labels, weights, strict=True)) if any(weights.values) else labels
-
-    def samples(self) -> Floats:
-        """What each counts for in a test. Beside sampled default labels a real one counts less."""
-        column = self.member("sample")
-        shares = [it if isinstance(it, float) and 0 < it < 1 else 1.0 for it in column.values]
-        return np.array(shares, float)[column.places]
 
     def fields(self) -> list[Any] | None:
         """What each event passes through, if the mapping passes anything."""

@@ -43,7 +43,6 @@ class Joining(Task):
         limit, self._rules = share.cluster.size_limit(share.names.join), share.settings.label_rules
         self._labels = LateLabels(share.reader, share.settings, limit)
         self._target = share.topics["labelled"].beside(share.partitions[0])
-        self._sample = self._rules.default_sample if self._rules.default_label else 1.0
         self._labelled: list[tuple[bytes, Headers]] = []
 
     def process(self, batch: Merged[Records], transaction: Transaction) -> None:
@@ -103,8 +102,7 @@ class Joining(Task):
     def _match(self, arrivals: list[Row], known: dict[str, Row]) -> None:
         """Bring the `known` rows up to date. The two usual cases call no other method."""
         horizon, most_bytes, pass_on = self.store.horizon, self._most_bytes, self._labelled.append
-        is_usual = not self._rules.holds_labels and self._sample == 1
-        window, joined = self._rules.window if is_usual else -1, 0
+        window, joined = -1 if self._rules.holds_labels else self._rules.window, 0
         for new in arrivals:
             id_, time, kind, body = new
             if (old := known.get(id_)) is None:
@@ -188,7 +186,6 @@ class Joining(Task):
             labelled = self._event(event, label.name, self._rules.closes(time) if is_held else met)
             # An event whose label was waiting got no provisional one.
             earlier, share, labelled.place = _provisional(event, isinstance(label, NewLabel))
-            labelled.sample = sample if (sample := share or self._sample) < 1 else None
             if earlier:
                 labelled.replaces = earlier
                 if label.weight is not None or share < 1:

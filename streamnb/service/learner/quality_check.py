@@ -52,7 +52,7 @@ class _Version:
         weights = [total / (self.counts[name] or 1) for name, total in engine.class_counts.items()]
         tilt = np.maximum(predictor.prior * weights, 1e-300)
         self.to_labels: Floats = predictor.learned_prior / tilt
-        self._tested = 0
+        self.mean_weight, self._tested = engine.statistics.mean_weight, 0
 
     def score(self, events: Events, labels: list[str], places: Ints) -> tuple[Floats, Ints, Flags]:
         """The posteriors and true columns of those that it can read, and which those are."""
@@ -82,9 +82,9 @@ class QualityCheck:
         version: int,
         events: Events,
         labels: Column,
+        weights: Column | None = None,
         replaces: Column | None = None,
         provisional: Column | None = None,
-        weights: Floats | None = None,
     ) -> Quality:
         """`version` is the number last published. Call this before `engine` learns the events.
 
@@ -96,36 +96,40 @@ class QualityCheck:
         older, _, newest = self._renewed(engine, version)
         names, places, _ = apply_rule(values.label, labels, "")
         blank = DictionaryColumn([None], np.zeros(len(places), np.int64))
-        earlier, which, _ = apply_rule(lambda it: replaced_label(it)[0], replaces or blank, "")
+        earlier, which, _ = apply_rule(replaced_label, replaces or blank, ("", 0.0))
         flags, at, _ = apply_rule(bool, provisional or blank, False)
-        is_final, weights = ~np.array(flags)[at], np.ones(len(at)) if weights is None else weights
+        given, each, _ = apply_rule(values.weight, blank if weights is None else weights, 0.0)
+        is_final, amounts = ~np.array(flags)[at], np.array(given)[each] / newest.mean_weight
         if not newest.rare:
             sample = self._sample(len(places), seed=engine.events)
             events, places = take(events, sample), places[sample]
-            which, is_final, weights = which[sample], is_final[sample], weights[sample]
+            which, is_final, amounts = which[sample], is_final[sample], amounts[sample]
         if not len(places):
             return quality
         posteriors, truth, usable = newest.score(events, names, places)
         if not len(truth):
             return quality
 
-        is_again = np.array(list(map(bool, earlier)))[which][usable]
-        withdrawn = is_again, columns_of(earlier, newest.predictor.classes)[which][usable][is_again]
+        (replaced, had), which, amounts = zip(*earlier, strict=True), which[usable], amounts[usable]
+        is_again = np.array(list(map(bool, replaced)))[which]
+        taken = np.array(had)[which] / newest.mean_weight
+        taken = np.where(np.isnan(taken), amounts, taken) * (is_again & (amounts > 0))
+        withdrawn = columns_of(replaced, newest.predictor.classes)[which], taken
         count = len(labels) * len(truth) // len(places)
         half_life = max(HALF_LIFE, _RARE_HALF_LIFE * newest.spacing)
         prior = np.broadcast_to(newest.predictor.prior, posteriors.shape)
         excess = log_losses(posteriors, truth) - newest.tolerance * log_losses(prior, truth)
-        ranking, weights = None, weights[usable]
+        ranking = None
         for name in newest.ranked[:1]:
             is_same = quality.ranking and quality.ranking.positive == name
             ranking = (is_same and quality.ranking) or RecentRanking(name)
             column = newest.predictor.classes.index(name)
-            added = weights * (truth == column), weights - is_again
+            added = amounts * (truth == column), amounts - taken
             ranking = ranking.after(posteriors[:, column], *added, half_life)
         is_watched = newest.rare and is_final.all() and not is_again.any()
         return Quality(
-            quality.model.after(posteriors, truth, count, half_life, withdrawn, weights),
-            quality.prior.after(prior, truth, count, half_life, withdrawn, weights),
+            quality.model.after(posteriors, truth, count, half_life, withdrawn, amounts),
+            quality.prior.after(prior, truth, count, half_life, withdrawn, amounts),
             _cumulative_sum(quality.deficit, excess[is_final[usable]], SURPRISING),
             newest.tolerance,
             ranking,

@@ -38,9 +38,9 @@ class Learning:
         self, engine: Engine, version: int, quality: Quality, decoded: Decoded, to: Transaction
     ) -> Quality:
         features, labels = decoded.features(), decoded.labels()
-        late = (replaces := decoded.replaces()), decoded.member("provisional"), decoded.samples()
-        tested = self._check.test(quality, engine, version, features, labels, *late)
-        refused = engine.learn(features, labels, decoded.weights(), replaces)
+        columns = decoded.weights(), decoded.replaces(), decoded.member("provisional")
+        tested = self._check.test(quality, engine, version, features, labels, *columns)
+        refused = engine.learn(features, labels, *columns[:2])
         refusals = {int(decoded.rows[index]): refusal for index, refusal in refused.items()}
         to.refuse_rows(decoded.records, decoded.refusals | refusals)
         to.counts.count("learned", len(decoded.rows) - len(refused))

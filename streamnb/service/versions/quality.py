@@ -35,6 +35,7 @@ class RecentScores(Struct, frozen=True):
     correct: float = 0.0
     loss: float = 0.0
     gaps: tuple[float, ...] = (0.0,) * scores.BINS
+    squares: float = 0.0  # Of the events' weights, each as a multiple of the model's mean weight.
 
     def figures(self) -> dict[str, float]:
         return {
@@ -49,24 +50,25 @@ class RecentScores(Struct, frozen=True):
         truth: Ints,
         events: int,
         half_life: float = HALF_LIFE,
-        withdrawn: tuple[Flags, Ints] | None = None,
+        withdrawn: tuple[Ints, Floats] | None = None,
         weights: Floats | None = None,
     ) -> "RecentScores":
         """With a sample that stands for `events` more. A truth of -1 is a class not yet known.
 
-        `withdrawn` has the rows that were counted before with another label, and those labels.
+        `withdrawn` has the label and the weight with which each row was counted before, if it was.
         """
         kept, each = _fading(events, len(truth), half_life)
         weights = np.ones(len(truth)) if weights is None else weights
         sums = scores.add_by_confidence(np.zeros((scores.BINS, 4)), posteriors, truth, weights)
-        if withdrawn:
-            rows, earlier = withdrawn
-            scores.add_by_confidence(sums, posteriors[rows], earlier, -np.ones(len(earlier)))
+        earlier, taken = withdrawn or (truth, 0 * weights)
+        rows = taken > 0
+        scores.add_by_confidence(sums, posteriors[rows], earlier[rows], -taken[rows])
+        squares = kept * self.squares + each * float(weights @ weights - taken @ taken)
         weight, confidence, hits, loss = each * sums.T
         before = np.array([self.weight, self.correct, self.loss])
         totals = (kept * before + np.sum([weight, hits, loss], axis=1)).tolist()
         gaps = tuple((kept * np.array(self.gaps) + confidence - hits).tolist())
-        return RecentScores(totals[0], totals[1], totals[2], gaps)
+        return RecentScores(totals[0], totals[1], totals[2], gaps, squares)
 
 
 class RecentRanking(Struct, frozen=True):
@@ -117,8 +119,13 @@ class Quality(Struct, frozen=True):
         return []
 
     def excess_loss(self) -> float:
-        """In nats, what recent labels cost the model in all, beyond what is tolerated."""
-        return (self.model.loss - self.tolerance * self.prior.loss) * HALF_LIFE / math.log(2)
+        """In nats, what recent labels cost the model in all, beyond what is tolerated.
+
+        Uneven weights are worth fewer events (Kish, 1965), so one heavy miss raises no alarm.
+        """
+        own = self.model
+        effective = own.weight / own.squares if own.squares > own.weight > 0 else 1.0
+        return effective * (own.loss - self.tolerance * self.prior.loss) * HALF_LIFE / math.log(2)
 
     def is_worse_than_prior(self) -> bool:
         return self.excess_loss() > SURPRISING

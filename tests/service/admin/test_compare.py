@@ -57,6 +57,21 @@ def test_both_are_scored_on_labels_that_neither_had_learned(pair):
     assert "live is better" in compared(drivers[0]).out
 
 
+def test_labels_count_by_their_weights(pair):
+    weights = [{"low": 5, "high": 1}.get(event["label"], at % 2) for at, event in enumerate(LABELS)]
+    records = [event | {"weight": it} for event, it in zip(LABELS, weights, strict=True)]
+    teach(drivers := pair(), records)
+    found = json.loads(compared(drivers[0], "--limit", 500, "--json").out)
+
+    model, (rows, labels) = NaiveBayes(), ([e[k] for e in LABELS] for k in ("features", "label"))
+    model.learn_many(rows[:1500], labels[:1500], weights[:1500])
+    posteriors = model.predict_proba_many(rows[1500:])
+    expected = log_loss(labels[1500:], posteriors, sample_weight=weights[1500:])
+    assert expected != pytest.approx(log_loss(labels[1500:], posteriors), abs=0.01)
+    assert found["models"]["live"]["log_loss"] == pytest.approx(expected, abs=1e-3)
+    assert found["labels"] == np.count_nonzero(weights[1500:]) < 500
+
+
 def test_an_event_whose_provisional_label_was_replaced_is_compared_once(pair):
     records = []
     for event in LABELS[:1800]:

@@ -83,8 +83,9 @@ def qualities(streams, size=250, fraud_weight=1.0, **options):
     for rows, labels in streams:
         for at in range(0, len(labels), size):
             events, some = frames.events(rows[at : at + size]), labels[at : at + size]
-            yield (quality := check.test(quality, engine, engine.events // 1000, events, some))
-            engine.learn(events, some, np.where(some == "fraud", fraud_weight, 1.0))
+            labelled = events, some, np.where(some == "fraud", fraud_weight, 1.0)
+            yield (quality := check.test(quality, engine, engine.events // 1000, *labelled))
+            engine.learn(*labelled)
 
 
 @pytest.mark.slow
@@ -134,6 +135,36 @@ def test_recent_ranking_is_close_to_scikit_learns():
     expected = average_precision_score(*ranked)
     assert found["model"]["average_precision"] == pytest.approx(expected, abs=0.02)
     assert found["prior"]["average_precision"] == pytest.approx(ranked[0].mean())
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1.0, 1e6])
+def test_figures_go_by_the_weights(unit):
+    def with_one_fine_in_four(seed):
+        rows, labels = frauds(40_000, seed=seed, shift=1.2)
+        kept = (labels == "fraud") | (np.arange(len(labels)) % 4 == 0)
+        return rows[kept], labels[kept], unit * np.where(labels[kept] == "fraud", 1.0, 4.0)
+
+    engine, (rows, *labelled) = Engine(Options()), with_one_fine_in_four(0)
+    engine.learn(frames.events(rows), *labelled)
+    rows, labels, weights = with_one_fine_in_four(1)
+    found = QualityCheck().test(Quality(), engine, 0, frames.events(rows), labels, weights)
+    ranked = labels == "fraud", engine.predictor(exact=True).posteriors(rows)[:, 1]
+    expected = average_precision_score(*ranked, sample_weight=weights)
+    assert expected < average_precision_score(*ranked) - 0.1
+    assert found.figures()["model"]["average_precision"] == pytest.approx(expected, abs=0.02)
+    share = np.average(ranked[0], weights=weights)
+    assert found.figures()["prior"]["average_precision"] == pytest.approx(share)
+
+
+def test_one_heavy_miss_is_not_worse_than_the_prior():
+    engine, check, quality = trained(labelled_events(2000)), QualityCheck(), Quality()
+    for at, event in enumerate(labelled_events(300, seed=1)):
+        quality = check.test(quality, engine, at, [event["features"]], [event["label"]])
+    predictor = engine.predictor(exact=True)
+    least = predictor.posteriors(predictor.encode_one(event["features"], False)).argmin()
+    quality = check.test(quality, engine, 300, [event["features"]], [engine.classes[least]], [500])
+    assert quality.model.loss > 2 * quality.prior.loss
+    assert not quality.is_worse_than_prior()
 
 
 def test_the_model_is_fitted_once_for_each_version():
