@@ -109,6 +109,18 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         is_of_a_key = bool(history and history.keys_of(feature))
         return is_of_a_key and feature.endswith((".gap", "_deviation"))
 
+    def features_beyond(self, other: "Job", learned: Collection[str]) -> set[str]:
+        """The history features that it has and `other` lacks, for a model of `learned` features.
+
+        Which fields `keys` will find is not known, so these are all the names that there may be.
+        """
+        if self.history is None:
+            return set()
+        names = [*learned, *self.mapping.paths, *self.history.fields]
+        fields = tuple(it for it in names if self.history.keys_of(it) <= {it})  # No statistics.
+        theirs = other.history.expanded(fields, fields).features if other.history else {}
+        return self.history.expanded(fields, fields).features.keys() - theirs
+
     def own_mapping(self) -> FieldMap:
         """The mapping less what it `inherited`, which the champion may have changed since."""
         parts, base = asdict(self.mapping), asdict(self.inherited or FieldMap())
@@ -127,6 +139,13 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         spans = round(1000 * window), round(1000 * grace)
         return LabelRules(*spans, default, self.label_order, self.default_sample)
 
+    @staticmethod
+    def of(stored: Mapping[str, Any] | None) -> "Job":
+        try:
+            return msgspec.convert(stored or {}, Job)
+        except msgspec.ValidationError as error:
+            raise ModelFileError(f"the job cannot be read: {error}") from None
+
     def stored(self) -> dict[str, Any] | None:
         """The job as a model keeps it, in JSON's types. The default job is none at all."""
         parts = {name: getattr(self, name) for name in Job.__struct_fields__}
@@ -143,10 +162,7 @@ def combined(
     A setting counts as given if it is `asked` for, or is not the default. `learned` are
     the model's features.
     """
-    try:
-        own = msgspec.convert(stored, Job)
-    except msgspec.ValidationError as error:
-        raise ModelFileError(f"the model's job cannot be read: {error}") from None
+    own = Job.of(stored)
     if difference := next(_conflicts(own, given, learned), None):
         raise SettingsError(f"the settings conflict with the model's job: {difference}")
     default = Job()

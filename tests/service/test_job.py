@@ -181,6 +181,46 @@ def test_a_dropped_feature_is_forgotten_until_a_rollback(live):
     assert "gap" in live.read_json("enriched")[-1]["features"]
 
 
+ADDITIONS = [
+    (MORE, "seen"),
+    ('history = { keys = ["shop"], rates_of = ["fraud"] }', "shop.amount_deviation"),
+]
+
+
+@pytest.mark.parametrize(("addition", "name"), ADDITIONS)
+def test_waiting_events_do_not_teach_what_a_rollback_took_out_of_the_job(live, addition, name):
+    before = {*manifest(live).features}
+    Path("more.toml").write_text(addition)
+    done(live, "model", "set", "--job", "more.toml")
+    teach(live, 600, 700)
+    scored(live, EVENTS[700:800])
+    done(live, "model", "rollback", 1)
+    live.send("labels", [{"id": f"p{n}", "label": LABELS[n]} for n in range(700, 800)])
+    live.settle()
+    assert name in live.read_json("labelled")[-1]["features"]
+    assert (manifest(live).events, {*manifest(live).features}) == (700, before)
+
+    done(live, "model", "set", "--job", "more.toml")
+    teach(live, 800, 900)
+    assert name in manifest(live).features
+
+
+@pytest.mark.parametrize("by_restart", [False, True])
+def test_a_dropped_feature_is_learned_once_a_job_adds_it_again(live, by_restart):
+    done(live, "model", "set", "--drop", "gap", "--drop", "shop")
+    teach(live, 600, 700)
+    if by_restart:
+        live.crash()
+    else:
+        done(live, "model", "set", "--job", "job.toml")
+    table = {"features": {"gap": {"statistic": "since_last", "by": "card"}}}
+    again = Driver(cluster=live.cluster, role="all", partitions=1, history=table)
+    with again if by_restart else live as driver:
+        driver.settle()
+        teach(driver, 700, 900)
+        assert {*manifest(driver).features} == {"amount", "usual", "gap"}
+
+
 def test_what_the_history_drops_is_not_learned_from_the_labelled_topic(live):
     live.send("labelled", [event | {"label": "fine"} for event in EVENTS[LATER]])
     live.settle()

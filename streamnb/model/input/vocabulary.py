@@ -85,8 +85,7 @@ class Vocabulary:
     def redeclare(self, options: Options, restarted: list[str]) -> None:
         """Follow changed options, which name no new class unless nothing is learned yet."""
         self._options, self._declared = options, options.features or {}
-        self.settled -= self.dropped & self._declared.keys()
-        self.dropped -= self._declared.keys()
+        self.undrop({*self._declared})
         for name in options.declared_classes:
             self.classes.setdefault(name, len(self.classes))
         for name in restarted:
@@ -102,6 +101,10 @@ class Vocabulary:
             self.numbers[blank := f"{DROPPED}{number}"] = number
             self.put(Feature(blank, "categorical"))
         return number
+
+    def undrop(self, names: set[str]) -> None:
+        self.settled -= self.dropped & names
+        self.dropped -= names
 
     def copy(self) -> Self:
         """A copy to try a batch on, which may yet be refused."""

@@ -100,14 +100,17 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     engine, was = Engine.from_bytes(model), old.progress
     if old.kinds is None:  # No version of format 1 has a job.
         engine.carry(store.engine.job)
-    job, live = _job(engine.job), _job(store.engine.job)
+    job, live = Job.of(engine.job), Job.of(store.engine.job)
     if job.label_rules.window < live.label_rules.window:  # Waiting events would be closed.
         engine.carry(replace(job, window=live.window, outdates=live.outdates).stored())
     offsets, outcome = plan_rollback(cluster, labelled, old, feed.positions, command.resume_from)
     starts = cluster.starts(labelled.partitions) | was.labelled.within(labelled)
     start, end = Position.of(labelled, starts), Position.of(labelled, offsets)
     gaps = (*was.left_out, *[Gap(start, end, was.places, {})] * (start != end))
+    learned = store.engine.features
     _adopt(store, engine)
+    # Waiting events still have these. Those whose labels come late would be known by them.
+    engine.drop(live.features_beyond(store.settings, learned) - {*engine.features})
     store.note(quality=was.quality, feed=was.feed, left_out=gaps, places=was.places)
     feed.seek(offsets)
     return f"rolled back to version {command.version}; this {outcome}"
@@ -189,7 +192,7 @@ def learned_of(gap: Gap, store: ModelStore, offsets: Offsets) -> str:
 def _with_new_job(store: ModelStore, command: Command) -> Engine:
     """A copy of the live model, after `model set` with --job or --drop."""
     engine = Engine.from_bytes((live := store.engine).to_bytes())
-    job = Job(**combined(live.job or {}, _job(command.job), command.asked, live.features))
+    job = Job(**combined(live.job or {}, Job.of(command.job), command.asked, live.features))
     job = job if command.unlearned else replace(job, outdates=store.settings.job_digest())
     names, known = set(command.drop), set(live.features)
     if history := job.history:
@@ -204,6 +207,7 @@ def _with_new_job(store: ModelStore, command: Command) -> Engine:
     if (unknown := names - known) or (live.events and names >= set(live.features)):
         why = f"has no {shown(sorted(unknown))}" if unknown else "would have no feature left"
         raise SettingsError(f"the model {why}; its features are {shown(live.features)}")
+    engine.vocabulary.undrop(job.features_beyond(store.settings, live.features))
     engine.carry(job.stored())
     engine.drop([*names, *{*command.unlearned} - {*live.features}])
     engine.change(**command.options)
@@ -212,7 +216,7 @@ def _with_new_job(store: ModelStore, command: Command) -> Engine:
 
 def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
     """Give a model that replaces `live` its job and budget, and from a file all its decisions."""
-    own, other = _job(live.job), _job(engine.job)
+    own, other = Job.of(live.job), Job.of(engine.job)
     if is_import and (live.events or own.mapping != FieldMap()):
         _require_left_out(engine, live, own, other)
         # A file's mapping is of the file. The live one is of the topics.
@@ -247,12 +251,8 @@ def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> st
     if not (name and history):
         return None
     theirs = Settings(name=name).under(manifest.job)
-    names = [*manifest.features, *paths, *history.fields]
-    fields = tuple(it for it in names if history.keys_of(it) <= {it})  # Not worked out ones.
-    # Which fields `keys` will find is not known yet, so these are all the names there may be.
-    new = {*history.expanded(fields, fields).features, *paths}
-    new -= {*manifest.features, *theirs.mapping.paths}
-    if new := new - set(theirs.history.expanded(fields, fields).features if theirs.history else ()):
+    new = {*settings.features_beyond(theirs, manifest.features), *paths}
+    if new := new - {*manifest.features, *theirs.mapping.paths}:
         # What the champion reads stays on its topics. What it does not must not get there now.
         old, own = (Mapper(it.mapping).feature_path for it in (theirs, settings))
         drop = tuple(n for n in history.drop if old(n) != own(n) and n not in manifest.features)
@@ -294,13 +294,6 @@ def _require_classes(engine: Engine, live: Engine, job: Job) -> None:
             f"that model's classes are {shown([*engine.class_counts])}, but labels here are "
             f"{shown(coming)}; train it with aliases under [mapping] that give it those"
         )
-
-
-def _job(stored: dict[str, Any] | None) -> Job:
-    try:
-        return msgspec.convert(stored or {}, Job)
-    except msgspec.ValidationError as error:
-        raise SettingsError(f"the job cannot be read: {error}") from None
 
 
 def _ranges(starts: Offsets, ends: Offsets) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from streamnb.errors import ModelFileError, ServiceError
+from streamnb.job import Job
 from streamnb.model.engine import Engine
 from streamnb.model.health import Monitor
 from streamnb.service.input.slices import SlicedReader, lag_behind
@@ -46,6 +47,9 @@ class ModelStore(Store):
     def adopt(self, engine: Engine) -> None:
         """Go on with `engine`: lay the settings over its job, and have it carry the outcome."""
         self.settings, self.engine = self.settings.under(engine.job, engine.features), engine
+        if engine.events:  # A new challenger has yet to take its champion's job.
+            added = self.settings.features_beyond(Job.of(engine.job), engine.features)
+            engine.vocabulary.undrop(added)
         engine.carry(self.settings.stored(), origin="")  # From now on its keys' past is on a topic.
 
     def note(self, **changes: object) -> None:
