@@ -1,4 +1,4 @@
-# Each alert has a runbook in docs/alerts.md and cases in alerts.test.yml.
+# Each alert has a runbook in docs/alerts.md and cases in a *.test.yml file.
 #
 # Processes with the same `namespace` (if any) and `job` are taken to share one model, so give each
 # streamnb name a scrape job of its own, with a name that starts with "streamnb".
@@ -152,6 +152,26 @@ groups:
         annotations:
           summary: No {{ $labels.role }} is at work, so events are not being scored.
           runbook: docs/alerts.md#streamnbnoscorer
+
+      - record: job:streamnb_scorer_records:increase15m
+        expr: sum by (namespace, job) (increase(streamnb_records_total{role="scorer"}[15m]))
+
+      - record: job:streamnb_scorer_records:min2h
+        expr: |
+          min_over_time(job:streamnb_scorer_records:increase15m[2h])
+          and job:streamnb_scorer_records:increase15m offset 2h
+
+      # A silence counts only where events came steadily for an hour on either side a week before,
+      # or in the first week a day before. So nights, weekends and batches raise nothing.
+      - alert: StreamNBEventsStopped
+        expr: |
+          job:streamnb_scorer_records:increase15m == 0
+          and (job:streamnb_scorer_records:min2h offset 6d23h or job:streamnb_scorer_records:min2h offset 23h) > 10
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No event has reached a scorer for 20 minutes, at a time that is usually busy.
+          runbook: docs/alerts.md#streamnbeventsstopped
 
       - alert: StreamNBNoEnricher
         expr: |
