@@ -161,10 +161,18 @@ def test_parquet_faults_are_placed_by_row(events, saved):
         events(saved([{"x": 1, "label": "a"}, {"x": 2}], "parquet"))
 
 
-def test_a_whole_decimal_keeps_every_digit(chunks, saved):
-    select = "1234567890123456789::DECIMAL(38, 0) AS id, 7::DECIMAL(5, 0) x, 'a' AS label"
-    [chunk] = chunks(saved([{"x": 1}], "parquet", select))
-    assert (chunk.ids, chunk.rows()) == ([1234567890123456789], [{"x": 7}])
+@pytest.mark.parametrize("scale", [0, 9])
+def test_a_whole_decimal_keeps_every_digit(chunks, saved, scale):
+    select = f"1234567890123456789::DECIMAL(38, {scale}) AS id, 7::DECIMAL(5, 0) x, 'a' AS label"
+    [chunk] = chunks(saved([{"x": 1}], "parquet", f"{select}, -0.25::DECIMAL(2, 2) y"))
+    assert (chunk.ids, chunk.rows()) == ([1234567890123456789], [{"x": 7, "y": -0.25}])
+
+
+def test_bytes_are_base64_as_in_avro_unless_they_are_text(events, saved):
+    select = r"'\xB2\x00%'::BLOB AS card, 'BR'::BLOB AS country, 'a' AS label"
+    assert events(saved([{"x": 1}], "parquet", select)) == [
+        ({"card": "sgAl", "country": "BR"}, "a")
+    ]
 
 
 @pytest.mark.parametrize(
