@@ -379,6 +379,20 @@ tests:
         exp_samples:
           - {labels: '{alertname="StreamNBDeadLetters", role="joiner"}', value: 1}
 
+  - name: a joiner cannot get the schema of a twentieth of the events
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_records_total{job="streamnb", role="joiner", outcome="defaulted"}
+        values: 0+1000x30
+      - series: streamnb_records_total{job="streamnb", role="joiner", outcome="skipped", reason="unknown_schema"}
+        values: 0+50x30
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="StreamNBDeadLetters", role="joiner"}', value: 1}
+
   - name: one label is refused while no other comes
     interval: 1m
     input_series:

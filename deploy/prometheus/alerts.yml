@@ -236,6 +236,7 @@ groups:
           runbook: docs/alerts.md#streamnbthrottled
 
       # A joiner's labels may be a tiny share of its records, so they are also counted by themselves.
+      # It only skips an event whose schema it cannot get, which a scorer may well have read.
       - alert: StreamNBDeadLetters
         expr: |
           sum by (namespace, job, role) (rate(streamnb_records_total{outcome="dead_lettered"}[5m]))
@@ -246,6 +247,9 @@ groups:
             rate(streamnb_records_total{outcome=~"joined|dead_lettered"}[1h])
           ) > 0.1
             and sum by (namespace, job, role) (increase(streamnb_records_total{outcome="dead_lettered"}[1h])) > 10
+          or sum by (namespace, job, role) (
+            rate(streamnb_records_total{role="joiner", reason=~"no_registry|unknown_schema"}[1h])
+          ) / sum by (namespace, job, role) (rate(streamnb_records_total[1h])) > 0.01
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -8,6 +8,7 @@ from streamnb.errors import ServiceError
 from streamnb.settings import Settings
 
 _LIMIT = "About how many of each topic's latest records to try."
+_FAULTS = "gone_missing", "labels_stopped", "split_keys", "twin_classes", "unlike_ids"
 
 
 @click.command()
@@ -45,5 +46,5 @@ def check(settings: Settings, limit: int, as_json: bool) -> None:
     if refused := sum(each.records for findings in report for each in findings.refused.values()):
         raise ServiceError(f"{refused} of the records would be refused")
     for finding in (it for findings in report for it in findings.health):
-        if finding.reason in ("gone_missing", "labels_stopped", "twin_classes", "unlike_ids"):
+        if finding.reason in _FAULTS:
             raise ServiceError(finding.message)

@@ -58,7 +58,7 @@ def test_rules_and_panels_find_their_series_and_see_flipped_labels(
     def traffic_answers_everything():
         seed = next(seeds)
         batch = labelled_events(200, seed, prefix=f"{seed}-")
-        kafka.send(f"{name}.events", [*batch, b"not JSON"])
+        kafka.send(f"{name}.events", [*batch, b"not JSON", b"\0\0\0\0\1Avro"])
         kafka.send(f"{name}.labels", [*batch, {"id": f"unknown-{seed}", "label": "low"}, b"{"])
         unanswered.difference_update([query for query in unanswered if answer(query)])
         return not unanswered

@@ -21,7 +21,7 @@ from streamnb.model.health import (
 )
 from streamnb.model.input import values
 from streamnb.service.enrich.source import replayed_copies
-from streamnb.service.input.keyed import wrong_keys
+from streamnb.service.input.keyed import Homes, wrong_keys
 from streamnb.service.input.native import label_kinds, place_id
 from streamnb.service.input.slices import scan_kept
 from streamnb.service.join.arrivals import LateLabels
@@ -93,7 +93,7 @@ class Checker:
         for name, share in usual_presence(self._engine).items():
             self._usual |= dict.fromkeys((history and history.keys_of(name)) or [name], share)
         self._unlabelled, self._monitor = Engine(self._engine.options), Monitor()
-        self._ids, self._label_ids = list[str](), list[str]()
+        self._ids, self._label_ids, self._homes = list[str](), list[str](), Homes()
         self._has_joined = bool(self._stored and self._stored.manifest.progress.feed.reals)
 
     def check(self, limit: int) -> list[Findings]:
@@ -110,6 +110,13 @@ class Checker:
             for records in scan_kept(cluster, {it: end - share for it, end in ends.items()}, ends):
                 findings.records += len(records)
                 tries[findings.topic](records, findings)
+                if (
+                    self._context.settings.partition_by
+                    and len(ends) > 1
+                    and findings is not labelled
+                ):
+                    self._homes.add(records, self._context.reader.on(findings.topic).parse)
+        events.health += self._homes.findings()
         labelled.health = self._monitor.news([*health, *self._engine.health()])
         late.health = self._monitor.news(twin_classes(self._engine, late.labels))
         events.health += [it for it in self._unlabelled.health() if it.reason != "absent_class"]

@@ -18,7 +18,7 @@ import base64
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import NamedTuple
 
 from msgspec import Struct, json
@@ -233,11 +233,14 @@ class Replay:
     def _read(self, letter: Letter) -> tuple[str, Event] | None:
         """The event, and the id by which the joiner knew it."""
         is_native = NATIVE in letter.headers or SOURCE_HEADER in dict(letter.headers)
-        with suppress(Refused):
+        try:
             reader = self._context.reader.on(letter.origin.topic)
             event = reader.event(letter.value, letter.key, is_native=is_native)
             place = place_id(letter.origin, letter.offset)
             return id_text(place if event.id is None else event.id), event
+        except Refused as refusal:
+            if refusal.reason == "no_registry" and letter.reason not in _UNREADABLE:
+                raise SettingsError(f"letter {letter.id} must be read first: {refusal}") from None
         return None
 
     def _with_features_of(self, event: Letter, labelled: Letter) -> Letter:

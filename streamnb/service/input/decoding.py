@@ -9,6 +9,7 @@ import numpy as np
 
 from streamnb.errors import Refused
 from streamnb.events.documents import Parse
+from streamnb.events.lines import finite
 from streamnb.events.mapping import NATIVE, Mapper, key_id
 from streamnb.events.scanner import Scanner, is_sparse, plain_number
 from streamnb.jit import Bytes
@@ -111,7 +112,8 @@ class Decoded:
         if len(objects) > len(self.rows):  # Some are spread over several lines.
             objects = [*map(bytes, _raw_lines(lines.data))]
         for row, event in zip(self._others.tolist(), self._events, strict=True):
-            objects[row] = _encode({k: it for k, it in event.features.items() if k not in drop})
+            own = event.features
+            objects[row] = _encode({name: finite(own[name]) for name in own if name not in drop})
         return objects
 
     def ids(self) -> list[Any]:

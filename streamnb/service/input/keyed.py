@@ -1,14 +1,16 @@
 """Checks that events are keyed by the field of `partition_by`, as the tasks rely on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache, partial
 
 from streamnb.errors import Refused
 from streamnb.events.documents import Parse
 from streamnb.events.mapping import key_id
 from streamnb.history import keys
-from streamnb.jit import Ints
+from streamnb.model.health import Finding
 from streamnb.model.input.columns import Column
+from streamnb.transport.records import Records
 
 
 def wrong_keys(
@@ -17,17 +19,40 @@ def wrong_keys(
     """The rows whose key is not their value of `field`, spelled as a history's keys are."""
     wanted, _ = keys.ids_of(field, values)
     plain, _ = keys.ids_of(field, [key and key.decode(errors="replace") for key in record_keys])
+    rows = (plain != wanted).nonzero()[0]
+    for read in _as_integer, cache(partial(_parsed, parse)):
+        found, _ = keys.ids_of(field, [read(record_keys[row]) for row in rows.tolist()])
+        rows = rows[(found != wanted[rows]) | (found == keys.NO_KEY)]
     message = f"with partition_by, the record's key must be its {field!r}"
-    return {
-        row: Refused("wrong_key", message)
-        for row in (plain != wanted).nonzero()[0].tolist()
-        if wanted[row] not in _readings(field, record_keys[row], parse)
-    }
+    return {row: Refused("wrong_key", message) for row in rows.tolist()}
 
 
-def _readings(field: str, key: bytes | None, parse: Parse) -> Iterator[Ints]:
-    """What a key may stand for: Java's Integer or Long, or only then a value that needs parsing."""
-    if key and len(key) in (4, 8):
-        yield keys.ids_of(field, [int.from_bytes(key, signed=True)])[0]
+class Homes:
+    """Where a sample's keys are. Kafka places a key by its bytes, its schema's id among them."""
+
+    def __init__(self) -> None:
+        self._forms, self._places = set[bytes](), set[tuple[str, int]]()
+
+    def add(self, records: Records, parse: Parse) -> None:
+        for key in filter(None, {*records.keys()}):
+            if (value := _parsed(parse, key)) is not None:
+                self._forms.add(key[:5] if key[0] == 0 else key[:1] * (key[0] in b'{"'))
+                self._places.add((value, records.partition.number))
+
+    def findings(self) -> list[Finding]:
+        if len(self._forms) < 2 and len(dict(self._places)) == len(self._places):
+            return []
+        cause = "keys in several forms or schemas" if len(self._forms) > 1 else "two partitioners"
+        message = f"with partition_by, a key must keep to one partition, but producers use {cause}"
+        return [Finding("split_keys", (), message)]
+
+
+def _as_integer(key: bytes | None) -> int | None:
+    """Java's Integer or Long."""
+    return int.from_bytes(key, signed=True) if key and len(key) in (4, 8) else None
+
+
+def _parsed(parse: Parse, key: bytes | None) -> str | None:
     with suppress(Refused):
-        yield keys.ids_of(field, [key_id(key, parse)])[0]
+        return key_id(key, parse)
+    return None

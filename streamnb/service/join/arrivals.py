@@ -37,6 +37,8 @@ class Arrivals:
     `provisional` says from which offsets on events get, or once got, which provisional label.
     """
 
+    framed = 0  # The events since the last readable one that need a registry, which is not set.
+
     def __init__(
         self,
         reader: EventReader,
@@ -73,6 +75,8 @@ class Arrivals:
                 rows[at] = row
         for why in skipped.values():  # A scorer dead-letters these.
             counts.count("skipped", reason=why.reason)
+            self.framed += why.reason == "no_registry"
+        self.framed *= not len(events.rows)
         for at in records.find_header(native.JOINED[0])[:, 1].nonzero()[0].tolist():
             counts.count("duplicate_event", rows[at] is not None)  # A replay, for scorers alone.
             rows[at] = None

@@ -13,14 +13,14 @@ from contextlib import suppress
 
 from msgspec import Raw, json
 
-from streamnb.errors import Refused
+from streamnb.errors import Refused, SettingsError
 from streamnb.job import is_sampled
 from streamnb.model.input import values
 from streamnb.model.input.values import shown
 from streamnb.service.input.native import NATIVE_DEFAULT, NATIVE_REAL, NativeEvent, encode_event
 from streamnb.service.join import rows
 from streamnb.service.join.arrivals import LateLabels, NewLabel
-from streamnb.service.join.rows import EVENT, HELD, JOINED, LABEL, REFUSED, Row
+from streamnb.service.join.rows import EVENT, FOUND, HELD, JOINED, LABEL, REFUSED, Row
 from streamnb.service.join.store import JoinStore
 from streamnb.service.runtime.merge import Merged
 from streamnb.service.runtime.metrics import Gauges
@@ -43,7 +43,7 @@ class Joining(Task):
         limit, self._rules = share.cluster.size_limit(share.names.join), share.settings.label_rules
         self._labels = LateLabels(share.reader, share.settings, limit)
         self._target = share.topics["labelled"].beside(share.partitions[0])
-        self._labelled: list[tuple[bytes, Headers]] = []
+        self._labelled, store.arrivals.framed = list[tuple[bytes, Headers]](), 0
 
     def process(self, batch: Merged[Records], transaction: Transaction) -> None:
         store, self._transaction, found = self.store, transaction, list[Row | None]()
@@ -51,6 +51,7 @@ class Joining(Task):
         for records in batch.pieces:
             if records.partition in store.events.partitions:
                 found += (events := store.arrivals.rows(records, transaction))
+                self._require_registry(store.arrivals.framed)
                 store.began = int(records.timestamps.min(initial=store.began))
                 places = enumerate(events if store.checkpoint.provisional else ())
                 bad = [at for at, row in places if not row or row[2] != EVENT]
@@ -74,6 +75,10 @@ class Joining(Task):
         store, self._transaction = self.store, transaction
         cutoff = store.clock - self._rules.closes(0)
         most = max(min(SWEPT_AT_ONCE, transaction.size - transaction.taken), 1)
+        if store.kinds[FOUND]:
+            self._join_found(store.pending.take(FOUND, most))
+            transaction.taken += self._pass_on()
+            return False
         for row in (due := store.pending.oldest(cutoff, most)):
             self._expire(row)
         is_done = len(due) < most
@@ -88,6 +93,22 @@ class Joining(Task):
         yield "join_pending", self.store.waiting_events, "event"
         yield "join_pending", self.store.kinds[LABEL], "label"
         yield "join_pending", self.store.kinds[HELD], "held"
+
+    def _require_registry(self, unread: int) -> None:
+        """Scorers in other processes may have one, and then nobody dead-letters these events."""
+        settings = self.store.share.settings
+        if unread >= 100 and settings.role == "joiner" and settings.on_lost_offsets == "stop":
+            raise SettingsError(
+                f"the last {unread} events look like Confluent's wire format; set url under "
+                "[registry], or pass over them once with --on-lost-offsets skip"
+            )
+
+    def _join_found(self, found: list[Row]) -> None:
+        events = {id_[1:]: (id_[1:], time, EVENT, body) for id_, time, _, body in found}
+        known = self.store.pending.get(events)
+        labels = [row for id_, row in known.items() if id_ in events and row[2] == LABEL]
+        self.store.pending.put(pairs := [self._join(events[it[0]], it, True) for it in labels])
+        self.store.note([*found, *labels], pairs)
 
     def _pass_on(self) -> int:
         if labelled := self._labelled:
@@ -167,7 +188,7 @@ class Joining(Task):
                 self._transaction.refuse(body.original, Refused("conflicting_label", message))
             return old
         if LABEL in (kind, old_kind):
-            return self._join(old, new) if kind == LABEL else self._join(new, old)
+            return self._join(old, new, True) if kind == LABEL else self._join(new, old, False)
         self._count("duplicate_event")
         if time <= old_time:
             return old
@@ -179,13 +200,13 @@ class Joining(Task):
             return old
         return self._admit(new)
 
-    def _join(self, event: Row, label_row: Row) -> Row:
+    def _join(self, event: Row, label_row: Row, is_admitted: bool) -> Row:
         (id_, time, _, _), label, met = event, _label(label_row), max(event[1], label_row[1])
         is_held = self._rules.holds_labels and (time, id_) > self.store.horizon
         try:
             labelled = self._event(event, label.name, self._rules.closes(time) if is_held else met)
             # An event whose label was waiting got no provisional one.
-            earlier, share, labelled.place = _provisional(event, isinstance(label, NewLabel))
+            earlier, share, labelled.place = _provisional(event, is_admitted)
             if earlier:
                 labelled.replaces = earlier
                 if label.weight is not None or share < 1:

@@ -70,7 +70,7 @@ class Joiner(PartitionedRole):
         if (lost := start.waiting_events - store.waiting_events) > 0:
             source = share.names.enriched if share.settings.history else share.names.events
             what = f"{lost} pending events are no longer on topic {source!r}"
-            what += ", or do not fit a changed mapping"
+            what += ", or do not fit a changed mapping or [registry]"
             if share.settings.history and not start.is_enriched:
                 what = f"the enricher has no copy of {lost} pending events"
             elif share.settings.on_lost_offsets != "skip":

@@ -23,6 +23,7 @@ from streamnb.transport.records import Records
 # A row's kind says what its body is.
 EVENT = -1  # An event without a label so far: see `event_parts`.
 BAD_EVENT = 0  # The same, but only its id can be read: the reason and message of its refusal.
+FOUND = 1  # An `EVENT` that only a rebuild could read, while its label waits. NUL precedes its id.
 LABEL = 2  # A label without an event so far: a `Label`, encoded once it has to wait.
 JOINED = 3  # Both have come. The label's name stays, to tell a repeat from a conflict.
 HELD = 4  # Both have come, and wait for the event's window to close: the name and labelled event.

@@ -17,7 +17,7 @@ from streamnb.service.input.slices import Log, lag_behind, scan
 from streamnb.service.join import rows
 from streamnb.service.join.arrivals import Arrivals
 from streamnb.service.join.pending import Pending
-from streamnb.service.join.rows import BAD_EVENT, EVENT, HELD, LABEL, JoinCheckpoint, Row
+from streamnb.service.join.rows import BAD_EVENT, EVENT, FOUND, HELD, LABEL, JoinCheckpoint, Row
 from streamnb.service.runtime.changelog import LoggedStore
 from streamnb.service.runtime.context import EventSource, Share
 from streamnb.service.runtime.topics import Position
@@ -57,7 +57,7 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
 
     @property
     def waiting_events(self) -> int:
-        return self.kinds[EVENT] + self.kinds[BAD_EVENT]
+        return self.kinds[EVENT] + self.kinds[BAD_EVENT] + self.kinds[FOUND]
 
     def note(self, gone: Collection[Row], come: Collection[Row] = ()) -> None:
         """Account for a change to the rows on disk."""
@@ -83,7 +83,7 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
             pending.remove(id_ for id_, row in changes.items() if row is None)
             self._save(records.next_offset, mark.events)
             yield {records.partition: max(end - records.next_offset, 0)}
-        read = goal.events.within(self.events)
+        read, rules = goal.events.within(self.events), self.share.settings.label_rules
         # The broker's index of times cannot find events whose timestamps are in seconds.
         since = 0 if goal.last_in_seconds >= goal.horizon[0] else goal.horizon[0]
         bounds = [self.share.cluster.offsets_at(read, since), self._source.bounds(read)[0]]
@@ -95,9 +95,12 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
             events = self.arrivals.rows(records, Transaction())
             found = [*(self._as_marked(records, events) if has_marks else filter(None, events))]
             latest, later = pending.get(row[0] for row in found), {}
-            for event in found:
-                if event[0] not in latest or event[1] > latest[event[0]][1]:
-                    latest[event[0]] = later[event[0]] = event
+            for id_, time, kind, body in found:
+                old = latest.get(id_)
+                if old and (old[2], kind) == (LABEL, EVENT) and rules.meet(time, old[1]):
+                    later[f"\0{id_}"] = f"\0{id_}", time, FOUND, body
+                elif old is None or time > old[1]:
+                    latest[id_] = later[id_] = id_, time, kind, body
             pending.put(later.values())
             done[records.partition] = min(records.next_offset, read[records.partition])
             self._save(mark.state_offset, Position(self.events.id, tuple(done.values())))
@@ -153,6 +156,7 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         # Pending events are stored as the mapping has read them.
         mapping = replace(settings.mapping, labels=FieldMap().labels, aliases={}, passthrough={})
         read_by = "the enricher" if settings.history else repr(mapping)
+        read_by += " and a registry" * bool(settings.registry.url and not settings.history)
         source = self.events.id, share.topics["join"].id, read_by, share.tasks
         self.pending.roll_back()
         for (content,) in self.pending.run("SELECT content FROM bookmark"):

@@ -2,11 +2,12 @@
 
 import random
 from collections import defaultdict
+from tempfile import mkdtemp
 
 import pytest
 
 from streamnb import NaiveBayes
-from tests.harness.driver import Driver
+from tests.harness.driver import FAULTS, Driver
 from tests.service.join.test_rules import LONG_AFTER, event, label
 
 
@@ -97,6 +98,28 @@ def test_an_event_that_only_a_rebuild_can_read_had_no_provisional_label(ref):
         again = [(purpose, 10, *rest) for purpose, _, *rest in events[:2]]
         found = send(mended, label(5, "b"), *again, label(20, "a"), event(LONG_AFTER, "last"))
     assert found == [("b", "fraud"), ("a", "fine"), ("a", "fraud", "fine"), ("c", "fine")]
+
+
+@pytest.mark.parametrize("label_time", [0, 50], ids=["label first", "event first"])
+@pytest.mark.parametrize("order", ["provisional", "event", "arrival"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_label_that_waits_meets_its_event_once_the_id_is_mended(
+    label_time, order, fault, tmp_path
+):
+    def learned(faults):
+        rules = {"default_label": "fine", "label_order": order, "state_dir": mkdtemp(dir=tmp_path)}
+        with joiner(**rules, mapping={"id": "other"}) as first:
+            send(first, label(label_time, "a"), event(10, "a"), event(11, "b"))
+        with joiner(**rules, faults=faults, cluster=first.cluster) as mended:
+            mended.settle()
+            calls, found = mended.calls, send(mended, event(LONG_AFTER, "last"))
+        assert mended.read("dead") == []
+        return calls, [it[1:] for it in found if it[0] != "last"]
+
+    calls, found = learned({})
+    provisional = [("fine",), ("fine",), ("fraud", "fine")]
+    assert found == (provisional if order == "provisional" else [("fraud",), ("fine",)])
+    assert all(learned({call: fault})[1] == found for call in range(1, calls, 5))
 
 
 @pytest.mark.parametrize(
