@@ -71,14 +71,13 @@ class Histogram(NamedTuple):
             return None
         _, precision, recall = self.curves()
         gain = np.diff(recall, prepend=0.0)
-        return {
-            "average_precision": float(precision @ gain),
-            "roc_auc": float((recall - gain / 2) @ negatives / negatives.sum()),
-        }
+        area = min(float((recall - gain / 2) @ negatives / negatives.sum()), 1.0)
+        return {"average_precision": float(precision @ gain), "roc_auc": area}
 
     def curves(self) -> tuple[Floats, Floats, Floats]:
         """Alert rate, precision and recall with each bin's lowest posterior as the threshold."""
         alerts, caught = np.cumsum(self.events), np.cumsum(self.positives)
+        alerts = np.maximum(alerts, caught).clip(1e-300)  # A label that is taken back subtracts.
         return alerts / alerts[-1], caught / alerts, caught / caught[-1]
 
     def within(self, *alert_rates: float) -> list[Threshold]:

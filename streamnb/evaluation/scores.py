@@ -148,8 +148,9 @@ class Scores:
 
     def figures(self) -> dict[str, float]:
         histogram = self.histogram()
-        usual = {"accuracy": self.accuracy, "log_loss": self.log_loss, "ece": self.ece}
-        return ((histogram and histogram.figures()) or {}) | usual
+        # Where labels are taken back, noise can pass these bounds.
+        usual = {"accuracy": min(self.accuracy, 1.0), "log_loss": max(self.log_loss, 0.0)}
+        return ((histogram and histogram.figures()) or {}) | usual | {"ece": self.ece}
 
     @property
     def weight(self) -> float:

@@ -6,6 +6,7 @@ Both learners have usually learned every label, so an earlier version of each st
 import math
 from collections.abc import Iterator
 from itertools import compress
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -17,6 +18,7 @@ from streamnb.jit import Floats
 from streamnb.model.engine import Engine
 from streamnb.model.input import values
 from streamnb.model.input.encoding import apply_rule
+from streamnb.model.input.labelled import replaced_label
 from streamnb.service.admin.control import Remote
 from streamnb.service.input.decoding import LATE_MEMBERS, Decoded, Decoder
 from streamnb.service.input.slices import lag_behind, scan
@@ -44,14 +46,17 @@ class Comparison(Struct):
 class _Contender:
     def __init__(self, snapshot: Snapshot, positive: str | None) -> None:
         self.origin = {"version": snapshot.manifest.version, "events": snapshot.manifest.events}
-        self.predictor = Engine.from_bytes(snapshot.model).predictor(exact=False)
-        self.scores, self.absent = Scores(positive), np.ones(len(self.predictor.features), bool)
+        self.predictor = (engine := Engine.from_bytes(snapshot.model)).predictor(exact=False)
+        self.scores, self.absent = (
+            Scores(positive),
+            np.isin(self.predictor.features, engine.features),
+        )
 
-    def score(self, rows: Floats, labels: list[str], weights: Floats) -> Floats:
+    def score(self, rows: Floats, labels: list[Any], weights: list[Any]) -> Floats:
         """Each event's log loss."""
         posteriors, classes = self.predictor.posteriors(rows), self.predictor.classes
         predictions = self.predictor.decide(posteriors).tolist()
-        self.scores.add(classes, posteriors, predictions, labels, weights)
+        self.scores.add(classes, posteriors, predictions, labels, np.array(weights))
         self.absent &= np.isnan(rows).all(axis=0)
         return log_losses(posteriors, columns_of(labels, classes))
 
@@ -61,20 +66,25 @@ def compare(own: Remote, other: str, limit: int, positive: str | None = None) ->
     versions, starts, ends = _choose(own, remotes, limit)
     # Both before any tables are built, in which time a learner could retire a version.
     found = {it: remote.snapshot(versions[it], with_model=True) for it, remote in remotes.items()}
-    if own.settings.default_sample < 1:  # Then the labels themselves do not show which is rare.
-        positive = positive or next(iter(ranked_classes(found[name].manifest.class_counts)), None)
+    counts, rules = found[name].manifest.class_counts, own.settings.label_rules
+    if rules.default_sample < 1 or rules.is_provisional:  # Records do not show which is rare.
+        positive = positive or next(iter(ranked_classes(counts)), None)
     both = {it: _Contender(snapshot, positive) for it, snapshot in found.items()}
     decoder, differences = Decoder(own.reader, members=LATE_MEMBERS), [np.zeros((2, 0))]
-    replaced: set[object] = set()  # These events count once, with their real label.
     for decoded in map(decoder.decode, scan(own.source, starts, ends)):
-        replaced.update(compress(decoded.ids(), decoded.member("replaces")))
-    for decoded in map(decoder.decode, scan(own.source, starts, ends)):
-        differences.append(_differences(decoded, replaced, *both.values()))
+        differences.append(_differences(decoded, *both.values()))
     losses, weights = np.hstack(differences)
-    if len(losses) < _FEWEST_LABELS:
+    if (labels := int((weights > 0).sum())) < _FEWEST_LABELS:
         raise ServiceError(
-            f"{len(losses)} labels were new to both models, and a comparison needs "
+            f"{labels} labels were new to both models, and a comparison needs "
             f"{_FEWEST_LABELS}; try again when more have come"
+        )
+    tallies = both[name].scores.came, counts
+    share, usual = (1 - it.get(rules.default_label or "", 0) / sum(it.values()) for it in tallies)
+    if rules.is_provisional and not usual / 2 <= share < 1:
+        raise ServiceError(
+            f"real labels are {share:.2%} of the latest {labels:,}, and usually {usual:.2%}, so "
+            "they cannot stand for those still due; try again later, or with a larger --limit"
         )
     losses *= weights / weights.mean()
     gap, margin = float(losses.mean()), margin_of_mean(losses)
@@ -82,7 +92,7 @@ def compare(own: Remote, other: str, limit: int, positive: str | None = None) ->
     models = {it: each.origin | each.scores.figures() for it, each in both.items()}
     absent = {it: [*compress(each.predictor.features, each.absent)] for it, each in both.items()}
     positive = both[other].scores.positive()
-    return Comparison(len(losses), positive, models, gap, margin, better, absent)
+    return Comparison(labels, positive, models, gap, margin, better, absent)
 
 
 def margin_of_mean(series: Floats) -> float:
@@ -143,22 +153,27 @@ def _past(remote: Remote, newest: Snapshot, topic: Topic) -> Iterator[Manifest]:
             return
 
 
-def _differences(decoded: Decoded, replaced: set[object], *both: _Contender) -> Floats:
-    """Each event's difference in log loss, above its weight.
+def _differences(decoded: Decoded, *both: _Contender) -> Floats:
+    """Each label's difference in log loss, above its weight.
 
+    A real label also takes back the provisional one that it replaces. Where that came before the
+    sample, it stands for one in the sample whose real label is still due (du Plessis et al., 2015).
     An event with none of a model's features gets its prior. Other refusals drop it for both.
     """
     features = decoded.features()
     names, places, refusals = apply_rule(values.label, decoded.labels(), "")
-    encoded = [each.predictor.encode(features) for each in both]
+    amounts, each, _ = apply_rule(values.weight, decoded.weights(), 0.0)
+    earlier, which, _ = apply_rule(replaced_label, decoded.replaces(), ("", 0.0))
+    encoded = [it.predictor.encode(features) for it in both]
     dropped = [n for _, some in encoded for n, why in some.items() if why.reason != "no_features"]
-    marked = enumerate(zip(decoded.ids(), decoded.member("provisional"), strict=True))
-    dropped += [row for row, (id_, is_provisional) in marked if is_provisional and id_ in replaced]
-    amounts, which, _ = apply_rule(values.weight, decoded.weights(), 0.0)
-    dropped += np.flatnonzero((weights := np.array(amounts)[which]) == 0).tolist()
-    kept = np.delete(np.arange(len(places)), [*refusals, *dropped])
-    if not len(kept):
+    terms = []
+    for row in np.delete(np.arange(len(places)), [*refusals, *dropped]).tolist():
+        if weight := amounts[each[row]]:
+            terms.append((row, names[places[row]], weight))
+            replaced, had = earlier[which[row]]
+            terms += [(row, replaced, -(weight if math.isnan(had) else had))] * bool(replaced)
+    if not terms:
         return np.zeros((2, 0))
-    labels, weights = [names[place] for place in places[kept].tolist()], weights[kept]
-    own, other = (it.score(encoded[n][0][kept], labels, weights) for n, it in enumerate(both))
+    rows, labels, weights = ([term[at] for term in terms] for at in range(3))
+    own, other = (it.score(encoded[n][0][rows], labels, weights) for n, it in enumerate(both))
     return np.array([other - own, weights])

@@ -1,5 +1,6 @@
 import json
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.harness.driver import Driver
 from tests.harness.events import labelled_events
 
 LABELS = labelled_events(2000)
+pytestmark = pytest.mark.usefixtures("in_folder")
 LIVE = {"name": "live", "role": "learner", "labelled_topic": "labels", "partitions": 1}
 
 
@@ -80,8 +82,52 @@ def test_an_event_whose_provisional_label_was_replaced_is_compared_once(pair):
     teach(drivers := pair(), records[:-500], step=500)
     teach(drivers, records[-500:], step=500)
     found = json.loads(compared(drivers[0], "--limit", 500, "--json").out)
-    assert found["labels"] == len({record["id"] for record in records[-500:]})
+    assert found["labels"] == 500
     assert found["models"]["live"]["accuracy"] > 0.7
+
+
+def with_late_frauds(count, delay):
+    """A tenth are frauds, whose real labels come `delay` events late. Also the true labels."""
+    random, records = np.random.default_rng(0), []
+    is_fraud = random.random(count) < 0.1
+    rows = [{"x": it} for it in (random.normal(size=count) + 3 * is_fraud).tolist()]
+    for n, features in enumerate(rows):
+        records.append({"features": features, "label": "fine", "provisional": True})
+        if n >= delay and is_fraud[n - delay]:
+            records.append({"features": rows[n - delay], "label": "fraud", "replaces": "fine"})
+    return records, rows, np.where(is_fraud, "fraud", "fine")
+
+
+def test_labels_that_are_still_due_do_not_favour_the_model_that_misses_them(pair):
+    records, rows, truth = with_late_frauds(30_000, delay=3000)
+    live, _ = drivers = pair(model_options={"priors": {"fine": 0.99, "fraud": 0.01}})
+    teach(drivers, records, step=3000)
+    found = json.loads(compared(live, "--limit", 3000, "--json").out)
+    live.command("model", "export", "-o", "m.snb", "--version", found["models"]["live"]["version"])
+    posteriors = NaiveBayes.load("m.snb").predict_proba_many(rows)
+    assert found["better"] == "live"
+    assert found["models"]["live"]["log_loss"] == pytest.approx(
+        log_loss(truth, posteriors), abs=0.06
+    )
+
+
+def test_there_is_no_verdict_between_two_batches_of_real_labels(pair):
+    records, *_ = with_late_frauds(6000, delay=100)
+    live, _ = drivers = pair()
+    Path("job.toml").write_text('default_label = "fine"')
+    live.settle(["learner"])
+    assert live.command("model", "set", "--job", "job.toml").code == 0
+    teach(drivers, records + [it for it in records[:2000] if "provisional" in it], step=1000)
+    code, _, err = compared(live, "--limit", 1000)
+    assert (code, "real labels are 0.00% of the latest" in err) == (1, True)
+
+
+def test_a_dropped_feature_is_not_missed(pair):
+    teach(drivers := pair(), LABELS[:500])
+    assert drivers[0].command("model", "set", "--drop", "x0").code == 0
+    teach(drivers, LABELS[500:])
+    found = json.loads(compared(drivers[0], "--json").out)
+    assert found["absent_features"] == {"live": [], "new": []}
 
 
 def test_equal_models_differ_by_no_more_than_noise_and_are_not_judged_in_their_youth(pair):
