@@ -41,7 +41,7 @@ class HistoryWatcher(Follower):
     def __init__(self, context: Context, spec: HistorySpec | None = None) -> None:
         super().__init__(context)
         self.topic, self.spec, self._read_as = context.names.history, spec, spec
-        self._trackers, self._replicas = list[Tracker](), dict[Partition, Replica]()
+        self.trackers, self._replicas = list[Tracker](), dict[Partition, Replica]()
         self.backlog: Iterator[Records] | None = None  # While it restores.
 
     def step(self) -> float:
@@ -49,7 +49,7 @@ class HistoryWatcher(Follower):
 
     def extend(self, features: Mapping[str, object], id_: object = None) -> Mapping[str, object]:
         """What the enricher would make of an event that came now, or made of it if it has come."""
-        if not (trackers := self._trackers):
+        if not (trackers := self.trackers):
             raise NotReady(f"there is no history yet: waiting for topic {self.topic!r}")
 
         def last_seen(tracker: Tracker) -> list[float]:
@@ -86,7 +86,7 @@ class HistoryWatcher(Follower):
             for replica in self._replicas.values():
                 replica.compact()
                 replica.tracker.features(replica.tracker.read([{}])[0], count=False)  # Compiles.
-            self._trackers = [replica.tracker for replica in self._replicas.values()]
+            self.trackers = [replica.tracker for replica in self._replicas.values()]
             self.context.metrics.ready[self.name], self.backlog = True, None
             self._reader.seek(self._ends)
             self._reader.hold(())
@@ -129,12 +129,15 @@ class Responder:
             event.features = self.history.extend(event.features, event.id)
         return event
 
-    def _prepare(self, served: Served) -> None:
+    def _prepare(self, served: Served) -> bool:
         self.history.spec = served.settings.history
-        if served.settings.history:
+        if served.settings.history and not self.history.trackers:
+            if self.served and not self._settings.history:  # That one answers in the meantime.
+                return False
             self._metrics.ready.setdefault(self.history.name, False)
         if served.settings is not self._settings:
             self.reader, self._settings = event_reader(served.settings), served.settings
         if self.served is None:  # Compile now, rather than in a request.
             nothing = np.zeros((1, len(served.features)))
             served.writer.messages([Event(None, {}, None, None, None)], nothing)
+        return True

@@ -102,9 +102,10 @@ class JobWatcher(Follower):
 
 
 class ModelWatcher(JobWatcher):
-    """It may pass over versions. Each is given to `prepare` before it becomes `served`."""
+    """It may pass over versions. Each becomes `served` once `prepare` has returned True for it."""
 
-    prepare: Callable[[Served], None] | None = None
+    prepare: Callable[[Served], bool] | None = None
+    _next: Served | None = None
 
     def __init__(self, context: Context, role: str, past: Past | None = None) -> None:
         super().__init__(context, past)
@@ -122,6 +123,7 @@ class ModelWatcher(JobWatcher):
     def follow(self) -> float:
         settings, started = self.context.settings, self.context.clock.monotonic()
         super().follow()
+        self._take_up()
         is_alone = settings.role == "scorer" and not (self.served or self.committed)
         if is_alone and (engine := seed(settings)):
             if reason := unfit_because(engine, settings.min_labels):
@@ -150,12 +152,14 @@ class ModelWatcher(JobWatcher):
         return offset + 1
 
     def _serve(self, engine: Engine, version: int, created: float) -> None:
-        served = Served(engine, version, created, self.settings)
-        if self.prepare:
-            self.prepare(served)
-        if self.served is None:
-            log.info("%s: serving version %d", self._role, version)
-        self.served, self.context.metrics.ready[self._role] = served, True
+        self._next = Served(engine, version, created, self.settings)
+        self._take_up()
+
+    def _take_up(self) -> None:
+        if (served := self._next) and (self.prepare is None or self.prepare(served)):
+            if self.served is None:
+                log.info("%s: serving version %d", self._role, served.version)
+            self.served, self._next, self.context.metrics.ready[self._role] = served, None, True
 
     def _gauges(self) -> Gauges:
         if served := self.served:

@@ -16,6 +16,7 @@ from streamnb.service.serving import server
 from streamnb.service.serving.responder import Responder
 from streamnb.service.serving.server import MAX_EVENTS, Endpoints, listening
 from tests.events.test_connect import decimal, envelope
+from tests.harness.chargebacks import set_job
 from tests.harness.commands import invoke
 from tests.harness.driver import Driver
 from tests.harness.events import events, labelled_events
@@ -215,3 +216,25 @@ def test_a_server_that_has_the_history_table_and_starts_before_the_first_model_g
             history.step()
         event = responder.event(past[-1])
     assert event.features == driver.read_json("enriched")[-1]["features"]
+
+
+def test_the_last_model_answers_until_the_history_that_the_next_needs_is_read(in_folder):
+    with Driver(role="all", **PLAIN) as driver:
+        driver.send("labelled", LESSON)
+        driver.settle()
+        responder = Responder(driver.settings, metrics := Metrics())
+        watcher, history = responder.loops(lambda: driver.cluster)
+        watcher.step()
+        before, (event,) = responder.current().version, native(payments(1))
+        set_job(driver, 'history.features.n = { statistic = "count", by = "card" }')
+        watcher.step()
+        assert (responder.current().version, all(metrics.ready.values())) == (before, True)
+        assert responder.event(event).features == event["features"]
+        history.step()
+        while history.backlog:
+            history.step()
+        watcher.step()
+        assert (responder.current().version, responder.event(event).features["n"]) == (
+            before + 1,
+            0,
+        )
