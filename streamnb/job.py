@@ -171,6 +171,9 @@ def combined(
         for name, usual in asdict(default).items()
     }
     parts["mapping"] = _combined_mapping(own.mapping, given.mapping, asked)
+    if given.history and not own.history:  # From now on the enricher leaves these out.
+        ignore = tuple(it for it in parts["mapping"].ignore if it not in given.history.drop)
+        parts["mapping"] = replace(parts["mapping"], ignore=ignore)
     if own.history and given.history:
         features = own.history.features | given.history.features
         lists = {

@@ -42,7 +42,16 @@ def save(tracker: Tracker, path: Path) -> None:
 
 
 def read(file: BinaryIO, spec: HistorySpec) -> Tracker:
-    return storage.read_tables(file, storage.read_document(file), spec)
+    require_times((document := storage.read_document(file)).spec, spec)
+    return storage.read_tables(file, document, spec)
+
+
+def require_times(trained: HistorySpec | None, spec: HistorySpec | None) -> None:
+    if trained and spec and spec.time and not trained.time:
+        raise ModelFileError(
+            f"the keys' past has no times, so under time = {spec.time!r} it would all expire; "
+            "train with that time, or give --no-past"
+        )
 
 
 def load(path: Path, engine: Engine, spec: HistorySpec) -> Tracker:

@@ -1,6 +1,7 @@
 """Rollbacks, imports and new jobs, with provisional labels, sampled defaults or old settings."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -228,3 +229,29 @@ def test_an_import_keeps_the_order_in_which_labels_are_learned():
         done(driver, "model", "import", "m.snb")
         teach(driver, 100, 100)
         assert manifest(driver).class_counts == {"fine": 270, "fraud": 30}
+
+
+@pytest.mark.parametrize(
+    "mapping",
+    [
+        'features = "."',
+        'features = "."\nnamed = { card = "pan" }',
+        'features = { x = "x", card = "pan", email = "email" }',
+    ],
+)
+def test_fields_that_a_history_dropped_stay_out_once_its_last_key_is_dropped(mapping):
+    job = f'[mapping]\n{mapping}\n[history]\nkeys = ["card"]\ndrop = ["card", "email"]'
+    event = {"x": 1, "pan" if "pan" in mapping else "card": "c", "email": "ann@example.org"}
+    with service(**tomllib.loads(job)) as driver:
+        driver.send("labelled", [{"x": n, "label": n % 2} for n in range(100)])
+        driver.send("events", [event])
+        driver.settle()
+        done(driver, "model", "set", "--drop", "card")
+        driver.send("events", [event])
+        driver.settle(["joiner"])
+        assert driver.read_json("labelled")[-1]["features"] == {"x": 1}
+        set_job(driver, job)
+        driver.send("events", [event])
+        driver.settle()
+        features = driver.read_json("labelled")[-1]["features"]
+        assert ("card.count_1h" in features, features.keys() & event) == (True, {"x"})

@@ -5,6 +5,7 @@ import tomllib
 import pytest
 
 from streamnb import History
+from streamnb.errors import ModelFileError
 from tests.harness import cards
 from tests.service.trained import (
     EVENTS,
@@ -225,3 +226,20 @@ def test_without_a_time_the_tasks_that_have_keys_say_that_they_take_no_past(capl
         assert driver.command("model", "import", "n.snb").code == 0
         driver.settle()
     assert "[history] needs a time" in caplog.text
+
+
+def test_a_past_without_times_is_refused_by_a_job_that_has_one():
+    train(GAP)
+    untimed = MAPPING.replace('time = "time"\n', "") + 'features.n = {statistic="count", by="card"}'
+    cards.train(EVENTS[:600], LABELS[:600], "n.snb", untimed, ("--no-calibrate",))
+    with service() as driver:
+        driver.settle()
+        code, _, err = driver.command("model", "import", "n.snb")
+        assert (code, "has no times" in err) == (2, True)
+        assert driver.command("model", "import", "n.snb", "--no-past").code == 0
+    table = tomllib.loads(MAPPING + GAP)["history"]
+    with (
+        service(model="n.snb", history=table) as driver,
+        pytest.raises(ModelFileError, match="no times"),
+    ):
+        driver.start()

@@ -13,6 +13,7 @@ from streamnb.events.mapping import FieldMap, Mapper
 from streamnb.job import Job, LabelRules, combined
 from streamnb.model.engine import Engine
 from streamnb.model.input.values import shown
+from streamnb.past import require_times
 from streamnb.service.learner.store import LearnerInput, ModelStore
 from streamnb.service.runtime.topics import Position, require_partition_by, require_window
 from streamnb.service.versions.gaps import Gap, lacking_in
@@ -149,6 +150,8 @@ def _replace_model(command: Command, store: ModelStore, offsets: Offsets) -> Off
         loss = f"the model is no longer whole on {names.control!r} ({error})"
         raise SettingsError(f"{loss}; send it again") from None
     _require_fit(engine, "that model", store.settings.min_labels)
+    if command.has_past:
+        require_times(Job.of(engine.job).history, store.settings.history)
     _inherit(engine, store.engine, is_import=command.action == "import")
     gaps, places = store.progress.left_out, store.progress.places
     if command.action == "promote":  # It goes on from its own offsets, to learn each label once.
@@ -203,7 +206,7 @@ def _with_new_job(store: ModelStore, command: Command) -> Engine:
         keys = tuple(key for key in history.keys if key not in gone)
         rest = history if keys else history.expanded()  # That clears what only applies to keys.
         kept = replace(rest, features=features, keys=keys) if keys or features else None
-        job = replace(job, history=kept)
+        job = replace(job, history=kept, mapping=job.mapping.without(() if kept else history.drop))
     if (unknown := names - known) or (live.events and names >= set(live.features)):
         why = f"has no {shown(sorted(unknown))}" if unknown else "would have no feature left"
         raise SettingsError(f"the model {why}; its features are {shown(live.features)}")
