@@ -66,7 +66,7 @@ def _chunks(db: Any, pattern: list[str], origin: Origin, request: Request) -> It
     fields = _arrow_fields(notes[_ARROW], origin) if _ARROW in notes else []
     parsers = [(place, json.loads) for place, kind in enumerate(kinds) if kind.id in _NESTED]
     restorers = [(place, found) for place, it in enumerate(fields) if (found := _restorer(it))]
-    restorers += [(place, _decimal) for place, kind in enumerate(kinds) if kind.id == "decimal"]
+    restorers += [(place, _decimal) for place, kind in enumerate(kinds) if _may_be_id(kind)]
     selected = ", ".join(_selected(number, kind) for number, kind in enumerate(kinds, 1))
     db.execute(f"SELECT {selected} FROM {_FILE}", pattern)
 
@@ -103,14 +103,21 @@ def _selected(number: int, kind: Any) -> str:
         return f"to_json(#{number})"
     if kind.id == "interval":
         return f"epoch(#{number})"
-    text = f"#{number}::VARCHAR"
     if kind.id == "blob":  # Hive and Impala keep text so. Other bytes are spelled as on a topic.
-        return rf"if(contains({text}, '\x'), to_base64(#{number}), {text})"
-    return f"#{number}" if kind.id.endswith(_AS_THEY_ARE) else text
+        is_printable = f"regexp_full_match(hex(#{number}), '([2-6].|7[^F])*')"
+        return f"if({is_printable}, decode(#{number}), to_base64(#{number}))"
+    if kind.id == "decimal" and not _may_be_id(kind):
+        return f"#{number}::DOUBLE"
+    return f"#{number}" if kind.id.endswith(_AS_THEY_ARE) else f"#{number}::VARCHAR"
+
+
+def _may_be_id(kind: Any) -> bool:
+    """Whether it is a decimal that is whole, or has more whole digits than a double."""
+    parts = dict(kind.children) if kind.id == "decimal" else None
+    return bool(parts and (not parts["scale"] or parts["precision"] - parts["scale"] > 15))
 
 
 def _decimal(text: str) -> int | float:
-    """A whole one is often an id, with more digits than a double has."""
     whole, _, rest = text.partition(".")
     return int(whole) if not rest or (len(whole) > 15 and not int(rest)) else float(text)
 

@@ -169,9 +169,9 @@ def test_a_whole_decimal_keeps_every_digit(chunks, saved, scale):
 
 
 def test_bytes_are_base64_as_in_avro_unless_they_are_text(events, saved):
-    select = r"'\xB2\x00%'::BLOB AS card, 'BR'::BLOB AS country, 'a' AS label"
+    select = r"'\xB2\x00%'::BLOB AS card, 'd''Or'::BLOB AS country, 'a' AS label"
     assert events(saved([{"x": 1}], "parquet", select)) == [
-        ({"card": "sgAl", "country": "BR"}, "a")
+        ({"card": "sgAl", "country": "d'Or"}, "a")
     ]
 
 

@@ -22,7 +22,7 @@ def wrong_keys(
     rows = (plain != wanted).nonzero()[0]
     for read in _as_integer, cache(partial(_parsed, parse)):
         found, _ = keys.ids_of(field, [read(record_keys[row]) for row in rows.tolist()])
-        rows = rows[(found != wanted[rows]) | (found == keys.NO_KEY)]
+        rows = rows[(found != wanted[rows]) | ((found == keys.NO_KEY) & (read is _as_integer))]
     message = f"with partition_by, the record's key must be its {field!r}"
     return {row: Refused("wrong_key", message) for row in rows.tolist()}
 
@@ -31,11 +31,13 @@ class Homes:
     """Where a sample's keys are. Kafka places a key by its bytes, its schema's id among them."""
 
     def __init__(self) -> None:
-        self._forms, self._places = set[bytes](), set[tuple[str, int]]()
+        self._forms, self._places = set[bytes](), set[tuple[object, int]]()
 
     def add(self, records: Records, parse: Parse) -> None:
         for key in filter(None, {*records.keys()}):
-            if (value := _parsed(parse, key)) is not None:
+            if (number := _as_integer(key)) is not None:  # Its first byte may be any.
+                self._places.add((number, records.partition.number))
+            elif (value := _parsed(parse, key)) is not None:
                 self._forms.add(key[:5] if key[0] == 0 else key[:1] * (key[0] in b'{"'))
                 self._places.add((value, records.partition.number))
 

@@ -45,3 +45,11 @@ def test_events_may_take_a_new_kind_of_id_while_labels_come_but_not_lose_theirs(
         assert "meet no event" not in driver.command("check", "--limit", "40").err
         driver.send("events", [{"ref": n, "features": {"x": n}} for n in range(50)])
         assert "meet no event" in driver.command("check", "--limit", "40").err
+
+
+def test_integer_keys_that_start_like_json_are_not_split():
+    cards = [int.from_bytes(start + b"abc") for start in (b'"', b"{", b"1")]
+    with Driver(role="all", partitions=2, partition_by="card") as driver:
+        events = [{"id": it, "features": {"card": it}} for it in cards]
+        driver.send("events", events, keys=[it.to_bytes(4) for it in cards])
+        assert driver.command("check", "--partition-by", "card").code == 0
