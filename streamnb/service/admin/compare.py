@@ -4,9 +4,8 @@ Both learners have usually learned every label, so an earlier version of each st
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import compress
-from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -18,10 +17,10 @@ from streamnb.jit import Floats
 from streamnb.model.engine import Engine
 from streamnb.model.input import values
 from streamnb.model.input.encoding import apply_rule
-from streamnb.model.input.labelled import replaced_label
 from streamnb.service.admin.control import Remote
 from streamnb.service.input.decoding import LATE_MEMBERS, Decoded, Decoder
 from streamnb.service.input.slices import lag_behind, scan
+from streamnb.service.versions.quality import weighed
 from streamnb.service.versions.snapshots import Manifest, Snapshot, unfit_because
 from streamnb.transport.ports import Offsets, Topic
 
@@ -52,11 +51,13 @@ class _Contender:
             np.isin(self.predictor.features, engine.features),
         )
 
-    def score(self, rows: Floats, labels: list[Any], weights: list[Any]) -> Floats:
+        self.mean_weight = engine.statistics.mean_weight
+
+    def score(self, rows: Floats, labels: list[str], weights: Floats) -> Floats:
         """Each event's log loss."""
         posteriors, classes = self.predictor.posteriors(rows), self.predictor.classes
         predictions = self.predictor.decide(posteriors).tolist()
-        self.scores.add(classes, posteriors, predictions, labels, np.array(weights))
+        self.scores.add(classes, posteriors, predictions, labels, weights)
         self.absent &= np.isnan(rows).all(axis=0)
         return log_losses(posteriors, columns_of(labels, classes))
 
@@ -79,11 +80,10 @@ def compare(own: Remote, other: str, limit: int, positive: str | None = None) ->
             f"{labels} labels were new to both models, and a comparison needs "
             f"{_FEWEST_LABELS}; try again when more have come"
         )
-    tallies = both[name].scores.came, counts
-    share, usual = (1 - it.get(rules.default_label or "", 0) / sum(it.values()) for it in tallies)
-    if rules.is_provisional and not usual / 2 <= share < 1:
+    share, usual = (_real_share(it, rules.default_label) for it in (both[name].scores.came, counts))
+    if rules.is_provisional and not usual / 2 <= share <= min(2 * usual, (1 + usual) / 2):
         raise ServiceError(
-            f"real labels are {share:.2%} of the latest {labels:,}, and usually {usual:.2%}, so "
+            f"real labels came for {share:.2%} of these events, and usually for {usual:.2%}, so "
             "they cannot stand for those still due; try again later, or with a larger --limit"
         )
     losses *= weights / weights.mean()
@@ -93,6 +93,11 @@ def compare(own: Remote, other: str, limit: int, positive: str | None = None) ->
     absent = {it: [*compress(each.predictor.features, each.absent)] for it, each in both.items()}
     positive = both[other].scores.positive()
     return Comparison(labels, positive, models, gap, margin, better, absent)
+
+
+def _real_share(weights: Mapping[str, float], default: str | None) -> float:
+    reals = sum(it for name, it in weights.items() if name != default)
+    return reals and reals / max(sum(weights.values()), reals)
 
 
 def margin_of_mean(series: Floats) -> float:
@@ -162,18 +167,14 @@ def _differences(decoded: Decoded, *both: _Contender) -> Floats:
     """
     features = decoded.features()
     names, places, refusals = apply_rule(values.label, decoded.labels(), "")
-    amounts, each, _ = apply_rule(values.weight, decoded.weights(), 0.0)
-    earlier, which, _ = apply_rule(replaced_label, decoded.replaces(), ("", 0.0))
+    amounts, earlier, taken = weighed(decoded.weights(), decoded.replaces(), both[0].mean_weight)
     encoded = [it.predictor.encode(features) for it in both]
     dropped = [n for _, some in encoded for n, why in some.items() if why.reason != "no_features"]
-    terms = []
-    for row in np.delete(np.arange(len(places)), [*refusals, *dropped]).tolist():
-        if weight := amounts[each[row]]:
-            terms.append((row, names[places[row]], weight))
-            replaced, had = earlier[which[row]]
-            terms += [(row, replaced, -(weight if math.isnan(had) else had))] * bool(replaced)
-    if not terms:
+    labels = np.column_stack([np.array(names, object)[places], earlier])
+    weights = np.column_stack([amounts, -taken])
+    weights[[*refusals, *dropped]] = 0.0
+    if not len(rows := weights.nonzero()[0]):
         return np.zeros((2, 0))
-    rows, labels, weights = ([term[at] for term in terms] for at in range(3))
-    own, other = (it.score(encoded[n][0][rows], labels, weights) for n, it in enumerate(both))
-    return np.array([other - own, weights])
+    scored = labels[weights != 0].tolist(), weights[weights != 0]
+    own, other = (it.score(encoded[n][0][rows], *scored) for n, it in enumerate(both))
+    return np.array([other - own, scored[1]])

@@ -6,6 +6,8 @@ newest version's loss less the prior's, and sees a short spell of confident miss
 each rare class's labels against what a much older version expects, and sees them slowly go missing.
 """
 
+from typing import Any
+
 import numpy as np
 
 from streamnb.evaluation.ranking import ranked_classes, rare_classes
@@ -15,9 +17,15 @@ from streamnb.model.engine import Engine
 from streamnb.model.input import values
 from streamnb.model.input.columns import Column, DictionaryColumn, Events, take
 from streamnb.model.input.encoding import apply_rule
-from streamnb.model.input.labelled import replaced_label
 from streamnb.model.scoring.compiled import CompiledPredictor
-from streamnb.service.versions.quality import HALF_LIFE, SHORT, SURPRISING, Quality, RecentRanking
+from streamnb.service.versions.quality import (
+    HALF_LIFE,
+    SHORT,
+    SURPRISING,
+    Quality,
+    RecentRanking,
+    weighed,
+)
 
 # A model of fewer events, or of fewer of a rare class, can be sure and wrong.
 _FEWEST_EVENTS = 20
@@ -96,25 +104,20 @@ class QualityCheck:
         older, _, newest = self._renewed(engine, version)
         names, places, _ = apply_rule(values.label, labels, "")
         blank = DictionaryColumn([None], np.zeros(len(places), np.int64))
-        earlier, which, _ = apply_rule(replaced_label, replaces or blank, ("", 0.0))
         flags, at, _ = apply_rule(bool, provisional or blank, False)
-        given, each, _ = apply_rule(values.weight, blank if weights is None else weights, 0.0)
-        is_final, amounts = ~np.array(flags)[at], np.array(given)[each] / newest.mean_weight
+        weights, replaces = (blank if it is None else it for it in (weights, replaces))
+        parts: list[Any] = [~np.array(flags)[at], *weighed(weights, replaces, newest.mean_weight)]
         if not newest.rare:
             sample = self._sample(len(places), seed=engine.events)
-            events, places = take(events, sample), places[sample]
-            which, is_final, amounts = which[sample], is_final[sample], amounts[sample]
+            events, (places, *parts) = take(events, sample), (it[sample] for it in (places, *parts))
         if not len(places):
             return quality
         posteriors, truth, usable = newest.score(events, names, places)
         if not len(truth):
             return quality
 
-        (replaced, had), which, amounts = zip(*earlier, strict=True), which[usable], amounts[usable]
-        is_again = np.array(list(map(bool, replaced)))[which]
-        taken = np.array(had)[which] / newest.mean_weight
-        taken = np.where(np.isnan(taken), amounts, taken) * (is_again & (amounts > 0))
-        withdrawn = columns_of(replaced, newest.predictor.classes)[which], taken
+        is_final, amounts, replaced, taken = (it[usable] for it in parts)
+        withdrawn = columns_of(replaced, newest.predictor.classes), taken
         count = len(labels) * len(truth) // len(places)
         half_life = max(HALF_LIFE, _RARE_HALF_LIFE * newest.spacing)
         prior = np.broadcast_to(newest.predictor.prior, posteriors.shape)
@@ -125,12 +128,12 @@ class QualityCheck:
             ranking = (is_same and quality.ranking) or RecentRanking(name)
             column = newest.predictor.classes.index(name)
             added = amounts * (truth == column), amounts - taken
-            ranking = ranking.after(posteriors[:, column], *added, half_life)
-        is_watched = newest.rare and is_final.all() and not is_again.any()
+            ranking = ranking.after(posteriors[:, column], *added, count, half_life)
+        is_watched = newest.rare and is_final.all() and not taken.any()
         return Quality(
             quality.model.after(posteriors, truth, count, half_life, withdrawn, amounts),
             quality.prior.after(prior, truth, count, half_life, withdrawn, amounts),
-            _cumulative_sum(quality.deficit, excess[is_final[usable]], SURPRISING),
+            _cumulative_sum(quality.deficit, excess[is_final & (amounts > 0)], SURPRISING),
             newest.tolerance,
             ranking,
             self._shortfalls(quality, older, events, names, places) if is_watched else {},

@@ -5,6 +5,7 @@ whatever the rate. With a rare class they reach further back, to hold enough of 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -13,6 +14,11 @@ from msgspec.structs import replace
 from streamnb.evaluation import scores
 from streamnb.evaluation.ranking import Histogram, Threshold, logits
 from streamnb.jit import Flags, Floats, Ints
+from streamnb.model.input import values
+from streamnb.model.input.columns import Column
+from streamnb.model.input.encoding import apply_rule
+from streamnb.model.input.labelled import replaced_label
+from streamnb.model.input.vocabulary import WILD
 
 HALF_LIFE = 500
 # In nats. If the model is right about its odds, a spell has a chance of exp(-30) to cost this much.
@@ -35,7 +41,7 @@ class RecentScores(Struct, frozen=True):
     correct: float = 0.0
     loss: float = 0.0
     gaps: tuple[float, ...] = (0.0,) * scores.BINS
-    squares: float = 0.0  # Of the events' weights, each as a multiple of the model's mean weight.
+    surplus: float = 0.0  # What `loss` would gain if every label had the weight 1.
 
     def figures(self) -> dict[str, float]:
         return {
@@ -63,12 +69,14 @@ class RecentScores(Struct, frozen=True):
         earlier, taken = withdrawn or (truth, 0 * weights)
         rows = taken > 0
         scores.add_by_confidence(sums, posteriors[rows], earlier[rows], -taken[rows])
-        squares = kept * self.squares + each * float(weights @ weights - taken @ taken)
+        added = scores.log_losses(posteriors, truth) @ (np.sign(weights) - weights)
+        added -= scores.log_losses(posteriors[rows], earlier[rows]) @ (1 - taken[rows])
+        surplus = kept * self.surplus + each * float(added)
         weight, confidence, hits, loss = each * sums.T
         before = np.array([self.weight, self.correct, self.loss])
         totals = (kept * before + np.sum([weight, hits, loss], axis=1)).tolist()
         gaps = tuple((kept * np.array(self.gaps) + confidence - hits).tolist())
-        return RecentScores(totals[0], totals[1], totals[2], gaps, squares)
+        return RecentScores(totals[0], totals[1], totals[2], gaps, surplus)
 
 
 class RecentRanking(Struct, frozen=True):
@@ -84,10 +92,10 @@ class RecentRanking(Struct, frozen=True):
         return Histogram(*bins[:, bins[2] > 0])
 
     def after(
-        self, posteriors: Floats, of_class: Floats, of_all: Floats, half_life: float
+        self, posteriors: Floats, of_class: Floats, of_all: Floats, count: int, half_life: float
     ) -> "RecentRanking":
-        """With what each event adds to the count `of_class`, and to that `of_all` events."""
-        kept, each = _fading(len(posteriors), len(posteriors), half_life)
+        """With what each of a sample of `count` events adds to those `of_class` and `of_all`."""
+        kept, each = _fading(count, len(posteriors), half_life)
         bins, size = np.searchsorted(_LOGITS, logits(posteriors), "right"), len(self.events)
         positives = kept * np.array(self.positives) + each * np.bincount(bins, of_class, size)
         events = kept * np.array(self.events) + each * np.bincount(bins, of_all, size)
@@ -121,11 +129,11 @@ class Quality(Struct, frozen=True):
     def excess_loss(self) -> float:
         """In nats, what recent labels cost the model in all, beyond what is tolerated.
 
-        Uneven weights are worth fewer events (Kish, 1965), so one heavy miss raises no alarm.
+        The weights decide whether it is behind, but a heavy label is no more evidence than others.
         """
-        own = self.model
-        effective = own.weight / own.squares if own.squares > own.weight > 0 else 1.0
-        return effective * (own.loss - self.tolerance * self.prior.loss) * HALF_LIFE / math.log(2)
+        weighted = self.model.loss - self.tolerance * self.prior.loss
+        plain = weighted + self.model.surplus - self.tolerance * self.prior.surplus
+        return (plain if weighted > 0 else min(plain, 0.0)) * HALF_LIFE / math.log(2)
 
     def is_worse_than_prior(self) -> bool:
         return self.excess_loss() > SURPRISING
@@ -196,6 +204,19 @@ class LabelWatch(Struct, frozen=True):
             f"labels have stopped: the last {self.silence:,} events all got the default label, and "
             f"the model is learning that; mend their source, and roll back to version {self.good}"
         )
+
+
+def weighed(weights: Column, replaces: Column, mean: float) -> tuple[Floats, Any, Floats]:
+    """Each label's weight, the provisional label that it takes back, and that one's weight.
+
+    Weights are multiples of a model's `mean`, and 0 where it would refuse the label.
+    """
+    given, each, _ = apply_rule(values.weight, weights, 0.0)
+    earlier, which, _ = apply_rule(replaced_label, replaces, ("", 0.0))
+    amounts = np.array([it / mean if it / mean <= WILD else 0.0 for it in given])[each]
+    names, had = np.array(earlier, object).reshape(-1, 2)[which].T
+    taken = np.where(np.isnan(had := had.astype(float) / mean), amounts, had)
+    return amounts, names, taken * ((names != "") & (amounts > 0) & (taken <= WILD))
 
 
 def _fading(events: int, tested: int, half_life: float) -> tuple[float, float]:

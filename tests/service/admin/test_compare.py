@@ -111,15 +111,18 @@ def test_labels_that_are_still_due_do_not_favour_the_model_that_misses_them(pair
     )
 
 
-def test_there_is_no_verdict_between_two_batches_of_real_labels(pair):
+@pytest.mark.parametrize(("defaults", "reals"), [(2000, 0), (900, 300), (0, 500)])
+def test_there_is_no_verdict_between_or_just_after_batches_of_real_labels(pair, defaults, reals):
     records, *_ = with_late_frauds(6000, delay=100)
     live, _ = drivers = pair()
     Path("job.toml").write_text('default_label = "fine"')
     live.settle(["learner"])
     assert live.command("model", "set", "--job", "job.toml").code == 0
-    teach(drivers, records + [it for it in records[:2000] if "provisional" in it], step=1000)
-    code, _, err = compared(live, "--limit", 1000)
-    assert (code, "real labels are 0.00% of the latest" in err) == (1, True)
+    teach(drivers, records, step=1000)
+    last = [it for it in records if "provisional" in it][:defaults]
+    teach(drivers, last := last + [it for it in records if "replaces" in it][:reals])
+    code, _, err = compared(live, "--limit", len(last))
+    assert (code, "cannot stand for those still due" in err) == (1, True)
 
 
 def test_a_dropped_feature_is_not_missed(pair):

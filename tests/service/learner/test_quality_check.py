@@ -167,6 +167,21 @@ def test_one_heavy_miss_is_not_worse_than_the_prior():
     assert not quality.is_worse_than_prior()
 
 
+@pytest.mark.parametrize(
+    "weights",
+    [np.random.default_rng(0).lognormal(0, 2, 1200), np.full(1200, 0.05), [1.7e12] + [1] * 1199],
+    ids=["uneven", "lighter than before", "one refused"],
+)
+def test_no_weights_hide_flipped_labels(weights):
+    engine, check, quality = trained(labelled_events(2000)), QualityCheck(), Quality()
+    flipped = labelled_events(1200, seed=1, classes=CLASSES[::-1])
+    for at in range(0, len(flipped), 100):
+        some = ([it[part] for it in flipped[at : at + 100]] for part in ("features", "label"))
+        quality = check.test(quality, engine, at, *some, weights[at : at + 100])
+    assert quality.is_worse_than_prior()
+    assert quality.figures()["model"]["accuracy"] < 0.5
+
+
 def test_the_model_is_fitted_once_for_each_version():
     engine, check, quality = trained(labelled_events(1000)), QualityCheck(), Quality()
     with patch.object(engine, "predictor", wraps=engine.predictor) as fit:
