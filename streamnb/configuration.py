@@ -23,7 +23,8 @@ def fields_of(struct: type[msgspec.Struct]) -> dict[str, inspect.Field]:
 
 FIELDS = fields_of(Settings) | fields_of(Options)
 # These are worked out, and never given.
-for _derived in ("model_options", "job_asked", "given", "own_job", "outdates", "inherited"):
+_OF_A_MODEL = "outdates", "withheld", "inherited"
+for _derived in ("model_options", "job_asked", "given", "own_job", *_OF_A_MODEL):
     del FIELDS[_derived]
 _PREFIX = "STREAMNB_"
 CONFIG_VARIABLE = f"{_PREFIX}CONFIG"

@@ -83,6 +83,7 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "provisional"
     # The `job_digest` of the learner's settings when a command changed the job. They count no more.
     outdates: str = ""
+    withheld: tuple[str, ...] = ()  # What a former history dropped. The joiner now leaves it out.
     inherited: FieldMap | None = None  # The champion's mapping, when a challenger last took it.
 
     def __post_init__(self) -> None:
@@ -171,9 +172,6 @@ def combined(
         for name, usual in asdict(default).items()
     }
     parts["mapping"] = _combined_mapping(own.mapping, given.mapping, asked)
-    if given.history and not own.history:  # From now on the enricher leaves these out.
-        ignore = tuple(it for it in parts["mapping"].ignore if it not in given.history.drop)
-        parts["mapping"] = replace(parts["mapping"], ignore=ignore)
     if own.history and given.history:
         features = own.history.features | given.history.features
         lists = {

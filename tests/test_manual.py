@@ -88,7 +88,7 @@ def test_toml_examples_are_valid_settings(tmp_path):
 def test_every_setting_metric_and_reason_is_described():
     settings = manual.in_code("docs/settings.md") | manual.in_code("docs/joining.md")
     tables = {"mapping", "registry", "model_options", "job_asked", "given", "outdates"}
-    tables |= {"own_job", "inherited"}
+    tables |= {"own_job", "inherited", "withheld"}
     assert set(Settings.__struct_fields__) - tables <= settings
 
     metrics = {

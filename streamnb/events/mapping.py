@@ -4,7 +4,7 @@ The native shape is only the default mapping, so there is one way to read an eve
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct, field, json
-from msgspec.structs import force_setattr, replace
+from msgspec.structs import force_setattr
 
 from streamnb.errors import Refused, SettingsError
 from streamnb.events.connect import is_envelope
@@ -72,17 +72,6 @@ class FieldMap(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """The features that are named, each with its paths in the order of trying."""
         listed = self.named if isinstance(self.features, str) else self.features | self.named
         return {name: (it,) if isinstance(it, str) else it for name, it in listed.items()}
-
-    def without(self, names: Collection[str]) -> "FieldMap":
-        """A mapping that reads neither these features, nor their fields under any other name."""
-        if not names:
-            return self
-        named = {name: it for name, it in self.named.items() if name not in names}
-        if isinstance(listed := self.features, dict):
-            features = {name: it for name, it in listed.items() if name not in names}
-            return replace(self, features=features, named=named)
-        freed = Mapper(self).not_features - Mapper(rest := replace(self, named=named)).not_features
-        return replace(rest, ignore=tuple(sorted({*self.ignore, *names, *freed})))
 
     @property
     def weight_path(self) -> str | None:
@@ -160,7 +149,7 @@ class Mapper:
         self.holder = parse_path(fields.features) if isinstance(fields.features, str) else None
         depth = len(self.holder or ())
         others = fields.id, fields.label, fields.weight_path or FLAT, fields.label_time or FLAT
-        self.not_features = frozenset(fields.ignore) | {
+        self._not_features = frozenset(fields.ignore) | {
             str(path[depth])
             for path in chain(*paths.values(), map(parse_path, others))
             if len(path) > depth and path[:depth] == self.holder
@@ -170,7 +159,7 @@ class Mapper:
         """Where feature `name` is read from, if this mapping supplies it."""
         if self.holder is None or name in self.listed:
             return self.listed.get(name)
-        return None if name in self.not_features else (*self.holder, name)
+        return None if name in self._not_features else (*self.holder, name)
 
     def event(self, document: object, key: bytes | None = None, parse: Parse = parse_json) -> Event:
         """`parse` reads a key that was written with a schema."""
@@ -207,8 +196,8 @@ class Mapper:
                 f"{values.shown(features)} in an event with the keys {values.shown(list(document))}"
                 "; for events of another shape, set [mapping]",
             )
-        if not self.not_features.isdisjoint(features):
-            features = {name: it for name, it in features.items() if name not in self.not_features}
+        if not self._not_features.isdisjoint(features):
+            features = {name: it for name, it in features.items() if name not in self._not_features}
         return features | listed if listed else features
 
 

@@ -259,3 +259,25 @@ def test_a_challenger_says_so_when_its_champion_refuses_its_feature(caplog):
             for _ in range(30):
                 live.step(), new.step()
     assert "its champion will not add its features" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("own", "table", "cause"),
+    [
+        (None, {}, "would wait for an enricher"),
+        ({"keys": ["card"]}, {"expire": "10m"}, "change its own ['expire']"),
+        ({"keys": ["card"]}, {"time": "x"}, "change its own ['time']"),
+        ({"keys": ["card"]}, {"keys": ["card"], "numbers": ["y"]}, "['card.x_deviation']"),
+    ],
+)
+def test_a_challenger_cannot_change_or_hold_up_its_champions_scores(own, table, cause, caplog):
+    with service(history=own) as first:
+        teach(first, 0, 100)
+    before, added = manifest(first).job, table | {"features": {"m": COUNT}}
+    live = service(cluster=first.cluster, role="learner")
+    with live, challenger(live, role="learner", history=added) as new:
+        for _ in range(20):
+            new.step()
+            live.step()
+    assert manifest(live).job == before
+    assert cause in caplog.text.partition("its champion will not add its features")[2]

@@ -205,20 +205,30 @@ def test_waiting_events_do_not_teach_what_a_rollback_took_out_of_the_job(live, a
     assert name in manifest(live).features
 
 
-@pytest.mark.parametrize("by_restart", [False, True])
-def test_a_dropped_feature_is_learned_once_a_job_adds_it_again(live, by_restart):
-    done(live, "model", "set", "--drop", "gap", "--drop", "shop")
-    teach(live, 600, 700)
-    if by_restart:
-        live.crash()
-    else:
-        done(live, "model", "set", "--job", "job.toml")
+def test_a_dropped_feature_is_learned_again_by_a_command_but_not_by_a_restart(live):
     table = {"features": {"gap": {"statistic": "since_last", "by": "card"}}}
-    again = Driver(cluster=live.cluster, role="all", partitions=1, history=table)
-    with again if by_restart else live as driver:
-        driver.settle()
-        teach(driver, 700, 900)
-        assert {*manifest(driver).features} == {"amount", "usual", "gap"}
+    for by_restart, start in (False, 600), (True, 800):
+        done(live, "model", "set", "--drop", "gap")
+        live.crash()
+        with Driver(
+            cluster=live.cluster, role="all", history=table if by_restart else None
+        ) as again:
+            if not by_restart:
+                done(again, "model", "set", "--job", "job.toml")
+            again.settle()
+            teach(again, start, start + 200)
+            assert ("gap" in manifest(again).features) != by_restart
+
+
+def test_a_restart_may_add_again_what_a_rollback_took_out(live):
+    Path("more.toml").write_text(MORE)
+    done(live, "model", "set", "--job", "more.toml")
+    done(live, "model", "rollback", 1)
+    live.crash()
+    with Driver(cluster=live.cluster, role="all", history={"features": {"seen": SEEN}}) as again:
+        again.settle()
+        teach(again, 600, 700)
+        assert "seen" in manifest(again).features
 
 
 def test_what_the_history_drops_is_not_learned_from_the_labelled_topic(live):

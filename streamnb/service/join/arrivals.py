@@ -32,7 +32,7 @@ Rows = tuple[list[Row | None], dict[int, Refused]]
 
 
 class Arrivals:
-    """With `keyed_by`, an event whose key is not that field is refused.
+    """With `partition_by`, an event whose key is not that field is refused.
 
     `provisional` says from which offsets on events get, or once got, which provisional label.
     """
@@ -42,11 +42,14 @@ class Arrivals:
     def __init__(
         self,
         reader: EventReader,
-        keyed_by: str | None,
+        settings: Settings,
         provisional: list[tuple[Offsets, str]],
         topic_id: str,
     ) -> None:
-        self._reader, self._keyed_by, self._provisional = reader, keyed_by, provisional
+        self._reader, self._provisional = reader, provisional
+        # With a history, the enricher has checked the keys and dropped the fields.
+        self._keyed_by = None if settings.history else settings.partition_by
+        self._drop = () if settings.history else settings.withheld
         self._whole, self._id_alone = Decoder(reader, members=["keys"]), Decoder(reader, ())
         self.last_in_seconds, self._first_number = -1, zlib.crc32(topic_id.encode())
 
@@ -91,7 +94,7 @@ class Arrivals:
 
     def _bodies(self, records: Records, events: Decoded) -> list[bytes]:
         """As `event_parts` reads them."""
-        features, (weights, places) = events.features_json(), factorize(events.weights())
+        features, (weights, places) = events.features_json(self._drop), factorize(events.weights())
         labels, offsets = np.full(len(features), b"", object), records.offsets[events.rows]
         for starts, label in self._provisional:
             part, rows = label.encode(), offsets >= starts.get(records.partition, 0)

@@ -43,11 +43,12 @@ class Joining(Task):
         limit, self._rules = share.cluster.size_limit(share.names.join), share.settings.label_rules
         self._labels = LateLabels(share.reader, share.settings, limit)
         self._target = share.topics["labelled"].beside(share.partitions[0])
-        self._labelled, store.arrivals.framed = list[tuple[bytes, Headers]](), 0
+        self._labelled, self._marks = list[tuple[bytes, Headers]](), list[Row]()
+        store.arrivals.framed = 0  # Those of a rebuild were passed over long ago.
 
     def process(self, batch: Merged[Records], transaction: Transaction) -> None:
         store, self._transaction, found = self.store, transaction, list[Row | None]()
-        self._marks: list[Row] = []
+        self._marks = []
         for records in batch.pieces:
             if records.partition in store.events.partitions:
                 found += (events := store.arrivals.rows(records, transaction))
@@ -104,11 +105,14 @@ class Joining(Task):
             )
 
     def _join_found(self, found: list[Row]) -> None:
-        events = {id_[1:]: (id_[1:], time, EVENT, body) for id_, time, _, body in found}
-        known = self.store.pending.get(events)
-        labels = [row for id_, row in known.items() if id_ in events and row[2] == LABEL]
-        self.store.pending.put(pairs := [self._join(events[it[0]], it, True) for it in labels])
-        self.store.note([*found, *labels], pairs)
+        after = dict(before := self.store.pending.get(row[0][1:] for row in found))
+        for marked, time, _, body in sorted(found, reverse=True):
+            if (old := after.get(id_ := marked[1:])) and old[2] == LABEL:
+                after[id_] = self._join((id_, time, EVENT, body), old, True)
+            elif old:  # Another copy has been joined.
+                after[id_] = id_, max(time, old[1]), *old[2:]
+        self.store.pending.put(after.values())
+        self.store.note([*found, *before.values()], after.values())
 
     def _pass_on(self) -> int:
         if labelled := self._labelled:
@@ -141,7 +145,8 @@ class Joining(Task):
                     pass_on((line, NATIVE_REAL))
                     known[id_], joined = (id_, time, JOINED, name.encode()), joined + 1
                     continue
-            known[id_] = self._meet(old, new)
+            kept = self._meet(old, new)
+            known[id_] = rows.having_met(kept) if kept[2] == LABEL and kind != old_kind else kept
         self._transaction.counts.count("joined", joined)
 
     def _admit(self, row: Row) -> Row:

@@ -73,7 +73,7 @@ class Pending:
         return {row[0]: row[:4] for row in found}
 
     def put(self, rows: Collection[Row]) -> None:
-        """Store rows with distinct ids, all of which the last `get` asked for or gave."""
+        """Store rows. Those that the last `get` gave are replaced, and others are added."""
         ids, times, kinds, bodies = ([*map(itemgetter(at), rows)] for at in range(4))
         self._earliest = min(self._earliest, min(times, default=math.inf))
         ((last,),) = self.run("SELECT ifnull(max(place), 0) FROM rows")

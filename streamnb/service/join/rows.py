@@ -41,6 +41,7 @@ class Label(Struct, array_like=True, gc=False):
     name: str
     weight: float | None
     original: Original  # For its dead letter.
+    has_met: bool = False  # Whether an event of its id was read, and could not be joined.
 
 
 pack, unpack_label = msgpack.Encoder().encode, msgpack.Decoder(Label).decode
@@ -90,6 +91,10 @@ def event_parts(body: bytes) -> list[bytes]:
 def has_values(event: Row) -> bool:
     features = _members(event_parts(event[3])[0]) if event[2] == EVENT else {}
     return any(bytes(it) != b"null" for it in features.values())
+
+
+def having_met(label: Row) -> Row:
+    return *label[:3], pack(replace(unpack_label(label[3]), has_met=True))
 
 
 def passed_over(event: Row) -> Row:

@@ -50,10 +50,8 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         self.kinds = Counter[int]()
         self._changes: dict[str, Row | None] = {}  # Of label rows.
         spans = [(at.within(self.events), label or "") for at, label in start.provisional]
-        # With a history, the enricher has checked the keys.
-        keyed_by = None if share.settings.history else share.settings.partition_by
         first_id = self.events.origin or self.events.id  # So that a move changes no event's place.
-        self.arrivals = Arrivals(source.event_reader, keyed_by, spans, first_id)
+        self.arrivals = Arrivals(source.event_reader, share.settings, spans, first_id)
 
     @property
     def waiting_events(self) -> int:
@@ -97,8 +95,9 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
             latest, later = pending.get(row[0] for row in found), {}
             for id_, time, kind, body in found:
                 old = latest.get(id_)
-                if old and (old[2], kind) == (LABEL, EVENT) and rules.meet(time, old[1]):
-                    later[f"\0{id_}"] = f"\0{id_}", time, FOUND, body
+                is_due = old and (old[2], kind) == (LABEL, EVENT) and rules.meet(time, old[1])
+                if old and is_due and not rows.unpack_label(old[3]).has_met:
+                    later[f"\0{time} {id_}"] = f"\0{id_}", time, FOUND, body
                 elif old is None or time > old[1]:
                     latest[id_] = later[id_] = id_, time, kind, body
             pending.put(later.values())

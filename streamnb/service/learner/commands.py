@@ -62,6 +62,7 @@ def send(cluster: Cluster, topic: str, records: Outgoing) -> int:
 def carry_out(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     """Returns the reply. A command that is refused raises, and changes nothing."""
     before, action = asdict(store.engine.options), command.action
+    features = {*store.engine.features}
     message = f"published version {store.version + 1}: {command.note or action}"
     if action in ("pause", "resume"):
         store.note(paused=action == "pause")
@@ -75,6 +76,7 @@ def carry_out(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     else:
         feed.seek(_replace_model(command, store, feed.positions))
     changed = {name for name, it in before.items() if getattr(store.engine.options, name) != it}
+    changed |= {f"drop {it}" for it in features - {*store.engine.features} if command.drop}
     store.note(commanded=tuple(sorted(changed.union(store.progress.commanded))))
     store.publish_for(action, command.note)
     return message
@@ -197,6 +199,8 @@ def _with_new_job(store: ModelStore, command: Command) -> Engine:
     engine = Engine.from_bytes((live := store.engine).to_bytes())
     job = Job(**combined(live.job or {}, Job.of(command.job), command.asked, live.features))
     job = job if command.unlearned else replace(job, outdates=store.settings.job_digest())
+    if command.unlearned:
+        _require_unharmed(store.settings, job, live.features)
     names, known = set(command.drop), set(live.features)
     if history := job.history:
         known |= {*history.features, *history.keys}
@@ -206,7 +210,7 @@ def _with_new_job(store: ModelStore, command: Command) -> Engine:
         keys = tuple(key for key in history.keys if key not in gone)
         rest = history if keys else history.expanded()  # That clears what only applies to keys.
         kept = replace(rest, features=features, keys=keys) if keys or features else None
-        job = replace(job, history=kept, mapping=job.mapping.without(() if kept else history.drop))
+        job = replace(job, history=kept, withheld=() if kept else history.drop)
     if (unknown := names - known) or (live.events and names >= set(live.features)):
         why = f"has no {shown(sorted(unknown))}" if unknown else "would have no feature left"
         raise SettingsError(f"the model {why}; its features are {shown(live.features)}")
@@ -271,6 +275,16 @@ def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> st
 def _require_fit(model: Manifest | Engine, title: str, min_labels: int) -> None:
     if reason := unfit_because(model, min_labels):
         raise SettingsError(f"scorers would not serve {title}: {reason}")
+
+
+def _require_unharmed(own: Settings, asked: Job, learned: list[str]) -> None:
+    """What a challenger has `asked` for must neither change nor hold up its champion's scores."""
+    if own.history is None and own.role == "learner":
+        raise SettingsError("its scorers would wait for an enricher; give it a [history] first")
+    names = ("time", "time_format", "expire", "max_keys") if own.history else ()
+    changed = [it for it in names if getattr(own.history, it) != getattr(asked.history, it)]
+    if changed := changed or sorted(own.features_beyond(asked, learned) & {*learned}):
+        raise SettingsError(f"that would change its own {shown(changed)}; use its [history] table")
 
 
 def _require_left_out(engine: Engine, live: Engine, own: Job, other: Job) -> None:

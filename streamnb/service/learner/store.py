@@ -49,7 +49,9 @@ class ModelStore(Store):
         self.settings, self.engine = self.settings.under(engine.job, engine.features), engine
         if engine.events:  # A new challenger has yet to take its champion's job.
             added = self.settings.features_beyond(Job.of(engine.job), engine.features)
-            engine.vocabulary.undrop(added)
+            commanded = self.progress.commanded
+            # A rollback drops features too. Only those come back without a command.
+            engine.vocabulary.undrop({it for it in added if f"drop {it}" not in commanded})
         engine.carry(self.settings.stored(), origin="")  # From now on its keys' past is on a topic.
 
     def note(self, **changes: object) -> None:

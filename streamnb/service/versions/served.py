@@ -118,6 +118,8 @@ class ModelWatcher(JobWatcher):
         rest = Follower.step(self)
         if self.served is None and self._reminder.fires():
             log.info("%s: waiting for %s", self._role, self.waiting_for)
+        if self._next and self._reminder.fires():
+            log.warning("%s: version %d waits for its history", self._role, self._next.version)
         return rest
 
     def follow(self) -> float:

@@ -2,11 +2,14 @@
 
 import random
 from collections import defaultdict
+from pathlib import Path
 from tempfile import mkdtemp
 
 import pytest
 
 from streamnb import NaiveBayes
+from tests.harness.chargebacks import manifest, service, teach
+from tests.harness.commands import invoke
 from tests.harness.driver import FAULTS, Driver
 from tests.service.join.test_rules import LONG_AFTER, event, label
 
@@ -198,3 +201,39 @@ def test_a_bad_event_that_is_sent_again_mended_gets_the_default_label(restarts):
             driver.crash()
         found = send(driver, event(1, "a"), label(2, "a"))
     assert found == [("a", "fine"), ("a", "fraud", "fine")]
+
+
+def test_a_label_that_came_too_late_is_not_joined_by_a_rebuild_under_a_longer_window():
+    rules = {"default_label": "fine", "label_order": "arrival"}
+    with joiner(**rules) as first:
+        assert send(first, event(1000, "a"), label(1110, "a")) == [("a", "fine")]
+    with Driver(joins=True, window="200ms", cluster=first.cluster, **rules) as second:
+        assert send(second, event(1120, "b")) == [("a", "fine")]
+
+
+def test_a_rebuild_leaves_a_label_that_was_sent_again_to_wait_for_its_mended_event():
+    bad = "events", 5, {"id": "a", "features": None}, 0
+    with joiner() as driver:
+        for record in bad, event(4, "a"), label(6, "a"), label(7, "a"), event(8, "a"):
+            send(driver, record)
+            driver.crash()
+        assert [it["features"] for it in driver.read_json("labelled")] == [{"x": 8}]
+
+
+def test_copies_of_an_event_are_learned_once_when_their_id_is_mended():
+    rules = {"default_label": "fine", "label_order": "arrival"}
+    with joiner(**rules, mapping={"id": "other"}) as first:
+        send(first, label(0, "a"), event(10, "a"), event(15, "a"), event(12, "a"))
+    with joiner(**rules, cluster=first.cluster, on_lost_offsets="skip") as mended:
+        mended.settle()
+        mended.crash()
+        assert send(mended, event(LONG_AFTER, "last")) == [("a", "fraud")]
+
+
+@pytest.mark.parametrize("sample", [1, 0.5])
+def test_a_copy_of_the_labelled_topic_trains_the_live_model(sample, in_folder):
+    with service(default_sample=sample) as driver:
+        teach(driver, 0, 200)
+    Path("copy.jsonl").write_bytes(b"\n".join(value for value, _ in driver.read("labelled")))
+    assert invoke("train", "copy.jsonl", "-o", "m.snb").code == 0
+    assert NaiveBayes.load("m.snb").class_counts == manifest(driver).class_counts
