@@ -156,17 +156,17 @@ groups:
       - record: job:streamnb_scorer_records:increase15m
         expr: sum by (namespace, job) (increase(streamnb_records_total{role="scorer"}[15m]))
 
-      - record: job:streamnb_scorer_records:min2h
-        expr: |
-          min_over_time(job:streamnb_scorer_records:increase15m[2h])
-          and job:streamnb_scorer_records:increase15m offset 2h
-
       # A silence counts only where events came steadily for an hour on either side a week before,
       # or in the first week a day before. So nights, weekends and batches raise nothing.
       - alert: StreamNBEventsStopped
         expr: |
           job:streamnb_scorer_records:increase15m == 0
-          and (job:streamnb_scorer_records:min2h offset 6d23h or job:streamnb_scorer_records:min2h offset 23h) > 10
+          and (
+            min_over_time(job:streamnb_scorer_records:increase15m[2h] offset 6d23h)
+              and job:streamnb_scorer_records:increase15m offset 7d1h
+            or min_over_time(job:streamnb_scorer_records:increase15m[2h] offset 23h)
+              and job:streamnb_scorer_records:increase15m offset 1d1h
+          ) > 10
         for: 5m
         labels: {severity: warning}
         annotations:

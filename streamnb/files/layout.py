@@ -7,13 +7,12 @@ documents, which go through the topics' own mapper.
 from collections.abc import Iterable, Iterator, Sequence, Set
 from functools import reduce
 from itertools import chain, count
-from typing import Any
 
 from msgspec.structs import replace
 
 from streamnb.errors import InputError, Refused
 from streamnb.events.documents import parse_json
-from streamnb.events.mapping import FLAT, NATIVE, Event, FieldMap, Mapper, escaped, parse_path
+from streamnb.events.mapping import FLAT, Event, FieldMap, Mapper, escaped, parse_path
 from streamnb.files.chunk import Chunk, Origin, rows_per_chunk
 from streamnb.files.names import find, listed
 from streamnb.files.options import Request
@@ -101,13 +100,13 @@ def document_chunks(
     """No chunk spans two batches. The events above a bad one are handed on before its error."""
     mapper = None
     for documents in batches:
-        events: list[tuple[int, Event, object]] = []
+        events: list[tuple[int, Event]] = []
         names: dict[str, object] = {}
         failure = None
         try:
             for line, document in documents:
                 mapper = mapper or _mapper(document, origin, request)
-                events.append((line, mapper.event(document), _replaced(document, mapper)))
+                events.append((line, mapper.event(document)))
                 names |= events[-1][1].features
                 if len(events) >= rows_per_chunk(len(names)):
                     yield _chunk(origin, events, names)
@@ -120,17 +119,11 @@ def document_chunks(
             raise failure
 
 
-def _replaced(document: Any, mapper: Mapper) -> object:
-    """In a copy of the labelled topic, the provisional label that it replaces, and its weight."""
-    label = document.get("replaces") if mapper.holder == NATIVE.holder else None
-    return (label, document.get("replaces_weight")) if label else None
-
-
-def _chunk(origin: Origin, numbered: Sequence[Any], names: Iterable[str]) -> Chunk:
-    lines, events, replaces = zip(*numbered, strict=True)
+def _chunk(origin: Origin, numbered: Sequence[tuple[int, Event]], names: Iterable[str]) -> Chunk:
+    lines, events = zip(*numbered, strict=True)
     columns = {name: [event.features.get(name) for event in events] for name in names}
     parts = zip(*((it.id, it.label, it.weight, it.fields) for it in events), strict=True)
-    return Chunk.of(origin, columns, [lines, *parts, replaces])
+    return Chunk.of(origin, columns, [lines, *parts])
 
 
 def _mapper(first: object, origin: Origin, request: Request) -> Mapper:
