@@ -89,6 +89,9 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         _ = self.label_rules  # Checks them.
         history, mapping = self.history, self.mapping
+        if history and (withheld := [it for it in self.withheld if it not in history.features]):
+            history = replace(history, drop=tuple(dict.fromkeys([*history.drop, *withheld])))
+            force_setattr(self, "history", history)
         if history and mapping.id in history.fields and mapping.id not in mapping.paths:
             # The id is no feature, so it is mapped as one and then kept from the model.
             paths = dict.fromkeys([*_member_path(mapping, mapping.id), mapping.id])

@@ -7,18 +7,20 @@ documents, which go through the topics' own mapper.
 from collections.abc import Iterable, Iterator, Sequence, Set
 from functools import reduce
 from itertools import chain, count
+from typing import Any
 
 from msgspec.structs import replace
 
 from streamnb.errors import InputError, Refused
 from streamnb.events.documents import parse_json
-from streamnb.events.mapping import FLAT, Event, FieldMap, Mapper, escaped, parse_path
+from streamnb.events.mapping import FLAT, NATIVE, Event, FieldMap, Mapper, escaped, parse_path
 from streamnb.files.chunk import Chunk, Origin, rows_per_chunk
 from streamnb.files.names import find, listed
 from streamnb.files.options import Request
 from streamnb.model.input.values import as_category, is_missing, shown
 
 _ONE_A_LINE = "each line must hold one event (`jq -c '.[]'` turns an array into lines)"
+_REPLACES = "this event came before; keep each id's last record, without replaces"
 
 
 class Layout:
@@ -95,7 +97,7 @@ def json_chunks(
 
 
 def document_chunks(
-    batches: Iterable[Iterable[tuple[int, object]]], origin: Origin, request: Request
+    batches: Iterable[Iterable[tuple[int, Any]]], origin: Origin, request: Request
 ) -> Iterator[Chunk]:
     """No chunk spans two batches. The events above a bad one are handed on before its error."""
     mapper = None
@@ -106,6 +108,9 @@ def document_chunks(
         try:
             for line, document in documents:
                 mapper = mapper or _mapper(document, origin, request)
+                is_native = request.labelled and mapper.holder == NATIVE.holder
+                if is_native and document.get("replaces") is not None:
+                    raise Refused("bad_label", _REPLACES)
                 events.append((line, mapper.event(document)))
                 names |= events[-1][1].features
                 if len(events) >= rows_per_chunk(len(names)):

@@ -81,7 +81,8 @@ def compare(own: Remote, other: str, limit: int, positive: str | None = None) ->
             f"{_FEWEST_LABELS}; try again when more have come"
         )
     share, usual = (_real_share(it, rules.default_label) for it in (both[name].scores.came, counts))
-    if rules.is_provisional and not usual / 2 <= share <= min(2 * usual, (1 + usual) / 2):
+    most = min(3 * usual + 10 / labels, (1 + usual) / 2)  # A young model's share is too low.
+    if rules.is_provisional and not usual / 2 <= share <= most:
         raise ServiceError(
             f"real labels came for {share:.2%} of these events, and usually for {usual:.2%}, so "
             "they cannot stand for those still due; try again later, or with a larger --limit"

@@ -145,8 +145,9 @@ class Joining(Task):
                     pass_on((line, NATIVE_REAL))
                     known[id_], joined = (id_, time, JOINED, name.encode()), joined + 1
                     continue
-            kept = self._meet(old, new)
-            known[id_] = rows.having_met(kept) if kept[2] == LABEL and kind != old_kind else kept
+            known[id_] = kept = self._meet(old, new)
+            if kept[2] == LABEL and kind != old_kind:
+                known[id_] = rows.having_met(kept, old if kind == LABEL else new)
         self._transaction.counts.count("joined", joined)
 
     def _admit(self, row: Row) -> Row:

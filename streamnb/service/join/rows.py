@@ -41,7 +41,7 @@ class Label(Struct, array_like=True, gc=False):
     name: str
     weight: float | None
     original: Original  # For its dead letter.
-    has_met: bool = False  # Whether an event of its id was read, and could not be joined.
+    met: int = -(2**63)  # Up to this time, events of its id were read and could not be joined.
 
 
 pack, unpack_label = msgpack.Encoder().encode, msgpack.Decoder(Label).decode
@@ -93,8 +93,9 @@ def has_values(event: Row) -> bool:
     return any(bytes(it) != b"null" for it in features.values())
 
 
-def having_met(label: Row) -> Row:
-    return *label[:3], pack(replace(unpack_label(label[3]), has_met=True))
+def having_met(label: Row, other: Row) -> Row:
+    own = unpack_label(label[3])
+    return *label[:3], pack(replace(own, met=max(own.met, other[1])))
 
 
 def passed_over(event: Row) -> Row:

@@ -96,7 +96,7 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
             for id_, time, kind, body in found:
                 old = latest.get(id_)
                 is_due = old and (old[2], kind) == (LABEL, EVENT) and rules.meet(time, old[1])
-                if old and is_due and not rows.unpack_label(old[3]).has_met:
+                if old and is_due and time > rows.unpack_label(old[3]).met:
                     later[f"\0{time} {id_}"] = f"\0{id_}", time, FOUND, body
                 elif old is None or time > old[1]:
                     latest[id_] = later[id_] = id_, time, kind, body

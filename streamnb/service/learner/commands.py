@@ -24,6 +24,7 @@ from streamnb.settings import Settings
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster, Offsets, Topic
 
+_SHARED = "time", "time_format", "expire", "max_keys"  # By all of a history's features.
 log = logging.getLogger(__name__)
 
 
@@ -210,7 +211,7 @@ def _with_new_job(store: ModelStore, command: Command) -> Engine:
         keys = tuple(key for key in history.keys if key not in gone)
         rest = history if keys else history.expanded()  # That clears what only applies to keys.
         kept = replace(rest, features=features, keys=keys) if keys or features else None
-        job = replace(job, history=kept, withheld=() if kept else history.drop)
+        job = replace(job, history=kept, withheld=job.withheld if kept else history.drop)
     if (unknown := names - known) or (live.events and names >= set(live.features)):
         why = f"has no {shown(sorted(unknown))}" if unknown else "would have no feature left"
         raise SettingsError(f"the model {why}; its features are {shown(live.features)}")
@@ -263,7 +264,9 @@ def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> st
         # What the champion reads stays on its topics. What it does not must not get there now.
         old, own = (Mapper(it.mapping).feature_path for it in (theirs, settings))
         drop = tuple(n for n in history.drop if old(n) != own(n) and n not in manifest.features)
-        job = {"mapping": FieldMap(named=dict(paths)), "history": replace(history, drop=drop)}
+        given = (settings.own_job or settings).history or history  # The rest was the champion's.
+        table = replace(history, drop=drop, **{it: getattr(given, it) for it in _SHARED})
+        job = {"mapping": FieldMap(named=dict(paths)), "history": table}
         note, unlearned = f"features for {settings.name}", tuple(sorted(new))
         command = Command("set", uuid.uuid4().hex, note, job=job, unlearned=unlearned)
         send(cluster, theirs.topics.control, Outgoing.of([msgspec.json.encode(command)]))
@@ -281,7 +284,7 @@ def _require_unharmed(own: Settings, asked: Job, learned: list[str]) -> None:
     """What a challenger has `asked` for must neither change nor hold up its champion's scores."""
     if own.history is None and own.role == "learner":
         raise SettingsError("its scorers would wait for an enricher; give it a [history] first")
-    names = ("time", "time_format", "expire", "max_keys") if own.history else ()
+    names = _SHARED if own.history else ()
     changed = [it for it in names if getattr(own.history, it) != getattr(asked.history, it)]
     if changed := changed or sorted(own.features_beyond(asked, learned) & {*learned}):
         raise SettingsError(f"that would change its own {shown(changed)}; use its [history] table")

@@ -42,6 +42,7 @@ class RecentScores(Struct, frozen=True):
     loss: float = 0.0
     gaps: tuple[float, ...] = (0.0,) * scores.BINS
     surplus: float = 0.0  # What `loss` would gain if every label had the weight 1.
+    squares: float = 0.0  # Of the weights.
 
     def figures(self) -> dict[str, float]:
         return {
@@ -72,11 +73,12 @@ class RecentScores(Struct, frozen=True):
         added = scores.log_losses(posteriors, truth) @ (np.sign(weights) - weights)
         added -= scores.log_losses(posteriors[rows], earlier[rows]) @ (1 - taken[rows])
         surplus = kept * self.surplus + each * float(added)
+        squares = kept * self.squares + each * float(weights @ weights - taken @ taken)
         weight, confidence, hits, loss = each * sums.T
         before = np.array([self.weight, self.correct, self.loss])
         totals = (kept * before + np.sum([weight, hits, loss], axis=1)).tolist()
         gaps = tuple((kept * np.array(self.gaps) + confidence - hits).tolist())
-        return RecentScores(totals[0], totals[1], totals[2], gaps, surplus)
+        return RecentScores(totals[0], totals[1], totals[2], gaps, surplus, squares)
 
 
 class RecentRanking(Struct, frozen=True):
@@ -129,11 +131,14 @@ class Quality(Struct, frozen=True):
     def excess_loss(self) -> float:
         """In nats, what recent labels cost the model in all, beyond what is tolerated.
 
-        The weights decide whether it is behind, but a heavy label is no more evidence than others.
+        The weights decide whether it is behind. But one heavy miss is little evidence, so labels
+        count alike, or as their effective number (Kish, 1965), whichever shows more.
         """
-        weighted = self.model.loss - self.tolerance * self.prior.loss
-        plain = weighted + self.model.surplus - self.tolerance * self.prior.surplus
-        return (plain if weighted > 0 else min(plain, 0.0)) * HALF_LIFE / math.log(2)
+        own = self.model
+        weighted = own.loss - self.tolerance * self.prior.loss
+        plain = weighted + own.surplus - self.tolerance * self.prior.surplus
+        effective = weighted * own.weight / max(own.squares, own.weight, 1e-300)
+        return (max(plain, effective) if weighted > 0 else weighted) * HALF_LIFE / math.log(2)
 
     def is_worse_than_prior(self) -> bool:
         return self.excess_loss() > SURPRISING

@@ -1,5 +1,6 @@
 """Events that get the default label at once, and the real labels that replace it."""
 
+import json
 import random
 from collections import defaultdict
 from pathlib import Path
@@ -231,9 +232,14 @@ def test_copies_of_an_event_are_learned_once_when_their_id_is_mended():
 
 
 @pytest.mark.parametrize("sample", [1, 0.5])
-def test_a_copy_of_the_labelled_topic_trains_the_live_model(sample, in_folder):
+def test_a_copy_of_the_labelled_topic_must_have_each_event_once(sample, in_folder):
     with service(default_sample=sample) as driver:
         teach(driver, 0, 200)
     Path("copy.jsonl").write_bytes(b"\n".join(value for value, _ in driver.read("labelled")))
+    for command in ("train", "-o", "m.snb"), ("evaluate",):
+        code, _, err = invoke(*command, "copy.jsonl")
+        assert (code, "keep each id's last record" in err) == (2, True)
+    last = {it["id"]: it | {"replaces": None} for it in driver.read_json("labelled")}
+    Path("copy.jsonl").write_text("\n".join(map(json.dumps, last.values())))
     assert invoke("train", "copy.jsonl", "-o", "m.snb").code == 0
     assert NaiveBayes.load("m.snb").class_counts == manifest(driver).class_counts

@@ -125,6 +125,15 @@ def test_flipped_labels_of_a_rare_class_are_worse_than_the_prior():
     assert quality.is_worse_than_prior()
 
 
+def test_shuffled_labels_are_worse_than_the_prior_under_class_weights():
+    random = np.random.default_rng(0)
+    labels = np.where(random.random(8000) < 0.12, "fraud", "fine")
+    rows = random.normal(size=(8000, 1)) + 2 * (labels == "fraud")[:, None]
+    streams = [(rows, labels), (rows[:2000], random.permutation(labels)[:2000])]
+    alarms = [it.is_worse_than_prior() for it in qualities(streams, fraud_weight=8.0)]
+    assert (any(alarms[:32]), alarms[-1]) == (False, True)
+
+
 def test_recent_ranking_is_close_to_scikit_learns():
     engine, (rows, labels) = Engine(Options()), frauds(10_000, seed=1, shift=1.2)
     learned, classes = frauds(10_000, seed=0, shift=1.2)
