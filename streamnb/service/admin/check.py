@@ -106,15 +106,12 @@ class Checker:
         health = self._engine.health()
         for findings in (each for each in report if each.exists):
             ends = cluster.ends(topics[findings.topic].partitions)
+            is_keyed = self._context.settings.partition_by and findings is not labelled
             share = max(limit // len(ends), 2)  # The last offset may be a transaction's marker.
             for records in scan_kept(cluster, {it: end - share for it, end in ends.items()}, ends):
                 findings.records += len(records)
                 tries[findings.topic](records, findings)
-                if (
-                    self._context.settings.partition_by
-                    and len(ends) > 1
-                    and findings is not labelled
-                ):
+                if is_keyed and len(ends) > 1:
                     self._homes.add(records, self._context.reader.on(findings.topic).parse)
         events.health += self._homes.findings()
         labelled.health = self._monitor.news([*health, *self._engine.health()])

@@ -46,12 +46,8 @@ class _Contender:
     def __init__(self, snapshot: Snapshot, positive: str | None) -> None:
         self.origin = {"version": snapshot.manifest.version, "events": snapshot.manifest.events}
         self.predictor = (engine := Engine.from_bytes(snapshot.model)).predictor(exact=False)
-        self.scores, self.absent = (
-            Scores(positive),
-            np.isin(self.predictor.features, engine.features),
-        )
-
-        self.mean_weight = engine.statistics.mean_weight
+        self.scores, self.mean_weight = Scores(positive), engine.statistics.mean_weight
+        self.absent = np.isin(self.predictor.features, engine.features)  # Not the dropped ones.
 
     def score(self, rows: Floats, labels: list[str], weights: Floats) -> Floats:
         """Each event's log loss."""
@@ -163,7 +159,7 @@ def _differences(decoded: Decoded, *both: _Contender) -> Floats:
     """Each label's difference in log loss, above its weight.
 
     A real label also takes back the provisional one that it replaces. Where that came before the
-    sample, it stands for one in the sample whose real label is still due (du Plessis et al., 2015).
+    sample, it stands for one in the sample whose real label is still due.
     An event with none of a model's features gets its prior. Other refusals drop it for both.
     """
     features = decoded.features()

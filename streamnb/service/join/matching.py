@@ -43,12 +43,12 @@ class Joining(Task):
         limit, self._rules = share.cluster.size_limit(share.names.join), share.settings.label_rules
         self._labels = LateLabels(share.reader, share.settings, limit)
         self._target = share.topics["labelled"].beside(share.partitions[0])
-        self._labelled, self._marks = list[tuple[bytes, Headers]](), list[Row]()
+        self._labelled: list[tuple[bytes, Headers]] = []
         store.arrivals.framed = 0  # Those of a rebuild were passed over long ago.
 
     def process(self, batch: Merged[Records], transaction: Transaction) -> None:
         store, self._transaction, found = self.store, transaction, list[Row | None]()
-        self._marks = []
+        self._marks: list[Row] = []
         for records in batch.pieces:
             if records.partition in store.events.partitions:
                 found += (events := store.arrivals.rows(records, transaction))

@@ -104,10 +104,8 @@ class Pending:
 
     def take(self, kind: int, limit: int) -> list[Row]:
         """Remove some rows of a kind, and return them."""
-        some = "place IN (SELECT place FROM rows WHERE kind = ? LIMIT ?)"
-        return self.run(
-            f"DELETE FROM rows WHERE {some} RETURNING id, time, kind, body", kind, limit
-        )
+        some = "FROM rows WHERE place IN (SELECT place FROM rows WHERE kind = ? LIMIT ?)"
+        return self.run(f"DELETE {some} RETURNING id, time, kind, body", kind, limit)
 
     def remove_through(self, time: int, id_: str) -> None:
         self._write(["DELETE FROM rows WHERE (time, id) <= (?, ?)", (time, id_)])

@@ -132,7 +132,7 @@ class Quality(Struct, frozen=True):
         """In nats, what recent labels cost the model in all, beyond what is tolerated.
 
         The weights decide whether it is behind. But one heavy miss is little evidence, so labels
-        count alike, or as their effective number (Kish, 1965), whichever shows more.
+        count alike, or as their effective number, (Σw)² / Σw², whichever shows more.
         """
         own = self.model
         weighted = own.loss - self.tolerance * self.prior.loss
