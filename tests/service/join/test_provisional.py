@@ -123,7 +123,8 @@ def test_a_label_that_waits_meets_its_event_once_the_id_is_mended(
     calls, found = learned({})
     provisional = [("fine",), ("fine",), ("fraud", "fine")]
     assert found == (provisional if order == "provisional" else [("fraud",), ("fine",)])
-    assert all(learned({call: fault})[1] == found for call in range(1, calls, 5))
+    for call in random.Random(f"{label_time} {order} {fault}").sample(range(1, calls), 6):
+        assert learned({call: fault})[1] == found
 
 
 @pytest.mark.parametrize(
