@@ -4,9 +4,9 @@ Two things meet only if their times are within the window of each other; otherwi
 expires. So it makes no difference how long after its window a row is swept away. Only a label that
 is ahead of the clock expires in the older one's place, since its timestamp cannot be right.
 
-A row's time is never before that of any unmarked event of its id. That is what lets pending events
-be read back from their own topic: an event is still pending just if it is past the horizon and
-later than the row of its id.
+Unless it is a held pair, a row's time is never before that of any unmarked event of its id. That is
+what lets pending events be read back from their own topic: an event is still pending just if it is
+past the horizon and later than the row of its id.
 """
 
 from contextlib import suppress
@@ -201,8 +201,9 @@ class Joining(Task):
         if old_kind >= JOINED:
             return id_, time, old_kind, old_body
         # A real label must replace just what was learned, and a row's deletion has no values.
-        if old_kind == EVENT and (rows.event_parts(old_body)[3] or not rows.has_values(new)):
-            self._marks.append(rows.passed_over(new))
+        is_learned = old_kind == EVENT and rows.event_parts(old_body)[3]
+        if is_learned or (old_kind == EVENT and not rows.has_values(new)):
+            self._marks.append(rows.passed_over(new, b"" if is_learned else rows.DELETION))
             return old
         return self._admit(new)
 

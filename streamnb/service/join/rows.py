@@ -29,6 +29,7 @@ JOINED = 3  # Both have come. The label's name stays, to tell a repeat from a co
 HELD = 4  # Both have come, and wait for the event's window to close: the name and labelled event.
 MARK = 5  # No event or label, but a note to a rebuild. Its id says what of.
 REFUSED = b""  # The body of a JOINED row whose event was refused, so that both may come again.
+DELETION = b"empty"  # The body of a MARK that spares an event with values at the same time.
 ROOM_FOR_THE_REST = 8192  # Bytes of a stored row beside its label or event: id, time and framing.
 
 # Id, time in milliseconds, kind and body. A plain tuple, since SQLite takes and gives those.
@@ -98,9 +99,9 @@ def having_met(label: Row, other: Row) -> Row:
     return *label[:3], pack(replace(own, met=max(own.met, other[1])))
 
 
-def passed_over(event: Row) -> Row:
+def passed_over(event: Row, why: bytes = b"") -> Row:
     """The mark of an event that left an earlier one of its id waiting."""
-    return f"passed over at {event[1]}: {event[0]}", event[1], MARK, b""
+    return f"passed over at {event[1]}: {event[0]}", event[1], MARK, why
 
 
 def unread(records: Records) -> list[Row]:

@@ -98,7 +98,7 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
                 is_due = old and (old[2], kind) == (LABEL, EVENT) and rules.meet(time, old[1])
                 if old and is_due and time > rows.unpack_label(old[3]).met:
                     later[f"\0{time} {id_}"] = f"\0{id_}", time, FOUND, body
-                elif old is None or time > old[1]:
+                elif old is None or (time > old[1] and old[2] != HELD):
                     latest[id_] = later[id_] = id_, time, kind, body
             pending.put(later.values())
             done[records.partition] = min(records.next_offset, read[records.partition])
@@ -141,10 +141,11 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         pairs = zip(events, rows.unread(records), strict=True)
         marks = [(it, rows.passed_over(it)[0], unread[0]) for it, unread in pairs if it]
         known = self.pending.get(id_ for _, *ids in marks for id_ in ids)
-        for (id_, time, kind, body), passed_over, unread in marks:
-            if passed_over not in known:
-                is_mended = kind == EVENT and unread in known
-                yield id_, time, kind, body.rsplit(b"\0", 1)[0] if is_mended else body
+        for event, passed_over, unread in marks:
+            mark = known.get(passed_over)
+            if mark is None or (mark[3] == rows.DELETION and rows.has_values(event)):
+                is_mended = event[2] == EVENT and unread in known
+                yield (*event[:3], event[3].rsplit(b"\0", 1)[0]) if is_mended else event
 
     def _save(self, state_offset: int, events: Position) -> None:
         self._mark.state_offset, self._mark.events = state_offset, events

@@ -81,6 +81,27 @@ def test_a_rebuild_passes_over_a_deletion_whatever_became_of_its_event(order, la
     assert {it["features"]["x"] for it in found[0]} == {0}
 
 
+@pytest.mark.parametrize(("order", "learned"), [("provisional", 1), ("event", 2)])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_row_that_is_deleted_and_inserted_at_once(order, learned, restarts):
+    with joiner(default_label="fine", label_order=order) as driver:
+        send(driver, event(1, "a"), ("events", 2, {"id": "a", "features": {}}, 0), event(2, "a"))
+        if restarts:
+            driver.crash()
+        send(driver, label(3, "a"), event(LONG_AFTER, "last"))
+        (real,) = (it for it in driver.read_json("labelled") if it["label"] == "fraud")
+        assert real["features"] == {"x": learned}
+
+
+def test_a_held_pair_outlasts_a_rebuild_that_reads_a_later_bad_copy_of_its_event():
+    with joiner(label_order="event") as driver:
+        send(driver, ("events", 40, {"id": "a", "features": None}, 0), label(41, "a"))
+        send(driver, label(42, "a"))
+        send(driver, event(30, "a"))
+        driver.crash()
+        assert send(driver, event(LONG_AFTER, "last")) == [("a", "fraud")]
+
+
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_real_label_has_the_features_and_place_of_its_provisional_one(restarts):
     with joiner(default_label="fine") as driver:
