@@ -102,7 +102,7 @@ class LoggedStore(Store, Generic[_Checkpoint]):
         self.share, self.checkpoint = share, start.stamped(share)
 
     def write(self, transaction: Transaction, rows: Iterable[Outgoing], **changes: Any) -> None:
-        self.checkpoint = replace(self.checkpoint, **changes)
+        self.checkpoint, transaction.has_changelog = replace(self.checkpoint, **changes), True
         for records in (*rows, self.checkpoint.record()):
             transaction.outputs.append((self.share.partitions[0], records))
 

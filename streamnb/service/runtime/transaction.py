@@ -54,6 +54,8 @@ class Transaction:
     It holds dead letters until the commit, since the first write starts a transaction's clock.
     """
 
+    has_changelog = False
+
     def __init__(self, size: int = _FIRST_SIZE, letter_limit: int = 2**20) -> None:
         self.size, self.taken, self.counts = size, 0, Counts()
         self.offsets, self.note = Offsets(), ""  # The note is stored with the group's offsets.
@@ -143,7 +145,7 @@ class Committer:
             writer.send(*output)
         # Other records travel during the check. A changelog's could be retried into a topic that
         # is made again just after it, where they would pass for the whole state.
-        writer.flush(share.role in ("enricher", "joiner"))
+        writer.flush(transaction.has_changelog)
         share.watch.check()
         try:
             written = writer.commit(transaction.offsets, assignment, transaction.note)
