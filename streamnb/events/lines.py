@@ -93,13 +93,8 @@ def unmarked(lines: Bytes) -> Bytes:
     return np.frombuffer(_MARK.sub(_spelled, lines.tobytes()), np.uint8)
 
 
-def finite(value: object) -> object:
-    """JSON would have infinity as null, so it becomes a number that is refused as it is."""
-    return math.copysign(1e308, value) if isinstance(value, float) and math.isinf(value) else value
-
-
 def _spelled(mark: re.Match[bytes]) -> bytes:
-    return msgspec.json.encode(mark[1] and finite(struct.unpack("<d", mark[1])[0]))
+    return msgspec.json.encode(mark[1] and struct.unpack("<d", mark[1])[0])
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Records to columns that no model owns. The scanner reads what it can, and the reader the rest."""
 
+import math
 from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any
@@ -9,7 +10,6 @@ import numpy as np
 
 from streamnb.errors import Refused
 from streamnb.events.documents import Parse
-from streamnb.events.lines import finite
 from streamnb.events.mapping import NATIVE, Mapper, key_id
 from streamnb.events.scanner import Scanner, is_sparse, plain_number
 from streamnb.jit import Bytes
@@ -113,7 +113,7 @@ class Decoded:
             objects = [*map(bytes, _raw_lines(lines.data))]
         for row, event in zip(self._others.tolist(), self._events, strict=True):
             own = event.features
-            objects[row] = _encode({name: finite(own[name]) for name in own if name not in drop})
+            objects[row] = _encode({name: _finite(own[name]) for name in own if name not in drop})
         return objects
 
     def ids(self) -> list[Any]:
@@ -172,6 +172,11 @@ class Decoded:
         for row, event in zip(self._others.tolist(), self._events, strict=True):
             values[row] = getattr(event, part)
         return values
+
+
+def _finite(value: object) -> object:
+    """JSON would have infinity as null, so it becomes a number that is refused as it is."""
+    return math.copysign(1e308, value) if isinstance(value, float) and math.isinf(value) else value
 
 
 def _key_id(key: bytes | None, parse: Parse) -> object:

@@ -87,6 +87,18 @@ def test_infinity_is_refused_in_every_role(registry, history, alone):
         assert manifest(driver).events == 110
 
 
+@pytest.mark.parametrize("history", [None, {"features": {"n": COUNT}}], ids=["plain", "history"])
+def test_infinity_that_is_only_passed_through_is_null(registry, history):
+    settings, avro = registry
+    event = avro(record("Odd", id="long", limit="double", features=record("Own", x="double")))
+    mapping = {"passthrough": {"limit": "limit"}}
+    with service(registry=settings, history=history, mapping=mapping) as driver:
+        teach(driver, 0, 100)
+        driver.send("events", [event({"id": -1, "limit": math.inf, "features": {"x": 1.0}})])
+        driver.settle()
+        assert driver.read_json("posteriors")[-1]["fields"] == {"limit": None}
+
+
 @pytest.mark.parametrize(
     ("label_key", "partition", "cause"),
     [("Key", 0, None), ("Key", 1, "two partitioners"), ("Other", 0, "several forms or schemas")],
