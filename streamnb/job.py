@@ -121,8 +121,11 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         if self.history is None:
             return set()
         names = [*learned, *self.mapping.paths, *self.history.fields]
-        fields = tuple(it for it in names if self.history.keys_of(it) <= {it})  # No statistics.
-        theirs = other.history.expanded(fields, fields).features if other.history else {}
+        tables = self.history, other.history or self.history
+        fields = tuple(it for it in names if all(each.keys_of(it) <= {it} for each in tables))
+        new = {*self.history.keys, *self.mapping.paths.keys() - other.mapping.paths - {*learned}}
+        plain = tuple(it for it in fields if it not in new)
+        theirs = other.history.expanded(plain, plain).features if other.history else {}
         return self.history.expanded(fields, fields).features.keys() - theirs
 
     def own_mapping(self) -> FieldMap:
@@ -202,8 +205,10 @@ def _conflicts(own: Job, given: Job, learned: Collection[str]) -> Iterator[str]:
             )
     statistics = own.history.expanded().features if own.history else {}
     for name, statistic in given.history.expanded().features.items() if given.history else ():
-        # A first table may take over features that the user's own stream job had worked out.
+        # A first table may take over features that the user's own stream job had worked out, and a
+        # challenger has learned as fields those that its champion added while it ran.
         is_field = name in learned and own.history and not own.history.keys_of(name)
+        is_field = is_field and not given.inherited
         if statistics.get(name, None if is_field else statistic) != statistic:
             was = _spelled(statistics[name]) if name in statistics else "a field of the event"
             yield (

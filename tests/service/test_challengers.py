@@ -83,6 +83,60 @@ def test_a_challenger_is_promoted_only_without_the_labels_that_were_rolled_back(
         assert manifest(live).class_counts == {"fine": 270, "fraud": 30}
 
 
+def together(live, new, first):
+    for _ in range(6):
+        new.step()
+        live.step()
+    teach(live, first, 100)
+    new.settle(["learner"])
+
+
+@pytest.mark.parametrize(
+    ("addition", "name"),
+    [('keys = ["x"]', "x.count_1h"), ('features.n = {statistic = "count", by = "card"}', "n")],
+)
+def test_a_challenger_goes_on_and_restarts_when_its_champion_gains_a_feature(addition, name):
+    with service(history={"keys": ["card"]}) as live:
+        teach(live, 0, 100)
+        with challenger(live, role="learner") as new:
+            together(live, new, 100)
+            set_job(live, f"history.{addition}")
+            together(live, new, 300)
+            set_job(live, 'window = "2d"')
+            together(live, new, 400)
+            new.crash()
+            together(live, new, 500)
+            assert name in manifest(new).features
+            assert manifest(new).job["history"] == manifest(live).job["history"]
+
+
+@pytest.mark.parametrize("was_dropped", [False, True])
+def test_a_champion_learns_what_a_challenger_asked_for_once_its_own_job_names_it(was_dropped):
+    added = {"m": COUNT | {"half_life": "1h"}}
+    with service(history={"features": {"n": COUNT} | (added if was_dropped else {})}) as live:
+        teach(live, 0, 100)
+        with challenger(live, role="learner", history={"features": added}) as new:
+            together(live, new, 100)
+            if was_dropped:
+                done(live, "model", "set", "--drop", "m")
+                together(live, new, 200)
+        assert "m" not in manifest(live).features
+        assert "m" in live.read_json("enriched")[-1]["features"]
+        set_job(live, 'history.features.m = { statistic = "count", by = "card", half_life = "1h" }')
+        teach(live, 300, 100)
+        assert "m" in manifest(live).features
+
+
+def test_a_champions_keys_are_not_compared_with_a_field_that_only_a_challenger_maps():
+    with service(history={"keys": ["card"]}) as live:
+        teach(live, 0, 100)
+        with challenger(live, role="learner", mapping={"named": {"y": "id"}}) as new:
+            together(live, new, 100)
+            together(live, new, 200)
+            for feature in ("y", "card.y_deviation"):
+                assert [feature in manifest(it).features for it in (live, new)] == [False, True]
+
+
 def test_a_challenger_asks_again_for_a_feature_that_a_rollback_took_away():
     with service(history={"features": {"n": COUNT}}) as live:
         good = teach(live, 0, 100)

@@ -78,7 +78,8 @@ def carry_out(command: Command, store: ModelStore, feed: LearnerInput) -> str:
         feed.seek(_replace_model(command, store, feed.positions))
     changed = {name for name, it in before.items() if getattr(store.engine.options, name) != it}
     changed |= {f"drop {it}" for it in features - {*store.engine.features} if command.drop}
-    store.note(commanded=tuple(sorted(changed.union(store.progress.commanded))))
+    changed |= {*store.progress.commanded} - {f"drop {it}" for it in command.unlearned}
+    store.note(commanded=tuple(sorted(changed)))
     store.publish_for(action, command.note)
     return message
 
@@ -198,10 +199,13 @@ def learned_of(gap: Gap, store: ModelStore, offsets: Offsets) -> str:
 def _with_new_job(store: ModelStore, command: Command) -> Engine:
     """A copy of the live model, after `model set` with --job or --drop."""
     engine = Engine.from_bytes((live := store.engine).to_bytes())
-    job = Job(**combined(live.job or {}, Job.of(command.job), command.asked, live.features))
-    job = job if command.unlearned else replace(job, outdates=store.settings.job_digest())
+    given = Job.of(command.job)
+    job = Job(**combined(live.job or {}, given, command.asked, live.features))
     if command.unlearned:
         _require_unharmed(store.settings, job, live.features)
+    else:  # The job may have these already, for a challenger alone.
+        store.undrop(engine, given.features_beyond(Job(), live.features))
+        job = replace(job, outdates=store.settings.job_digest())
     names, known = set(command.drop), set(live.features)
     if history := job.history:
         known |= {*history.features, *history.keys}
