@@ -114,19 +114,19 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return is_of_a_key and feature.endswith((".gap", "_deviation"))
 
     def features_beyond(self, other: "Job", learned: Collection[str]) -> set[str]:
-        """The history features that it has and `other` lacks, for a model of `learned` features.
+        """The paths and statistics that it has and `other` lacks, given some `learned` features.
 
         Which fields `keys` will find is not known, so these are all the names that there may be.
         """
+        paths = self.mapping.paths.keys() - other.mapping.paths
         if self.history is None:
-            return set()
+            return paths
         names = [*learned, *self.mapping.paths, *self.history.fields]
         tables = self.history, other.history or self.history
         fields = tuple(it for it in names if all(each.keys_of(it) <= {it} for each in tables))
-        new = {*self.history.keys, *self.mapping.paths.keys() - other.mapping.paths - {*learned}}
-        plain = tuple(it for it in fields if it not in new)
+        plain = tuple(it for it in fields if it not in paths and it not in self.history.keys)
         theirs = other.history.expanded(plain, plain).features if other.history else {}
-        return self.history.expanded(fields, fields).features.keys() - theirs
+        return paths | self.history.expanded(fields, fields).features.keys() - theirs
 
     def own_mapping(self) -> FieldMap:
         """The mapping less what it `inherited`, which the champion may have changed since."""

@@ -34,6 +34,7 @@ class State:
         self.budget_counts = np.zeros(0)  # Empty until `budget` has counted any events.
         self.job: dict[str, Any] | None = None  # What it learned under, as `Job.stored` gives it.
         self.origin = ""  # Shared with the history file that was made beside the model, if any.
+        self.shelved: set[str] = set()  # Dropped only since its own job does not have them.
         self.restart([])
 
     @property
@@ -71,8 +72,13 @@ class State:
         self.drop(((job or {}).get("history") or {}).get("drop", ()))
         self.job, self.origin = job, self.origin if origin is None else origin
 
-    def drop(self, names: Collection[str]) -> None:
-        """Forget these features, and pass over them until the option `features` names them."""
+    def drop(self, names: Collection[str], shelved: Collection[str] = ()) -> None:
+        """Forget these features, and pass over them until the option `features` names them.
+
+        Those that are among `shelved` may be brought back by a job too, unless dropped before.
+        """
+        self.shelved -= {*names} - {*shelved}
+        self.shelved |= {*names}.intersection(shelved) - self.vocabulary.dropped
         if names := sorted({*names} - self.vocabulary.dropped):
             parts = msgspec.structs.asdict(self.options)
             for option in ("features", "time_formats"):
@@ -136,6 +142,7 @@ class State:
         document.put(arrays)
         document.job, document.origin = self.job, self.origin
         document.dropped = sorted(self.vocabulary.dropped)
+        document.shelved = sorted(self.shelved & self.vocabulary.dropped)
         document.replacements = [*self.replacements.items()]
         return seal(document)
 
@@ -150,7 +157,7 @@ class State:
         for name in document.dropped:
             require(vocabulary.drop(name) is None, "a dropped feature is in use")
         self.job, self.origin, statistics.events = document.job, document.origin, document.events
-        self.common.spellings = dict(document.spellings)
+        self.common.spellings, self.shelved = dict(document.spellings), {*document.shelved}
         self.replacements.update(document.replacements)
         statistics.adaptive &= document.adaptive
         self.restart([])

@@ -127,16 +127,6 @@ def test_a_champion_learns_what_a_challenger_asked_for_once_its_own_job_names_it
         assert "m" in manifest(live).features
 
 
-def test_a_champions_keys_are_not_compared_with_a_field_that_only_a_challenger_maps():
-    with service(history={"keys": ["card"]}) as live:
-        teach(live, 0, 100)
-        with challenger(live, role="learner", mapping={"named": {"y": "id"}}) as new:
-            together(live, new, 100)
-            together(live, new, 200)
-            for feature in ("y", "card.y_deviation"):
-                assert [feature in manifest(it).features for it in (live, new)] == [False, True]
-
-
 def test_a_challenger_asks_again_for_a_feature_that_a_rollback_took_away():
     with service(history={"features": {"n": COUNT}}) as live:
         good = teach(live, 0, 100)

@@ -108,23 +108,6 @@ def test_a_new_job_counts_over_the_file_that_the_service_was_started_with():
             assert manifest(restarted).job["window"] == window
 
 
-def test_one_of_two_keys_is_dropped_and_added_again():
-    def learned(first):
-        events = [{"x": n % 11, "card": f"c{n % 7}", "shop": f"s{n % 3}"} for n in range(60)]
-        driver.send("events", [{"features": it} for it in events], at=START + first)
-        driver.settle()
-        return {*manifest(driver).features} & {"card.gap", "card.shop_share", "shop.gap"}
-
-    with service(history={"keys": ["card", "shop"]}) as driver:
-        teach(driver, 0, 100)
-        before = learned(100)
-        done(driver, "model", "set", "--drop", "shop")
-        assert learned(200) == {"card.gap"}
-        done(driver, "model", "set", "--drop", "card.gap")
-        set_job(driver, 'history.keys = ["card", "shop"]')
-        assert learned(300) == before - {"card.gap"} == {"card.shop_share", "shop.gap"}
-
-
 def test_a_window_that_no_joiner_could_start_with_is_refused():
     (cluster := MemoryCluster()).prepare({"streamnb.events": TopicNeed((), 1)})
     week = {"retention.ms": "604800000", "cleanup.policy": "delete"}

@@ -140,6 +140,7 @@ class Document(msgspec.Struct, forbid_unknown_fields=True):
     job: dict[str, Any] | None = None
     origin: str = ""
     dropped: list[str] = []
+    shelved: list[str] = []
     replacements: list[tuple[tuple[str, str], Tally]] = []
 
     def put(self, arrays: Arrays) -> None:

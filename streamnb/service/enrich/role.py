@@ -35,7 +35,7 @@ class Enricher(PartitionedRole):
 
     def prepare(self, settings: Settings) -> None:
         if settings.history is None:
-            raise SettingsError("the enricher needs a [history] table; give its file with -c")
+            raise SettingsError("the enricher needs a [history] table, in the model's job or by -c")
         super().prepare(settings)
         self._spec, self._past = settings.history, self.watcher.past
         for reason in ("expired", "evicted"):  # So that the first rise can be seen as one.

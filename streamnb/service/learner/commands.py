@@ -63,7 +63,6 @@ def send(cluster: Cluster, topic: str, records: Outgoing) -> int:
 def carry_out(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     """Returns the reply. A command that is refused raises, and changes nothing."""
     before, action = asdict(store.engine.options), command.action
-    features = {*store.engine.features}
     message = f"published version {store.version + 1}: {command.note or action}"
     if action in ("pause", "resume"):
         store.note(paused=action == "pause")
@@ -77,9 +76,7 @@ def carry_out(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     else:
         feed.seek(_replace_model(command, store, feed.positions))
     changed = {name for name, it in before.items() if getattr(store.engine.options, name) != it}
-    changed |= {f"drop {it}" for it in features - {*store.engine.features} if command.drop}
-    changed |= {*store.progress.commanded} - {f"drop {it}" for it in command.unlearned}
-    store.note(commanded=tuple(sorted(changed)))
+    store.note(commanded=tuple(sorted(changed.union(store.progress.commanded))))
     store.publish_for(action, command.note)
     return message
 
@@ -115,7 +112,8 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     learned = store.engine.features
     _adopt(store, engine)
     # Waiting events still have these. Those whose labels come late would be known by them.
-    engine.drop(live.features_beyond(store.settings, learned) - {*engine.features})
+    gone = live.features_beyond(store.settings, learned) - {*engine.features}
+    engine.drop(gone, shelved=gone)
     store.note(quality=was.quality, feed=was.feed, left_out=gaps, places=was.places)
     feed.seek(offsets)
     return f"rolled back to version {command.version}; this {outcome}"
@@ -198,13 +196,14 @@ def learned_of(gap: Gap, store: ModelStore, offsets: Offsets) -> str:
 
 def _with_new_job(store: ModelStore, command: Command) -> Engine:
     """A copy of the live model, after `model set` with --job or --drop."""
-    engine = Engine.from_bytes((live := store.engine).to_bytes())
-    given = Job.of(command.job)
-    job = Job(**combined(live.job or {}, given, command.asked, live.features))
+    engine, given = Engine.from_bytes((live := store.engine).to_bytes()), Job.of(command.job)
+    job = whole = Job(**combined(live.job or {}, given, command.asked, live.features))
     if command.unlearned:
         _require_unharmed(store.settings, job, live.features)
-    else:  # The job may have these already, for a challenger alone.
-        store.undrop(engine, given.features_beyond(Job(), live.features))
+    else:  # What it names may be in the job already, for a challenger alone.
+        added = job.features_beyond(store.settings, live.features)
+        engine.vocabulary.undrop((added | given.features_beyond(Job(), ())) & live.shelved)
+        engine.vocabulary.undrop(_named_again(given, job, live))
         job = replace(job, outdates=store.settings.job_digest())
     names, known = set(command.drop), set(live.features)
     if history := job.history:
@@ -219,11 +218,21 @@ def _with_new_job(store: ModelStore, command: Command) -> Engine:
     if (unknown := names - known) or (live.events and names >= set(live.features)):
         why = f"has no {shown(sorted(unknown))}" if unknown else "would have no feature left"
         raise SettingsError(f"the model {why}; its features are {shown(live.features)}")
-    engine.vocabulary.undrop(job.features_beyond(store.settings, live.features))
     engine.carry(job.stored())
-    engine.drop([*names, *{*command.unlearned} - {*live.features}])
+    engine.drop(names | job.features_beyond(whole, known))  # Keys are compared with a former one.
+    engine.drop({*command.unlearned} - {*live.features}, shelved=command.unlearned)
     engine.change(**command.options)
     return engine
+
+
+def _named_again(given: Job, job: Job, live: Engine) -> set[str]:
+    """The statistics that are `given`, and all in `job` of a given key that was dropped whole."""
+    if not (given.history and (history := job.history)):
+        return set()
+    dropped, learned = live.vocabulary.dropped - history.features.keys(), live.features
+    keys = {key for key in given.history.keys if any(it.startswith(f"{key}.") for it in dropped)}
+    keys -= {key for key in keys if any(it.startswith(f"{key}.") for it in learned)}
+    return {*given.history.features, *(it for it in dropped - keys if history.keys_of(it) & keys)}
 
 
 def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
@@ -254,7 +263,7 @@ def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
         engine.change(**{it: value for it in lacking if (value := getattr(live.options, it))})
     except SettingsError as error:
         raise SettingsError(f"{error}; remove that first with `model set`") from None
-    engine.drop(live.vocabulary.dropped - {*engine.features} if is_import else ())
+    engine.drop(live.vocabulary.dropped - {*engine.features} if is_import else (), live.shelved)
 
 
 def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> str | None:
@@ -263,8 +272,7 @@ def ask_champion(cluster: Cluster, settings: Settings, manifest: Manifest) -> st
     if not (name and history):
         return None
     theirs = Settings(name=name).under(manifest.job)
-    new = {*settings.features_beyond(theirs, manifest.features), *paths}
-    if new := new - {*manifest.features, *theirs.mapping.paths}:
+    if new := settings.features_beyond(theirs, manifest.features) - {*manifest.features}:
         # What the champion reads stays on its topics. What it does not must not get there now.
         old, own = (Mapper(it.mapping).feature_path for it in (theirs, settings))
         drop = tuple(n for n in history.drop if old(n) != own(n) and n not in manifest.features)

@@ -48,13 +48,9 @@ class ModelStore(Store):
         """Go on with `engine`: lay the settings over its job, and have it carry the outcome."""
         self.settings, self.engine = self.settings.under(engine.job, engine.features), engine
         if engine.events:  # A new challenger has yet to take its champion's job.
-            self.undrop(engine, self.settings.features_beyond(Job.of(engine.job), engine.features))
+            added = self.settings.features_beyond(Job.of(engine.job), engine.features)
+            engine.vocabulary.undrop(added & engine.shelved)
         engine.carry(self.settings.stored(), origin="")  # From now on its keys' past is on a topic.
-
-    def undrop(self, engine: Engine, names: set[str]) -> None:
-        """Learn again those that were dropped by a rollback or for a challenger, not by name."""
-        commanded = self.progress.commanded
-        engine.vocabulary.undrop({it for it in names if f"drop {it}" not in commanded})
 
     def note(self, **changes: object) -> None:
         self.progress = replace(self.progress, **changes)

@@ -78,7 +78,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     paused: bool = False
     quality: Quality = Quality()
     replies: tuple[Reply, ...] = ()
-    commanded: tuple[str, ...] = ()  # Options, and each "drop FEATURE", that outrank the settings.
+    commanded: tuple[str, ...] = ()  # The options that outrank the settings.
     feed: LabelWatch = LabelWatch()
     past: Past | None = None
     left_out: tuple[Gap, ...] = ()  # A challenger also has its champion's that it passed over.

@@ -39,7 +39,8 @@ def first_model(cluster: Cluster, settings: Settings) -> Engine:
     engine, job = Engine(replace(own, **readings)), settings.own_job or settings
     # The champion also passes over what it works out or maps for this challenger.
     dropped = other.vocabulary.dropped - {*(own.features or ()), *job.mapping.paths}
-    engine.drop([name for name in dropped if not (job.history and job.history.keys_of(name))])
+    dropped = {name for name in dropped if not (job.history and job.history.keys_of(name))}
+    engine.drop(dropped, other.shelved)
     return engine
 
 
