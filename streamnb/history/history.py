@@ -177,7 +177,7 @@ class History:
     def _warn(self, counted: int) -> None:
         """Warn of useless features each time that the events have doubled."""
         before, self._counted = self._counted, self._counted + counted
-        if self._counted >= ENOUGH_TO_JUDGE and self._counted.bit_length() > before.bit_length():
+        if self._counted.bit_length() > before.bit_length():
             for message in self._tracker.findings(ENOUGH_TO_JUDGE // 2):
                 warnings.warn(message, HealthWarning, stacklevel=3)
 

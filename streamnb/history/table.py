@@ -285,7 +285,8 @@ class Table:
         """Whether the keys that were put in had repeated, and hardly any has come since."""
         size, events = self._inherited
         met = int((self.rows[:size, SEEN] > events).sum())
-        return events > 2 * size > 0 and len(self) - size > _STRANGERS * (1 + met)
+        repeats = min(events - size, size)  # The fewer, the more strangers it takes to tell.
+        return (len(self) - size) * repeats > _STRANGERS * (1 + met) * size > 0
 
     def no_past(self, count: int) -> Floats:
         return np.tile(self._store.fresh, (count, 1))

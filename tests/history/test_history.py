@@ -229,3 +229,13 @@ def test_a_flag_is_a_number_however_it_is_spelled(count):
         return history.extend_one({"card": "a", "x": spelled(False)})["m"]
 
     assert means(bool) == means(int) > 0
+
+
+@pytest.mark.parametrize("spelled", ["{:05}", "{}"], ids=["as before", "without their zeros"])
+def test_keys_that_miss_a_past_of_few_repeats_are_pointed_out_at_once(spelled, tmp_path, recwarn):
+    cards = np.random.default_rng(0).integers(1600, size=2000).tolist()
+    history = History(features={"n": PLAIN["n"]})
+    history.extend_many({"card": [f"{it:05}" for it in cards[:1400]]})
+    history.save(tmp_path / "past.snbh")
+    History.load(tmp_path / "past.snbh").extend_many({"card": [*map(spelled.format, cards[1400:])]})
+    assert ["leading zeros" in str(it.message) for it in recwarn] == [True] * (spelled == "{}")
