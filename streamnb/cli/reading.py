@@ -41,6 +41,10 @@ class LabelledFile:
 
         settings = _with_label_times(settings, label_time)
         mapping, history = settings.mapping, settings.history
+        # Where a flag names another column, the job's own label or weight is still no feature.
+        label = file_options.label and mapping.label != "label" and mapping.label
+        unused = filter(None, (label, file_options.weight and mapping.weight))
+        mapping = replace(mapping, ignore=(*mapping.ignore, *unused))
         ignore = tuple(dict.fromkeys([*mapping.ignore, *file_options.ignore]))
         if mapping.features == FLAT:  # A topic's events are like the rows, and have these too.
             ignore += tuple(filter(None, (file_options.label, file_options.weight)))
@@ -54,7 +58,7 @@ class LabelledFile:
         self.replay = self._new_replay()
         hidden = hidden if time or self.replay.is_late else set()
         column = mapping.label_time if settings.label_delay is None else None
-        times = {LABEL_TIME: column} if column else {}
+        times = {LABEL_TIME: (column, f"features.{column}")} if column else {}
         request, named = request_for(file_options, settings), mapping.named | times
         self._request = replace(
             request,

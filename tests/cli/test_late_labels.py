@@ -320,3 +320,28 @@ def test_a_trained_model_keeps_its_level_until_labels_can_come(live_share, event
     assert twin.__getstate__() == model.__getstate__()
     assert sum(model.class_counts.values()) == 20_000 + events
     assert least < model.predict_proba_many(unseen)[:, 1].mean() / 0.05 < most
+
+
+@pytest.mark.parametrize("holder", ["features", "."])
+def test_the_jobs_label_and_weight_are_no_features_when_flags_name_others(holder):
+    parts = ({"outcome": it["label"], "checked": it["label"], "w": 1, "v": 2} for it in ROWS)
+    save([{"time": it["time"], "x": it["x"]} | own for it, own in zip(ROWS, parts, strict=True)])
+    Path("job.toml").write_text(
+        f'[mapping]\nlabel = "outcome"\nweight = "w"\nfeatures = "{holder}"'
+    )
+    trained("-c", "job.toml", "--label", "checked", "--weight", "v")
+    assert Engine.load("m.snb").features == ["x"]
+
+
+@pytest.mark.parametrize("is_inside", [False, True], ids=["beside the label", "among the features"])
+def test_init_and_train_find_the_label_time_of_a_native_event(is_inside):
+    lines = []
+    for row in ROWS:
+        own, known = {"time": row["time"], "x": row["x"]}, {"known": row["known"]}
+        event = {"id": row["id"], "label": row["label"], "features": own | known}
+        lines.append(json.dumps(event if is_inside else event | {"features": own} | known))
+    Path("f.jsonl").write_text("\n".join(lines))
+    assert invoke("init", "f.jsonl", "--label-time", "known", "-o", "job.toml").code == 0
+    assert invoke("train", "f.jsonl", "-c", "job.toml", "-o", "m.snb").code == 0
+    model = Engine.load("m.snb")
+    assert (model.job["mapping"]["label_time"], sorted(model.features)) == ("known", ["time", "x"])
