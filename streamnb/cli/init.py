@@ -57,8 +57,7 @@ def init(
     from streamnb.files.survey import ids_among, judge
 
     formats, default = settings.options.time_formats or {}, settings.label_rules.default_label
-    path = label_time and (label_time if "." in label_time else escaped(label_time))
-    nested = FieldMap(named={str(label_time): (path, f"features.{path}")} if path else {})
+    nested = FieldMap(named={label_time: label_time} if label_time and "." in label_time else {})
     request = Request(**asdict(file_options), mapping=nested, default_label=default, limit=_ROWS)
     columns, labels, origin = _first_rows(file, request)
     has_ids = origin.has_ids and "id" not in columns

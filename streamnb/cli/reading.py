@@ -42,8 +42,8 @@ class LabelledFile:
         settings = _with_label_times(settings, label_time)
         mapping, history = settings.mapping, settings.history
         # Where a flag names another column, the job's own label or weight is still no feature.
-        label = file_options.label and mapping.label != "label" and mapping.label
-        unused = filter(None, (label, file_options.weight and mapping.weight))
+        pairs = (file_options.label, mapping.label), (file_options.weight, mapping.weight)
+        unused = [own for flag, own in pairs if flag and own and own not in (flag, "label")]
         mapping = replace(mapping, ignore=(*mapping.ignore, *unused))
         ignore = tuple(dict.fromkeys([*mapping.ignore, *file_options.ignore]))
         if mapping.features == FLAT:  # A topic's events are like the rows, and have these too.

@@ -333,14 +333,10 @@ def test_the_jobs_label_and_weight_are_no_features_when_flags_name_others(holder
     assert Engine.load("m.snb").features == ["x"]
 
 
-@pytest.mark.parametrize("is_inside", [False, True], ids=["beside the label", "among the features"])
-def test_init_and_train_find_the_label_time_of_a_native_event(is_inside):
-    lines = []
-    for row in ROWS:
-        own, known = {"time": row["time"], "x": row["x"]}, {"known": row["known"]}
-        event = {"id": row["id"], "label": row["label"], "features": own | known}
-        lines.append(json.dumps(event if is_inside else event | {"features": own} | known))
-    Path("f.jsonl").write_text("\n".join(lines))
+def test_train_finds_a_label_time_among_the_features_as_init_does():
+    owns = ({name: row[name] for name in ("time", "x", "known")} for row in ROWS)
+    events = ({"label": row["label"], "features": it} for row, it in zip(ROWS, owns, strict=True))
+    Path("f.jsonl").write_text("\n".join(map(json.dumps, events)))
     assert invoke("init", "f.jsonl", "--label-time", "known", "-o", "job.toml").code == 0
     assert invoke("train", "f.jsonl", "-c", "job.toml", "-o", "m.snb").code == 0
     model = Engine.load("m.snb")
