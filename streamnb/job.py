@@ -118,10 +118,12 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
         Which fields `keys` will find is not known, so these are all the names that there may be.
         """
-        paths = self.mapping.paths.keys() - other.mapping.paths
+        listed, read = self.mapping.paths, Mapper(other.mapping).feature_path
+        paths = listed.keys() - other.mapping.paths
+        paths = {name for name in paths if read(name) not in [*map(parse_path, listed[name])]}
         if self.history is None:
             return paths
-        names = [*learned, *self.mapping.paths, *self.history.fields]
+        names = [*learned, *listed, *self.history.fields]
         tables = self.history, other.history or self.history
         fields = tuple(it for it in names if all(each.keys_of(it) <= {it} for each in tables))
         plain = tuple(it for it in fields if it not in paths and it not in self.history.keys)

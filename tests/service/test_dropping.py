@@ -85,3 +85,33 @@ def test_a_rollback_takes_a_path_out_until_a_job_adds_it_again(live):
     assert learned(live) == before
     set_job(live, PATH)
     assert learned(live) == more
+
+
+def test_a_rollback_spares_a_field_that_the_restored_job_still_reads(live):
+    version = manifest(live).version
+    set_job(live, 'mapping.named.till = ["desk", "features.till"]')
+    done(live, "model", "rollback", version)
+    assert {"till", "card.till_share"} <= learned(live)
+
+
+def test_a_later_challenger_learns_a_path_that_was_rolled_back_and_added_again(live):
+    version = manifest(live).version
+    set_job(live, PATH)
+    done(live, "model", "rollback", version)
+    with challenger(live, role="learner") as new:
+        learned(live, new)
+        set_job(live, PATH)
+        learned(live, new)
+        new.settle(["learner"])
+        assert "y" in manifest(new).features
+
+
+def test_a_dropped_field_is_not_taken_for_a_statistic_of_a_new_key(live):
+    def teach_owner():
+        live.send("labelled", [{"features": {"x": 1, "till.owner": "a"}, "label": "fine"}])
+        return "till.owner" in learned(live)
+
+    assert teach_owner()
+    done(live, "model", "set", "--drop", "till.owner")
+    set_job(live, 'history.keys = ["till"]')
+    assert not teach_owner()

@@ -201,7 +201,7 @@ def _with_new_job(store: ModelStore, command: Command) -> Engine:
     if command.unlearned:
         _require_unharmed(store.settings, job, live.features)
     else:  # What it names may be in the job already, for a challenger alone.
-        added = job.features_beyond(store.settings, live.features)
+        added = job.features_beyond(store.settings, live.features) | {*given.mapping.paths}
         engine.vocabulary.undrop((added | given.features_beyond(Job(), ())) & live.shelved)
         engine.vocabulary.undrop(_named_again(given, job, live))
         job = replace(job, outdates=store.settings.job_digest())
@@ -229,10 +229,11 @@ def _named_again(given: Job, job: Job, live: Engine) -> set[str]:
     """The statistics that are `given`, and all in `job` of a given key that was dropped whole."""
     if not (given.history and (history := job.history)):
         return set()
-    dropped, learned = live.vocabulary.dropped - history.features.keys(), live.features
+    made = job.features_beyond(Job(), live.features) - {*job.mapping.paths, *history.features}
+    dropped, learned = made & live.vocabulary.dropped, made & {*live.features}
     keys = {key for key in given.history.keys if any(it.startswith(f"{key}.") for it in dropped)}
     keys -= {key for key in keys if any(it.startswith(f"{key}.") for it in learned)}
-    return {*given.history.features, *(it for it in dropped - keys if history.keys_of(it) & keys)}
+    return {*given.history.features, *(it for it in dropped if history.keys_of(it) & keys)}
 
 
 def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
@@ -304,7 +305,7 @@ def _require_unharmed(own: Settings, asked: Job, learned: list[str]) -> None:
 
 def _require_left_out(engine: Engine, live: Engine, own: Job, other: Job) -> None:
     """A file trained under an `other` job may hold what the live model's `own` keeps from it."""
-    names = live.vocabulary.dropped - {*(engine.options.features or ())}
+    names = live.vocabulary.dropped - {*live.shelved, *(engine.options.features or ())}
     names |= {*own.mapping.ignore} - {*own.mapping.paths}
     names -= {*other.mapping.paths, *live.features}
     names |= {*(own.history.drop if own.history else ())}

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from streamnb import past
 from streamnb.errors import SettingsError
 from streamnb.events.mapping import FieldMap
+from streamnb.job import Job
 from streamnb.model.engine import Engine
 from streamnb.service.versions.model_topic import ModelTopic, newest_manifest
 from streamnb.service.versions.snapshots import Manifest, Past, Snapshot
@@ -40,7 +41,8 @@ def first_model(cluster: Cluster, settings: Settings) -> Engine:
     # The champion also passes over what it works out or maps for this challenger.
     dropped = other.vocabulary.dropped - {*(own.features or ()), *job.mapping.paths}
     dropped = {name for name in dropped if not (job.history and job.history.keys_of(name))}
-    engine.drop(dropped, other.shelved)
+    rolled_back = other.shelved - Job.of(other.job).features_beyond(Job(), other.features)
+    engine.drop(dropped - rolled_back, other.shelved)
     return engine
 
 
