@@ -19,7 +19,7 @@ test: kernels
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'not long' $(ARGS)
 
 quick: .venv/.dev
-	$(BIN)/pytest --numprocesses auto -m 'not broker and not slow' $(ARGS)
+	$(BIN)/pytest --numprocesses auto -m 'not broker and not slow and not long' $(ARGS)
 
 lowest: .venv/.dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash .ci/lowest $(ARGS)

@@ -42,8 +42,8 @@ for variable in [name for name in os.environ if name.startswith("STREAMNB_")]:
 
 os.environ.setdefault("JDK_JAVA_OPTIONS", LIGHT_JAVA)
 
-# Tests that take seconds without a broker, by a part of their id. Others carry the mark themselves.
-SLOW = (Path(__file__).parent / "slow.txt").read_text().split()
+# By mark, parts of the ids of the tests that get it. Others carry the mark themselves.
+MARKED = {it: (Path(__file__).parent / f"{it}.txt").read_text().split() for it in ("slow", "long")}
 
 
 def pytest_configure(config):
@@ -59,8 +59,9 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if {"bootstrap", "java"} & set(getattr(item, "fixturenames", ())):
         item.add_marker("broker")
-    if any(part in item.nodeid for part in SLOW):
-        item.add_marker("slow")
+    for mark, parts in MARKED.items():
+        if any(part in item.nodeid for part in parts):
+            item.add_marker(mark)
 
 
 def pytest_collection_finish():
