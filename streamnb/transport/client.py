@@ -204,5 +204,6 @@ class _Secret(str):
 def _cause(failures: Iterable[Exception]) -> str:
     """Some attempts are cut short, by the deadline or by the broker, before they hear why."""
     causes = [str(error) for error in failures if not isinstance(error, _TIMEOUTS)]
+    causes = [it for it in causes if not it.endswith("Error: Connection timed out")]
     stated = [it.replace("PEM lib", _BAD_KEY) for it in causes if "socket disconnected" not in it]
     return stated[-1] if stated else _HUNG_UP if causes else "no answer"

@@ -151,7 +151,9 @@ def test_sigterm_ends_an_evaluation_and_leaves_no_rows_behind(tmp_path):
     with subprocess.Popen(
         [sys.executable, *line], stdin=subprocess.PIPE, cwd=tmp_path, env=scratch
     ) as waiting:
-        eventually(lambda: list(tmp_path.glob(".streamnb-*.draft")))
+        # More than a pipe holds, so it is reading. Python can lose a signal within an import.
+        waiting.stdin.write(b"x" * 200_000)
+        assert list(tmp_path.glob(".streamnb-*.draft"))
         waiting.terminate()
         assert waiting.wait(60) == 143
     assert not list(tmp_path.iterdir())

@@ -1,8 +1,9 @@
 import pytest
-from kafka import KafkaConsumer, KafkaProducer
+from kafka import KafkaConsumer, KafkaProducer, errors
 
 from streamnb import SettingsError
 from streamnb.transport.client import ClientSettings
+from streamnb.transport.ports import Unavailable
 
 
 @pytest.mark.parametrize(
@@ -64,3 +65,20 @@ def test_event_hubs_gets_the_times_that_it_asks_for(bootstrap, user):
     assert config["request_timeout_ms"] < config["transaction_timeout_ms"]
     assert max(config["connections_max_idle_ms"], config["metadata_max_age_ms"]) < 240_000
     assert ClientSettings(bootstrap, given | {"request_timeout_ms": "5000"}).patience == 5
+
+
+@pytest.mark.parametrize(
+    ("first", "cause"), [(["socket disconnected"], "hung up"), ([], "no answer")]
+)
+def test_a_last_attempt_that_the_deadline_cuts_short_is_not_the_cause(first, cause):
+    class Client:
+        DEFAULT_CONFIG = ()
+
+        def __init__(self, kafka_client):
+            (on_failure,) = kafka_client.args
+            for text in (*first, "Connection timed out"):
+                on_failure(errors.KafkaConnectionError(text))
+            raise errors.KafkaTimeoutError
+
+    with pytest.raises(Unavailable, match=cause):
+        ClientSettings("127.0.0.1:9092", {}).open(Client)
