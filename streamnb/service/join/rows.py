@@ -29,7 +29,7 @@ JOINED = 3  # Both have come. The label's name stays, to tell a repeat from a co
 HELD = 4  # Both have come, and wait for the event's window to close: the name and labelled event.
 MARK = 5  # No event or label, but a note to a rebuild. Its id says what of.
 REFUSED = b""  # The body of a JOINED row whose event was refused, so that both may come again.
-DELETION = b"empty"  # The body of a MARK that spares an event with values at the same time.
+DELETION = b"empty"  # The body of a MARK that applies only to events without values.
 ROOM_FOR_THE_REST = 8192  # Bytes of a stored row beside its label or event: id, time and framing.
 
 # Id, time in milliseconds, kind and body. A plain tuple, since SQLite takes and gives those.

@@ -219,7 +219,7 @@ def _with_new_job(store: ModelStore, command: Command) -> Engine:
         why = f"has no {shown(sorted(unknown))}" if unknown else "would have no feature left"
         raise SettingsError(f"the model {why}; its features are {shown(live.features)}")
     engine.carry(job.stored())
-    engine.drop(names | job.features_beyond(whole, known))  # Keys are compared with a former one.
+    engine.drop(names | job.features_beyond(whole, known))  # Or a former key returns as a field.
     engine.drop({*command.unlearned} - {*live.features}, shelved=command.unlearned)
     engine.change(**command.options)
     return engine
