@@ -97,7 +97,8 @@ class Density:
         raise NotImplementedError
 
     def log_density_left_out(self, features: Ints, values: Floats, out: Floats) -> None:
-        """For a discrete density: the same with one such event left out of each class."""
+        """The same with one such event left out of each class. Only a discrete one differs."""
+        self.log_density(features, values, out)
 
     def knots(self, feature: int, cells: Ints) -> Floats:
         """Where compiled tables start their pieces: no bump or step may hide between two."""

@@ -76,3 +76,22 @@ def test_a_category_that_comes_late_makes_few_events_novel():
     model = learned({"a": X["a"], "b": X["b"]}, y)
     model.learn_many(*with_codes(random, 15))
     assert (model.novelty_many(with_codes(random, 2000)[0]) > 0.99).mean() < 0.03
+
+
+def with_times(random, events, first_day=0):
+    """One class comes at about 10:00 and the other at about 14:00."""
+    y, days = random.integers(2, size=events), first_day + random.integers(3, size=events)
+    hours = 24 * days + 10 + 4 * y + random.normal(size=events)
+    return {"x": random.normal(size=events) + 4 * y, "when": 1_767_571_200 + 3600 * hours}, y
+
+
+@pytest.mark.parametrize("options", MODES[:2])
+def test_a_time_is_novel_only_if_it_is_another_class_s(options):
+    random = np.random.default_rng(0)
+    model = learned(*with_times(random, 3000), features={"when": "time"}, **options)
+    for first_day in (0, 3):  # No later weekday has been learned.
+        novelty = model.novelty_many(with_times(random, 4000, first_day)[0])
+        assert 0.42 < novelty.mean() < 0.58
+        assert 0.004 < (novelty > 0.99).mean() < 0.025
+    assert model.novelty_one({"x": 0, "when": "2026-01-05T10:00"}) < 0.5
+    assert model.novelty_one({"x": 0, "when": "2026-01-05T14:00"}) > 0.99
