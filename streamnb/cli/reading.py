@@ -57,7 +57,7 @@ class LabelledFile:
         self._new_replay = partial(Replay, settings, time, hidden)
         self.replay = self._new_replay()
         hidden = hidden if time or self.replay.is_late else set()
-        column = mapping.label_time if settings.label_delay is None else None
+        column = mapping.label_time and settings.label_delay is None and mapping.label_time_path
         times = {LABEL_TIME: (column, f"features.{column}")} if column else {}
         request, named = request_for(file_options, settings), mapping.named | times
         self._request = replace(

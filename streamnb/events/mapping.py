@@ -74,6 +74,12 @@ class FieldMap(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return {name: (it,) if isinstance(it, str) else it for name, it in listed.items()}
 
     @property
+    def label_time_path(self) -> str:
+        """A column's name that is no path, such as `known [UTC]`, stands for itself."""
+        name = self.label_time or FLAT
+        return escaped(name) if _STEP.sub("", name).strip(".") else name
+
+    @property
     def weight_path(self) -> str | None:
         """Outside the native shape, a field called `weight` is more likely a measurement."""
         return self.weight or ("weight" if self.features == "features" else None)
@@ -148,7 +154,7 @@ class Mapper:
         # The object whose members are features, apart from those that are read as something else.
         self.holder = parse_path(fields.features) if isinstance(fields.features, str) else None
         depth = len(self.holder or ())
-        others = fields.id, fields.label, fields.weight_path or FLAT, fields.label_time or FLAT
+        others = fields.id, fields.label, fields.weight_path or FLAT, fields.label_time_path
         self._not_features = frozenset(fields.ignore) | {
             str(path[depth])
             for path in chain(*paths.values(), map(parse_path, others))

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from streamnb import NaiveBayes
 from tests.harness.commands import invoke
 
 COUNT, DRAW = 3000, np.random.default_rng(0)
@@ -55,6 +56,13 @@ def test_the_job_names_the_time_the_keys_the_codes_and_the_late_labels():
             "drop": ["cardId"],
         },
     }
+
+
+def test_a_label_time_may_have_brackets_in_its_name():
+    rows = ROWS.rename(columns={"settled": "settled [UTC]"})
+    assert init("--label-time", "settled [UTC]", "-o", "job.toml", rows=rows).code == 0
+    assert invoke("train", "f.csv", "-c", "job.toml", "-o", "m.snb").code == 0
+    assert "settled" not in " ".join(NaiveBayes.load("m.snb").contributions())
 
 
 def test_evaluate_and_train_need_nothing_but_the_job():

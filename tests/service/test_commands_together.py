@@ -250,6 +250,7 @@ def test_fields_that_a_history_dropped_stay_out_once_its_last_key_is_dropped(map
         driver.send("events", [event])
         driver.settle(["joiner"])
         assert driver.read_json("labelled")[-1]["features"] == {"x": 1}
+        assert "enricher" not in driver.status().lag
         set_job(driver, job.replace('drop = ["card", "email"]', ""))
         driver.send("events", [event])
         driver.settle()

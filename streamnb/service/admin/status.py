@@ -101,7 +101,9 @@ def read_status(cluster: Cluster, settings: Settings) -> Status:
         counts = [(it.waiting_events, it.waiting_labels, it.held) for it in joins]
         waiting, labels, held = map(sum, zip((0, 0, 0), *counts, strict=True))
         status.join = JoinStatus(waiting, labels, dict(outcomes), held)
-    if has_history and events:
+    # The topics outlast a history whose last key has been dropped.
+    is_dropped = manifest and manifest.job and not manifest.job["history"]
+    if has_history and events and not is_dropped:
         histories = checkpoints("enricher", names.history, HistoryCheckpoint, "events")
         status.history = HistoryStatus(sum(each.keys for each in histories))
     return status
