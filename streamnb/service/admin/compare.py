@@ -15,7 +15,6 @@ from streamnb.evaluation.ranking import ranked_classes
 from streamnb.evaluation.scores import Scores, columns_of, log_losses
 from streamnb.jit import Floats
 from streamnb.model.engine import Engine
-from streamnb.model.input import values
 from streamnb.model.input.encoding import apply_rule
 from streamnb.service.admin.control import Remote
 from streamnb.service.input.decoding import LATE_MEMBERS, Decoded, Decoder
@@ -47,6 +46,7 @@ class _Contender:
         self.origin = {"version": snapshot.manifest.version, "events": snapshot.manifest.events}
         self.predictor = (engine := Engine.from_bytes(snapshot.model)).predictor(exact=False)
         self.scores, self.mean_weight = Scores(positive), engine.statistics.mean_weight
+        self.label = engine.vocabulary.label
         self.absent = np.isin(self.predictor.features, engine.features)  # Not the dropped ones.
 
     def score(self, rows: Floats, labels: list[str], weights: Floats) -> Floats:
@@ -163,7 +163,7 @@ def _differences(decoded: Decoded, *both: _Contender) -> Floats:
     An event with none of a model's features gets its prior. Other refusals drop it for both.
     """
     features = decoded.features()
-    names, places, refusals = apply_rule(values.label, decoded.labels(), "")
+    names, places, refusals = apply_rule(both[0].label, decoded.labels(), "")
     amounts, earlier, taken = weighed(decoded.weights(), decoded.replaces(), both[0].mean_weight)
     encoded = [it.predictor.encode(features) for it in both]
     dropped = [n for _, some in encoded for n, why in some.items() if why.reason != "no_features"]

@@ -14,7 +14,6 @@ from streamnb.evaluation.ranking import ranked_classes, rare_classes
 from streamnb.evaluation.scores import columns_of, log_losses
 from streamnb.jit import Flags, Floats, Ints
 from streamnb.model.engine import Engine
-from streamnb.model.input import values
 from streamnb.model.input.columns import Column, DictionaryColumn, Events, take
 from streamnb.model.input.encoding import apply_rule
 from streamnb.model.scoring.compiled import CompiledPredictor
@@ -36,6 +35,8 @@ _PAIRS_A_VERSION, _SHARE, _LARGEST_SAMPLE = 2**16, 1 / 32, 128
 _WORTH_TABLES = 512
 # In events of the rare class: the figures' half-life, and how long until an older version is used.
 _RARE_HALF_LIFE, _RARE_AGE = 100, 200
+# A label is taken back at its full weight, so it must hardly fade between batches of real ones.
+_SPELLS = 4
 # Where one class has nearly all events, a few misses swing the loss, and a young model may well be
 # a little behind the prior. So the model counts as behind only beyond this multiple of its loss.
 _LOPSIDED, _RARE_TOLERANCE = 0.9, 1.5
@@ -77,6 +78,8 @@ class _Version:
 class QualityCheck:
     """It keeps fitted versions in memory only, and starts again with each new engine."""
 
+    spell = 0.0  # The provisional labels that may come between two batches of real ones.
+
     def __init__(self) -> None:
         self._engine: Engine | None = None
         self._versions: list[_Version] = []  # An older one, its successor, and the newest.
@@ -102,7 +105,7 @@ class QualityCheck:
         if len(engine.classes) < 2 or engine.events < _FEWEST_EVENTS or not len(labels):
             return quality
         older, _, newest = self._renewed(engine, version)
-        names, places, _ = apply_rule(values.label, labels, "")
+        names, places, _ = apply_rule(engine.vocabulary.label, labels, "")
         blank = DictionaryColumn([None], np.zeros(len(places), np.int64))
         flags, at, _ = apply_rule(bool, provisional or blank, False)
         weights, replaces = (blank if it is None else it for it in (weights, replaces))
@@ -119,7 +122,7 @@ class QualityCheck:
         is_final, amounts, replaced, taken = (it[usable] for it in parts)
         withdrawn = columns_of(replaced, newest.predictor.classes), taken
         count = len(labels) * len(truth) // len(places)
-        half_life = max(HALF_LIFE, _RARE_HALF_LIFE * newest.spacing)
+        half_life = max(HALF_LIFE, _RARE_HALF_LIFE * newest.spacing, _SPELLS * self.spell)
         prior = np.broadcast_to(newest.predictor.prior, posteriors.shape)
         excess = log_losses(posteriors, truth) - newest.tolerance * log_losses(prior, truth)
         ranking = None
@@ -127,8 +130,8 @@ class QualityCheck:
             is_same = quality.ranking and quality.ranking.positive == name
             ranking = (is_same and quality.ranking) or RecentRanking(name)
             column = newest.predictor.classes.index(name)
-            added = amounts * (truth == column), amounts - taken
-            ranking = ranking.after(posteriors[:, column], *added, count, half_life)
+            own = amounts * (truth == column) - taken * (withdrawn[0] == column)
+            ranking = ranking.after(posteriors[:, column], own, amounts - taken, count, half_life)
         is_watched = newest.rare and is_final.all() and not taken.any()
         return Quality(
             quality.model.after(posteriors, truth, count, half_life, withdrawn, amounts),

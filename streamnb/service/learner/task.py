@@ -32,14 +32,14 @@ class Learning:
     """Tests a model on each batch of labelled events, and then has it learn them."""
 
     def __init__(self, reader: EventReader) -> None:
-        self.decode, self._check = Decoder(reader, members=LATE_MEMBERS).decode, QualityCheck()
+        self.decode, self.check = Decoder(reader, members=LATE_MEMBERS).decode, QualityCheck()
 
     def learn(
         self, engine: Engine, version: int, quality: Quality, decoded: Decoded, to: Transaction
     ) -> Quality:
         features, labels = decoded.features(), decoded.labels()
         columns = decoded.weights(), decoded.replaces(), decoded.member("provisional")
-        tested = self._check.test(quality, engine, version, features, labels, *columns)
+        tested = self.check.test(quality, engine, version, features, labels, *columns)
         refused = engine.learn(features, labels, *columns[:2])
         refusals = {int(decoded.rows[index]): refusal for index, refusal in refused.items()}
         to.refuse_rows(decoded.records, decoded.refusals | refusals)
@@ -85,6 +85,7 @@ class LearnerTask(Task):
         if feed.is_dead() and not before.feed.is_dead():
             log.warning("learner: %s", feed.warning())
         model = store.engine, store.version, before.quality
+        self._learning.check.spell = feed.spell() * rules.is_provisional
         quality = self._learning.learn(*model, decoded, transaction)
         if feed.due and rules.is_provisional and quality.prior.loss > 0:  # Real labels lag behind.
             allowed = max(quality.tolerance, quality.model.loss / quality.prior.loss)

@@ -90,7 +90,12 @@ class RecentRanking(Struct, frozen=True):
 
     def histogram(self) -> Histogram:
         lowest = np.concatenate([[0.0], 1 / (1 + np.exp(-_LOGITS))])
-        bins = np.array([lowest, self.positives, np.maximum(self.events, self.positives)])[:, ::-1]
+        # A newer version scores the label that takes another back, often into a neighbouring bin.
+        # So counts can be negative, and are evened out until their running sums never fall.
+        sums = np.cumsum([self.positives, np.subtract(self.events, self.positives)], axis=1)
+        low, high = np.minimum.accumulate(sums[:, ::-1], 1)[:, ::-1], np.maximum.accumulate(sums, 1)
+        positives, negatives = np.diff(((low + high) / 2).clip(0.0), prepend=0.0)
+        bins = np.array([lowest, positives, positives + negatives])[:, ::-1]
         return Histogram(*bins[:, bins[2] > 0])
 
     def after(
@@ -118,14 +123,14 @@ class Quality(Struct, frozen=True):
         if not (self.model.weight > 0 and self.prior.weight > 0):
             return {}
         model, prior = self.model.figures(), self.prior.figures()
-        if self.ranking and (ranked := self.ranking.histogram().figures()):
-            share = sum(self.ranking.positives) / sum(self.ranking.events)
+        if self.ranking and (ranked := (bins := self.ranking.histogram()).figures()):
+            share = float(bins.positives.sum() / bins.events.sum())
             model, prior = ranked | model, {"average_precision": share, "roc_auc": 0.5} | prior
         return {"model": model, "prior": prior}
 
     def thresholds(self, *alert_rates: float) -> list[Threshold]:
-        if self.ranking and any(self.ranking.positives):
-            return self.ranking.histogram().within(*alert_rates)
+        if self.ranking and (bins := self.ranking.histogram()).positives.any():
+            return bins.within(*alert_rates)
         return []
 
     def excess_loss(self) -> float:
@@ -189,6 +194,10 @@ class LabelWatch(Struct, frozen=True):
         seen = self.lead + self.span + self.silence
         share = min(share, _EXPECTED / max(seen - 1, 1))  # Less one, as `is_dead` asks for more.
         return replace(self, due=0, expected=share) if due <= now else replace(self, due=due)
+
+    def spell(self) -> float:
+        """How many default labels may lie between two batches of real ones."""
+        return max(self.longest, self.silence, self.lead - _FADING * self.span)
 
     def published(self, version: int) -> "LabelWatch":
         return replace(self, good=version) if self.silence <= self.longest else self
