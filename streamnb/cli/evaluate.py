@@ -102,7 +102,7 @@ def evaluate(
 
         sample = Sample()
     if holdout is not None:
-        block = max(round((1 - share(holdout)) * labelled.counts.total()), 1)
+        block = max(round((1 - share(holdout)) * labelled.tallies[0].total()), 1)
     options = labelled.settings.options
     if budget:
         name, _, amount = budget.rpartition("=")
@@ -158,10 +158,11 @@ def evaluate(
 
 def _class_of_alerts(labelled: LabelledFile, positive: str | None) -> str:
     """A model must know it before it learns, and only the whole file shows which class is rare."""
-    from streamnb.evaluation.ranking import ranked_classes
+    from streamnb.evaluation.ranking import ranked_by_weight
 
     if positive:
-        return find(positive, labelled.counts if Path(labelled.file).is_file() else ()) or positive
-    for name in ranked_classes(labelled.counts):
+        names = labelled.tallies[0] if Path(labelled.file).is_file() else ()
+        return find(positive, names) or positive
+    for name in ranked_by_weight(*labelled.tallies):
         return name
     raise SettingsError("no class is rare, so --budget needs --positive CLASS")

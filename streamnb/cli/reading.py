@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -69,18 +69,22 @@ class LabelledFile:
         )
 
     @cached_property
-    def counts(self) -> Counter[str]:
-        """The events by label, from a reading of their own."""
+    def tallies(self) -> tuple[Counter[str], dict[str, float]]:
+        """The events and their weight by label, from a reading of their own."""
         if not Path(self.file).is_file():
             raise SettingsError(
                 "--holdout, and --budget without a class, read the events twice, so they need a "
                 "file and not a pipe"
             )
+        counts, weights = Counter[str](), defaultdict[str, float](float)
         logging.disable(logging.WARNING)  # The second reading gives the same warnings.
         try:
             with progress_bar("Counting") as progress:
-                chunks = self._new_replay().each_once(self._chunks(progress))
-                return Counter(str(it) for chunk in chunks for it in chunk.labels)
+                for chunk in self._new_replay().each_once(self._chunks(progress)):
+                    counts.update(labels := [*map(str, chunk.labels)])
+                    for label, amount in zip(labels, chunk.amounts.tolist(), strict=True):
+                        weights[label] += amount
+            return counts, weights
         finally:
             logging.disable(logging.NOTSET)
 
@@ -107,7 +111,7 @@ class LabelledFile:
                 yield step
                 done += len(step.events)
                 if replay.sorter.rows:  # The file has been read, and the bar starts again.
-                    progress(done, done / replay.sorter.rows)
+                    progress(done, done / (replay.sorter.rows - replay.sorter.repeated))
         if replay.rules.label_order != self.settings.label_order:
             self.settings = replace(self.settings, label_order=replay.rules.label_order)
             screen.warn(
@@ -119,8 +123,8 @@ class LabelledFile:
                 f"the file ends before all real labels have come, so {replay.unsettled:,} recent "
                 "events with the default label are taken to be still waiting"
             )
-        if replay.repeated:
-            screen.warn(f"{replay.repeated:,} rows repeat an event, id and all, so are left out")
+        if repeated := replay.sorter.repeated:
+            screen.warn(f"{repeated:,} rows repeat an event, id and all, so are left out")
         if replay.too_late:
             screen.warn(
                 f"{replay.too_late:,} labels came over {self.settings.window} after their events, "

@@ -42,6 +42,12 @@ def ranked_classes(counts: Mapping[str, float]) -> list[str]:
     return rare_classes(counts) or rare_classes(counts, _RANKED_ODDS)
 
 
+def ranked_by_weight(events: Mapping[str, int], weights: Mapping[str, float]) -> list[str]:
+    """By the events or, where a class was sampled so that none looks rare, by their weights."""
+    enough = {name: weights[name] for name in events if events[name] >= FEWEST_EVENTS}
+    return ranked_classes(events) or ranked_classes(enough)
+
+
 def logits(posteriors: Floats) -> Floats:
     with np.errstate(divide="ignore"):
         odds = np.log(posteriors) - np.log1p(-np.minimum(posteriors, 1.0))

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from streamnb.errors import InputError, SettingsError
 from streamnb.evaluation.delays import Delays
 from streamnb.files.chunk import Chunk
 from streamnb.files.names import find, listed
-from streamnb.files.sorting import Sorter
+from streamnb.files.sorting import Identity, Sorter
 from streamnb.history.rates import Labels, arrived_by
 from streamnb.history.tracker import Readings, Tracker
 from streamnb.jit import Flags, Floats, Ints
@@ -79,16 +79,15 @@ class Replay:
         self.sorter = Sorter()
         self.too_late = 0  # Labels that came after their window.
         self.unsettled = 0  # Events whose real label may have been still to come.
-        self.repeated = 0  # Rows that were left out, since another has their event.
         self._delays, self._end = Delays(), -np.inf
         self._hidden = {LABEL_TIME, *hidden}
         self._counted = 0
 
-    def in_order(self, chunks: Iterable[Chunk], *, mixes: bool = False) -> Iterator[Chunk]:
+    def in_order(self, chunks: Iterable[Chunk], **how: Any) -> Iterator[Chunk]:
         """By time, or as they are if nothing depends on time."""
         if self.time is None and not self.is_late:
             return iter(chunks)
-        return self.sorter.sort(((it, self._event_times(it)) for it in chunks), mixes=mixes)
+        return self.sorter.sort(((it, self._event_times(it)) for it in chunks), **how)
 
     def extended(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Events with their history. It raises at a refused one, after the events before it."""
@@ -116,10 +115,9 @@ class Replay:
 
     def each_once(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """The labelled events in order. Where a service would have a joiner, without repeats."""
-        # Frauds that were exported in a block would come last among their equals, and be told so.
-        ordered = self.in_order(chunks, mixes=True)
         is_joined = self.is_late or (self.tracker is not None and self.time)
-        return self._distinct(ordered) if is_joined else ordered
+        # Frauds that were exported in a block would come last among their equals, and be told so.
+        return self.in_order(chunks, mixes=True, identify=self._identities if is_joined else None)
 
     def steps(self, chunks: Iterable[Chunk]) -> Iterator[Step]:
         has_rates = self.tracker is not None and self.tracker.rates
@@ -161,26 +159,15 @@ class Replay:
         if is_open and owed > _LARGEST_BLIND_SPOT and 2 * self.rules.window < span:
             self.rules = self.rules._replace(label_order="event")
 
-    def _distinct(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    def _identities(self, chunk: Chunk, happened: Floats) -> Iterable[Identity]:
         """Rows of one time, id and features are one event, whose first real label counts."""
-        seen: dict[float, dict[int, bool]] = {}  # By time and hash: whether it has a real label.
-        for chunk in chunks:
-            if not chunk.origin.has_ids:
-                yield chunk
-                continue
-            instants, rows = self._event_times(chunk), chunk.without(self._hidden).rows()
-            arrivals = self._label_times(chunk, instants) if self.is_late else instants
-            is_real = [label != self.rules.default_label for label in chunk.labels]
-            happened, is_new = instants.tolist(), np.zeros(len(chunk), bool)
-            for at in np.lexsort((arrivals, np.logical_not(is_real))).tolist():
-                own = seen.setdefault(happened[at], {})
-                digest = hash(repr((chunk.ids[at], rows[at])))
-                if digest not in own or is_real[at] > own[digest]:
-                    own[digest], is_new[at] = is_real[at], True
-            seen = {happened[-1]: seen[happened[-1]]}
-            self.repeated += int((~is_new).sum())
-            if is_new.any():
-                yield chunk if is_new.all() else chunk.only(is_new)
+        if not chunk.origin.has_ids:
+            return ()
+        arrivals = self._label_times(chunk, happened) if self.is_late else happened
+        is_real = [label != self.rules.default_label for label in chunk.labels]
+        rows = (sorted(row.items()) for row in chunk.without(self._hidden).rows())
+        digests = map(hash, map(repr, zip(chunk.ids, rows, strict=True)))
+        return zip(digests, np.where(is_real, arrivals, np.inf).tolist(), strict=True)
 
     def _timeline(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Floats]]:
         """Each event at its own time, and again, without its id, whenever it is learned."""

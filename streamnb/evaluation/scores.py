@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from streamnb.errors import SettingsError
-from streamnb.evaluation.ranking import FEWEST_EVENTS, Histogram, Ranking, ranked_classes
+from streamnb.evaluation.ranking import Histogram, Ranking, ranked_by_weight
 from streamnb.files.names import find, folded, listed
 from streamnb.jit import Flags, Floats, Ints
 from streamnb.model.input import values
@@ -130,9 +130,8 @@ class Scores:
 
     def positive(self) -> str | None:
         came = self.support
-        if not self._asked:  # Where a class was sampled, only the weights show which is rare.
-            weights = {name: self.came[name] for name in came if came[name] >= FEWEST_EVENTS}
-            ranked = ranked_classes(came) or ranked_classes(weights)
+        if not self._asked:
+            ranked = ranked_by_weight(came, self.came)
             return next((name for name in ranked if name in self._rankings), None)
         if (name := find(self._asked, came)) and len(came) > 1:
             return name

@@ -17,6 +17,7 @@ from streamnb.model.health import Finding, Monitor
 from streamnb.model.input import frames, values
 from streamnb.model.input.columns import Columns
 from streamnb.model.input.encoding import raise_first
+from streamnb.model.input.feature import is_of_key
 from streamnb.model.options import Density, Family, Kernel, Options
 from streamnb.model.scoring.exact import Predictor
 from streamnb.model.scoring.novelty import Novelty
@@ -44,8 +45,8 @@ class _Classifier:
     def _require_history(self, names: Iterable[str]) -> None:
         """Refuse a raw event, whose posterior would be wrong without any sign of it."""
         if history := self._job and self._job.get("history"):
-            prefixes = tuple(f"{key}." for key in history["keys"])
-            if not any(name in history["features"] or name.startswith(prefixes) for name in names):
+            named, keys = history["features"], history["keys"]
+            if not any(it in named or any(is_of_key(it, key) for key in keys) for it in names):
                 raise Refused(
                     "no_features",
                     "this model reads each key's history, and the event has none; pass it through "

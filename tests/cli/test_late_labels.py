@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from streamnb import History, NaiveBayes
+from streamnb import History, NaiveBayes, Refused
 from streamnb.model.engine import Engine
 from tests.harness.commands import invoke, write_csv
 
@@ -82,6 +82,27 @@ def test_a_row_that_was_exported_again_with_its_label_is_one_event(order):
     save(first + ROWS + [row | {"known": row["known"] + 1} for row in frauds])
     again = invoke("evaluate", "f.csv", "--window", "3h", *flags).out
     assert json.loads(again) == json.loads(clean)
+
+
+def test_the_repeats_of_one_day_may_lie_far_apart():
+    rows = [ROWS[n % 400] | {"id": n, "time": START, "known": START + 9} for n in range(9000)]
+    save([row | {"label": "", "known": ""} for row in rows] + rows[::5])
+    flags = "--label-time", "known", "--default-label", "b", "--window", "1d"
+    assert trained(*flags).class_counts == {"a": 1800, "b": 7200}
+
+
+def test_a_field_whose_name_begins_with_a_keys_is_no_part_of_its_history(tmp_path):
+    rows = [
+        {"card": f"c{n % 9}", "card.risk": it["x"], "time": it["time"]} for n, it in enumerate(ROWS)
+    ]
+    save([row | {"label": it["label"]} for row, it in zip(rows, ROWS, strict=True)])
+    (tmp_path / "job.toml").write_text('[history]\ntime = "time"\nkeys = ["card"]\nnumbers = []')
+    assert invoke("train", "f.csv", "--config", "job.toml", "-o", "m.snb").code == 0
+    later = [rows[-1] | {"card.risk": risk, "time": START + 9 * HOUR} for risk in (-1, 3)]
+    low, high = (invoke("score", str(save([it])), "-m", "m.snb").out for it in later)
+    assert (json.loads(low)["prediction"], json.loads(high)["prediction"]) == ("b", "a")
+    with pytest.raises(Refused, match="reads each key's history"):
+        NaiveBayes.load("m.snb").predict_one(later[0])
 
 
 def test_other_events_of_one_id_and_time_are_all_learned():
@@ -341,3 +362,9 @@ def test_train_finds_a_label_time_among_the_features_as_init_does():
     assert invoke("train", "f.jsonl", "-c", "job.toml", "-o", "m.snb").code == 0
     model = Engine.load("m.snb")
     assert (model.job["mapping"]["label_time"], sorted(model.features)) == ("known", ["time", "x"])
+
+
+def test_a_bare_budget_is_for_the_class_that_only_the_weights_show_to_be_rare():
+    save([{"x": it["x"], "label": "ab"[n % 2], "w": 1 + 30 * (n % 2)} for n, it in enumerate(ROWS)])
+    code, out, err = invoke("evaluate", "f.csv", "--weight", "w", "--budget", "2%")
+    assert code == 0 and "a=2%" in out, err
