@@ -8,7 +8,6 @@ from msgspec.structs import force_setattr, replace
 from streamnb.durations import Duration, seconds
 from streamnb.errors import Refused, SettingsError
 from streamnb.model.input import values
-from streamnb.model.input.feature import is_of_key
 from streamnb.model.input.time_spellings import checked_format
 from streamnb.model.limits import MAX_NAME_LENGTH
 
@@ -149,7 +148,7 @@ class HistorySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         if feature in self.features:
             return {*self.features[feature].key}
         named = {field for each in self.features.values() for field in each.key}
-        own = {key for key in self.keys if is_of_key(feature, key)}
+        own = {key for key in self.keys if values.is_of_key(feature, key)}
         paired = {key for key in self.keys if own and feature.endswith(f".{key}_share")}
         return own | paired | ({feature} & {*named, *self.keys})
 

@@ -17,7 +17,6 @@ from streamnb.model.health import Finding, Monitor
 from streamnb.model.input import frames, values
 from streamnb.model.input.columns import Columns
 from streamnb.model.input.encoding import raise_first
-from streamnb.model.input.feature import is_of_key
 from streamnb.model.options import Density, Family, Kernel, Options
 from streamnb.model.scoring.exact import Predictor
 from streamnb.model.scoring.novelty import Novelty
@@ -29,7 +28,7 @@ VALUES_AT_ONCE = 2**18
 class _Classifier:
     """The ways to predict, which a model and its compiled copy share.
 
-    An event with no value for any known feature is refused, or with `allow_empty` gets the prior.
+    An event with no value for any known feature is refused, or with `allow_empty` gets the bias.
     """
 
     __slots__ = ()
@@ -46,7 +45,7 @@ class _Classifier:
         """Refuse a raw event, whose posterior would be wrong without any sign of it."""
         if history := self._job and self._job.get("history"):
             named, keys = history["features"], history["keys"]
-            if not any(it in named or any(is_of_key(it, key) for key in keys) for it in names):
+            if not any(it in named or any(values.is_of_key(it, k) for k in keys) for it in names):
                 raise Refused(
                     "no_features",
                     "this model reads each key's history, and the event has none; pass it through "

@@ -165,6 +165,6 @@ class Engine(State):
         self.common.note(spellings)
 
     def _budget(self) -> tuple[str, float] | None:
-        """The class of alerts and their share, once the model has learned that class."""
-        shares = self.options.budget or {}
+        """The class of alerts and their share, once the model has that class, and kept events."""
+        shares = (self.options.budget or {}) if self.calibration or self.recent.size else {}
         return next((it for it in shares.items() if self.class_events.get(it[0])), None)

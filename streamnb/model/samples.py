@@ -89,9 +89,9 @@ class EventBuffer:
         self._reserve(size, np.diff(batch.starts).max() if is_wider else 0)
         _append(batch, slot, self.slots)
 
-    def presence(self) -> Ints:
+    def presence(self, slots: Ints | slice = np.s_[:]) -> Ints:
         """How many of the events have each feature."""
-        features = self.slots.features[: self.size][self._filled()]
+        features = self.slots.features[: self.size][slots][self._filled(slots)]
         return np.bincount(features, minlength=self._statistics.features)
 
     def forget(self, feature: int) -> None:
@@ -119,8 +119,8 @@ class EventBuffer:
         self.slots.features[filled] = numbers
         self.slots.values[filled] = take(f"{name}.values", float, count, within=VALUE)
 
-    def _filled(self) -> NDArray[np.bool_]:
-        return np.arange(self.slots.values.shape[1]) < self.slots.lengths[: self.size, None]
+    def _filled(self, slots: Ints | slice = np.s_[:]) -> NDArray[np.bool_]:
+        return np.arange(self.slots.values.shape[1]) < self.slots.lengths[: self.size][slots, None]
 
     def _reserve(self, size: int, width: int) -> None:
         self.size, (features, values) = size, self.slots[3:]

@@ -140,12 +140,12 @@ def contributions(state: State, predictor: Predictor) -> dict[str, float]:
     size = len(predictor.features) * len(predictor.classes)
     count = min(max(_MOST_SHARES // size, _FEWEST_EVENTS), _MOST_EVENTS)
     densities, joint = predictor.densities, predictor.joint
-    if joint and state.calibration:  # Joint terms need real events.
+    if state.calibration and state.calibration.sample.size:
         sample, prior = state.calibration.sample, (densities.classes, densities.prior)
         slots = np.arange(0, sample.size, sample.size // (count + 1) + 1)
         rows, weights = sample.matrix(slots), sample.importances(*prior)[slots]
     else:
-        rows, weights = _drawn(densities, count), np.ones(count)
+        rows, weights = _drawn(state, densities, count), np.ones(count)
     # A category that came once, such as an id, tells its own event's class but no other's.
     for feature in np.flatnonzero(densities.families.discrete * densities.spreads["seen"]).tolist():
         codes, events = densities.categories(feature, in_events=True)
@@ -170,21 +170,21 @@ def contributions(state: State, predictor: Predictor) -> dict[str, float]:
             shares[pairs == pair] += own - (counts * own).sum(0) / np.maximum(counts.sum(0), 1e-300)
     moved = (present * np.abs(shares)).sum(axis=0)
     if len(predictor.presence):
-        how_often = state.statistics.seen() / state.statistics.events
-        moved += how_often * np.ptp(predictor.presence, axis=1)
+        how_often = present.sum(axis=0)
+        moved += 2 * how_often * (1 - how_often) * np.ptp(predictor.presence, axis=1)
     amounts = moved.tolist()
     return {name: amounts[state.vocabulary.numbers[name]] for name in state.features}
 
 
-def _drawn(densities: Densities, count: int) -> Floats:
+def _drawn(state: State, densities: Densities, count: int) -> Floats:
     """Events as naive Bayes imagines them: a class, and then each feature by itself."""
     random, index = np.random.default_rng(0), densities.index
     edges = np.rint(count * np.cumsum([0, *densities.prior]) / densities.prior.sum()).astype(int)
-    held = np.where(index >= 0, densities.normals["count"][index], 0.0)
+    held, totals = state.statistics.remembered(densities.classes)
     rows = np.full((count, len(index)), np.nan)
     for feature, label in zip(*np.nonzero(held * np.diff(edges)), strict=True):
         cell, events = index[feature, label], np.arange(edges[label], edges[label + 1])
-        events = events[random.random(len(events)) * held[:, label].max() < held[feature, label]]
+        events = events[random.random(len(events)) * totals[label] < held[feature, label]]
         (values, weights), normal = densities.sample.of(cell), densities.normals[cell]
         if weights.sum() > 0:
             rows[events, feature] = random.choice(values, len(events), p=weights / weights.sum())

@@ -366,5 +366,4 @@ def test_train_finds_a_label_time_among_the_features_as_init_does():
 
 def test_a_bare_budget_is_for_the_class_that_only_the_weights_show_to_be_rare():
     save([{"x": it["x"], "label": "ab"[n % 2], "w": 1 + 30 * (n % 2)} for n, it in enumerate(ROWS)])
-    code, out, err = invoke("evaluate", "f.csv", "--weight", "w", "--budget", "2%")
-    assert code == 0 and "a=2%" in out, err
+    assert "a=2%" in invoke("evaluate", "f.csv", "--weight", "w", "--budget", "2%").out

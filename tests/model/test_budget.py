@@ -9,6 +9,8 @@ from streamnb import NaiveBayes, SettingsError
 from streamnb.model.engine import Engine
 from streamnb.model.input import frames
 from streamnb.model.options import Options
+from tests.model.file.test_frozen_format import FIXTURE
+from tests.model.samples import mixed_events
 
 RANDOM = np.random.default_rng(0)
 Y = np.where(RANDOM.random(24_000) < 0.1, "late", "ok")
@@ -119,6 +121,22 @@ def test_the_budget_holds_where_sampling_makes_the_classes_as_many():
         model.learn_many(X[rows], Y[rows], np.where(Y[rows] == "ok", 9, 1))
         shares.append(share_of_alerts(model))
     assert shares[4:] == pytest.approx([0.05] * 12, rel=0.5)
+
+
+def test_alerts_keep_their_share_when_a_strong_feature_is_added():
+    model = NaiveBayes("gaussian", budget={"late": 0.02})
+    rows = X + [0, 2] * (Y == "late")[:, None]
+    model.learn_many(rows[:12_000, :1], Y[:12_000])
+    model.learn_many(rows[12_000:15_000], Y[12_000:15_000])
+    assert (model.predict_many(rows[15_000:]) == "late").mean() == pytest.approx(0.02, rel=0.4)
+
+
+def test_a_model_of_format_1_keeps_a_budget_at_once():
+    engine, (events, _) = Engine.load(FIXTURE), mixed_events(2000)
+    engine.change(budget={"a": 0.1})
+    predictor = engine.predictor(exact=True)
+    found = predictor.decide(predictor.posteriors(predictor.encode(events)[0]))
+    assert (found == 0).mean() == pytest.approx(0.1, rel=0.4)
 
 
 def test_alerts_keep_their_share_when_the_best_feature_is_dropped():

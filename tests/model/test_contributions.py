@@ -3,6 +3,7 @@ import pytest
 
 from streamnb.model.engine import Engine
 from streamnb.model.options import Options
+from tests.model.samples import learned
 
 MODELS = {
     "default": {},
@@ -76,3 +77,20 @@ def test_features_that_tell_only_together_come_first(is_sorted):
     events = [dict(zip("abcd", row, strict=True)) for row in rows[order].tolist()]
     found = contributions(events, labels[order].tolist())
     assert min(found["a"], found["b"]) > 2 * max(found["c"], found["d"])
+
+
+@pytest.mark.parametrize("calibrate", [False, True])
+def test_a_feature_that_stopped_coming_fades_with_its_events(calibrate):
+    labels, events = payments(6000, 0.3)
+    events[1000:] = [event | {"amount": None} for event in events[1000:]]
+    found = contributions(events, labels, half_life=500, calibrate=calibrate)
+    assert found["amount"] < found["weak"] / 10
+
+
+def test_an_optional_field_contributes_by_being_absent_too():
+    labels = np.random.default_rng(0).random(4000) < 0.4
+    is_there = np.random.default_rng(1).random(4000) < np.where(labels, 0.5, 0.1)
+    model = learned(X := np.c_[np.arange(4000) % 2, np.where(is_there, 1, np.nan)], labels)
+    log_odds = np.diff(np.log(model.predict_proba_many(X)))
+    expected = np.abs(log_odds - log_odds.mean()).mean()
+    assert model.contributions()["x1"] == pytest.approx(expected, rel=0.1)

@@ -121,3 +121,22 @@ def test_batching_reloading_and_narrowing_change_nothing(options):
     tables = alone.predictor(exact=False)
     narrow = tables.narrowed(np.flatnonzero([name in events[0] for name in tables.features]))
     np.testing.assert_allclose(narrow.posteriors(narrow.encode(events[:1])[0]), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("count", [50, 500])
+def test_a_new_feature_does_not_vote_for_a_class_that_came_late(count):
+    random = np.random.default_rng(0)
+    labels = np.append(random.choice([*"ab"], 8000), random.choice([*"abc"], 2000 + count))
+    X = random.normal(size=(len(labels), 3)) + (labels == "b")[:, None] * [2, 0, 0]
+    X[:, 1] = np.where(random.random(len(X)) < np.where(labels == "a", 0.4, 0.03), 1, np.nan)
+    queries, X[:-count, 2] = X[-1000:].copy(), np.nan
+    assert learned(X, labels).predict_proba_many(queries)[:, 2].mean() < 0.45
+
+
+def test_an_optional_field_is_still_evidence_after_a_batch_of_the_class_that_has_it():
+    random = np.random.default_rng(0)
+    is_fraud = np.append(random.random(4000) < 0.1, [True] * 100)
+    is_there = is_fraud | (random.random(4100) < 0.02)
+    model = learned(np.c_[random.normal(size=4100), np.where(is_there, 1, np.nan)], is_fraud)
+    there, absent = model.predict_proba_many([[0, 1], [0, np.nan]])[:, 1]
+    assert there > 0.7 > 0.05 > absent

@@ -132,6 +132,15 @@ class Statistics:
         cells = cells[cells >= 0]
         return np.asarray(cells[self.moments["seen"][cells] > 0])
 
+    def remembered(self, classes: Ints) -> tuple[Floats, Floats]:
+        """In events of mean weight: by feature and class those that had it, and by class all."""
+        index = self.index[: self.features, classes]
+        counts, events = (
+            own["recent"] / self.mean_weight * np.exp(self.decay * (own["time"] - self.events))
+            for own in (self.moments[index], self.tallies[classes])
+        )
+        return counts * (index >= 0), events
+
     def seen(self) -> Ints:
         """How many values each feature has had."""
         index = self.index[: self.features]

@@ -26,12 +26,6 @@ WEEK, _FIRST_MONDAY = 604_800.0, 345_600.0
 _TYPED_TIME = re.compile(r"(\d{4}-\d\d-\d\d(?:T\d\d:\d\d:\d\d\.(?:\d{3}){1,3})?)Z?", re.ASCII)
 # A time feature has one clock if this share of its first values have the same offset.
 FIRST_TIMES, ON_ONE_CLOCK = 64, 0.9
-_OF_A_KEY = re.compile(r"gap|count_(1h|30d)|.+_(rate(_2h|_1d)?|deviation|share)", re.DOTALL)
-
-
-def is_of_key(name: str, key: str) -> bool:
-    """Whether a history's `keys` gives a feature such a name. `card.brand` is an event's own."""
-    return name.startswith(f"{key}.") and bool(_OF_A_KEY.fullmatch(name, len(key) + 1))
 
 
 class Feature(NamedTuple):

@@ -137,6 +137,12 @@ def feature_name(name: object) -> str:
     return _checked_name(str(name), "a feature's name", "bad_name")
 
 
+def is_of_key(name: str, key: str) -> bool:
+    """Whether a history's `keys` gives a feature such a name. `card.brand` is an event's own."""
+    endings = r"(?s)gap|count_(1h|30d)|.+_(rate(_2h|_1d)?|deviation|share)"
+    return name.startswith(f"{key}.") and bool(re.fullmatch(endings, name[len(key) + 1 :]))
+
+
 def is_numeric(value: object) -> bool:
     """Whether `value` is a number or a duration, or spells a number."""
     return as_number(value) is not None

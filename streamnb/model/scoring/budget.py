@@ -27,14 +27,15 @@ def count_alerts(state: State, predictor: Predictor, name: str, share: float) ->
     """Count the recent events, which are all new. `name` is the class of alerts."""
     counts = _recent_counts(state, predictor, name, _level(state, predictor, name, share))
     kept = 0.5 ** (RECENT / max(_ALERTS / share, _EVENTS))
-    earlier = state.budget_counts
-    state.budget_counts = kept * earlier + counts if len(earlier) else counts
+    # A feature that has just come spreads the log-odds, so the earlier ones are no guide.
+    kept *= (state.recent.presence() <= np.maximum(state.statistics.seen(), RECENT) / 2).all()
+    state.budget_counts = counts + (kept * state.budget_counts if len(state.budget_counts) else 0)
 
 
 def least_log_odds(state: State, predictor: Predictor, name: str, share: float) -> float:
     """The lowest log-odds of the class `name` that at most `share` of the events reach."""
     level, counts = _level(state, predictor, name, share), state.budget_counts
-    if not len(counts) or (state.calibration and _are_sorted(state, predictor, name)):
+    if not len(counts) or (state.calibration and _are_no_guide(state, predictor, name)):
         counts = _recent_counts(state, predictor, name, level)
     above = np.cumsum(counts[::-1])[::-1][1:]  # The events beyond each edge.
     edge = _EDGES[min(int((above > share * counts.sum()).sum()), len(_EDGES) - 1)]
@@ -45,10 +46,10 @@ def _recent_counts(state: State, predictor: Predictor, name: str, level: float) 
     densities, is_old = predictor.densities, len(state.budget_counts) > 0
     events: EventBuffer = state.recent
     weights = events.slots.weights[: events.size]
-    if state.calibration and _are_sorted(state, predictor, name):  # The sample stands in for them.
+    if state.calibration and _are_no_guide(state, predictor, name):  # The sample stands in.
         events = state.calibration.sample
         shares = events.importances(densities.classes, predictor.learned_prior) / events.size
-        weights = shares * weights.sum()
+        weights = shares * (weights.sum() or 1.0)
     rows, labels = events.matrix(), events.slots.classes[: events.size]
     places = np.argsort(densities.classes)[labels]
     # The model knows an event by heart, as by its card, if its class has learned a category mostly
@@ -67,8 +68,10 @@ def _recent_counts(state: State, predictor: Predictor, name: str, level: float) 
     return np.bincount(bins, weights, BUDGET_BINS).astype(float)
 
 
-def _are_sorted(state: State, predictor: Predictor, name: str) -> bool:
+def _are_no_guide(state: State, predictor: Predictor, name: str) -> bool:
     """Whether the recent labels change a tenth as often as they would in a fair order, or less."""
+    if state.recent.size < min(state.events, RECENT // 2):  # A model of format 1 kept none.
+        return True
     is_own = state.recent.slots.classes[: state.recent.size] == state.vocabulary.classes[name]
     shares = np.array([is_own.mean(), state.class_events[name] / state.events])
     changes, fair = np.count_nonzero(np.diff(is_own)), 2 * len(is_own) * shares * (1 - shares)

@@ -37,6 +37,9 @@ LEAN = 4.0
 SHAPE = 4.0
 # The share of events that have it is below these. They sit off round numbers, as sums are rounded.
 MOSTLY_ABSENT, OFTEN_ABSENT = 0.499999, 0.949999
+# A feature is new, not optional, if so many of the last 32 events have it, where their classes'
+# past gives fewer than the second. Its presence would only vote for classes that came late too.
+_NOW_PRESENT, _ONCE_PRESENT = 29, 20
 _FAINTEST = 1e-3  # Of an event. Less is forgotten.
 
 
@@ -91,17 +94,16 @@ class Presence:
         self._length = -np.log1p(np.log1p(odds).sum(axis=0) / SHAPE)
 
     @classmethod
-    def of(cls, statistics: Statistics, classes: Ints) -> Self | None:
+    def of(cls, statistics: Statistics, recent: RecentEvents, classes: Ints) -> Self | None:
         """None unless some feature is mostly absent. Then all that are often absent count."""
         if statistics.moments["seen"].sum() == statistics.events * statistics.features:
             return None  # Every event has had every feature.
-        index, unit = statistics.index[: statistics.features, classes], statistics.mean_weight
-        counts, events = (
-            own["recent"] / unit * np.exp(statistics.decay * (own["time"] - statistics.events))
-            for own in (statistics.moments[index], statistics.tallies[classes])
-        )
-        counts, events = counts * (index >= 0), np.maximum(events, _FAINTEST)
+        (counts, events), unit = statistics.remembered(classes), statistics.mean_weight
+        events = np.maximum(events, _FAINTEST)
         seen = np.where(counts.sum(axis=1) > _FAINTEST, counts.sum(axis=1), np.inf)
+        latest = recent.latest(min(recent.size, SHORTEST_BLOCK))
+        usual = counts / events @ (recent.slots.classes[latest] == classes[:, None]).sum(axis=1)
+        seen[(recent.presence(latest) >= _NOW_PRESENT) & (usual < _ONCE_PRESENT)] = np.inf
         if not (seen < MOSTLY_ABSENT * events.sum()).any():
             return None
         return cls(counts, events, np.flatnonzero(seen < OFTEN_ABSENT * events.sum()), unit)
@@ -169,7 +171,7 @@ class Calibration:
             own = (shared[:, None] + own[cells]).transpose(2, 0, 1).copy()
             self._served = sizes, weights, EffectiveWeights(biases + bias[classes, 0], own, joint)
         _, weights, (bias, own, joint, table) = self._served
-        if weights[-1] and (presence := Presence.of(self._statistics, classes)):
+        if weights[-1] and (presence := Presence.of(self._statistics, self._recent, classes)):
             table, always = presence.weighted(weights[-1])
             bias = bias + always
         return EffectiveWeights(bias, own + weights[0] * densities.trust.T[..., None], joint, table)
@@ -306,7 +308,7 @@ class Calibration:
             points = space.locate(events.matrix(slots, space.features))
             for term, own in zip(terms, evidence[_JOINT], strict=True):
                 term.add_evidence(points, 1.0, own)
-        if presence := Presence.of(self._statistics, tables.classes):
+        if presence := Presence.of(self._statistics, self._recent, tables.classes):
             presence.test(events, slots, places, evidence[-1, :, : len(tables.classes)])
         else:  # A field that comes later is more often new than optional, so it must earn trust.
             self.stack.weights[-1] = 0.0
