@@ -113,6 +113,9 @@ class Checker:
                 tries[findings.topic](records, findings)
                 if is_keyed and len(ends) > 1:
                     self._homes.add(records, self._context.reader.on(findings.topic).parse)
+        for name in [*events.missing]:  # The sample has no past, so it lacks history features.
+            if self._history is not None and self._history.spec.keys_of(name) - {name}:
+                del events.missing[name]
         events.health += self._homes.findings()
         labelled.health = self._monitor.news([*health, *self._engine.health()])
         late.health = self._monitor.news(twin_classes(self._engine, late.labels))

@@ -26,7 +26,7 @@ from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster, Reader
 from streamnb.transport.records import Partition, Records
 
-_FIRST_STRETCH = 4096
+_FIRST_STRETCH, _TOLERANCE = 4096, 2e-3  # Records, and how far tables may move a posterior.
 
 
 class Explained(msgspec.Struct):
@@ -118,12 +118,20 @@ class Remote(Context):
         copies = [(names.enriched, native)] if (engine.job or {}).get("history") else []
         predictor = engine.predictor(exact=True)
         as_then = self.under(self.settings.under(engine.job, engine.features)).reader
+        latest, given = None, [posterior["posteriors"].get(it, 0.0) for it in predictor.classes]
         for topic, reader in (*copies, (names.events, as_then)):
             for record in self._with_id(topic, id_, reader):
                 for event in reader.read(record).events.values():
                     with suppress(Refused):  # So the posterior is of an earlier one.
-                        (why,) = predictor.explain(predictor.encode_one(event.features))
-                        return Explained(posterior, dict(event.features), version, why)
+                        (why,) = predictor.explain(row := predictor.encode_one(event.features))
+                        found = Explained(posterior, dict(event.features), version, why)
+                        # Of several events with this id, it is the one that gives this posterior.
+                        is_same = abs(predictor.posteriors(row) - given).max() < _TOLERANCE
+                        if is_same or version != posterior["model"]:
+                            return found
+                        latest = latest or found
+            if latest:
+                return latest
         raise ServiceError(
             f"event {shown(id_)} was scored, but cannot be read from {names.events!r}; unless it "
             "has expired, give the scorer's registry and topics, or a challenger's --champion"

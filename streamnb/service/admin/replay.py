@@ -182,7 +182,8 @@ class Replay:
             elif self._is_event(letter) and (other or was_readable):
                 letter = letter._replace(headers=[*dict([*letter.headers, JOINED]).items()])
             is_labelled = letter.origin.topic == self._context.names.labelled
-            if is_labelled and was_readable and letter.reason not in _NO_LABEL:
+            is_relabelled = letter.reason == "unknown_class" and self._mended
+            if is_labelled and was_readable and not (letter.reason in _NO_LABEL or is_relabelled):
                 letter = letter._replace(headers=[*dict([*letter.headers, JOINED]).items()])
             self.sent[letter.origin.topic] += 1
             self.superseded += len(settled) - 1

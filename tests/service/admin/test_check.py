@@ -1,9 +1,11 @@
-"""`check` compares the labels' ids with the events', though the two samples share none."""
+"""What `check` says of the latest records, though its samples share no id and have no past."""
 
+import json
 import uuid
 
 import pytest
 
+from tests.harness.chargebacks import service, teach
 from tests.harness.driver import Driver
 
 
@@ -53,3 +55,10 @@ def test_integer_keys_that_start_like_json_are_not_split():
         events = [{"id": it, "features": {"card": it}} for it in cards]
         driver.send("events", events, keys=[it.to_bytes(4) for it in cards])
         assert driver.command("check", "--partition-by", "card").code == 0
+
+
+def test_what_only_a_longer_past_would_give_is_not_missing():
+    with service(history={"keys": ["card"]}) as driver:
+        teach(driver, 0, 300)
+        topics = json.loads(driver.command("check", "--json").out)["topics"]
+        assert (topics[1]["accepted"], topics[1]["missing"]) == (300, {})

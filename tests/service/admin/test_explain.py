@@ -37,3 +37,12 @@ def test_an_event_is_explained_though_a_later_one_of_its_id_was_refused(later):
         driver.send("events", [{"id": "a", "features": it} for it in ({"x": 2}, later)])
         driver.settle()
         assert json.loads(done(driver, "explain", "a", "--json"))["features"] == {"x": 2}
+
+
+def test_of_two_events_with_one_id_it_explains_the_one_that_got_the_posterior():
+    with service() as driver:
+        teach(driver, 0, 100)
+        for x in (-1, 3):  # The second has yet to be scored.
+            driver.settle()
+            driver.send("events", [{"id": "a", "features": {"x": x}}])
+        assert json.loads(done(driver, "explain", "a", "--json"))["features"] == {"x": -1}

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness.chargebacks import (
+    PLAIN,
     START,
     done,
     manifest,
@@ -16,14 +17,19 @@ from tests.harness.chargebacks import (
 pytestmark = pytest.mark.usefixtures("in_folder")
 
 
-def test_a_replayed_label_counts_once_in_the_rates():
-    rate = {"statistic": "rate", "of": "fraud", "by": "card"}
-    with service(history={"features": {"rate": rate}}, label_order="arrival") as driver:
+@pytest.mark.parametrize(
+    ("x", "label", "order"), [("oops", "fraud", "arrival"), (1, "frod", "provisional")]
+)
+def test_a_replayed_label_counts_once_in_the_rates(x, label, order):
+    history = {"features": {"rate": {"statistic": "rate", "of": "fraud", "by": "card"}}}
+    options = PLAIN | {"classes": ("0", "1", "fine", "fraud")}
+    with service(history=history, label_order=order, model_options=options) as driver:
         driver.send("labelled", [{"features": {"x": n}, "label": n % 2} for n in range(100)])
-        driver.send("events", [{"id": "a", "features": {"x": "oops", "card": "z"}}], at=START)
-        driver.send("labels", [{"id": "a", "label": "fraud"}], at=START + 1)
+        driver.send("events", [{"id": "a", "features": {"x": x, "card": "z"}}], at=START)
+        driver.send("labels", [{"id": "a", "label": label}], at=START + 1)
         driver.settle()
-        Path("letters.json").write_text(done(driver, "dead", "list", "--json").replace("oops", "1"))
+        letters = done(driver, "dead", "list", "--json")
+        Path("letters.json").write_text(letters.replace("oops", "1").replace("frod", "fraud"))
         done(driver, "dead", "replay", "--mended", "letters.json")
         driver.send("events", [{"features": {"x": 1, "card": "z"}}], at=START + 1000)
         driver.settle()
