@@ -157,8 +157,7 @@ class Engine(State):
             self.common.blur(batch, RECENT - following)
             self.recent.add(batch)
             if calibration and not calibration.room:
-                named = list(vocabulary.classes), statistics.tallies, statistics.decay
-                calibration.close_block(self.replacements.shares(*named))
+                calibration.close_block(self.replacements, vocabulary.classes)
             if not self.events % RECENT and (alerts := self._budget()):
                 budget.count_alerts(self, self.predictor(exact=True), *alerts)
                 self._exact = None

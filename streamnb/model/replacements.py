@@ -6,7 +6,8 @@ share of class c's weight that came as replacements, true posteriors p give reco
 in proportion to p_c, and to p_default + Σ r_c · p_c.
 
 A calibrated model fits p to the labels through that relation (Patrini et al., 2017). Any other
-learns the records' posteriors, and has the sum taken out again when it scores.
+learns the records' posteriors, and has the sum taken out again when it scores. A model may have
+learned final labels before provisional ones, so new events are fitted with the r of late.
 """
 
 import math
@@ -23,6 +24,7 @@ from streamnb.model.limits import MAX_CLASSES
 # Noise can take the difference below zero, so the default keeps this share of its raw posterior.
 LEAST_KEPT = 0.01
 _SLACK = 10.0  # Real labels that may be missing by chance.
+_LATELY = 30.0  # The r of late is a mean over the weight of about this many replacements.
 _Amount = Annotated[float, Meta(ge=0, le=1e300)]
 
 
@@ -33,6 +35,8 @@ class Tally(NamedTuple):
     recent: _Amount = 0.0
     seen: _Amount = 0.0
     time: _Amount = 0.0
+    lately: _Amount = 0.0  # The r of late.
+    pending: _Amount = 0.0  # The weight that is not in it yet.
 
 
 class Owed(NamedTuple):
@@ -59,18 +63,28 @@ class Replacements(dict[tuple[str, str], Tally]):
 
     def add(self, pair: tuple[str, str], weight: float, now: int, decay: float) -> None:
         if pair in self or len(self) < 4 * MAX_CLASSES:
-            total, recent, seen, time = self.get(pair, Tally())
-            recent *= math.exp(decay * (time - now))
-            self[pair] = Tally(total + weight, recent + weight, seen + 1.0, float(now))
+            total, recent, seen, time, lately, due = self.get(pair, Tally())
+            recent = recent * math.exp(decay * (time - now)) + weight
+            self[pair] = Tally(total + weight, recent, seen + 1, float(now), lately, due + weight)
+
+    def close_block(self, numbers: dict[str, int], totals: Floats, added: Floats) -> None:
+        """Move each r of late. By class, `totals` is all the weight, and `added` the block's."""
+        for pair, it in self.items():
+            if it.total and pair[0] in numbers and (weight := float(added[numbers[pair[0]]])):
+                rate = -it.seen / it.total / _LATELY
+                step = math.expm1(rate * weight) / math.expm1(rate * totals[numbers[pair[0]]])
+                lately = it.lately + min(step, 1.0) * (it.pending / weight - it.lately)
+                self[pair] = it._replace(lately=max(lately, 0.0), pending=0.0)
 
     def shares(self, classes: Sequence[str], tallies: Structured, decay: float) -> Floats:
-        """r by real class and replaced one, or empty. `tallies` are those of `classes`."""
-        shares = np.zeros((len(classes) if self else 0,) * 2)
+        """Overall and of late, r by real class and replaced one. `tallies` are of `classes`."""
+        shares = np.zeros((2, *(len(classes) if self else 0,) * 2))
         for (label, name), tally in self.items():
             if name in classes and label in classes:
                 whole = tallies[place := classes.index(label)]
                 recent = tally.recent * math.exp(decay * min(tally.time - whole["time"], 0.0))
-                shares[place, classes.index(name)] = recent / max(whole["recent"], 1e-300)
+                overall = recent / max(whole["recent"], 1e-300)
+                shares[:, place, classes.index(name)] = overall, tally.lately
         return shares
 
 

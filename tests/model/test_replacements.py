@@ -151,3 +151,16 @@ def test_a_batch_of_real_labels_does_not_raise_every_posterior():
         model.learn_many(X[is_fraud], ["fraud"] * 80, replaces=["fine"] * 80)
         model.learn_many(X[1:40], ["fine"] * 39)
         assert model.predict_proba_many(X)[:, 1].mean() == pytest.approx(0.01, rel=0.5)
+
+
+@pytest.mark.parametrize("is_provisional", [True, False])
+def test_posteriors_keep_their_level_when_labels_become_provisional_or_final(is_provisional):
+    model = NaiveBayes("gaussian")
+    for seed, as_provisional in enumerate([not is_provisional] * 2 + [is_provisional]):
+        final, (X, labels, replaces) = stream(seed=seed)
+        if as_provisional:
+            model.learn_many(X, labels, replaces=replaces)
+        else:
+            model.learn_many(*final)
+    found = model.predict_proba_many(stream(4000, 9)[0][0]).mean(axis=0)
+    np.testing.assert_allclose(found, list(SHARES.values()), atol=0.025)

@@ -76,9 +76,10 @@ class Predictor(Encoder):
         self.classes, self.densities = state.classes, densities
         self.decide = Decision(self.classes, options)
         tallies, decay = state.statistics.tallies[densities.classes], state.statistics.decay
-        self.replaced = state.replacements.shares(self.classes, tallies, decay)
-        self.correction = self.replaced[:0] if state.calibration else self.replaced
-        log_prior = true_log_prior(densities.log_prior, self.replaced)
+        overall, lately = state.replacements.shares(self.classes, tallies, decay)
+        self.correction = overall[:0] if state.calibration else overall
+        self.replaced = lately if state.calibration else overall  # Among the recent events.
+        log_prior = true_log_prior(densities.log_prior, overall)
         self.prior = self.learned_prior = np.exp(log_prior)
         is_learned = log_prior > -np.inf
         if state.calibration:
@@ -93,7 +94,7 @@ class Predictor(Encoder):
             self.prior, log_prior = given / given.sum(), np.log(given / given.sum())
         if len(self.correction):  # The default's density holds the others as they came.
             gain = self.prior.clip(1e-100) / self.learned_prior.clip(1e-100)
-            self.correction = self.replaced * gain / gain[:, None]
+            self.correction = overall * gain / gain[:, None]
             log_prior = densities.log_prior + np.log(gain)
         self.bias: Floats = log_prior + self.weights.bias * is_learned
 

@@ -18,7 +18,7 @@ from streamnb.model.joint.groups import Groups
 from streamnb.model.joint.term import Block
 from streamnb.model.joint.terms import TERMS, JointPredictor, JointTerms
 from streamnb.model.limits import COUNT
-from streamnb.model.replacements import Owed, came_as, true_log_prior
+from streamnb.model.replacements import Owed, Replacements, came_as, true_log_prior
 from streamnb.model.samples import EventBuffer, RecentEvents, ReplayBuffer
 from streamnb.model.weights.descent import MEAN, VALUE
 from streamnb.model.weights.feature_weights import FeatureWeights
@@ -214,10 +214,14 @@ class Calibration:
         for term in self.joint.terms:
             term.fit(self._prior, np.float32)
 
-    def close_block(self, replaced: Floats) -> None:
-        """Learn the open block, which must be full and recent. `replaced` has the shares r."""
+    def close_block(self, replacements: Replacements, numbers: dict[str, int]) -> None:
+        """Learn the open block, which must be full and recent. `numbers` are the classes'."""
         statistics, recent, count = self._statistics, self._recent, self.pending
-        slots, labelling = recent.latest(count), self._labelling(replaced)
+        slots, tallies = recent.latest(count), statistics.tallies
+        added = np.bincount(recent.slots.classes[slots], recent.slots.weights[slots], len(numbers))
+        replacements.close_block(numbers, tallies["total"], added)
+        replaced, lately = replacements.shares([*numbers], tallies, statistics.decay)
+        labelling, of_sample = (self._labelling(replaced, it) for it in (lately, replaced))
         evidence = self.features.test(recent, slots, len(STACKED))
         importances = self.features.importances(slots)
         if self.owed.events and len(replaced):
@@ -225,7 +229,7 @@ class Calibration:
             kept, self.owed = self.owed.after(importances, is_default)
             importances[is_default] *= kept
             statistics.discount(default, (1 - kept) * recent.slots.weights[slots] @ is_default)
-        self.features.learn(slots, importances, *labelling)
+        self.features.learn(slots, importances, labelling[0], (labelling[1], of_sample[1]))
         for term in self.joint.terms if statistics.decay else ():
             term.fade(math.exp(-statistics.decay * count), min(self._horizon / 10, RESERVE))
         is_burst = bool(2 * np.count_nonzero(importances) < count)
@@ -252,16 +256,17 @@ class Calibration:
         if len(replaced) and self.joint.terms and isinstance(self.joint.terms[-1], Groups):
             self.joint.terms[-1].leave_out_times()
         if is_new:  # In a burst the stream tests nothing, so the sample does.
-            self._seed_joint_terms(self._labelling(replaced), tests=is_burst)
+            self._seed_joint_terms(self._labelling(replaced, replaced), tests=is_burst)
         if is_burst:
             # The burst's start misled the biases, and no test is coming to put them right.
             self.stack.classes[:] = 0.0
         self._open_block()
 
-    def _labelling(self, shares: Floats) -> _Labelling:
+    def _labelling(self, *shares: Floats) -> _Labelling:
+        """From the shares r overall, and those of the events that are to be learned."""
         tables = self.features.frozen
-        shares = shares[tables.classes][:, tables.classes] if len(shares) else shares
-        return true_log_prior(tables.log_prior, shares), came_as(shares)
+        overall, own = (it[tables.classes][:, tables.classes] if len(it) else it for it in shares)
+        return true_log_prior(tables.log_prior, overall), came_as(own)
 
     def _seed_joint_terms(self, labelling: _Labelling, *, tests: bool) -> None:
         self._open_block()

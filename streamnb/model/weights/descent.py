@@ -204,7 +204,7 @@ def learn(state: Structured, model: Any, fresh: Any, past: Any, tempers: bool) -
     `shares` is the importance of each event in `sample`. That of a fresh one in a burst becomes 0.
     """
     frozen, weights, scratch = model
-    (recent, slots, importances, seen, log_prior, came), (sample, shares, seed, clock) = fresh, past
+    (recent, slots, importances, seen, log_prior, ways), (sample, shares, seed, clock) = fresh, past
     progress, logits, errors, loss = state[0], scratch.logits, scratch.errors, 0.0
     for row, newest in enumerate(slots):
         label = recent.classes[newest]
@@ -218,10 +218,10 @@ def learn(state: Structured, model: Any, fresh: Any, past: Any, tempers: bool) -
         for turn in range(1 + replays if len(frozen.classes) > 1 else 0):
             is_fresh = turn == 0 and importances[row] > 0.0
             if is_fresh:
-                events, slot, importance = recent, newest, importances[row]
+                events, slot, importance, came = recent, newest, importances[row], ways[0]
             elif len(shares):
                 events, slot = sample, int(uniform(seed, clock + row, 2 + turn) * len(shares))
-                importance = shares[slot]
+                importance, came = shares[slot], ways[1]
             else:
                 continue
             truth = scratch.places[events.classes[slot]]
