@@ -130,6 +130,18 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         theirs = other.history.expanded(plain, plain).features if other.history else {}
         return paths | self.history.expanded(fields, fields).features.keys() - theirs
 
+    def reading_as(self, later: FieldMap, learned: Collection[str]) -> "Job":
+        """This job, with ids, labels and its own fields found where a `later` mapping has them."""
+        own = self.mapping
+        read = {*learned, *own.paths, *(self.history.fields if self.history else ())}
+        moved = {n: it for n, it in later.paths.items() if n in read and it != own.paths.get(n)}
+        kept = {
+            it: getattr(later, it) for it in ("id", "id_from_key", "label", "labels", "aliases")
+        }
+        if isinstance(own.features, str) and isinstance(later.features, str):
+            kept["features"] = later.features
+        return replace(self, mapping=replace(own, named=own.named | moved, **kept))
+
     def own_mapping(self) -> FieldMap:
         """The mapping less what it `inherited`, which the champion may have changed since."""
         parts, base = asdict(self.mapping), asdict(self.inherited or FieldMap())

@@ -1,11 +1,12 @@
 """The history file beside a model, from which `score` and a new service take the keys' past."""
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from streamnb.atomic import write_atomically
-from streamnb.errors import ModelFileError
+from streamnb.errors import ModelFileError, SettingsError
 from streamnb.history import storage
 from streamnb.history.spec import HistorySpec
 from streamnb.history.tracker import Tracker
@@ -24,6 +25,15 @@ def beside(model: str | Path) -> Path:
 def is_expected(model: str | Path, engine: Engine) -> bool:
     """Whether `train` wrote a past for this model, or somebody has put one beside it."""
     return bool(engine.origin) or beside(model).exists()
+
+
+def require_replaceable(model: Path) -> None:
+    """`train` writes over the past of an earlier model, but not over a user's own history."""
+    with suppress(FileNotFoundError, ModelFileError), (path := beside(model)).open("rb") as file:
+        if not storage.read_document(file).state.origin:
+            raise SettingsError(
+                f"{path} is not from `train`, and would be lost; move it away first"
+            )
 
 
 def save_trained(tracker: Tracker, model: Path) -> str:

@@ -504,3 +504,43 @@ tests:
         exp_samples:
           - {labels: '{alertname="StreamNBHistoryFull"}', value: 1}
           - {labels: '{alertname="StreamNBNoEnricher"}', value: 1}
+
+  - name: a first batch of events is refused whole, and then one batch of labels finds no event
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_records_total{job="streamnb", role="enricher", outcome="enriched"}
+        values: 9000x120
+      - series: streamnb_records_total{job="streamnb", role="enricher", outcome="dead_lettered", reason="bad_time"}
+        values: _x30 5000x90
+      - series: streamnb_join_pending{job="streamnb", kind="label"}
+        values: 0x60 5000x60
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 42m
+        exp_samples:
+          - {labels: '{alertname="StreamNBDeadLetters", role="enricher"}', value: 1}
+      - {expr: *firing, eval_time: 50m, exp_samples: []}
+      - expr: *firing
+        eval_time: 85m
+        exp_samples:
+          - {labels: '{alertname="StreamNBLabelsUnmatched"}', value: 1}
+
+  - name: a scorer is replaced, and later a misspelt label becomes a class
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_predictions_total{job="streamnb", instance="old", class="late"}
+        values: 0+10x70 stale
+      - series: streamnb_predictions_total{job="streamnb", instance="new", class="late"}
+        values: _x72 0+10x100
+      - series: streamnb_predictions_total{job="streamnb", instance="new", class="laet"}
+        values: _x100 0x72
+    promql_expr_test:
+      - {expr: *firing, eval_time: 30m, exp_samples: []}
+      - {expr: *firing, eval_time: 90m, exp_samples: []}
+      - expr: *firing
+        eval_time: 110m
+        exp_samples:
+          - {labels: '{alertname="StreamNBNewClass"}', value: 1}
+      - {expr: *firing, eval_time: 165m, exp_samples: []}

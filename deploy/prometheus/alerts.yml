@@ -90,6 +90,17 @@ groups:
           summary: Every event gets the default label, and the model is learning that.
           runbook: docs/alerts.md#streamnblabelsstopped
 
+      # Every class of the model has this series, even if it is never predicted.
+      - alert: StreamNBNewClass
+        expr: |
+          group by (namespace, job, class) (streamnb_predictions_total)
+          unless on (namespace, job, class) last_over_time(streamnb_predictions_total[1d] offset 1h)
+          and on (namespace, job) last_over_time(streamnb_predictions_total[1d] offset 1h)
+        labels: {severity: warning}
+        annotations:
+          summary: The model has a class that it did not have an hour ago.
+          runbook: docs/alerts.md#streamnbnewclass
+
       - alert: StreamNBFeaturesLost
         expr: max by (namespace, job) (streamnb_missing_features) > 0
         labels: {severity: warning}
@@ -154,7 +165,10 @@ groups:
           runbook: docs/alerts.md#streamnbnoscorer
 
       - record: job:streamnb_scorer_records:increase15m
-        expr: sum by (namespace, job) (increase(streamnb_records_total{role="scorer"}[15m]))
+        expr: |
+          sum by (namespace, job) (
+            increase(streamnb_records_total{role="scorer"}[15m]) or 0 * streamnb_ready{role="scorer"}
+          )
 
       # A silence counts only where events came steadily for an hour on either side a week before,
       # or in the first week a day before. So nights, weekends and batches raise nothing.
@@ -235,12 +249,18 @@ groups:
           summary: A quota holds the {{ $labels.role }} back.
           runbook: docs/alerts.md#streamnbthrottled
 
+      # A counter first appears with its first records, which `increase` alone would miss.
+      - record: instance:streamnb_records:increase15m
+        expr: |
+          streamnb_records_total unless last_over_time(streamnb_records_total[1d] offset 15m)
+          or increase(streamnb_records_total[15m])
+
       # A joiner's labels may be a tiny share of its records, so they are also counted by themselves.
       # It only skips an event whose schema it cannot get, which a scorer may well have read.
       - alert: StreamNBDeadLetters
         expr: |
-          sum by (namespace, job, role) (rate(streamnb_records_total{outcome="dead_lettered"}[5m]))
-          / sum by (namespace, job, role) (rate(streamnb_records_total[5m])) > 0.01
+          sum by (namespace, job, role) (instance:streamnb_records:increase15m{outcome="dead_lettered"})
+          / sum by (namespace, job, role) (instance:streamnb_records:increase15m) > 0.01
           or sum by (namespace, job, role) (
             rate(streamnb_records_total{role="joiner", outcome="dead_lettered", reason!="unmatched_label"}[1h])
           ) / sum by (namespace, job, role) (
@@ -297,7 +317,7 @@ groups:
           job:streamnb_labels_without_event:increase30m > 10
           unless job:streamnb_labels_without_event:increase30m
             < 0.25 * sum by (namespace, job) (increase(streamnb_records_total{outcome="joined"}[30m]))
-        for: 30m
+        for: 20m
         labels: {severity: warning}
         annotations:
           summary: More than a fifth of the labels find no event.

@@ -28,3 +28,13 @@ tests:
     promql_expr_test:
       - {expr: *stopped, eval_time: 8d12h, exp_samples: []}
       - {expr: *stopped, eval_time: 9d2h, exp_samples: *firing}
+
+  - name: events stop as the scorer restarts, so that it has no counter
+    interval: 5m
+    input_series:
+      - series: *scored
+        values: 0+100x360 stale
+      - series: streamnb_ready{job="streamnb", role="scorer"}
+        values: 1x380
+    promql_expr_test:
+      - {expr: *stopped, eval_time: 30h45m, exp_samples: *firing}

@@ -37,6 +37,8 @@ def train(output: Path, **reading: Any) -> None:
 
     labelled = LabelledFile(**reading)
     engine, tracker, rows = Engine(labelled.settings.options), labelled.replay.tracker, 0
+    if tracker is not None:
+        past.require_replaceable(output)
     for _, chunk, _ in labelled.steps("Learning"):
         chunk.teach(engine)
         rows += len(chunk) - sum(map(bool, chunk.replaces))

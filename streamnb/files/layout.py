@@ -4,7 +4,7 @@ In a table a dotted path names a column, as in `payment.amount`. JSON Lines and 
 documents, which go through the topics' own mapper.
 """
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from functools import reduce
 from itertools import chain, count
 from typing import Any
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from streamnb.errors import InputError, Refused
 from streamnb.events.documents import parse_json
 from streamnb.events.mapping import FLAT, NATIVE, Event, FieldMap, Mapper, escaped, parse_path
+from streamnb.events.mapping import find as at_path
 from streamnb.files.chunk import Chunk, Origin, rows_per_chunk
 from streamnb.files.names import find, listed
 from streamnb.files.options import Request
@@ -44,7 +45,7 @@ class Layout:
         prefix = f"{_column(mapping.features)}." if isinstance(mapping.features, str) else "."
         held = {it.removeprefix(prefix): at for it, at in places.items() if it.startswith(prefix)}
         origin.holder = str(mapping.features) if held else FLAT
-        self._id = place(_column(mapping.id))
+        self._id = place(_column(_id_path(request, places)))
         self._label = place(request.label or _column(mapping.label), "label")
         if asked := request.weight or (mapping.weight and _column(mapping.weight)):
             self._weight = place(asked, "weight")
@@ -146,15 +147,20 @@ def _mapper(first: object, origin: Origin, request: Request) -> Mapper:
         holder = path(key) if key and isinstance(first[key], dict) else FLAT
     weight = request.weight or (mapping.weight if holder == FLAT else mapping.weight_path)
     origin.holder, origin.label = str(holder), path(label)
+    plain: dict[str, Any] = {}  # As in a table, events to score may have the features' own names.
+    for name, paths in () if request.labelled else mapping.paths.items():
+        own = escaped(name), f"features.{escaped(name)}"
+        if not any(find(str(parse_path(it)[0]), first) for it in paths):
+            plain[name] = *paths, *(it for it in own if at_path(first, parse_path(it)) is not None)
     mapper = Mapper(
         replace(
             mapping,
-            id=path(mapping.id),
+            id=path(_id_path(request, first)),
             id_from_key=False,
             label=path(label),
             weight=weight and path(weight),
             features=holder,
-            named={name: tuple(map(path, mapping.paths[name])) for name in mapping.named},
+            named={name: tuple(map(path, mapping.paths[name])) for name in mapping.named} | plain,
             aliases={},  # The reader applies them, to every format.
         )
     )
@@ -164,6 +170,13 @@ def _mapper(first: object, origin: Origin, request: Request) -> Mapper:
         if request.labelled and name and getattr(event, purpose) is None and not find(name, first):
             raise _no_such_column(origin, name, purpose, list(first))
     return mapper
+
+
+def _id_path(request: Request, names: Collection[str]) -> str:
+    """Events to score may have a plain `id`, though the model was trained with another."""
+    starts, path = {it.partition(".")[0] for it in names}, request.mapping.id
+    is_plain = find("id", names) and not (request.labelled or "id" in request.families)
+    return "id" if is_plain and not find(_column(path).partition(".")[0], starts) else path
 
 
 def expected_names(request: Request) -> list[str]:

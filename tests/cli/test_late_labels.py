@@ -367,3 +367,13 @@ def test_train_finds_a_label_time_among_the_features_as_init_does():
 def test_a_bare_budget_is_for_the_class_that_only_the_weights_show_to_be_rare():
     save([{"x": it["x"], "label": "ab"[n % 2], "w": 1 + 30 * (n % 2)} for n, it in enumerate(ROWS)])
     assert "a=2%" in invoke("evaluate", "f.csv", "--weight", "w", "--budget", "2%").out
+
+
+def test_train_replaces_a_past_of_its_own_but_not_a_users_history():
+    Path("job.toml").write_text('[history]\nfeatures.n = { statistic = "count", by = "x" }')
+    train = "train", "f.csv", "--ignore", "known", "-c", "job.toml", "-o", "m.snb"
+    assert [invoke(*train).code for _ in range(2)] == [0, 0]
+    History(features={"n": {"statistic": "count", "by": "y"}}).save("m.snbh")
+    before = Path("m.snbh").read_bytes()
+    assert "would be lost" in invoke(*train).err
+    assert Path("m.snbh").read_bytes() == before

@@ -1,11 +1,12 @@
 import json
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from streamnb import NaiveBayes
-from tests.harness.commands import IRIS_X, IRIS_Y, invoke, write_iris
+from tests.harness.commands import IRIS_X, IRIS_Y, invoke, write_csv, write_iris
 from tests.harness.processes import STREAMNB
 
 
@@ -106,3 +107,25 @@ def test_a_column_that_has_gone_empty_is_pointed_out(model, cell):
     rows = "x0,x1,x2,x3\n" + f"5,3,{cell},0.2\n" * 300
     code, _, said = invoke("score", "-", "-m", model, stdin=rows.encode())
     assert (code, "stopped bringing feature 'x2'" in said) == (0, not cell)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", '{"ref": "e", "id": 4, "payment": {"amount": 9}, "amount": 0, "price": 1}'),
+        ("a.jsonl", '{"id": "e", "amount": 9, "price": 1}'),
+        ("a.jsonl", '{"id": "e", "features": {"amount": 9, "price": 1}}'),
+        ("a.csv", "id,amount,price\ne,9,1"),
+    ],
+)
+def test_events_have_the_shape_that_was_trained_on_or_the_features_own_names(in_folder, name, text):
+    Path("job.toml").write_text(
+        'mapping = { id = "ref", features = { amount = "payment.amount", price = "price" } }'
+    )
+    rows = [(n, 9 * (n % 2) + n % 3, n % 5, "ab"[n % 2]) for n in range(99)]
+    write_csv(Path("f.csv"), [("ref", "payment.amount", "price", "label"), *rows])
+    assert invoke("train", "f.csv", "-c", "job.toml", "-o", "m.snb").code == 0
+    Path(name).write_text(text)
+    found = json.loads(invoke("score", name, "-m", "m.snb").out)
+    expected = NaiveBayes.load("m.snb").predict_proba_one({"amount": 9, "price": 1})
+    assert (found["id"], found["posteriors"]) == ("e", pytest.approx(expected, abs=1e-3))

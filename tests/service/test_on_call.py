@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from streamnb.service.versions.quality import LabelWatch
+from tests.harness.chargebacks import pay, service, teach
 from tests.harness.driver import Driver
 
 RANDOM = np.random.default_rng(0)  # The events are simulated.
@@ -169,3 +170,29 @@ def test_labels_that_come_once_a_day_raise_the_alarm_only_when_they_stop():
         alarms.append(feed.is_dead())
         feed = feed.after(np.full(500, day < 4), np.zeros(500, bool))
     assert alarms == [False] * 7 + [True]
+
+
+def counted(driver, name):
+    (family,) = (it for it in driver.metrics.registry.collect() if it.name == f"streamnb_{name}")
+    return {(*it.labels.values(),): it.value for it in family.samples if it.name.endswith("total")}
+
+
+def test_a_dropped_feature_is_not_counted_as_missing(taught):
+    assert taught.command("model", "set", "--drop", "x0").code == 0
+    taught.settle()
+    taught.send("events", events(range(2000, 2010)))
+    taught.settle()
+    assert counted(taught, "missing_values") == {(f"x{n}",): 0 for n in range(1, 12)}
+
+
+def test_provisional_labels_do_not_prolong_a_surprise():
+    with service() as driver:
+        for first in range(0, 600, 200):
+            teach(driver, first, 200)
+        driver.send("events", [{"id": f"a{n}", "features": {"x": -2}} for n in range(40)])
+        driver.send("labels", [{"id": f"a{n}", "label": "fraud"} for n in range(40)])
+        driver.settle()
+        before = counted(driver, "surprises")
+        pay(driver, 1000, 200)
+        driver.settle()
+        assert counted(driver, "surprises") == before != {(): 0}

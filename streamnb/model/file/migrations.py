@@ -13,6 +13,7 @@ import numpy as np
 
 from streamnb.model.file.storage import ArrayReader, Arrays, Document, blank, floats, unseal
 from streamnb.model.input import values
+from streamnb.model.input.type_rules import is_card_number
 from streamnb.model.limits import COUNT
 from streamnb.model.samples import POINTS, Table
 from streamnb.model.state import State
@@ -132,6 +133,9 @@ def _blur_kept_events(state: State) -> None:
     matrices = [events.matrix() for events in buffers]
     table = blank(Table, features=statistics.features)
     for feature, column in enumerate(max(matrices, key=len).T):
+        ends = statistics.moments[["low", "high"]][statistics.cells_of(feature)].tolist()
+        if any(it >= 2e12 and not is_card_number(it) for pair in ends for it in pair):
+            state.vocabulary.put(state.vocabulary.features[feature]._replace(cards=-1))  # No cards.
         found, weights = column[~np.isnan(column)], None
         if statistics.families.discrete[feature] and not statistics.is_weighted:  # It has counts.
             _, found, weights = statistics.reservoir.sample(statistics.cells_of(feature))

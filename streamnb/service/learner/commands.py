@@ -104,7 +104,12 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
         engine.carry(store.engine.job)
     job, live = Job.of(engine.job), Job.of(store.engine.job)
     if job.label_rules.window < live.label_rules.window:  # Waiting events would be closed.
-        engine.carry(replace(job, window=live.window, outdates=live.outdates).stored())
+        job = replace(job, window=live.window)
+    # Unless it is aimed at one change, it is for bad labels, whose cause may have been mended.
+    if not any(it.note and it.version == old.version + 1 for it in store.newest.versions()):
+        job = job.reading_as(live.mapping, engine.features)
+    if job != Job.of(engine.job):
+        engine.carry(replace(job, outdates=live.outdates).stored())
     offsets, outcome = plan_rollback(cluster, labelled, old, feed.positions, command.resume_from)
     starts = cluster.starts(labelled.partitions) | was.labelled.within(labelled)
     start, end = Position.of(labelled, starts), Position.of(labelled, offsets)

@@ -77,7 +77,8 @@ class LearnerTask(Task):
             decoded = self._learning.decode(batch := batch.without(rows))
         if self._history and self._warning.is_due():
             self._check_history(batch)
-        feed, rules = before.feed.after(*label_kinds(batch)), store.settings.label_rules
+        is_real, is_default = label_kinds(batch)
+        feed, rules = before.feed.after(is_real, is_default), store.settings.label_rules
         if not feed.expected and (feed.silence or feed.span) and len(batch):
             counts, window = store.engine.class_counts, rules.window * (not rules.holds_labels)
             reals = sum(it for name, it in counts.items() if name != rules.default_label)
@@ -93,7 +94,8 @@ class LearnerTask(Task):
         store.note(feed=feed, quality=quality)
         # Alarms count by the batch. The model adapts, so they may be over by the next version.
         metrics.worse_than_prior.inc(quality.is_worse_than_prior())
-        metrics.surprises.inc(quality.is_surprised())
+        is_tested = not (rules.is_provisional and is_default.all())  # Or the sum could not fall.
+        metrics.surprises.inc(is_tested and quality.is_surprised())
         metrics.shortfalls.inc(bool(quality.short_classes()))
 
     def on_time(self, transaction: Transaction) -> bool:

@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 
 from streamnb.errors import ServiceError, SettingsError
 from streamnb.jit import Floats
+from streamnb.model.input.vocabulary import DROPPED
 from streamnb.service.clock import Clock, Timer
 from streamnb.service.runtime.counts import Counts
 
@@ -77,7 +78,8 @@ class Metrics(Collector):
         for (outcome, reason), count in counts.outcomes.items():
             self._records.labels(role, outcome, reason).inc(count)
         self._add(self._predictions, counts.predictions)
-        self._add(self._missing, counts.missing)
+        kept = {name: it for name, it in counts.missing.items() if not name.startswith(DROPPED)}
+        self._add(self._missing, kept)
         if counts.timestamps:
             self._latency.observe(self.clock.now() - np.concatenate(counts.timestamps) / 1000)
         if counts.novelty:

@@ -153,3 +153,11 @@ def test_format_2_forgets_the_text_of_one_heavy_event(tmp_path):
 def test_format_2_keeps_the_weights_of_the_events_that_it_holds():
     recent = Engine.load(FIXTURE.with_name("model-v2-weighted.snb")).recent
     assert sorted(recent.slots.weights[: recent.size]) == [1] * 39 + [20]
+
+
+def test_format_2_goes_on_learning_every_digit_of_numbers_that_are_as_long_as_cards():
+    """It learned 40 sizes of 3e18 + 1e10 · z, with z about 0 for one class and 4 for the other."""
+    model, y = NaiveBayes.load(FIXTURE.with_name("model-v2-large-numbers.snb")), np.arange(999) % 2
+    X = {"size": 3e18 + 1e10 * np.random.default_rng(1).normal(4 * y)}
+    model.learn_many(X, y)
+    assert (model.predict_many(X) == y.astype(str)).mean() > 0.95
