@@ -10,6 +10,7 @@ from collections import Counter
 from functools import partial
 
 from tests.chaos import faults, operations
+from tests.chaos.audit import repeated_posteriors
 from tests.chaos.trial import Trial
 from tests.harness.brokers import LIGHT_JAVA, local_cluster
 from tests.harness.witness import Witness
@@ -58,17 +59,20 @@ def main():
         conditions["flags"] = ("--commit-interval", arguments.commit_interval)
         with Trial(kafka, "chaos", brokers=brokers, challenger=True, **conditions) as trial:
             while done.total() < arguments.faults:
-                if (elapsed := time.monotonic() - started) > 60 * arguments.minutes:
+                if time.monotonic() - started > 60 * arguments.minutes:
                     break
                 plan = plan or one_round(shuffler, history, arguments.tasks)
                 titles, fault = plan.pop()
                 title = "a storm" if titles[1:] else titles[0]
-                print(f"{elapsed:5.0f} s, fault {done.total() + 1}: {title}", file=sys.stderr)
+                print(f"{time.strftime('%T')}, fault {done.total() + 1}: {title}", file=sys.stderr)
                 trial.inject(fault)
                 done.update(titles)
             with trial.load.lock:
                 trial.load.burst(arguments.events - len(trial.load.ids))
-            violations = trial.verdict()
+            if violations := trial.verdict():
+                print(trial.fleet.logs(of_removed=True), file=sys.stderr)
+                for id_, places in repeated_posteriors(kafka, trial.name).items():
+                    print(id_, *places, sep="; ", file=sys.stderr)
     for title, count in sorted(done.items()):
         print(f"{count:4} {title}")
     print(

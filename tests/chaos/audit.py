@@ -2,8 +2,9 @@
 
 import json
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import closing
+from datetime import datetime
 from itertools import pairwise
 
 import numpy as np
@@ -70,6 +71,16 @@ def audit(kafka, name, load, versions, deleted_letters, folder):
             "no versions seen": not versions,
         }
     )
+
+
+def repeated_posteriors(kafka, name):
+    """By id, where and when each was written. Brokers and logs are gone once the run ends."""
+    found = defaultdict(list)
+    for it in kafka.stream(f"{name}.posteriors"):
+        posterior, time = json.loads(it.value()), datetime.fromtimestamp(it.timestamp()[1] / 1000)
+        place = f"{it.partition()}:{it.offset()} at {time:%T.%f} by version {posterior['model']}"
+        found[posterior["id"]].append(place)
+    return {id_: places for id_, places in found.items() if places[1:] or "/-" in id_}
 
 
 def audit_history(kafka, name, load):

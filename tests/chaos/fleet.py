@@ -15,7 +15,7 @@ class Fleet(ExitStack):
         """`arguments` are those of each role."""
         super().__init__()
         self.members = {role: [] for role in arguments}
-        self.failed_starts = []
+        self.failed_starts, self.removed = [], []
         self._arguments, self._environment = arguments, os.environ | environment
 
     def start(self, role, *flags):
@@ -43,10 +43,14 @@ class Fleet(ExitStack):
 
     def remove(self, role, process):
         self.members[role].remove(process)
+        self.removed.append((role, process))
         process.kill()
 
-    def logs(self):
-        return "\n".join(f"--- {r}\n{p.log}" for r, each in self.members.items() for p in each)
+    def logs(self, *, of_removed=False):
+        members = [(role, it) for role, each in self.members.items() for it in each]
+        return "\n".join(
+            f"--- {role}\n{it.log}" for role, it in self.removed * of_removed + members
+        )
 
 
 def freeze_in_commit(processes, point, seconds=30):
