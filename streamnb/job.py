@@ -139,7 +139,8 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             it: getattr(later, it) for it in ("id", "id_from_key", "label", "labels", "aliases")
         }
         if isinstance(own.features, str) and isinstance(later.features, str):
-            kept["features"] = later.features
+            ignore = *own.ignore, *(it for it in later.ignore if it not in {*read, *own.ignore})
+            kept |= {"features": later.features, "weight": later.weight, "ignore": ignore}
         return replace(self, mapping=replace(own, named=own.named | moved, **kept))
 
     def own_mapping(self) -> FieldMap:

@@ -544,3 +544,15 @@ tests:
         exp_samples:
           - {labels: '{alertname="StreamNBNewClass"}', value: 1}
       - {expr: *firing, eval_time: 165m, exp_samples: []}
+
+  - name: Prometheus is new beside old dead letters, and later a quiet scorer refuses one record
+    interval: 1m
+    input_series:
+      - *up
+      - series: streamnb_records_total{job="streamnb", role="scorer", outcome="scored"}
+        values: 100000+4x90
+      - series: streamnb_records_total{job="streamnb", role="scorer", outcome="dead_lettered", reason="bad_json"}
+        values: 20000x60 20001x30
+    promql_expr_test:
+      - {expr: *firing, eval_time: 12m, exp_samples: []}
+      - {expr: *firing, eval_time: 73m, exp_samples: []}

@@ -253,6 +253,7 @@ groups:
       - record: instance:streamnb_records:increase15m
         expr: |
           streamnb_records_total unless last_over_time(streamnb_records_total[1d] offset 15m)
+            and on (namespace, job) up offset 15m
           or increase(streamnb_records_total[15m])
 
       # A joiner's labels may be a tiny share of its records, so they are also counted by themselves.
@@ -261,6 +262,7 @@ groups:
         expr: |
           sum by (namespace, job, role) (instance:streamnb_records:increase15m{outcome="dead_lettered"})
           / sum by (namespace, job, role) (instance:streamnb_records:increase15m) > 0.01
+            and sum by (namespace, job, role) (instance:streamnb_records:increase15m{outcome="dead_lettered"}) > 5
           or sum by (namespace, job, role) (
             rate(streamnb_records_total{role="joiner", outcome="dead_lettered", reason!="unmatched_label"}[1h])
           ) / sum by (namespace, job, role) (

@@ -147,11 +147,12 @@ def _mapper(first: object, origin: Origin, request: Request) -> Mapper:
         holder = path(key) if key and isinstance(first[key], dict) else FLAT
     weight = request.weight or (mapping.weight if holder == FLAT else mapping.weight_path)
     origin.holder, origin.label = str(holder), path(label)
-    plain: dict[str, Any] = {}  # As in a table, events to score may have the features' own names.
-    for name, paths in () if request.labelled else mapping.paths.items():
-        own = escaped(name), f"features.{escaped(name)}"
+    named: dict[str, Any] = {name: tuple(map(path, it)) for name, it in mapping.paths.items()}
+    # As in a table, events to score may have the features' own names.
+    for name, paths in () if request.labelled else named.items():
         if not any(find(str(parse_path(it)[0]), first) for it in paths):
-            plain[name] = *paths, *(it for it in own if at_path(first, parse_path(it)) is not None)
+            own = escaped(name), f"features.{escaped(name)}"
+            named[name] += tuple(it for it in own if at_path(first, parse_path(it)) is not None)
     mapper = Mapper(
         replace(
             mapping,
@@ -160,7 +161,7 @@ def _mapper(first: object, origin: Origin, request: Request) -> Mapper:
             label=path(label),
             weight=weight and path(weight),
             features=holder,
-            named={name: tuple(map(path, mapping.paths[name])) for name in mapping.named} | plain,
+            named=named,
             aliases={},  # The reader applies them, to every format.
         )
     )

@@ -115,6 +115,7 @@ def test_a_column_that_has_gone_empty_is_pointed_out(model, cell):
         ("a.jsonl", '{"ref": "e", "id": 4, "payment": {"amount": 9}, "amount": 0, "price": 1}'),
         ("a.jsonl", '{"id": "e", "amount": 9, "price": 1}'),
         ("a.jsonl", '{"id": "e", "features": {"amount": 9, "price": 1}}'),
+        ("a.jsonl", '{"ref": "e", "payment.amount": 9, "amount": 9, "price": 1}'),
         ("a.csv", "id,amount,price\ne,9,1"),
     ],
 )

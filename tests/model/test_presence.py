@@ -140,3 +140,12 @@ def test_an_optional_field_is_still_evidence_after_a_batch_of_the_class_that_has
     model = learned(np.c_[random.normal(size=4100), np.where(is_there, 1, np.nan)], is_fraud)
     there, absent = model.predict_proba_many([[0, 1], [0, np.nan]])[:, 1]
     assert there > 0.7 > 0.05 > absent
+
+
+def test_a_burst_of_events_with_an_optional_field_does_not_make_it_new():
+    random = np.random.default_rng(0)
+    is_fraud = random.random(8000) < 0.1
+    is_there = random.random(8000) < np.where(is_fraud, 0.8, 0.03)
+    is_there[7700:7850], is_fraud[7700:7850] = True, np.arange(150) % 2
+    model = learned(np.c_[random.normal(size=8000), np.where(is_there, 1, np.nan)], is_fraud)
+    assert model.predict_proba_many([[0, 1]])[0, 1] > 0.55

@@ -17,6 +17,7 @@ labels.id = "ref"
 def test_a_rollback_of_bad_labels_keeps_the_mended_mapping():
     with service() as driver:
         good = teach(driver, 0, 200)
+        done(driver, "model", "set", "--threshold", "fraud=0.3")
         driver.send("labels", [it | {"label": "frod"} for it in pay(driver, 200, 50)])
         driver.settle()
         set_job(driver, MEND)
@@ -26,6 +27,16 @@ def test_a_rollback_of_bad_labels_keeps_the_mended_mapping():
         driver.settle()
         assert driver.read_json("labelled")[-1]["features"] == {"x": 3, "z": 1}
         assert manifest(driver).class_counts == {"fine": 180, "fraud": 20 + 1}
+
+
+def test_fields_that_have_moved_keep_what_is_ignored_among_them():
+    with service() as driver:
+        good, _ = teach(driver, 0, 200), teach(driver, 200, 50)
+        set_job(driver, 'mapping = { features = "data", ignore = ["email"] }')
+        done(driver, "model", "rollback", good)
+        driver.send("events", [{"data": {"x": 1, "email": "a@example.org"}}], at=START + 900)
+        driver.settle()
+        assert driver.read_json("labelled")[-1]["features"] == {"x": 1}
 
 
 def test_a_rollback_to_just_before_a_change_undoes_it():

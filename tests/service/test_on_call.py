@@ -196,3 +196,15 @@ def test_provisional_labels_do_not_prolong_a_surprise():
         pay(driver, 1000, 200)
         driver.settle()
         assert counted(driver, "surprises") == before != {(): 0}
+
+
+def test_an_outage_does_not_pass_for_long_for_the_time_between_batches():
+    def after(watch, defaults):
+        is_real = np.arange(defaults + 1) == defaults
+        return watch.after(is_real, ~is_real)
+
+    watch = after(after(LabelWatch(), 10), 8000)
+    assert watch.spell() == after(watch, 8000).spell() == 8000
+    for _ in range(80):
+        watch = after(watch, 100)
+    assert watch.spell() == 100

@@ -27,9 +27,11 @@ def count_alerts(state: State, predictor: Predictor, name: str, share: float) ->
     """Count the recent events, which are all new. `name` is the class of alerts."""
     counts = _recent_counts(state, predictor, name, _level(state, predictor, name, share))
     kept = 0.5 ** (RECENT / max(_ALERTS / share, _EVENTS))
-    # A feature that has just come spreads the log-odds, so the earlier ones are no guide.
-    kept *= (state.recent.presence() <= np.maximum(state.statistics.seen(), RECENT) / 2).all()
-    state.budget_counts = counts + (kept * state.budget_counts if len(state.budget_counts) else 0)
+    earlier = state.budget_counts if len(state.budget_counts) else 0 * counts
+    # A feature that has just come may spread the log-odds, and then the earlier ones are no guide.
+    is_new = state.recent.presence() > np.maximum(state.statistics.seen(), RECENT) / 2
+    is_over = counts[_edge(earlier, share) + 1 :].sum() > (1.3 * share + 2 / RECENT) * counts.sum()
+    state.budget_counts = counts + kept * earlier * (not (is_over and is_new.any()))
 
 
 def least_log_odds(state: State, predictor: Predictor, name: str, share: float) -> float:
@@ -37,9 +39,12 @@ def least_log_odds(state: State, predictor: Predictor, name: str, share: float) 
     level, counts = _level(state, predictor, name, share), state.budget_counts
     if not len(counts) or (state.calibration and _are_no_guide(state, predictor, name)):
         counts = _recent_counts(state, predictor, name, level)
+    return float(level + _EDGES[_edge(counts, share)])
+
+
+def _edge(counts: Floats, share: float) -> int:
     above = np.cumsum(counts[::-1])[::-1][1:]  # The events beyond each edge.
-    edge = _EDGES[min(int((above > share * counts.sum()).sum()), len(_EDGES) - 1)]
-    return float(level + edge)
+    return min(int((above > share * counts.sum()).sum()), len(_EDGES) - 1)
 
 
 def _recent_counts(state: State, predictor: Predictor, name: str, level: float) -> Floats:

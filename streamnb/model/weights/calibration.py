@@ -103,7 +103,9 @@ class Presence:
         seen = np.where(counts.sum(axis=1) > _FAINTEST, counts.sum(axis=1), np.inf)
         latest = recent.latest(min(recent.size, SHORTEST_BLOCK))
         usual = counts / events @ (recent.slots.classes[latest] == classes[:, None]).sum(axis=1)
-        seen[(recent.presence(latest) >= _NOW_PRESENT) & (usual < _ONCE_PRESENT)] = np.inf
+        if (is_new := (recent.presence(latest) >= _NOW_PRESENT) & (usual < _ONCE_PRESENT)).any():
+            is_burst = recent.presence() < 0.9 * np.minimum(statistics.seen(), recent.size)
+            seen[is_new & ~is_burst] = np.inf
         if not (seen < MOSTLY_ABSENT * events.sum()).any():
             return None
         return cls(counts, events, np.flatnonzero(seen < OFTEN_ABSENT * events.sum()), unit)

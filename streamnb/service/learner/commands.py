@@ -98,6 +98,8 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     cluster, labelled = store.share.cluster, store.labelled
     with closing(ModelTopic(cluster, store.share.names.model)) as topic:
         old, _, model = topic.kept(store.newest, command.version)
+        later = (it.version for it in store.newest.versions() if it.version == old.version + 1)
+        following = [Job.of(topic.kept(store.newest, it, with_model=False)[0].job) for it in later]
     _require_fit(old, f"version {old.version}", store.settings.min_labels)
     engine, was = Engine.from_bytes(model), old.progress
     if old.kinds is None:  # No version of format 1 has a job.
@@ -105,8 +107,8 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     job, live = Job.of(engine.job), Job.of(store.engine.job)
     if job.label_rules.window < live.label_rules.window:  # Waiting events would be closed.
         job = replace(job, window=live.window)
-    # Unless it is aimed at one change, it is for bad labels, whose cause may have been mended.
-    if not any(it.note and it.version == old.version + 1 for it in store.newest.versions()):
+    # Unless it is aimed at a change of mapping, it is for bad labels, whose cause may be mended.
+    if all(it.mapping == job.mapping for it in following):
         job = job.reading_as(live.mapping, engine.features)
     if job != Job.of(engine.job):
         engine.carry(replace(job, outdates=live.outdates).stored())

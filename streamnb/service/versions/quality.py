@@ -169,6 +169,7 @@ class LabelWatch(Struct, frozen=True):
     good: int = 0
     before_outage: int | None = None  # What `good` was when a dead feed last came back.
     due: int | None = None  # When the first default label's window closes, and then 0.
+    pause: int = 0  # The last long silence, less all that has come since.
     expected: float = 0.0  # The model's share of real labels, as of then or once it has one.
 
     def after(self, is_real: Flags, is_default: Flags) -> "LabelWatch":
@@ -183,6 +184,7 @@ class LabelWatch(Struct, frozen=True):
         reals, silence = self.reals + len(places), int(clock[-1] - places[-1])
         ended = replace(self, span=span + self.span, before_outage=self.last_good())
         lead = self.lead if self.reals else int(places[0])
+        ended = replace(ended, pause=max(self.pause - span, int(gaps.max())))
         return replace(ended, reals=reals, lead=lead, silence=silence, longest=float(longest))
 
     def at(self, now: int, window: int, reals: float, labels: float) -> "LabelWatch":
@@ -197,7 +199,7 @@ class LabelWatch(Struct, frozen=True):
 
     def spell(self) -> float:
         """How many default labels may lie between two batches of real ones."""
-        return max(self.longest, self.silence, self.lead - _FADING * self.span)
+        return max(self.pause, self.silence, self.lead - _FADING * self.span)
 
     def published(self, version: int) -> "LabelWatch":
         return replace(self, good=version) if self.silence <= self.longest else self
