@@ -149,10 +149,10 @@ def _mapper(first: object, origin: Origin, request: Request) -> Mapper:
     origin.holder, origin.label = str(holder), path(label)
     named: dict[str, Any] = {name: tuple(map(path, it)) for name, it in mapping.paths.items()}
     # As in a table, events to score may have the features' own names.
-    for name, paths in () if request.labelled else named.items():
+    for feature, paths in () if request.labelled else named.items():
         if not any(find(str(parse_path(it)[0]), first) for it in paths):
-            own = escaped(name), f"features.{escaped(name)}"
-            named[name] += tuple(it for it in own if at_path(first, parse_path(it)) is not None)
+            own = escaped(feature), f"features.{escaped(feature)}"
+            named[feature] += tuple(it for it in own if at_path(first, parse_path(it)) is not None)
     mapper = Mapper(
         replace(
             mapping,

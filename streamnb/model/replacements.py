@@ -17,7 +17,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import Meta
 
-from streamnb.jit import Flags, Floats, Structured, inlined
+from streamnb.jit import Flags, Floats, Reals, Structured, inlined
 from streamnb.lanes import padded
 from streamnb.model.limits import MAX_CLASSES
 
@@ -67,7 +67,7 @@ class Replacements(dict[tuple[str, str], Tally]):
             recent = recent * math.exp(decay * (time - now)) + weight
             self[pair] = Tally(total + weight, recent, seen + 1, float(now), lately, due + weight)
 
-    def close_block(self, numbers: dict[str, int], totals: Floats, added: Floats) -> None:
+    def close_block(self, numbers: dict[str, int], totals: Floats, added: Reals) -> None:
         """Move each r of late. By class, `totals` is all the weight, and `added` the block's."""
         for pair, it in self.items():
             if it.total and pair[0] in numbers and (weight := float(added[numbers[pair[0]]])):

@@ -98,7 +98,8 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     cluster, labelled = store.share.cluster, store.labelled
     with closing(ModelTopic(cluster, store.share.names.model)) as topic:
         old, _, model = topic.kept(store.newest, command.version)
-        later = (it.version for it in store.newest.versions() if it.version == old.version + 1)
+        kept = store.newest.versions() if store.newest else ()
+        later = {it.version for it in kept} & {old.version + 1}
         following = [Job.of(topic.kept(store.newest, it, with_model=False)[0].job) for it in later]
     _require_fit(old, f"version {old.version}", store.settings.min_labels)
     engine, was = Engine.from_bytes(model), old.progress
