@@ -133,9 +133,10 @@ def _blur_kept_events(state: State) -> None:
     matrices = [events.matrix() for events in buffers]
     table = blank(Table, features=statistics.features)
     for feature, column in enumerate(max(matrices, key=len).T):
+        # A feature with long numbers that are no cards must go on learning all their digits.
         ends = statistics.moments[["low", "high"]][statistics.cells_of(feature)].tolist()
         if any(it >= 2e12 and not is_card_number(it) for pair in ends for it in pair):
-            state.vocabulary.put(state.vocabulary.features[feature]._replace(cards=-1))  # No cards.
+            state.vocabulary.put(state.vocabulary.features[feature]._replace(cards=-1))
         found, weights = column[~np.isnan(column)], None
         if statistics.families.discrete[feature] and not statistics.is_weighted:  # It has counts.
             _, found, weights = statistics.reservoir.sample(statistics.cells_of(feature))

@@ -43,6 +43,7 @@ def least_log_odds(state: State, predictor: Predictor, name: str, share: float) 
 
 
 def _edge(counts: Floats, share: float) -> int:
+    """The lowest edge that at most `share` of the events pass."""
     above = np.cumsum(counts[::-1])[::-1][1:]  # The events beyond each edge.
     return min(int((above > share * counts.sum()).sum()), len(_EDGES) - 1)
 
@@ -74,7 +75,7 @@ def _recent_counts(state: State, predictor: Predictor, name: str, level: float) 
 
 
 def _are_no_guide(state: State, predictor: Predictor, name: str) -> bool:
-    """Whether the recent labels change a tenth as often as they would in a fair order, or less."""
+    """Whether recent events are few, or their labels change a tenth as often as in a fair order."""
     if state.recent.size < min(state.events, RECENT // 2):  # A model of format 1 kept none.
         return True
     is_own = state.recent.slots.classes[: state.recent.size] == state.vocabulary.classes[name]
