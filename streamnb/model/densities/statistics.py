@@ -134,9 +134,9 @@ class Statistics:
 
     def remembered(self, classes: Ints) -> tuple[Floats, Floats]:
         """In events of mean weight: by feature and class those that had it, and by class all."""
-        index = self.index[: self.features, classes]
+        index, unit = self.index[: self.features, classes], self.mean_weight
         counts, events = (
-            own["recent"] / self.mean_weight * np.exp(self.decay * (own["time"] - self.events))
+            own["recent"] / unit * np.exp(self.decay * (own["time"] - self.events))
             for own in (self.moments[index], self.tallies[classes])
         )
         return counts * (index >= 0), events

@@ -223,7 +223,9 @@ class Calibration:
         added = np.bincount(recent.slots.classes[slots], recent.slots.weights[slots], len(numbers))
         replacements.close_block(numbers, tallies["total"], added)
         replaced, lately = replacements.shares([*numbers], tallies, statistics.decay)
-        labelling, of_sample = (self._labelling(replaced, it) for it in (lately, replaced))
+        log_prior, came_in_sample = self._labelling(replaced)
+        came_lately = came_as(self._by_place(lately))
+        labelling = log_prior, came_lately
         evidence = self.features.test(recent, slots, len(STACKED))
         importances = self.features.importances(slots)
         if self.owed.events and len(replaced):
@@ -231,7 +233,7 @@ class Calibration:
             kept, self.owed = self.owed.after(importances, is_default)
             importances[is_default] *= kept
             statistics.discount(default, (1 - kept) * recent.slots.weights[slots] @ is_default)
-        self.features.learn(slots, importances, labelling[0], (labelling[1], of_sample[1]))
+        self.features.learn(slots, importances, log_prior, (came_lately, came_in_sample))
         for term in self.joint.terms if statistics.decay else ():
             term.fade(math.exp(-statistics.decay * count), min(self._horizon / 10, RESERVE))
         is_burst = bool(2 * np.count_nonzero(importances) < count)
@@ -258,17 +260,19 @@ class Calibration:
         if len(replaced) and self.joint.terms and isinstance(self.joint.terms[-1], Groups):
             self.joint.terms[-1].leave_out_times()
         if is_new:  # In a burst the stream tests nothing, so the sample does.
-            self._seed_joint_terms(self._labelling(replaced, replaced), tests=is_burst)
+            self._seed_joint_terms(self._labelling(replaced), tests=is_burst)
         if is_burst:
             # The burst's start misled the biases, and no test is coming to put them right.
             self.stack.classes[:] = 0.0
         self._open_block()
 
-    def _labelling(self, *shares: Floats) -> _Labelling:
-        """From the shares r overall, and those of the events that are to be learned."""
-        tables = self.features.frozen
-        overall, own = (it[tables.classes][:, tables.classes] if len(it) else it for it in shares)
-        return true_log_prior(tables.log_prior, overall), came_as(own)
+    def _labelling(self, shares: Floats) -> _Labelling:
+        shares = self._by_place(shares)
+        return true_log_prior(self.features.frozen.log_prior, shares), came_as(shares)
+
+    def _by_place(self, shares: Floats) -> Floats:
+        classes = self.features.frozen.classes
+        return shares[classes][:, classes] if len(shares) else shares
 
     def _seed_joint_terms(self, labelling: _Labelling, *, tests: bool) -> None:
         self._open_block()

@@ -6,7 +6,6 @@ terms: the sum under the weights' running mean, and what the latest weights add 
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -81,8 +80,13 @@ class FeatureWeights:
         """Of recent events: each one's weight over the mean."""
         return np.asarray(self._recent.slots.weights[slots] / self.progress["mean_weight"][0])
 
-    def learn(self, slots: Ints, importances: Floats, log_prior: Floats, came: Any) -> None:
-        """Step on the latest events. `came` is their `came_as`, and then the sample's."""
+    def learn(
+        self, slots: Ints, importances: Floats, log_prior: Floats, came: tuple[Floats, Floats]
+    ) -> None:
+        """Step on the latest events. The importance of one in a burst becomes 0.
+
+        `came` is their `came_as`, and then the sample's.
+        """
         statistics, progress, weights = self._statistics, self.progress[0], self.weights
         shares = self._sample.importances(self.frozen.classes, np.exp(self.frozen.log_prior))
         seen = statistics.tallies["seen"].copy()
