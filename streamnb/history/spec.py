@@ -152,6 +152,11 @@ class HistorySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         paired = {key for key in self.keys if own and feature.endswith(f".{key}_share")}
         return own | paired | ({feature} & {*named, *self.keys})
 
+    def made_from(self, field: str) -> set[str]:
+        """The names that `keys` gives to the features of a number or a category."""
+        names = {f"{key}.{field}_{kind}" for key in self.keys for kind in ("deviation", "share")}
+        return names - self.features.keys()
+
     @property
     def has_rates(self) -> bool:
         return bool(self.rates_of) or any(it.statistic == "rate" for it in self.features.values())

@@ -41,6 +41,17 @@ def test_one_of_two_keys_is_dropped_and_added_again(live, key, pair):
     assert learned(live) == before - {key, "card.shop_share"} | {pair}
 
 
+@pytest.mark.parametrize("withheld", [[], ["x", "till"]])
+@pytest.mark.parametrize(("field", "made"), [("x", "x_deviation"), ("till", "till_share")])
+def test_a_dropped_field_takes_along_what_the_keys_made_of_it(field, made, withheld):
+    table = KEYS | {"numbers": ["x"], "categories": ["till"], "drop": withheld}
+    with service(history=table) as live:
+        teach(live, 0, 100)
+        assert (gone := {f"card.{made}", f"shop.{made}"}) <= (before := learned(live))
+        done(live, "model", "set", "--drop", field)
+        assert learned(live) == before - gone - {field}
+
+
 @pytest.mark.parametrize(
     "job", [SAME_KEYS, 'history.keys = ["till"]', 'mapping.named.till = ["a", "features.till"]']
 )
