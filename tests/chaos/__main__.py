@@ -28,7 +28,8 @@ def one_round(shuffler, history, tasks):
     steps = [([title], fault) for title, fault in alone.items()]
     roles = ("scorer", "learner", "enricher", "joiner")[: 2 + 2 * history]
     for _ in range(_STORMS):
-        by_role = {role: shuffler.sample([*faults.of_roles(role).values()], 5) for role in roles}
+        own = {role: [*faults.of_roles(role).values()] for role in roles}
+        by_role = {role: shuffler.sample(each, len(each)) for role, each in own.items()}
         steps.append(([*faults.of_roles(*roles)], partial(Trial.storm, by_role=by_role)))
     return shuffler.sample(steps, len(steps))
 

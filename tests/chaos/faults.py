@@ -1,11 +1,12 @@
 """Each fault is a function of the running trial. What it kills, the trial replaces."""
 
+import signal
 import time
 from functools import partial
 
 from tests.chaos.fleet import freeze_in_commit
 from tests.chaos.trial import SESSION_SECONDS
-from tests.chaos.tripwire import POINTS
+from tests.chaos.tripwire import LOSSY, LOSSY_SECONDS, POINTS
 from tests.harness.processes import eventually
 
 _MOST_PARTITIONS = 12
@@ -25,6 +26,12 @@ def zombie(trial, role, point=None, seconds=SESSION_SECONDS + 1.5):
     process = _freeze(trial, role, point)
     time.sleep(seconds)
     process.thaw()
+
+
+def lose_answers(trial, role):
+    for process in trial.fleet.started(role):
+        process.popen.send_signal(LOSSY)
+    time.sleep(LOSSY_SECONDS)
 
 
 def join(trial, role):
@@ -81,6 +88,15 @@ def restart_broker(trial):
     _bounce(trial, trial.random.randrange(len(trial.brokers)) + 1, "stop")
 
 
+def stall_broker(trial):
+    """It wakes with requests that have timed out, and takes itself for the leader that it was."""
+    process = trial.random.choice(trial.brokers).process
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(trial.random.uniform(5, 12))
+    process.send_signal(signal.SIGCONT)
+    eventually(trial.kafka.is_in_sync, "every replica to catch up")
+
+
 def kill_leader(trial):
     purposes = ["events", "posteriors", "labelled", "model"]
     purpose = trial.random.choice(purposes + ["enriched", "history"] * trial.history)
@@ -121,7 +137,7 @@ def _freeze(trial, role, point):
 def of_roles(*roles):
     return {
         f"{fault.__name__} {role}": partial(fault, role=role)
-        for fault in (kill, kill_in_transaction, zombie, join, leave)
+        for fault in (kill, kill_in_transaction, zombie, lose_answers, join, leave)
         for role in roles
     }
 
@@ -134,7 +150,5 @@ OF_TOPICS = {
     "remake events": partial(remake_topic, purpose="events"),
     "remake labelled": partial(remake_topic, purpose="labelled"),
 }
-OF_BROKERS = {
-    fault.__name__: fault
-    for fault in (restart_broker, kill_leader, kill_group_coordinator, kill_transaction_coordinator)
-}
+_KILLS = kill_leader, kill_group_coordinator, kill_transaction_coordinator
+OF_BROKERS = {fault.__name__: fault for fault in (restart_broker, stall_broker, *_KILLS)}

@@ -1,15 +1,19 @@
 """`streamnb`, made to freeze itself at a chosen point of its next commit when it gets a signal.
 
-A kill at a random moment would seldom land inside a transaction.
+A kill at a random moment would seldom land inside a transaction. After another signal it loses some
+of the brokers' answers for a while, so that requests which were carried out are sent again.
 """
 
 import os
+import random
 import signal
 import sys
+import time
 from contextlib import suppress
 
 POINTS = {"queued": signal.SIGUSR1, "written": signal.SIGUSR2, "offsets sent": signal.SIGWINCH}
 WITHOUT_SEND_CHECK = "CHAOS_WITHOUT_SEND_CHECK"
+LOSSY, LOSSY_SECONDS, _LOST_SHARE = signal.SIGURG, 3, 0.1
 _armed = set()
 
 
@@ -19,9 +23,29 @@ def _reach(point):
         signal.raise_signal(signal.SIGSTOP)
 
 
+def _lose_answers_on_signal():
+    from kafka.errors import KafkaConnectionError
+    from kafka.net.connection import KafkaConnection
+
+    data_received, until = KafkaConnection.data_received, 0.0
+
+    def begin(*_):
+        nonlocal until
+        until = time.monotonic() + LOSSY_SECONDS
+
+    def receive_or_hang_up(connection, data):
+        if time.monotonic() < until and random.random() < _LOST_SHARE:
+            return connection.close(KafkaConnectionError("the answer was lost"))
+        return data_received(connection, data)
+
+    signal.signal(LOSSY, begin)
+    KafkaConnection.data_received = receive_or_hang_up
+
+
 def main():
     for number in POINTS.values():
         signal.signal(number, lambda number, _: _armed.add(number))
+    _lose_answers_on_signal()
 
     from kafka.errors import KafkaError
 
