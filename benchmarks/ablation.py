@@ -105,7 +105,9 @@ MECHANISMS = {
         ("weather", "spambase"),
     ),
     "maturity": Mechanism(
-        {"densities.statistics.MATURITY": 1e-9}, robustness.noise_feature, ("spambase",)
+        {"densities.statistics.MATURITY": 1e-9, "densities.late.HALF_TRUSTED": 1e-9},
+        robustness.noise_feature,
+        ("spambase",),
     ),
     "fences": Mechanism({"densities.moments.FENCE": 1e30}, robustness.outlier, ("weather",)),
     "class reserve": Mechanism({"densities.moments.RESERVE": 1e-9}, robustness.starved_class),

@@ -11,6 +11,7 @@ from streamnb.atomic import write_atomically
 from streamnb.errors import ModelFileError, NotReady
 from streamnb.jit import Floats
 from streamnb.model import health
+from streamnb.model.densities.late import Side
 from streamnb.model.densities.statistics import Densities
 from streamnb.model.file import migrations
 from streamnb.model.input.columns import Column, Events
@@ -157,11 +158,19 @@ class Engine(State):
             self.common.blur(batch, RECENT - following)
             self.recent.add(batch)
             if calibration and not calibration.room:
+                block = self.recent.slots.classes[self.recent.latest(calibration.pending)]
+                statistics.judge_arrivals(block, self._lagging())
                 calibration.close_block(self.replacements, vocabulary.classes)
             if not self.events % RECENT and (alerts := self._budget()):
                 budget.count_alerts(self, self.predictor(exact=True), *alerts)
                 self._exact = None
         self.common.note(spellings)
+
+    def _lagging(self) -> Side | None:
+        """The side whose labels come later than the other's, if it is known."""
+        if (job := self.job) and job.get("default_label") and job.get("label_order") == "arrival":
+            return "common"
+        return "rare" if self.replacements else None
 
     def _budget(self) -> tuple[str, float] | None:
         """The class of alerts and their share, once the model has that class, and kept events."""

@@ -54,6 +54,9 @@ MESSAGES = {
         "the model is full, so a new name is learned only in the place of a rare one, "
         "as with {}; check that no value is sent as a name"
     ),
+    "awaits_labels": (
+        "late labels have yet to catch up with the new {}, which counts for little until they do"
+    ),
     "gone_missing": (
         "events to score have stopped bringing {}, so posteriors are off; if a field was renamed, "
         "list both paths under [mapping], and if it is gone, give `model set --drop`"
@@ -200,6 +203,8 @@ def _of_features(state: State) -> Iterator[tuple[str, str]]:
         seen, low = moments["seen"].sum(), float(moments["low"].min())
         if feature.since == newest > 0:
             yield "no_room", feature.name
+        if statistics.arrivals["waits"][number] and seen >= ENOUGH:
+            yield "awaits_labels", feature.name
         kinds = feature.marks.keys() | (feature.evidence or {}).keys() | {feature.family}
         are_codes = feature.family == "categorical" and seen >= WORDS_TO_LEAD
         if len(kinds) > 1 and not feature.binary and not are_codes:

@@ -14,7 +14,7 @@ import numpy as np
 
 from streamnb.jit import Flags, Floats, Ints, Structured, loop
 from streamnb.model.bins import around
-from streamnb.model.densities import moments
+from streamnb.model.densities import late, moments
 from streamnb.model.densities.density import CellSummaries, Density, SparseRows
 from streamnb.model.densities.moments import NORMAL, SPREAD
 from streamnb.model.densities.registry import FAMILIES, density
@@ -70,6 +70,7 @@ class Statistics:
         self.index: Ints = np.zeros((0, 0), np.int64)  # By feature and class; -1 for no cell.
         self.tallies = np.zeros(0, moments.TALLY)
         self.moments = np.zeros(0, moments.MOMENTS)
+        self.arrivals = np.zeros(0, late.ARRIVAL)  # Only a calibrated model fills them in.
         self.reservoir = Reservoir()
         self.records: dict[str, Structured] = {}  # The densities' own, by `stored_as`.
 
@@ -79,6 +80,7 @@ class Statistics:
         self.families = Families(features, options)
         self.index = grown(self.index, len(features), classes, fill=-1)
         self.tallies = grown(self.tallies, classes)
+        self.arrivals = grown(self.arrivals, len(features))[: len(features)]
         # There are records for each density that the options name or a feature has, and every file
         # has the mixture's, if only empty ones.
         families = {options.density, *(options.features or {}).values()}
@@ -96,6 +98,7 @@ class Statistics:
         for records in (self.moments, *self.records.values()):
             records[cells] = 0
         self.reservoir.forget(cells)
+        self.arrivals[feature] = 0
 
     def pack(self, matrix: Floats, features: Ints, classes: Ints, weights: Floats) -> SparseRows:
         """The rows as a batch, with room made for the cells that they bring."""
@@ -118,6 +121,16 @@ class Statistics:
         if families.sampled:
             self.reservoir.update(batch, families.sample_sizes, guarded)
         self.events += len(batch.classes)
+
+    def judge_arrivals(self, labels: Ints, lags: late.Side | None) -> None:
+        """After a block of events with these labels."""
+        if late.are_early(self.arrivals):
+            return
+        is_rare = np.arange(self.classes) != self.tallies["total"].argmax()
+        index, sides = self.index[: self.features, : self.classes], np.array([~is_rare, is_rare])
+        values = sides @ np.where(index >= 0, self.moments["seen"][index], 0.0).T
+        now = sides @ self.tallies["seen"][: self.classes]
+        late.judge(self.arrivals, values, now, sides[:, labels].sum(axis=1), lags)
 
     def discount(self, label: int, weight: float) -> None:
         """Take `weight` out of a class's prior. Its densities and its count stay as they are."""
@@ -168,6 +181,8 @@ class Statistics:
         by_cell = {"moments": self.moments} | dict(sorted(self.records.items()))
         arrays = {name: array[: self.cells] for name, array in by_cell.items()}
         arrays |= {"tallies": self.tallies[: self.classes], "pairs": pairs}
+        if self.options.calibrate and not late.are_early(self.arrivals):
+            arrays["arrivals"] = self.arrivals
         return arrays | self.reservoir.arrays(self.cells)
 
     def restore(self, reader: ArrayReader) -> None:
@@ -202,6 +217,10 @@ class Statistics:
         for name, wanted in self.families.wanted.items():
             if (kind := density(name)).stored_as:
                 kind.check(self.records[kind.stored_as][self.cells_of(wanted)])
+        self.arrivals[:] = late.EARLY
+        if "arrivals" in reader.unread:
+            ranges = dict.fromkeys(late.ARRIVAL.names or (), COUNT) | {"trust": (0.0, 1.0)}
+            self.arrivals = reader.take("arrivals", late.ARRIVAL, self.features, within=ranges)
         sizes = self.families.sample_sizes[pairs // max(self.classes, 1)]
         self.reservoir.restore(reader, sizes * filled)
 
@@ -267,6 +286,8 @@ class Densities:
         self.maturity: Floats = np.sign(counts)
         if options.calibrate:
             self.maturity = counts / (counts + MATURITY) * (1.0 + MATURITY / events)
+            if events > late.LATE:
+                self.maturity = np.minimum(self.maturity, statistics.arrivals["trust"])
         self.fitted: dict[str, Density] = {}
         for name, wanted in families.wanted.items():
             kind, own = density(name), self.cells

@@ -60,7 +60,7 @@ class JointTerms:
             return False
         choice["checked"] = events
         presence = self._sample.presence() / max(FEWEST, size // 32)
-        candidates = np.flatnonzero(presence >= 1)
+        candidates = np.flatnonzero((presence >= 1) & (self._statistics.arrivals["waits"] == 0))
         sample = self._sample.matrix(features=candidates)
         families = self._statistics.families
         periods = families.periods[candidates]

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from streamnb.jit import Floats, Ints
+from streamnb.model.densities.late import LATE
 from streamnb.model.densities.moments import RESERVE
 from streamnb.model.densities.statistics import Densities, Statistics
 from streamnb.model.file.storage import ArrayReader, Arrays, require
@@ -106,6 +107,8 @@ class Presence:
         if (is_new := (recent.presence(latest) >= _NOW_PRESENT) & (usual < _ONCE_PRESENT)).any():
             is_burst = recent.presence() < 0.9 * np.minimum(statistics.seen(), recent.size)
             seen[is_new & ~is_burst] = np.inf
+        is_unjudged = (statistics.arrivals["age"] == 0) & (statistics.events > LATE)
+        seen[is_unjudged | (statistics.arrivals["waits"] > 0)] = np.inf
         if not (seen < MOSTLY_ABSENT * events.sum()).any():
             return None
         return cls(counts, events, np.flatnonzero(seen < OFTEN_ABSENT * events.sum()), unit)
