@@ -75,6 +75,9 @@ def test_a_service_with_history_and_a_half_done_join_goes_on(
         serve(role="learner", history=TABLE)
         until_more_is_scored_and_learned()
 
+        explained = json.loads(command("explain", 20, "--json"))
+        assert TABLE["features"].keys() <= explained["features"].keys()
+
         # An old version is still there to go back to.
         command("model", "rollback", last_old.manifest.version, "--resume-from", "version")
         until_more_is_scored_and_learned()

@@ -110,14 +110,16 @@ class Remote(Context):
         self._topic_id()  # With a wrong name, say that.
         if not (record := next(self._with_id(names.posteriors, id_, native), None)):
             raise ServiceError(f"{names.posteriors!r} has no posterior with the id {shown(id_)}")
-        posterior = msgspec.json.decode(record.values()[0] or b"")
-        kept = [each.version for each in self.snapshot().versions() if each.events]
+        posterior, newest = msgspec.json.decode(record.values()[0] or b""), self.snapshot()
+        kept = [each.version for each in newest.versions() if each.events]
         version = min(kept, key=lambda each: abs(each - posterior["model"]))
-        engine = Engine.from_bytes(self.snapshot(version, with_model=True).model)
+        manifest, _, model = self.topic.kept(newest, version)
+        # No version of format 1 has a job.
+        job = (newest.manifest if manifest.kinds is None else manifest).job
+        settings = self.settings.under(job, (engine := Engine.from_bytes(model)).features)
         # An event from before the history has a copy too, but was not scored with it.
-        copies = [(names.enriched, native)] if (engine.job or {}).get("history") else []
-        predictor = engine.predictor(exact=True)
-        as_then = self.under(self.settings.under(engine.job, engine.features)).reader
+        copies = [(names.enriched, native)] if (job or {}).get("history") else []
+        predictor, as_then = engine.predictor(exact=True), self.under(settings).reader
         latest, given = None, [posterior["posteriors"].get(it, 0.0) for it in predictor.classes]
         for topic, reader in (*copies, (names.events, as_then)):
             for record in self._with_id(topic, id_, reader):
