@@ -65,6 +65,14 @@ def test_a_promotion_keeps_the_live_budget():
         assert [*manifest(live).threshold] == ["fraud"]
 
 
+def test_a_promotion_says_that_it_has_ended_the_live_threshold():
+    with service(model_options=PLAIN | {"threshold": {"fraud": 0.2}}) as live:
+        teach(live, 0, 200)
+        with challenger(live, role="learner") as new:
+            new.settle(["learner"])
+        assert "it has lost its threshold" in done(live, "model", "promote", "new")
+
+
 def test_a_challenger_is_promoted_only_without_the_labels_that_were_rolled_back():
     with service() as live:
         good = teach(live, 0, 200)

@@ -47,3 +47,17 @@ def test_a_rollback_to_just_before_a_change_undoes_it():
         driver.settle()
         done(driver, "model", "rollback", version)
         assert manifest(driver).job == job
+
+
+def test_it_also_undoes_a_change_that_the_settings_still_hold():
+    with service() as driver:
+        version = teach(driver, 0, 200)
+    wrong = {"named": {"x": ["features.risk", "features.x"]}}
+    for rolls_back in True, False:  # Nor does a restart redo it.
+        with service(cluster=driver.cluster, mapping=wrong) as again:
+            again.settle()
+            if rolls_back:
+                done(again, "model", "rollback", version)
+            again.send("events", [{"features": {"x": 1, "risk": 9}}], at=START + 900)
+            again.settle()
+            assert again.read_json("labelled")[-1]["features"]["x"] == 1

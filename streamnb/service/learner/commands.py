@@ -25,6 +25,7 @@ from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster, Offsets, Topic
 
 _SHARED = "time", "time_format", "expire", "max_keys"  # By all of a history's features.
+_DECISIONS = "threshold", "budget", "costs", "priors"
 log = logging.getLogger(__name__)
 
 
@@ -78,7 +79,8 @@ def carry_out(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     changed = {name for name, it in before.items() if getattr(store.engine.options, name) != it}
     store.note(commanded=tuple(sorted(changed.union(store.progress.commanded))))
     store.publish_for(action, command.note)
-    return message
+    lost = [it for it in _DECISIONS if before[it] and not getattr(store.engine.options, it)]
+    return message + f"; it has lost its {' or '.join(lost)}" * bool(lost and action != "set")
 
 
 def _adopt(store: ModelStore, engine: Engine) -> None:
@@ -100,7 +102,7 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
         old, _, model = topic.kept(store.newest, command.version)
         kept = store.newest.versions() if store.newest else ()
         later = {it.version for it in kept} & {old.version + 1}
-        following = [Job.of(topic.kept(store.newest, it, with_model=False)[0].job) for it in later]
+        following = [topic.kept(store.newest, it, with_model=False).manifest for it in later]
     _require_fit(old, f"version {old.version}", store.settings.min_labels)
     engine, was = Engine.from_bytes(model), old.progress
     if old.kinds is None:  # No version of format 1 has a job.
@@ -109,10 +111,15 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     if job.label_rules.window < live.label_rules.window:  # Waiting events would be closed.
         job = replace(job, window=live.window)
     # Unless it is aimed at a change of mapping, it is for bad labels, whose cause may be mended.
-    if all(it.mapping == job.mapping for it in following):
+    if all(Job.of(it.job).mapping == job.mapping for it in following):
         job = job.reading_as(live.mapping, engine.features)
-    if job != Job.of(engine.job):
-        engine.carry(replace(job, outdates=live.outdates).stored())
+    outdates = live.outdates
+    if old.kinds is not None and any(it.job != old.job for it in following):
+        redone = Job.of(store.settings.under(job.stored(), engine.features).stored())
+        if replace(redone, outdates=job.outdates) != job:  # The learner's file has that change.
+            outdates = store.settings.job_digest()
+    if job != Job.of(engine.job) or outdates != live.outdates:
+        engine.carry(replace(job, outdates=outdates).stored())
     offsets, outcome = plan_rollback(cluster, labelled, old, feed.positions, command.resume_from)
     starts = cluster.starts(labelled.partitions) | was.labelled.within(labelled)
     start, end = Position.of(labelled, starts), Position.of(labelled, offsets)
