@@ -168,7 +168,10 @@ class Replay:
             self._commit(writer, letters, batch)
 
     def _plan(self, letters: Letters) -> Iterator[_Plan]:
-        pairs = self._pairs(letters)
+        pairs, names = self._pairs(letters), self._context.names
+        # A label may be from before its topic grew to match the events, for `partition_by`.
+        keyed = letters.but(()) if self._context.partitions_of(names.join)[1:] else ()
+        homes = {it.key: it.origin.number for it in keyed if it.key and self._is_event(it)}
         for letter in self._chosen(letters):
             settled, other = [letter.id], pairs.get(letter.id)
             was_readable = letter.reason not in _UNREADABLE and letter.size <= MAX_RECORD_BYTES
@@ -181,10 +184,12 @@ class Replay:
                 letter = self._with_features_of(other, letter)
             elif self._is_event(letter) and (other or was_readable):
                 letter = letter._replace(headers=[*dict([*letter.headers, JOINED]).items()])
-            is_labelled = letter.origin.topic == self._context.names.labelled
+            is_labelled = letter.origin.topic == names.labelled
             is_relabelled = letter.reason == "unknown_class" and self._mended
             if is_labelled and was_readable and not (letter.reason in _NO_LABEL or is_relabelled):
                 letter = letter._replace(headers=[*dict([*letter.headers, JOINED]).items()])
+            if letter.origin.topic == names.labels and letter.key in homes:
+                letter = letter._replace(origin=Partition(names.labels, homes[letter.key]))
             self.sent[letter.origin.topic] += 1
             self.superseded += len(settled) - 1
             self.left -= len(settled)

@@ -84,3 +84,19 @@ def test_a_replayed_copy_brings_the_history_no_field():
         copies = driver.read_json("enriched")
     assert [it["id"] for it in copies[-3:]] == ["bad", "bad", 200]
     assert copies[-1]["features"].keys() == copies[0]["features"].keys()
+
+
+def test_a_label_from_before_its_topic_grew_follows_its_event_to_another_partition():
+    history = {"features": {"spent": {"statistic": "sum", "of": "x", "by": "card"}}}
+    rules = {"window": "10s", "grace": "0s"}
+    with service(partition_by="card", partitions=2, history=history, **rules) as driver:
+        driver.send("labelled", [{"features": {"x": n}, "label": n % 2} for n in range(100)])
+        event = {"id": "a", "features": {"x": "oops", "card": "c"}}
+        driver.send("events", [event], 1, START, [b"c"])
+        driver.send("labels", [{"id": "a", "label": "fraud"}], 0, START + 1, [b"c"])
+        driver.send("events", [{"features": {"x": 1, "card": "d"}}], 0, START + 20_000, [b"d"])
+        driver.settle()
+        letters = done(driver, "dead", "list", "--json")
+        Path("letters.json").write_text(letters.replace("oops", "1"))
+        done(driver, "dead", "replay", "--mended", "letters.json")
+        assert manifest(driver).class_counts["fraud"] == 1
