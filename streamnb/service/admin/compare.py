@@ -60,9 +60,10 @@ class _Contender:
 
 def compare(own: Remote, other: str, limit: int, positive: str | None = None) -> Comparison:
     name, remotes = own.settings.name, {own.settings.name: own, other: own.other(other)}
-    versions, starts, ends = _choose(own, remotes, limit)
+    newest = {it: remote.snapshot() for it, remote in remotes.items()}
+    versions, starts, ends = _choose(own, remotes, newest, limit)
     # Both before any tables are built, in which time a learner could retire a version.
-    found = {it: remote.snapshot(versions[it], with_model=True) for it, remote in remotes.items()}
+    found = {it: remote.topic.kept(newest[it], versions[it]) for it, remote in remotes.items()}
     counts, rules = found[name].manifest.class_counts, own.settings.label_rules
     if rules.default_sample < 1 or rules.is_provisional:  # Records do not show which is rare.
         positive = positive or next(iter(ranked_classes(counts)), None)
@@ -104,11 +105,10 @@ def margin_of_mean(series: Floats) -> float:
 
 
 def _choose(
-    own: Remote, remotes: dict[str, Remote], limit: int
+    own: Remote, remotes: dict[str, Remote], newest: dict[str, Snapshot], limit: int
 ) -> tuple[dict[str, int], Offsets, Offsets]:
     """A version of each name, and where the labels that neither had learned start and end."""
-    newest, cluster = {name: remote.snapshot() for name, remote in remotes.items()}, own.cluster
-    (topic,) = cluster.topics(own.names.labelled).values()
+    (topic,) = (cluster := own.cluster).topics(own.names.labelled).values()
     topic = newest[own.settings.name].manifest.progress.labelled.knowing(topic)
     first, ends = cluster.starts(topic.partitions), cluster.ends(topic.partitions)
 

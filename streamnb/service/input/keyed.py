@@ -44,7 +44,8 @@ class Homes:
     def findings(self) -> list[Finding]:
         if len(self._forms) < 2 and len(dict(self._places)) == len(self._places):
             return []
-        cause = "keys in several forms or schemas" if len(self._forms) > 1 else "two partitioners"
+        cause = "two partitioners, unless partitions were added after these records"
+        cause = "keys in several forms or schemas" if len(self._forms) > 1 else cause
         message = f"with partition_by, a key must keep to one partition, but producers use {cause}"
         return [Finding("split_keys", (), message)]
 
