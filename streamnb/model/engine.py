@@ -158,8 +158,7 @@ class Engine(State):
             self.common.blur(batch, RECENT - following)
             self.recent.add(batch)
             if calibration and not calibration.room:
-                block = self.recent.slots.classes[self.recent.latest(calibration.pending)]
-                statistics.judge_arrivals(block, self._lagging())
+                statistics.judge_arrivals(self._lagging())
                 calibration.close_block(self.replacements, vocabulary.classes)
             if not self.events % RECENT and (alerts := self._budget()):
                 budget.count_alerts(self, self.predictor(exact=True), *alerts)

@@ -25,12 +25,12 @@ BEHIND, CAUGHT_UP = 0.5, 0.75
 # A ratio is rising if it grows by this factor as the feature's age doubles.
 RISING = 1.2
 # A feature is optional if the side that is ahead has it less often than this.
-OPTIONAL = 0.9
+OPTIONAL = 0.99
 
 # The sides are the commonest class, and the rest.
 Side = Literal["common", "rare"]
-# By feature, and all 0 until the end of the block in which it comes: each side's events before that
-# block; its age when that last doubled, and its ratio then; whether it has `settled` for good;
+# By feature, and all 0 until the end of the block in which it comes: each side's events that lacked it
+# until then; its age when that last doubled, and its ratio then; whether it has `settled` for good;
 # whether it `waits` now; and the most that it may count.
 ARRIVAL = floats("common", "rare", "age", "ratio", "settled", "waits", "trust")
 EARLY = np.array((0, 0, 1, 0, 1, 0, 1), ARRIVAL)  # So is every feature of an older format.
@@ -40,10 +40,10 @@ def are_early(table: Structured) -> bool:
     return bool((table["age"] == EARLY["age"]).all())  # Any other is 0, or at least 2.
 
 
-def judge(table: Structured, values: Floats, now: Floats, block: Floats, lags: Side | None) -> None:
-    """At a block's end. By side: each feature's `values`, all events `now`, and the `block`'s."""
+def judge(table: Structured, values: Floats, now: Floats, lags: Side | None) -> None:
+    """At a block's end, from each side's `values` by feature, and its events until `now`."""
     is_new = (table["age"] == 0) & values.any(axis=0)
-    table["common"][is_new], table["rare"][is_new] = now - block
+    table["common"][is_new], table["rare"][is_new] = now[:, None] - values[:, is_new]
     before = np.array([table["common"], table["rare"]])
     since, lagging = np.maximum(now[:, None] - before, 1.0), int(lags == "rare")
     age, shares = since.sum(axis=0) * values.any(axis=0), values / since
@@ -52,7 +52,7 @@ def judge(table: Structured, values: Floats, now: Floats, block: Floats, lags: S
     waits = is_dense & ~is_early & (table["settled"] == 0) & (ratio < CAUGHT_UP) & bool(lags)
     is_measured, has_doubled = values[lagging] >= HALF_TRUSTED, age >= 2 * table["age"]
     # A feature that is not optional shows that labels are still on their way, whatever others do.
-    if not (waits & (ahead >= OPTIONAL)).any():
+    if not (waits & (ahead >= OPTIONAL) & (values[1 - lagging] >= HALF_TRUSTED)).any():
         is_level = has_doubled & is_measured & (ratio < RISING * table["ratio"])
         waits &= ~is_level & (since[0] < before[0])
     table["settled"][is_measured & ~waits] = 1.0

@@ -122,15 +122,13 @@ class Statistics:
             self.reservoir.update(batch, families.sample_sizes, guarded)
         self.events += len(batch.classes)
 
-    def judge_arrivals(self, labels: Ints, lags: late.Side | None) -> None:
-        """After a block of events with these labels."""
+    def judge_arrivals(self, lags: late.Side | None) -> None:
         if late.are_early(self.arrivals):
             return
         is_rare = np.arange(self.classes) != self.tallies["total"].argmax()
         index, sides = self.index[: self.features, : self.classes], np.array([~is_rare, is_rare])
         values = sides @ np.where(index >= 0, self.moments["seen"][index], 0.0).T
-        now = sides @ self.tallies["seen"][: self.classes]
-        late.judge(self.arrivals, values, now, sides[:, labels].sum(axis=1), lags)
+        late.judge(self.arrivals, values, sides @ self.tallies["seen"][: self.classes], lags)
 
     def discount(self, label: int, weight: float) -> None:
         """Take `weight` out of a class's prior. Its densities and its count stay as they are."""
