@@ -113,6 +113,15 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         is_of_a_key = bool(history and history.keys_of(feature))
         return is_of_a_key and feature.endswith((".gap", "_deviation"))
 
+    def clocks(self) -> set[str]:
+        """The features of `keys` that would give away whether a record's label is a late one.
+
+        A new key's slow count rises for months, so older events have lower ones.
+        """
+        if not self.history or self.default_label is None or self.label_rules.holds_labels:
+            return set()
+        return {f"{key}.count_30d" for key in self.history.keys} - self.history.features.keys()
+
     def features_beyond(self, other: "Job", learned: Collection[str]) -> set[str]:
         """The paths and statistics that it has and `other` lacks, given some `learned` features.
 

@@ -33,12 +33,12 @@ def live():
     ("key", "pair"), [("card", "shop.card_share"), ("shop", "card.shop_share")]
 )
 def test_one_of_two_keys_is_dropped_and_added_again(live, key, pair):
-    """It comes back as the later key."""
+    """It comes back as the later key, and as any new one does, without its slow count."""
     before = learned(live)
     done(live, "model", "set", "--drop", key)
     assert learned(live) == {name for name in before if key not in name}
     set_job(live, SAME_KEYS)
-    assert learned(live) == before - {key, "card.shop_share"} | {pair}
+    assert learned(live) == before - {key, "card.shop_share", f"{key}.count_30d"} | {pair}
 
 
 @pytest.mark.parametrize("withheld", [[], ["x", "till"]])
@@ -126,3 +126,22 @@ def test_a_dropped_field_is_not_taken_for_a_statistic_of_a_new_key(live):
     done(live, "model", "set", "--drop", "till.owner")
     set_job(live, 'history.keys = ["till"]')
     assert not teach_owner()
+
+
+@pytest.mark.parametrize("order", ["provisional", "arrival", "event"])
+def test_a_new_keys_slow_count_is_left_out_where_it_would_tell_late_labels_from_others(order):
+    def features():
+        counts = {"till.count_30d": 1, "till.count_1h": 1}
+        live.send("labelled", [{"features": counts, "label": "fine"}])
+        live.settle()
+        return {*manifest(live).features}
+
+    with service(label_order=order) as live:
+        live.send("labelled", [{"features": {"x": n}, "label": n % 2} for n in range(100)])
+        live.settle()
+        set_job(live, 'history.keys = ["till"]')
+        assert "till.count_1h" in features()
+        assert ("till.count_30d" in features()) == (order == "event")
+        done(live, "model", "set", "--features", "till.count_30d=auto")
+        set_job(live, 'window = "2d"')
+        assert "till.count_30d" in features()

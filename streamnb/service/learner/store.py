@@ -50,6 +50,9 @@ class ModelStore(Store):
         if engine.events:  # A new challenger has yet to take its champion's job.
             added = self.settings.features_beyond(Job.of(engine.job), engine.features)
             engine.vocabulary.undrop(added & engine.shelved)
+        if engine.events or self.settings.champion:
+            known = {*engine.features, *(engine.options.features or ()), *engine.vocabulary.dropped}
+            engine.drop(self.settings.clocks() - known)
         engine.carry(self.settings.stored(), origin="")  # From now on its keys' past is on a topic.
 
     def note(self, **changes: object) -> None:
