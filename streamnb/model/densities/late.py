@@ -29,9 +29,9 @@ OPTIONAL = 0.99
 
 # The sides are the commonest class, and the rest.
 Side = Literal["common", "rare"]
-# By feature, and all 0 until the end of the block in which it comes: each side's events that lacked it
-# until then; its age when that last doubled, and its ratio then; whether it has `settled` for good;
-# whether it `waits` now; and the most that it may count.
+# By feature, and all 0 until the end of the block in which it comes: each side's events that lacked
+# it until then; its age when that last doubled, and its ratio then; whether it has `settled` for
+# good; whether it `waits` now; and the most that it may count.
 ARRIVAL = floats("common", "rare", "age", "ratio", "settled", "waits", "trust")
 EARLY = np.array((0, 0, 1, 0, 1, 0, 1), ARRIVAL)  # So is every feature of an older format.
 
