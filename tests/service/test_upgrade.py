@@ -4,7 +4,7 @@ import io
 import json
 import os
 import subprocess
-import tarfile
+import zipfile
 from collections import Counter
 
 import pytest
@@ -21,12 +21,12 @@ RELEASE = "2fa5203"
 
 @pytest.fixture
 def launch_old(launch, tmp_path):
-    command = ["git", "archive", RELEASE, "streamnb"]
+    command = ["git", "archive", "--format=zip", RELEASE, "streamnb"]
     done = subprocess.run(command, cwd=manual.ROOT, capture_output=True)
     if done.returncode:
         cannot_run(f"commit {RELEASE} is not in this checkout")
-    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        archive.extractall(tmp_path, filter="data")
+    with zipfile.ZipFile(io.BytesIO(done.stdout)) as archive:
+        archive.extractall(tmp_path)
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "STREAMNB_HISTORY": json.dumps(TABLE)}
     environment |= {"NUMBA_OPT": "0", "NUMBA_BOUNDSCHECK": "0"}  # So its kernels compile sooner.
     return lambda *arguments: launch(*arguments, cwd=tmp_path, env=environment)
