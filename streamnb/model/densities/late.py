@@ -6,7 +6,7 @@ the default ones, and in the order of arrival the default ones bring it a window
 would learn that an event with the feature is of the other side. So the feature waits until the
 ratio of how often the two sides have had it nears 1.
 
-One side may also lack an optional feature for good. That shows as a ratio which stops rising.
+One side may also lack a feature for good. That shows as a ratio which stops rising.
 """
 
 from typing import Literal
@@ -51,10 +51,10 @@ def judge(table: Structured, values: Floats, now: Floats, lags: Side | None) -> 
     is_early, is_dense = before.sum(axis=0) < LATE, shares.max(axis=0) >= DENSE
     waits = is_dense & ~is_early & (table["settled"] == 0) & (ratio < CAUGHT_UP) & bool(lags)
     is_measured, has_doubled = values[lagging] >= HALF_TRUSTED, age >= 2 * table["age"]
-    # A feature that is not optional shows that labels are still on their way, whatever others do.
+    waits &= ~(has_doubled & is_measured & (ratio < RISING * table["ratio"]))
+    # It waits no longer than the model was old, unless a feature that is not optional shows a lag.
     if not (waits & (ahead >= OPTIONAL) & (values[1 - lagging] >= HALF_TRUSTED)).any():
-        is_level = has_doubled & is_measured & (ratio < RISING * table["ratio"])
-        waits &= ~is_level & (since[0] < before[0])
+        waits &= since[0] < before[0]
     table["settled"][is_measured & ~waits] = 1.0
     np.copyto(table["age"], age, where=has_doubled)
     np.copyto(table["ratio"], ratio, where=has_doubled)

@@ -215,7 +215,7 @@ class Statistics:
         for name, wanted in self.families.wanted.items():
             if (kind := density(name)).stored_as:
                 kind.check(self.records[kind.stored_as][self.cells_of(wanted)])
-        self.arrivals[:] = late.EARLY
+        self.arrivals[self.seen() > 0] = late.EARLY
         if "arrivals" in reader.unread:
             ranges = dict.fromkeys(late.ARRIVAL.names or (), COUNT) | {"trust": (0.0, 1.0)}
             self.arrivals = reader.take("arrivals", late.ARRIVAL, self.features, within=ranges)

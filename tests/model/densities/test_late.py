@@ -93,8 +93,8 @@ def test_health_names_the_features_that_wait_for_real_labels():
     assert not stream.learn_until(12_000).waiting()
 
 
-@pytest.mark.parametrize("usually", [0.8, 0.97])
-def test_an_optional_feature_that_frauds_mostly_lack_does_not_wait_for_good(usually):
+@pytest.mark.parametrize("usually", [0.8, 0.97, 1.0])
+def test_a_feature_that_frauds_mostly_lack_does_not_wait_for_good(usually):
     stream = Stream(30_000, 500, presence=(usually, 0.3), added=NEW[:1])
     assert stream.learn_until(1000).waiting() == {NEW[0]}
     assert not stream.learn_until(30_000).waiting()
