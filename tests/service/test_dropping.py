@@ -145,3 +145,17 @@ def test_a_new_keys_slow_count_is_left_out_where_it_would_tell_late_labels_from_
         done(live, "model", "set", "--features", "till.count_30d=auto")
         set_job(live, 'window = "2d"')
         assert "till.count_30d" in features()
+
+
+def test_a_new_key_makes_nothing_of_a_dropped_field(live):
+    done(live, "model", "set", "--drop", "x")
+    set_job(live, 'history.keys = ["till"]')
+    assert "till.gap" in (names := learned(live))
+    assert not [it for it in names if "x_dev" in it]
+
+
+def test_a_challenger_keeps_the_slow_counts_that_its_champion_has(live):
+    assert "shop.count_30d" in learned(live)
+    with challenger(live, role="learner") as new:
+        new.settle(["learner"])
+        assert {"card.count_30d", "shop.count_30d"} <= {*manifest(new).features}

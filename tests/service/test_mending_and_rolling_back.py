@@ -53,7 +53,7 @@ def test_it_also_undoes_a_change_that_the_settings_still_hold():
     with service() as driver:
         version = teach(driver, 0, 200)
     wrong = {"named": {"x": ["features.risk", "features.x"]}}
-    for rolls_back in True, False:  # Nor does a restart redo it.
+    for rolls_back in True, True, False:  # Nor does a restart redo it.
         with service(cluster=driver.cluster, mapping=wrong) as again:
             again.settle()
             if rolls_back:

@@ -171,7 +171,8 @@ class Replay:
         pairs, names = self._pairs(letters), self._context.names
         # A label may be from before its topic grew to match the events, for `partition_by`.
         keyed = letters.but(()) if self._context.partitions_of(names.join)[1:] else ()
-        homes = {it.key: it.origin.number for it in keyed if it.key and self._is_event(it)}
+        events = (it for it in keyed if self._is_event(it) and it.reason not in _UNREADABLE)
+        homes = {it.key: it.origin.number for it in events if it.key}
         for letter in self._chosen(letters):
             settled, other = [letter.id], pairs.get(letter.id)
             was_readable = letter.reason not in _UNREADABLE and letter.size <= MAX_RECORD_BYTES
@@ -188,7 +189,7 @@ class Replay:
             is_relabelled = letter.reason == "unknown_class" and self._mended
             if is_labelled and was_readable and not (letter.reason in _NO_LABEL or is_relabelled):
                 letter = letter._replace(headers=[*dict([*letter.headers, JOINED]).items()])
-            if letter.origin.topic == names.labels and letter.key in homes:
+            if letter.reason == "unmatched_label" and letter.key in homes:
                 letter = letter._replace(origin=Partition(names.labels, homes[letter.key]))
             self.sent[letter.origin.topic] += 1
             self.superseded += len(settled) - 1

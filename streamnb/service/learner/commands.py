@@ -113,12 +113,12 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     # Unless it is aimed at a change of mapping, it is for bad labels, whose cause may be mended.
     if all(Job.of(it.job).mapping == job.mapping for it in following):
         job = job.reading_as(live.mapping, engine.features)
-    outdates = live.outdates
-    if old.kinds is not None and any(it.job != old.job for it in following):
+    # The learner's file may hold the change that is being undone.
+    if is_redone := old.kinds is not None and any(it.job != old.job for it in following):
         redone = Job.of(store.settings.under(job.stored(), engine.features).stored())
-        if replace(redone, outdates=job.outdates) != job:  # The learner's file has that change.
-            outdates = store.settings.job_digest()
-    if job != Job.of(engine.job) or outdates != live.outdates:
+        is_redone = replace(redone, outdates=job.outdates) != job
+    if is_redone or job != Job.of(engine.job):
+        outdates = store.settings.job_digest() if is_redone else live.outdates
         engine.carry(replace(job, outdates=outdates).stored())
     offsets, outcome = plan_rollback(cluster, labelled, old, feed.positions, command.resume_from)
     starts = cluster.starts(labelled.partitions) | was.labelled.within(labelled)

@@ -16,6 +16,7 @@ from streamnb.service.runtime.task import Store
 from streamnb.service.runtime.topics import Position
 from streamnb.service.runtime.transaction import Transaction
 from streamnb.service.versions import snapshots
+from streamnb.service.versions.model_topic import newest_manifest
 from streamnb.service.versions.snapshots import Kind, Manifest, Progress, Snapshot
 from streamnb.transport.ports import Offsets, Unavailable
 from streamnb.transport.records import Records
@@ -51,9 +52,21 @@ class ModelStore(Store):
             added = self.settings.features_beyond(Job.of(engine.job), engine.features)
             engine.vocabulary.undrop(added & engine.shelved)
         if engine.events or self.settings.champion:
-            known = {*engine.features, *(engine.options.features or ()), *engine.vocabulary.dropped}
-            engine.drop(self.settings.clocks() - known)
+            engine.drop(self._unfit(engine))
         engine.carry(self.settings.stored(), origin="")  # From now on its keys' past is on a topic.
+
+    def _unfit(self, engine: Engine) -> set[str]:
+        """A new key's clock, and what it would make of a dropped field, unless asked for."""
+        history, dropped = self.settings.history, engine.vocabulary.dropped
+        if history is None:
+            return set()
+        by_command = dropped - {*engine.shelved, *history.drop}
+        fields = (it for it in by_command if not history.keys_of(it))
+        known = {*engine.features, *(engine.options.features or ()), *dropped}
+        if name := self.settings.champion:
+            champion = newest_manifest(self.share.cluster, f"{name}.model")
+            known.update(champion.features if champion else ())
+        return self.settings.clocks().union(*map(history.made_from, fields)) - known
 
     def note(self, **changes: object) -> None:
         self.progress = replace(self.progress, **changes)
