@@ -37,6 +37,7 @@ def train(output: Path, **reading: Any) -> None:
 
     labelled = LabelledFile(**reading)
     engine, tracker, rows = Engine(labelled.settings.options), labelled.replay.tracker, 0
+    engine.job = labelled.settings.stored()  # Its order of labels bears on late features.
     if tracker is not None:
         past.require_replaceable(output)
     for _, chunk, _ in labelled.steps("Learning"):
@@ -121,6 +122,8 @@ def evaluate(
         labels_came=labelled.replay.labels_came,
         history=labelled.settings.history,
     )
+    for trial in (evaluation.model, *evaluation.rivals.values()):
+        trial.engine.job = labelled.settings.stored()  # It bears on late features and findings.
     with replacing(predictions) if predictions else nullcontext() as lines:
         for step in labelled.steps("Evaluating"):
             for predictor, events in evaluation.feed(step):
@@ -138,7 +141,6 @@ def evaluate(
                 f"there is nothing to score; give {advice}"
             )
         evaluation.model.scores.positive()  # Raises if it never came.
-    evaluation.model.engine.carry(labelled.settings.stored())  # Its keys bear on the findings.
     screen.warn_of(evaluation.model.engine.health())
     if as_json:
         screen.say_json(evaluation.figures(), indent=2)

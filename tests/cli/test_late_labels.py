@@ -377,3 +377,22 @@ def test_train_replaces_a_past_of_its_own_but_not_a_users_history():
     before = Path("m.snbh").read_bytes()
     assert "would be lost" in invoke(*train).err
     assert Path("m.snbh").read_bytes() == before
+
+
+def test_in_the_order_of_arrival_a_column_that_begins_late_waits_as_in_the_service():
+    draw, rows = random.Random(1), []
+    for n in range(6000):
+        is_fraud, time = draw.random() < 0.1, START + 60 * n
+        row = {
+            "id": n,
+            "time": time,
+            "x": draw.gauss(is_fraud),
+            "new": draw.gauss() if n > 3500 else "",
+        }
+        rows.append(row | {"known": time + 600, "label": "fraud" if is_fraud else "fine"})
+    flags = "--label-time", "known", "--default-label", "fine", "--label-order", "arrival"
+    outcome = invoke("evaluate", save(rows), *flags, "--ignore", "time", "--predictions", "p.jsonl")
+    assert outcome.code == 0, outcome.err
+    scored = map(json.loads, Path("p.jsonl").read_text().splitlines())
+    chances = [it["posteriors"]["fraud"] for it in scored if 4000 < int(it["id"]) < 4900]
+    assert 0.05 < sum(chances) / len(chances) < 0.2
