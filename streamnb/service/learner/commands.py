@@ -223,10 +223,10 @@ def _with_new_job(store: ModelStore, command: Command) -> Engine:
     names, known = set(command.drop), set(live.features)
     if history := job.history:
         # A field that gives the label away, or may not be used, does so through `keys` too.
-        fields = {it: history.made_from(it) & known for it in names}
-        known |= {*history.features, *history.keys, *filter(fields.get, fields)}
+        made = {it: history.made_from(it) & known for it in names}
+        known |= {*history.features, *history.keys, *(it for it in names if made[it])}
         gone = names & set(history.keys)
-        names = names.union(*fields.values())
+        names = names.union(*made.values())
         names |= {name for name in live.features if history.keys_of(name) & gone}
         features = {name: it for name, it in history.features.items() if name not in names}
         keys = tuple(key for key in history.keys if key not in gone)
