@@ -105,7 +105,7 @@ MECHANISMS = {
         ("weather", "spambase"),
     ),
     "maturity": Mechanism(
-        {"densities.statistics.MATURITY": 1e-9, "densities.late.HALF_TRUSTED": 1e-9},
+        {"densities.statistics.MATURITY": 1e-9, "densities.late.LATE": 10**18},
         robustness.noise_feature,
         ("spambase",),
     ),
