@@ -18,7 +18,8 @@ from streamnb.model.replacements import Replacements
 from streamnb.model.samples import RECENT, CommonValues, RecentEvents
 from streamnb.model.weights.calibration import Calibration
 
-CHANGEABLE = ("threshold", "budget", "costs", "priors", "features", "time_formats")
+DECISIONS = ("threshold", "budget", "costs", "priors")
+CHANGEABLE = (*DECISIONS, "features", "time_formats")
 BUDGET_BINS = 1502
 
 

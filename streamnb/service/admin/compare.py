@@ -108,7 +108,8 @@ def _choose(
     own: Remote, remotes: dict[str, Remote], newest: dict[str, Snapshot], limit: int
 ) -> tuple[dict[str, int], Offsets, Offsets]:
     """A version of each name, and where the labels that neither had learned start and end."""
-    (topic,) = (cluster := own.cluster).topics(own.names.labelled).values()
+    cluster = own.cluster
+    (topic,) = cluster.topics(own.names.labelled).values()
     topic = newest[own.settings.name].manifest.progress.labelled.knowing(topic)
     first, ends = cluster.starts(topic.partitions), cluster.ends(topic.partitions)
 

@@ -13,6 +13,7 @@ from streamnb.events.mapping import FieldMap, Mapper
 from streamnb.job import Job, LabelRules, combined
 from streamnb.model.engine import Engine
 from streamnb.model.input.values import shown
+from streamnb.model.state import DECISIONS
 from streamnb.past import require_times
 from streamnb.service.learner.store import LearnerInput, ModelStore
 from streamnb.service.runtime.topics import Position, require_partition_by, require_window
@@ -25,7 +26,6 @@ from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster, Offsets, Topic
 
 _SHARED = "time", "time_format", "expire", "max_keys"  # By all of a history's features.
-_DECISIONS = "threshold", "budget", "costs", "priors"
 log = logging.getLogger(__name__)
 
 
@@ -79,8 +79,10 @@ def carry_out(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     changed = {name for name, it in before.items() if getattr(store.engine.options, name) != it}
     store.note(commanded=tuple(sorted(changed.union(store.progress.commanded))))
     store.publish_for(action, command.note)
-    lost = [it for it in _DECISIONS if before[it] and not getattr(store.engine.options, it)]
-    return message + f"; it has lost its {' or '.join(lost)}" * bool(lost and action != "set")
+    lost = [it for it in DECISIONS if before[it] and not getattr(store.engine.options, it)]
+    if lost and action != "set":
+        message += f"; it has lost its {' or '.join(lost)}"
+    return message
 
 
 def _adopt(store: ModelStore, engine: Engine) -> None:

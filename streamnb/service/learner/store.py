@@ -63,10 +63,11 @@ class ModelStore(Store):
         by_command = dropped - {*engine.shelved, *history.drop}
         fields = (it for it in by_command if not history.keys_of(it))
         known = {*engine.features, *(engine.options.features or ()), *dropped}
-        if name := self.settings.champion:
+        unfit = self.settings.clocks().union(*map(history.made_from, fields)) - known
+        if unfit and (name := self.settings.champion):
             champion = newest_manifest(self.share.cluster, f"{name}.model")
-            known.update(champion.features if champion else ())
-        return self.settings.clocks().union(*map(history.made_from, fields)) - known
+            unfit.difference_update(champion.features if champion else ())
+        return unfit
 
     def note(self, **changes: object) -> None:
         self.progress = replace(self.progress, **changes)
