@@ -103,7 +103,7 @@ def init(
     if output is None:
         click.echo(text, nl=False)
         return
-    if output.exists() and output.read_bytes() != text.encode():
+    if output.is_file() and output.read_bytes() != text.encode():
         raise InputError(f"{output} has other settings, which would be lost; move it away first")
     output.write_text(text, "utf-8")
     chosen = f"the time {time!r} and the keys {listed(job.keys) or 'none'}"

@@ -148,11 +148,12 @@ def _fitted(rows: Iterable[Row], names: list[str], origin: Origin) -> Iterator[R
     width = max(place for place, name in enumerate(names, 1) if name)
     unnamed = [place for place in range(1, width) if not names[place]]
     has_words = any(name and values.number(name) is None for name in names)
-    first_total = line = None
+    totals: dict[str, int] = {}  # The line on which each name of a total first came.
+    line = None
     for row in rows:
         line, cells = row
-        if first_total is None and (cells[0] or "".join(cells[1:2])).strip(" :").lower() in _TOTALS:
-            first_total = line
+        if (name := (cells[0] or "".join(cells[1:2])).strip(" :").lower()) in _TOTALS:
+            totals.setdefault(name, line)
         if len(cells) < width or "".join(cells[width:]).strip():
             raise origin.error(
                 line,
@@ -170,6 +171,6 @@ def _fitted(rows: Iterable[Row], names: list[str], origin: Origin) -> Iterator[R
             origin.warn(line, "not read, as it repeats the header")
         else:
             yield row
-    if line and line == first_total:  # A name that came before is a value like any other.
+    if line in totals.values():  # A name that came before is a value like any other.
         advice = "remove it, or move it up if it is an event"
         raise origin.error(line, f"this looks like a row of totals; {advice}")

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -340,3 +342,12 @@ def test_frauds_in_a_block_of_their_own_are_not_told_by_their_place_in_the_day(o
     rows = rows.drop(columns="settled").sort_values(order, ascending=ascending, kind="stable")
     assert init("-o", "job.toml", rows=rows).code == 0
     assert json.loads(invoke("evaluate", "f.csv", "-c", "job.toml", "--json").out)["roc_auc"] < 0.6
+
+
+@pytest.mark.slow
+def test_the_job_may_be_written_to_a_pipe():
+    expected, command = init().out, ["init", "f.csv", "--label", "outcome", "-o", "/dev/stdout"]
+    done = subprocess.run(
+        [sys.executable, "-m", "streamnb", *command], capture_output=True, timeout=300
+    )
+    assert done.stdout.decode().startswith(expected)

@@ -195,6 +195,8 @@ def test_an_event_that_resembles_the_header_is_an_event(events, text):
 def test_a_last_row_of_totals_stops_unless_its_name_came_before(events, last):
     with pytest.raises(InputError, match="line 4: this looks like a row of totals; remove it"):
         events(f"shop,kind,label\nEsso,b,a\nBP,c,b\n{last}\n")
+    with pytest.raises(InputError, match="line 4: this looks like a row of totals"):
+        events(f"shop,kind,label\nBP,c,b\nSubtotal,3,a\n{last}\n")
     assert len(events(f"shop,kind,label\n{last}\nBP,c,b\n{last}\n")) == 3
 
 
