@@ -138,6 +138,7 @@ class Calibration:
     _served: tuple[object, Floats, EffectiveWeights] | None
     _prior: Floats
     owed = Owed()
+    surplus = "", 0.0  # A class, and the share of its latest labels that must not move the weights.
 
     def __init__(self, statistics: Statistics, recent: RecentEvents) -> None:
         self._statistics, self._recent = statistics, recent
@@ -231,6 +232,8 @@ class Calibration:
         labelling = log_prior, came_lately
         evidence = self.features.test(recent, slots, len(STACKED))
         importances = self.features.importances(slots)
+        if (name := self.surplus[0]) in numbers:
+            importances[recent.slots.classes[slots] == numbers[name]] *= 1.0 - self.surplus[1]
         if self.owed.events and len(replaced):
             is_default = recent.slots.classes[slots] == (default := replaced.sum(axis=0).argmax())
             kept, self.owed = self.owed.after(importances, is_default)

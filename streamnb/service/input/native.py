@@ -30,6 +30,10 @@ NATIVE_HEADERS = Headers.of([NATIVE])
 # Headers by which a replay of dead letters avoids having an event learned twice.
 REAL_LABEL, DEFAULT_LABEL = (b"streamnb.label", b"real"), (b"streamnb.label", b"default")
 NATIVE_REAL, NATIVE_DEFAULT = Headers.of([NATIVE, REAL_LABEL]), Headers.of([NATIVE, DEFAULT_LABEL])
+# On a default label that was still to come when labels became provisional. For one window these
+# come on top of the new events' own, with no more real labels to match.
+OVERDUE = b"streamnb.overdue", b"1"
+NATIVE_OVERDUE = Headers.of([NATIVE, DEFAULT_LABEL, OVERDUE])
 _LABEL_SIZES = [len(Headers.of([each]).encoded) for each in (REAL_LABEL, DEFAULT_LABEL)]
 # On an event that the joiner has had before, or a labelled one that the enricher has.
 JOINED = b"streamnb.joined", b"1"

@@ -17,7 +17,13 @@ from streamnb.errors import Refused, SettingsError
 from streamnb.job import is_sampled
 from streamnb.model.input import values
 from streamnb.model.input.values import shown
-from streamnb.service.input.native import NATIVE_DEFAULT, NATIVE_REAL, NativeEvent, encode_event
+from streamnb.service.input.native import (
+    NATIVE_DEFAULT,
+    NATIVE_OVERDUE,
+    NATIVE_REAL,
+    NativeEvent,
+    encode_event,
+)
 from streamnb.service.join import rows
 from streamnb.service.join.arrivals import LateLabels, NewLabel
 from streamnb.service.join.rows import EVENT, FOUND, HELD, JOINED, LABEL, REFUSED, Row
@@ -255,7 +261,10 @@ class Joining(Task):
             try:
                 label, share = rules.default_label, rules.default_sample
                 event = self._event(row, label, rules.closes(time), share)
-                self._labelled.append((self._line(event), NATIVE_DEFAULT))
+                # Held labels bring the real ones that balance these.
+                is_overdue = rules.is_provisional and not self.store.kinds[HELD]
+                headers = NATIVE_OVERDUE if is_overdue else NATIVE_DEFAULT
+                self._labelled.append((self._line(event), headers))
                 self._count("defaulted")
             except Refused as refusal:
                 self._count("skipped", refusal.reason)

@@ -9,7 +9,7 @@ from streamnb.evaluation.ranking import ALERT_RATES
 from streamnb.model.engine import Engine
 from streamnb.service.clock import Timer
 from streamnb.service.input.decoding import LATE_MEMBERS, Decoded, Decoder
-from streamnb.service.input.native import PLACE_BITS, label_kinds
+from streamnb.service.input.native import OVERDUE, PLACE_BITS, label_kinds
 from streamnb.service.input.reading import EventReader
 from streamnb.service.learner import commands
 from streamnb.service.learner.quality_check import QualityCheck
@@ -25,6 +25,7 @@ from streamnb.transport.records import Records
 
 _REPLIES, _LOOK_SECONDS, _QUIET_SECONDS = 8, 2.0, 60.0
 _STRETCH = 2.0  # It learns nothing during a commit, so slow ones must not take all of its time.
+_LATEST = 64  # The half-life, in default labels, of the share of them that is overdue.
 log = logging.getLogger(__name__)
 
 
@@ -85,6 +86,10 @@ class LearnerTask(Task):
             feed = feed.at(int(batch.timestamps[-1]), window, reals, sum(counts.values()))
         if feed.is_dead() and not before.feed.is_dead():
             log.warning("learner: %s", feed.warning())
+        if (calibration := store.engine.calibration) and (defaults := int(is_default.sum())):
+            overdue = int((batch.find_header(OVERDUE[0])[:, 1] > 0).sum()) / defaults
+            share = overdue + (calibration.surplus[1] - overdue) * 0.5 ** (defaults / _LATEST)
+            calibration.surplus = str(rules.default_label), share
         model = store.engine, store.version, before.quality
         self._learning.check.spell = feed.spell() * rules.is_provisional
         quality = self._learning.learn(*model, decoded, transaction)

@@ -9,7 +9,7 @@ from tempfile import mkdtemp
 import pytest
 
 from streamnb import NaiveBayes
-from tests.harness.chargebacks import manifest, service, teach
+from tests.harness.chargebacks import START, manifest, service, set_job, teach
 from tests.harness.commands import invoke
 from tests.harness.driver import FAULTS, Driver
 from tests.service.join.test_rules import LONG_AFTER, event, label
@@ -265,3 +265,24 @@ def test_a_copy_of_the_labelled_topic_must_have_each_event_once(sample, in_folde
     Path("copy.jsonl").write_text("\n".join(map(json.dumps, last.values())))
     assert invoke("train", "copy.jsonl", "-o", "m.snb").code == 0
     assert NaiveBayes.load("m.snb").class_counts == manifest(driver).class_counts
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_folder")
+@pytest.mark.parametrize("before", ["arrival", "event"])
+def test_posteriors_keep_their_level_when_labels_become_provisional(before):
+    """For a window, the default labels of the events that waited come on top of the new ones'."""
+    draw = random.Random(0)
+    with service(label_order=before, window="3s", grace="1ms", model_options={}) as driver:
+        for first in range(0, 15_000, 25):  # Longer runs of one label would pass for bursts.
+            if first == 12_000:
+                set_job(driver, 'label_order = "provisional"')
+            ids = range(first, first + 25)
+            events = [{"id": n, "features": {"x": draw.gauss(n % 5 == 0, 2)}} for n in ids]
+            driver.send("events", events, at=START + first)
+            driver.send("labels", [{"id": n, "label": "a"} for n in ids[::5]], at=START + first + 1)
+            if first % 500 == 475:
+                driver.settle(["joiner", "learner"])
+        assert sum(manifest(driver).class_counts.values()) == pytest.approx(15_000, abs=50)
+        posteriors = [it["posteriors"].get("a", 0) for it in driver.read_json("posteriors")]
+    assert sum(posteriors[-1000:]) == pytest.approx(sum(posteriors[-4000:-3000]), rel=0.1)
