@@ -80,7 +80,8 @@ class Replay:
         self.too_late = 0  # Labels that came after their window.
         self.unsettled = 0  # Events whose real label may have been still to come.
         self._delays, self._end = Delays(), -np.inf
-        self._hidden = {LABEL_TIME, *hidden}
+        self._clocks = settings.clocks().difference(settings.options.features or ())
+        self._hidden = {LABEL_TIME, *hidden, *self._clocks}
         self._counted = 0
 
     def in_order(self, chunks: Iterable[Chunk], **how: Any) -> Iterator[Chunk]:
@@ -158,6 +159,7 @@ class Replay:
         # Held for over half of the file's time, labels would leave too little to evaluate.
         if is_open and owed > _LARGEST_BLIND_SPOT and 2 * self.rules.window < span:
             self.rules = self.rules._replace(label_order="event")
+            self._hidden -= self._clocks
 
     def _identities(self, chunk: Chunk, happened: Floats) -> Iterable[Identity]:
         """Rows of one time, id and features are one event, whose first real label counts."""

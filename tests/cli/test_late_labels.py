@@ -300,7 +300,8 @@ def test_the_model_carries_the_order_that_suits_its_labels(flags, order):
     Path("j.toml").write_text('default_label = "fine"\n[history]\ntime = "time"\nkeys = ["shop"]')
     code, _, err = invoke("train", "f.csv", "-c", "j.toml", "-o", "m.snb", *flags.split())
     assert code == 0, err
-    assert Engine.load("m.snb").job["label_order"] == order
+    assert (model := Engine.load("m.snb")).job["label_order"] == order
+    assert ("shop.count_30d" in model.features) == (order == "event")
     assert ('label_order is "event"' in err) == (order == "event")
 
 

@@ -33,12 +33,12 @@ def live():
     ("key", "pair"), [("card", "shop.card_share"), ("shop", "card.shop_share")]
 )
 def test_one_of_two_keys_is_dropped_and_added_again(live, key, pair):
-    """It comes back as the later key, and as any new one does, without its slow count."""
+    """It comes back as the later key."""
     before = learned(live)
     done(live, "model", "set", "--drop", key)
     assert learned(live) == {name for name in before if key not in name}
     set_job(live, SAME_KEYS)
-    assert learned(live) == before - {key, "card.shop_share", f"{key}.count_30d"} | {pair}
+    assert learned(live) == before - {key, "card.shop_share"} | {pair}
 
 
 @pytest.mark.parametrize("withheld", [[], ["x", "till"]])
@@ -155,7 +155,9 @@ def test_a_new_key_makes_nothing_of_a_dropped_field(live):
 
 
 def test_a_challenger_keeps_the_slow_counts_that_its_champion_has(live):
+    assert "shop.count_30d" not in learned(live)
+    done(live, "model", "set", "--features", "shop.count_30d=auto")
     assert "shop.count_30d" in learned(live)
     with challenger(live, role="learner") as new:
         new.settle(["learner"])
-        assert {"card.count_30d", "shop.count_30d"} <= {*manifest(new).features}
+        assert [it for it in manifest(new).features if "30d" in it] == ["shop.count_30d"]

@@ -51,12 +51,11 @@ class ModelStore(Store):
         if engine.events:  # A new challenger has yet to take its champion's job.
             added = self.settings.features_beyond(Job.of(engine.job), engine.features)
             engine.vocabulary.undrop(added & engine.shelved)
-        if engine.events or self.settings.champion:
-            engine.drop(self._unfit(engine))
+        engine.drop(self._unfit(engine))
         engine.carry(self.settings.stored(), origin="")  # From now on its keys' past is on a topic.
 
     def _unfit(self, engine: Engine) -> set[str]:
-        """A new key's clock, and what it would make of a dropped field, unless asked for."""
+        """What a new key would add that misleads: its clock, and its use of a dropped field."""
         history, dropped = self.settings.history, engine.vocabulary.dropped
         if history is None:
             return set()
