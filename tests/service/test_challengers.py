@@ -65,12 +65,14 @@ def test_a_promotion_keeps_the_live_budget():
         assert [*manifest(live).threshold] == ["fraud"]
 
 
-def test_a_promotion_says_that_it_has_ended_the_live_threshold():
+@pytest.mark.parametrize("own", [{}, {"costs": {"fraud": {"fine": 9}}}], ids=["no rule", "costs"])
+def test_a_promotion_keeps_the_live_threshold_unless_it_brings_a_rule_and_then_says_so(own):
     with service(model_options=PLAIN | {"threshold": {"fraud": 0.2}}) as live:
         teach(live, 0, 200)
-        with challenger(live, role="learner") as new:
+        with challenger(live, role="learner", model_options=PLAIN | own) as new:
             new.settle(["learner"])
-        assert "it has lost its threshold" in done(live, "model", "promote", "new")
+        assert ("it has lost its threshold" in done(live, "model", "promote", "new")) == bool(own)
+        assert manifest(live).threshold == (None if own else {"fraud": 0.2})
 
 
 def test_a_challenger_is_promoted_only_without_the_labels_that_were_rolled_back():

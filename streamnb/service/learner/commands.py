@@ -257,7 +257,7 @@ def _named_again(given: Job, job: Job, live: Engine) -> set[str]:
 
 
 def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
-    """Give a model that replaces `live` its job and budget, and from a file all its decisions."""
+    """Give a model that replaces `live` its job, and its rule for alerts unless it has one."""
     own, other = Job.of(live.job), Job.of(engine.job)
     if is_import and (live.events or own.mapping != FieldMap()):
         _require_left_out(engine, live, own, other)
@@ -278,8 +278,8 @@ def _inherit(engine: Engine, live: Engine, *, is_import: bool) -> None:
         _require_classes(engine, live, job)
     engine.carry(job.stored())
     has = engine.options
-    lacking = [it for it in ("costs", "priors") if is_import and not getattr(has, it)]
-    lacking += [] if has.threshold or has.budget else ["budget", *["threshold"] * is_import]
+    lacking = [] if has.threshold or has.budget or has.costs else ["threshold", "budget", "costs"]
+    lacking += ["priors"] if is_import and not has.priors else []
     try:
         engine.change(**{it: value for it in lacking if (value := getattr(live.options, it))})
     except SettingsError as error:
