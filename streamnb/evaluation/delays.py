@@ -7,6 +7,7 @@ back in proportion. Times are in milliseconds.
 
 import math
 from collections import Counter
+from functools import cached_property
 
 import numpy as np
 
@@ -27,6 +28,15 @@ class Delays:
         """`joined` has the events' and the labels' times, of those that got a real label."""
         self._minutes.update((happened // _MINUTE).tolist())
         self._joined.append(joined)
+
+    @cached_property
+    def _clock(self) -> tuple[Floats, Floats]:
+        """The end of each minute that has events, and how many there are until then."""
+        minutes, counts = np.array(sorted(self._minutes.items())).T
+        return _MINUTE * (minutes + 1), counts.cumsum()
+
+    def events_between(self, starts: Floats, ends: Floats) -> Floats:
+        return np.asarray(np.interp(ends, *self._clock) - np.interp(starts, *self._clock))
 
     def fit(self, end: float) -> None:
         """A long delay shows only on old events, which Lynden-Bell's estimate (1971) allows for."""
@@ -49,11 +59,10 @@ class Delays:
         shares = self._shares[self._delays.searchsorted(ages, "right")]
         return np.asarray(self._random.random(len(ages)) < shares)
 
-    def events_in_a_wait(self) -> int:
+    def events_in_a_wait(self) -> float:
         """How many events the file's end had in the time that nine in ten labels take."""
-        delays = np.diff(np.hstack(self._joined), axis=0)
-        since = max(self._minutes) - np.quantile(delays, 0.9) / _MINUTE if delays.size else math.inf
-        return sum(count for minute, count in self._minutes.items() if minute > since)
+        delays, end = np.diff(np.hstack(self._joined), axis=0), self._clock[0][-1:]
+        return self.events_between(end - np.quantile(delays, 0.9), end)[0] if delays.size else 0.0
 
     def blind_spot(self) -> tuple[float, float]:
         """The real labels that are owed, on average, for events newer than any that has had one;

@@ -26,7 +26,6 @@ from streamnb.job import is_sampled
 from streamnb.model.input import times
 from streamnb.model.input.encoding import Refusals
 from streamnb.model.input.values import shown
-from streamnb.model.replacements import Owed
 from streamnb.settings import Settings
 
 LABEL_TIME = "label time"  # The column in which the reader hands on the labels' times.
@@ -136,12 +135,10 @@ class Replay:
         if self.tracker and (findings := self.tracker.findings(_ENOUGH_TO_REPEAT)):
             raise InputError(f"[history] does not fit the file: {'; and '.join(findings)}")
 
-    def owed(self, counts: dict[str, float], events: int) -> Owed:
-        """What a service lacks at first, once the file's `events` have given a model `counts`."""
-        if not (self.is_late and self.rules.is_provisional and events > self.unsettled):
-            return Owed()
-        share = 1 - counts.get(str(self.rules.default_label), 0) / sum(counts.values())
-        return Owed(self._delays.events_in_a_wait(), share * events / (events - self.unsettled))
+    def owed(self) -> tuple[float, float]:
+        """As `Engine.owe_labels` takes it: a service gets no real labels for the file's events."""
+        share = self.rules.default_sample * (self.is_late and self.rules.is_provisional)
+        return share and share * self._delays.events_in_a_wait(), share * self.unsettled
 
     def _measured(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """The same chunks. After the last, it knows the file's end and the order for its labels."""
@@ -200,7 +197,9 @@ class Replay:
         if rules.is_provisional:
             first = replace(chunk, labels=[default] * len(chunk), weights=heavier)
             yield _Sent(first, may_default, happened)
-            replaces = [(default, it) if may_default[n] else None for n, it in enumerate(heavier)]
+            behind = np.nan_to_num(share * self._delays.events_between(happened, due)).round()
+            parts = zip(may_default, heavier, behind.tolist(), strict=True)
+            replaces = [(default, weight, it) if is_sent else None for is_sent, weight, it in parts]
             yield _Sent(replace(chunk, replaces=replaces), is_real, due)
         else:
             labels = np.where(is_real, np.array(chunk.labels, object), np.array(default)).tolist()
@@ -226,7 +225,9 @@ class Replay:
             rows = passed & (at <= self._end)  # Any later would be in a saved past too soon.
             own, keys, arrivals = labelled.only(rows), readings.keys[rows], np.rint(1e3 * at[rows])
             if own.replaces:
-                labels, weights = zip(*(it or ("", 0.0) for it in own.replaces), strict=True)
+                labels, weights, _ = zip(
+                    *(it or ("", 0.0, 0.0) for it in own.replaces), strict=True
+                )
                 tracker.tell(Labels.read(keys, labels, clock[rows], weights)[0].withdrawn(arrivals))
             tracker.tell(Labels.read(keys, own.labels, arrivals, own.weights or None)[0])
         features = tracker.extended(chunk.features, tracker.features(readings, clock=clock))

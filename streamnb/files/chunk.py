@@ -57,8 +57,7 @@ class Chunk:
     labels: Sequence[object]
     weights: Sequence[object]
     fields: Sequence[dict[str, object] | None]
-    # The provisional label that each label replaces, and the weight that it had.
-    replaces: Sequence[tuple[object, float] | None] = ()
+    replaces: Sequence[tuple[object, float, float] | None] = ()  # As `Engine.learn` takes them.
 
     @classmethod
     def of(cls, origin: Origin, features: Mapping[str, Column], parts: list[Any]) -> "Chunk":

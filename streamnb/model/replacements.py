@@ -17,13 +17,12 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from msgspec import Meta
 
-from streamnb.jit import Flags, Floats, Reals, Structured, inlined
+from streamnb.jit import Floats, Reals, Structured, inlined
 from streamnb.lanes import padded
 from streamnb.model.limits import MAX_CLASSES
 
 # Noise can take the difference below zero, so the default keeps this share of its raw posterior.
 LEAST_KEPT = 0.01
-_SLACK = 10.0  # Real labels that may be missing by chance.
 _LATELY = 30.0  # The r of late is a mean over the weight of about this many replacements.
 _Amount = Annotated[float, Meta(ge=0, le=1e300)]
 
@@ -39,25 +38,6 @@ class Tally(NamedTuple):
     pending: _Amount = 0.0  # The weight that is not in it yet.
 
 
-class Owed(NamedTuple):
-    """A new service gets provisional labels at once, but no real ones for its file's last events.
-
-    So for some `events`, default labels move the prior and the weights only as far as real ones
-    have paid for them, at the `share` that those had in the file. `credit` is what is paid ahead.
-    """
-
-    events: float = 0.0
-    share: float = 0.0
-    credit: float = _SLACK
-
-    def after(self, importances: Floats, is_default: Flags) -> tuple[float, "Owed"]:
-        """How much of a block's default labels counts, and what is owed after that block."""
-        due = self.share * float(importances @ is_default)
-        paid = self.credit + float(importances @ ~is_default)
-        kept = min(paid / (due + _SLACK), 1.0)
-        return kept, Owed(max(self.events - len(importances), 0), self.share, paid - kept * due)
-
-
 class Replacements(dict[tuple[str, str], Tally]):
     """By the real label and the one that it replaced."""
 
@@ -66,6 +46,10 @@ class Replacements(dict[tuple[str, str], Tally]):
             total, recent, seen, time, lately, due = self.get(pair, Tally())
             recent = recent * math.exp(decay * (time - now)) + weight
             self[pair] = Tally(total + weight, recent, seen + 1, float(now), lately, due + weight)
+
+    def default(self, numbers: dict[str, int]) -> int | None:
+        """The number of the class whose labels have been replaced most."""
+        return numbers.get(max(self, key=lambda pair: self[pair].recent)[1]) if self else None
 
     def close_block(self, numbers: dict[str, int], totals: Floats, added: Reals) -> None:
         """Move each r of late. By class, `totals` is all the weight, and `added` the block's."""

@@ -34,8 +34,7 @@ class EncodedRows(NamedTuple):
     weights: Floats
     spellings: Spellings
     retyped: list[int]  # The features that must start afresh before these rows.
-    # By row, the provisional label that its label replaces, and the weight that it had.
-    replaces: Mapping[int, tuple[str, float]]
+    replaces: Mapping[int, tuple[str, float, float]]  # By row, as `replaced_label` gives them.
 
 
 Portion = tuple[EncodedRows | None, Refusals]
@@ -88,12 +87,13 @@ def prepare_one(
     return EncodedRows(row, np.array(numbers, np.int64), *labelled, spellings, retyped, replaced)
 
 
-def replaced_label(value: object) -> tuple[str, float]:
-    """A provisional label, empty if there is none, and its weight, NaN if it is the real one's."""
-    label, weight = value if isinstance(value, tuple) else (value, None)
+def replaced_label(value: object) -> tuple[str, float, float]:
+    """A provisional label or "", its weight, and its real label's delay; NaN if not given."""
+    label, *numbers = (*value, None, None)[:3] if isinstance(value, tuple) else (value, None, None)
     is_absent = not label.strip() if isinstance(label, str) else values.is_missing(label)
     name = "" if is_absent else values.label(label)
-    return name, np.nan if weight is None else values.weight(weight)
+    weight, delay = (np.nan if it is None else values.weight(it) for it in numbers)
+    return name, weight, delay
 
 
 def _in_bulk(
@@ -105,7 +105,7 @@ def _in_bulk(
     names, places, refusals = apply_rule(vocabulary.label, labels, "")
     distinct, which, bad_weights = apply_rule(values.weight, weights, 0.0)
     amounts = np.array(distinct)[which]
-    earlier, which, bad_replaced = apply_rule(replaced_label, replaces, ("", 0.0))
+    earlier, which, bad_replaced = apply_rule(replaced_label, replaces, ("", 0.0, 0.0))
     refusals = bad_replaced | bad_weights | refusals
 
     classes = np.array([vocabulary.classes.get(name, -1) for name in names], np.int64)[places]
@@ -124,7 +124,7 @@ def _in_bulk(
     if not (is_learned := amounts > 0).all():
         matrix, classes = matrix[is_learned], classes[is_learned]
         amounts, which = amounts[is_learned], which[is_learned]
-    rows = np.flatnonzero(np.array([bool(name) for name, _ in earlier])[which]).tolist()
+    rows = np.flatnonzero(np.array([bool(it[0]) for it in earlier])[which]).tolist()
     replaced = {row: earlier[which[row]] for row in rows}
     pairs = zip(features, matrix.T, strict=True)
     by_feature = {it.name: int((own == own).sum()) for it, own in pairs if it.evidence is not None}

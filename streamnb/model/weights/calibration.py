@@ -18,11 +18,11 @@ from streamnb.model.file.storage import ArrayReader, Arrays, require
 from streamnb.model.joint.groups import Groups
 from streamnb.model.joint.term import Block
 from streamnb.model.joint.terms import TERMS, JointPredictor, JointTerms
-from streamnb.model.limits import COUNT
-from streamnb.model.replacements import Owed, Replacements, came_as, true_log_prior
+from streamnb.model.replacements import Replacements, came_as, true_log_prior
 from streamnb.model.samples import EventBuffer, RecentEvents, ReplayBuffer
 from streamnb.model.weights.descent import MEAN, VALUE
 from streamnb.model.weights.feature_weights import FeatureWeights
+from streamnb.model.weights.pacing import Pacing
 from streamnb.model.weights.stack import CHANCE, Stack
 
 SHORTEST_BLOCK, LONGEST_BLOCK = 32, 512
@@ -137,7 +137,6 @@ class Calibration:
     # Worked out once for each block: the model's size, the stack's weights, and the rest.
     _served: tuple[object, Floats, EffectiveWeights] | None
     _prior: Floats
-    owed = Owed()
     surplus = "", 0.0  # A class, and the share of its latest labels that must not move the weights.
 
     def __init__(self, statistics: Statistics, recent: RecentEvents) -> None:
@@ -146,7 +145,7 @@ class Calibration:
         self._horizon = max(1 / statistics.decay, 2.0) if statistics.decay else math.inf
         self.sample = ReplayBuffer(statistics, self._horizon)
         self.features = FeatureWeights(statistics, recent, self.sample)
-        self.joint = JointTerms(statistics, self.sample)
+        self.joint, self.pacing = JointTerms(statistics, self.sample), Pacing(statistics)
         trusted = np.isin(STACKED, ["mean", "presence"]).astype(float)
         self.stack = Stack(trusted, costly=range(2, 2 + len(TERMS)), horizon=self._horizon)
         self._open_block()
@@ -191,8 +190,7 @@ class Calibration:
         if not self._statistics.events:
             return {}
         own = self.features.arrays() | self.sample.arrays() | self.joint.arrays()
-        own |= {"owed": np.array(self.owed, float)} if self.owed.events else {}
-        return own | self.stack.arrays(self._statistics.classes)
+        return own | self.pacing.arrays() | self.stack.arrays(self._statistics.classes)
 
     def restore(self, reader: ArrayReader) -> None:
         if not self._statistics.events:
@@ -201,8 +199,7 @@ class Calibration:
         self.sample.restore(reader)
         self.joint.restore(reader, len(self.features.frozen.classes))
         self.stack.restore(reader, self._statistics.classes)
-        if "owed" in reader.unread:
-            self.owed = Owed(*reader.take("owed", float, 3, within=COUNT).tolist())
+        self.pacing.restore(reader)
         self._open_block()
         longest = min(self._recent.size, LONGEST_BLOCK - 1)
         require(self.pending <= longest, "the open block is too long")
@@ -224,22 +221,22 @@ class Calibration:
         """Learn the open block, which must be full and recent. `numbers` are the classes'."""
         statistics, recent, count = self._statistics, self._recent, self.pending
         slots, tallies = recent.latest(count), statistics.tallies
-        added = np.bincount(recent.slots.classes[slots], recent.slots.weights[slots], len(numbers))
+        labels = recent.slots.classes[slots]
+        added = np.bincount(labels, recent.slots.weights[slots], len(numbers))
         replacements.close_block(numbers, tallies["total"], added)
         replaced, lately = replacements.shares([*numbers], tallies, statistics.decay)
         log_prior, came_in_sample = self._labelling(replaced)
         came_lately = came_as(self._by_place(lately))
         labelling = log_prior, came_lately
         evidence = self.features.test(recent, slots, len(STACKED))
-        importances = self.features.importances(slots)
+        importances = plain = self.features.importances(slots)
         if (name := self.surplus[0]) in numbers:
-            importances[recent.slots.classes[slots] == numbers[name]] *= 1.0 - self.surplus[1]
-        if self.owed.events and len(replaced):
-            is_default = recent.slots.classes[slots] == (default := replaced.sum(axis=0).argmax())
-            kept, self.owed = self.owed.after(importances, is_default)
-            importances[is_default] *= kept
-            statistics.discount(default, (1 - kept) * recent.slots.weights[slots] @ is_default)
+            plain[labels == numbers[name]] *= 1.0 - self.surplus[1]
+        if (default := replacements.default(numbers)) is not None:
+            importances = self.pacing.weighted(default, labels, plain, added[default])
         self.features.learn(slots, importances, log_prior, (came_lately, came_in_sample))
+        if default is not None:
+            self.pacing.count(default, labels, plain * (importances > 0))
         for term in self.joint.terms if statistics.decay else ():
             term.fade(math.exp(-statistics.decay * count), min(self._horizon / 10, RESERVE))
         is_burst = bool(2 * np.count_nonzero(importances) < count)

@@ -18,7 +18,7 @@ from streamnb.service.input.native import place_id
 from streamnb.service.input.reading import EventReader
 from streamnb.transport.records import Records
 
-LATE_MEMBERS = "provisional", "replaces", "replaces_weight", "place"
+LATE_MEMBERS = "provisional", "replaces", "replaces_weight", "behind", "place"
 _encode = msgspec.json.Encoder().encode
 _raw_lines = msgspec.json.Decoder(msgspec.Raw).decode_lines
 
@@ -156,8 +156,13 @@ class Decoded:
 
     def replaces(self) -> Column:
         """As `Engine.learn` takes them."""
-        labels, weights = self.member("replaces"), self.member("replaces_weight")
-        return list(zip(labels, weights, strict=True)) if any(weights.values) else labels
+        labels = self.member("replaces")
+        has = np.array([it is not None for it in labels.values], bool)[labels.places]
+        if not has.any():
+            return labels
+        parts = labels, self.member("replaces_weight"), self.member("behind")
+        own = zip(*([it.values[at] for at in it.places[has]] for it in parts), strict=True)
+        return DictionaryColumn([None, *own], has * has.cumsum())
 
     def fields(self) -> list[Any] | None:
         """What each event passes through, if the mapping passes anything."""

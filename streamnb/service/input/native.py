@@ -15,6 +15,7 @@ class NativeEvent(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
     provisional: bool = False  # Whether its real label may yet follow.
     replaces: str | None = None  # The provisional label that it had.
     replaces_weight: object = None  # The weight that it had then, if that was another.
+    behind: int | None = None  # About how many provisional labels have come since then.
     place: int | None = None  # Ties a provisional label to its real one. See `PLACE_BITS`.
     keys: str | None = None  # For the enricher's rates, as `carried_keys` gives them.
     arrived: int | None = None  # For those too: when the label came, in milliseconds.

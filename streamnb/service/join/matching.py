@@ -42,7 +42,7 @@ class Joining(Task):
     """All goes to one partition, so that the learner gets it in time order."""
 
     store: JoinStore
-    cadence = Cadence(0.5, 1.5)
+    cadence, _pace = Cadence(0.5, 1.5), 0.0
 
     def __init__(self, store: JoinStore, feed: Feed, most_bytes: int) -> None:
         share, self.store, self.feed, self._most_bytes = store.share, store, feed, most_bytes
@@ -68,6 +68,7 @@ class Joining(Task):
                 transaction.refuse_rows(records, refusals)
                 transaction.counts.count("skipped", labels.count(None) - len(refusals))
                 found += labels
+        self._pace = store.events_a_millisecond() if store.checkpoint.provisional else 0.0
         store.clock = max(store.clock, batch.time)
         arrivals = [*filter(None, map(found.__getitem__, batch.order.tolist()))]
         before = store.pending.get([row[0] for row in arrivals])
@@ -222,6 +223,7 @@ class Joining(Task):
             earlier, share, labelled.place = _provisional(event, is_admitted)
             if earlier:
                 labelled.replaces = earlier
+                labelled.behind = round((met - time) * self._pace * share) or None
                 if label.weight is not None or share < 1:
                     labelled.replaces_weight = self._event(event, earlier, 0, share).weight or 1
             labelled.weight = labelled.weight if label.weight is None else label.weight

@@ -57,6 +57,11 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
     def waiting_events(self) -> int:
         return self.kinds[EVENT] + self.kinds[BAD_EVENT] + self.kinds[FOUND]
 
+    def events_a_millisecond(self) -> float:
+        """Of all tasks together, over the time that this one's rows span."""
+        events = self.share.tasks * (self.waiting_events + self.kinds[rows.JOINED])
+        return sum(events / (self.clock - row[1]) for row in self.pending.oldest(self.clock, 1))
+
     def note(self, gone: Collection[Row], come: Collection[Row] = ()) -> None:
         """Account for a change to the rows on disk."""
         self.kinds.subtract(Counter([row[2] for row in gone]))

@@ -21,6 +21,7 @@ from streamnb.service.versions.gaps import Gap, lacking_in
 from streamnb.service.versions.model_topic import ModelTopic, uploaded
 from streamnb.service.versions.quality import Quality
 from streamnb.service.versions.snapshots import Manifest, Past, unfit_because
+from streamnb.service.versions.starting import require_default_class
 from streamnb.settings import Settings
 from streamnb.transport.outgoing import Outgoing
 from streamnb.transport.ports import Cluster, Offsets, Topic
@@ -87,6 +88,7 @@ def carry_out(command: Command, store: ModelStore, feed: LearnerInput) -> str:
 
 def _adopt(store: ModelStore, engine: Engine) -> None:
     new = store.settings.under(engine.job, engine.features)
+    require_default_class(engine, store.settings, new)
     if new.label_rules.closes(0) > store.settings.label_rules.closes(0):
         require_window(store.share.cluster, new)  # Or no joiner would start again.
     if _keys(new) - _keys(store.settings):  # Or an enricher might not.
@@ -126,6 +128,8 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     starts = cluster.starts(labelled.partitions) | was.labelled.within(labelled)
     start, end = Position.of(labelled, starts), Position.of(labelled, offsets)
     gaps = (*was.left_out, *[Gap(start, end, was.places, {})] * (start != end))
+    if start != end and engine.calibration:  # The gap's real labels are left out when they come.
+        engine.owe_labels(2 * (delay := engine.calibration.pacing.delay), delay)
     learned = store.engine.features
     _adopt(store, engine)
     # Waiting events still have these. Those whose labels come late would be known by them.

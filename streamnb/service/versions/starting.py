@@ -12,6 +12,7 @@ from streamnb.errors import SettingsError
 from streamnb.events.mapping import FieldMap
 from streamnb.job import Job
 from streamnb.model.engine import Engine
+from streamnb.model.input.values import shown
 from streamnb.service.versions.model_topic import ModelTopic, newest_manifest
 from streamnb.service.versions.snapshots import Manifest, Past, Snapshot
 from streamnb.settings import Settings
@@ -51,10 +52,24 @@ def seed(settings: Settings) -> Engine | None:
     return None if settings.model is None else agreeing(Engine.load(Path(settings.model)), settings)
 
 
+def require_default_class(engine: Engine, old: Job, new: Job) -> None:
+    """A default label under a new name would take the usual events away from their own class."""
+    default, classes = new.label_rules.default_label, engine.classes
+    if len(classes) > 1 and default not in (None, old.label_rules.default_label, *classes):
+        raise SettingsError(
+            f"default_label is {shown(default)}, but the model's classes are {shown([*classes])}; "
+            "name one of those, or first teach it an event of the new class"
+        )
+
+
 def agreeing(engine: Engine, settings: Settings, manifest: Manifest | None = None) -> Engine:
     """`engine`, unless a model option was asked for that it was not made with."""
     source = "the stored model" if manifest else settings.model
     commanded = manifest.progress.commanded if manifest else ()
+    if engine.job or not manifest:  # A version of format 1 does not say what its default label was.
+        require_default_class(
+            engine, Job.of(engine.job), settings.under(engine.job, engine.features)
+        )
     for name, (value, stored) in unheeded(engine, settings).items():
         if name not in commanded:
             raise SettingsError(

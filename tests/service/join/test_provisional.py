@@ -8,8 +8,8 @@ from tempfile import mkdtemp
 
 import pytest
 
-from streamnb import NaiveBayes
-from tests.harness.chargebacks import START, manifest, service, set_job, teach
+from streamnb import NaiveBayes, SettingsError
+from tests.harness.chargebacks import START, done, manifest, service, set_job, teach
 from tests.harness.commands import invoke
 from tests.harness.driver import FAULTS, Driver
 from tests.service.join.test_rules import LONG_AFTER, event, label
@@ -286,3 +286,24 @@ def test_posteriors_keep_their_level_when_labels_become_provisional(before):
         assert sum(manifest(driver).class_counts.values()) == pytest.approx(15_000, abs=50)
         posteriors = [it["posteriors"].get("a", 0) for it in driver.read_json("posteriors")]
     assert sum(posteriors[-1000:]) == pytest.approx(sum(posteriors[-4000:-3000]), rel=0.1)
+
+
+@pytest.mark.usefixtures("in_folder")
+def test_a_default_label_that_is_no_class_of_the_model_is_refused():
+    refusal = "default_label is 'ok', but the model's classes are"
+    with service() as live:
+        teach(live, 0, 200)
+        Path("job.toml").write_text('default_label = "ok"')
+        assert refusal in live.command("model", "set", "--job", "job.toml").err
+        set_job(live, 'default_label = "ok"\nmapping.aliases = { ok = "fine" }')
+        teach(live, 200, 100)
+        assert manifest(live).class_counts == {"fine": 270, "fraud": 30}
+    with service() as first:
+        teach(first, 0, 200)
+        done(first, "model", "export", "-o", "m.snb")
+    for start in {"cluster": first.cluster}, {"model": "m.snb"}:
+        with (
+            pytest.raises(SettingsError, match=refusal),
+            service(default_label="ok", **start) as new,
+        ):
+            new.settle()

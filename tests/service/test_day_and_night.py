@@ -1,0 +1,62 @@
+"""The posteriors' level under provisional labels, in the service and in `evaluate`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.harness.chargebacks import START, done, manifest, service
+from tests.harness.commands import invoke, write_csv
+from tests.harness.traffic import SHARE, by_day_and_night
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_folder")]
+DAY, TICKS = 86_400, 144
+FIRST = START // 1000 - 30 * DAY
+DAYS, X, IS_FRAUD, ARRIVALS = by_day_and_night(5, 0, a_day=8000, longest=1)
+
+
+def play(driver, first, last):
+    """Ten minutes at a time, with a new version every two hours."""
+    for tick in range(round(first * TICKS), round(last * TICKS)):
+        events, labels = (np.flatnonzero(it * TICKS // 1 == tick) for it in (DAYS, ARRIVALS))
+        at = 1000 * (FIRST + tick * DAY // TICKS)
+        driver.send(
+            "events", [{"id": n, "features": {"x": X[n].item()}} for n in events.tolist()], at=at
+        )
+        if labels := labels[IS_FRAUD[labels]].tolist():
+            driver.send("labels", [{"id": n, "label": "fraud"} for n in labels], at=at)
+        if tick % 12 == 11:
+            driver.settle(["joiner", "learner"])
+
+
+def levels(posteriors, first):
+    """By quarter of a day, from the `first` on."""
+    found = np.array([(DAYS[int(it["id"])], it["posteriors"].get("fraud", 0)) for it in posteriors])
+    quarters = found[:, 0] * 4 // 1
+    return [found[quarters == it, 1].mean() / SHARE for it in range(4 * first, 20)]
+
+
+def test_the_service_keeps_its_level_and_so_does_evaluate():
+    with service(window="2d", model_options={}) as driver:
+        play(driver, 0, 5)
+        served = levels(driver.read_json("posteriors"), 4)
+    times = (FIRST + DAY * it for it in (DAYS, ARRIVALS))
+    rows = zip(range(len(X)), X, *times, np.where(IS_FRAUD, "fraud", "fine"), strict=True)
+    write_csv(Path("f.csv"), [("id", "x", "time", "known", "label"), *rows])
+    flags = "--label-time known --ignore time --default-label fine --window 2d --block 512"
+    assert invoke("evaluate", "f.csv", *flags.split(), "--predictions", "p.jsonl").code == 0
+    evaluated = levels(map(json.loads, Path("p.jsonl").read_text().splitlines()), 3)[:4]
+    assert [*served, *evaluated] == pytest.approx([1] * 8, abs=0.17)
+
+
+def test_a_rollback_keeps_the_level_though_its_gaps_real_labels_never_come():
+    with service(window="2d", model_options={}) as driver:
+        play(driver, 0, 3)
+        done(driver, "learning", "pause")
+        good = manifest(driver).version
+        done(driver, "learning", "resume")
+        play(driver, 3, 4)
+        done(driver, "model", "rollback", good)
+        play(driver, 4, 5)
+        assert levels(driver.read_json("posteriors"), 4) == pytest.approx([1] * 4, abs=0.17)
