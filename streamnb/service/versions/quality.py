@@ -91,10 +91,10 @@ class RecentRanking(Struct, frozen=True):
     def histogram(self) -> Histogram:
         lowest = np.concatenate([[0.0], 1 / (1 + np.exp(-_LOGITS))])
         # A newer version scores the label that takes another back, often into a neighbouring bin.
-        # So counts can be negative, and are evened out until their running sums never fall.
+        # So a count can be negative, and is made up from the nearest bins above, or else below.
         sums = np.cumsum([self.positives, np.subtract(self.events, self.positives)], axis=1)
-        low, high = np.minimum.accumulate(sums[:, ::-1], 1)[:, ::-1], np.maximum.accumulate(sums, 1)
-        positives, negatives = np.diff(((low + high) / 2).clip(0.0), prepend=0.0)
+        sums = np.minimum(np.maximum.accumulate(sums, axis=1), sums[:, -1:])
+        positives, negatives = np.diff(sums.clip(0.0), prepend=0.0)
         bins = np.array([lowest, positives, positives + negatives])[:, ::-1]
         return Histogram(*bins[:, bins[2] > 0])
 

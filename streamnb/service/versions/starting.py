@@ -55,7 +55,7 @@ def seed(settings: Settings) -> Engine | None:
 def require_default_class(engine: Engine, old: Job, new: Job) -> None:
     """A default label under a new name would take the usual events away from their own class."""
     default, classes = new.label_rules.default_label, engine.classes
-    if len(classes) > 1 and default not in (None, old.label_rules.default_label, *classes):
+    if new.default_label != old.default_label and classes[1:] and default not in (None, *classes):
         raise SettingsError(
             f"default_label is {shown(default)}, but the model's classes are {shown([*classes])}; "
             "name one of those, or first teach it an event of the new class"
