@@ -41,6 +41,8 @@ def test_the_service_keeps_its_level_and_so_does_evaluate():
     with service(window="2d", model_options={}) as driver:
         play(driver, 0, 5)
         served = levels(driver.read_json("posteriors"), 4)
+        share = driver.status().model.prior_quality["average_precision"]
+    assert share == pytest.approx(SHARE, rel=0.15)  # Though it is midnight.
     times = (FIRST + DAY * it for it in (DAYS, ARRIVALS))
     rows = zip(range(len(X)), X, *times, np.where(IS_FRAUD, "fraud", "fine"), strict=True)
     write_csv(Path("f.csv"), [("id", "x", "time", "known", "label"), *rows])
