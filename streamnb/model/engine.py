@@ -157,8 +157,8 @@ class Engine(State):
                 pair = list(vocabulary.classes)[labels[row]], replaced
                 weight = float(weights[row] if np.isnan(before) else before)
                 self.replacements.add(pair, weight, now, statistics.decay)
-                if calibration and not np.isnan(delay):
-                    calibration.pacing.note(min(delay, now))
+                if calibration and pair[0] != replaced and not np.isnan(delay):
+                    calibration.pacing.note(labels[row], min(delay, now))
             rows, start, self._exact = slice(start, stop), stop, None
             batch = statistics.pack(matrix[rows], features, labels[rows], weights[rows])
             statistics.update(batch)

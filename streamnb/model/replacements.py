@@ -89,6 +89,8 @@ def came_as(shares: Floats) -> Floats:
     """`shares` as `to_errors` reads them: a row for each replaced class, and then their sum."""
     if not len(shares):
         return shares
+    # A label that replaces itself, with another weight, has an r of its class's records and not p.
+    shares = shares / (1.0 - shares.diagonal()).clip(LEAST_KEPT)
     by_real = np.pad(shares, [(0, padded(len(shares)) - len(shares)), (0, 0)])
     return np.array([*by_real.T, by_real.sum(axis=1)])
 

@@ -164,3 +164,17 @@ def test_posteriors_keep_their_level_when_labels_become_provisional_or_final(is_
             model.learn_many(*final)
     found = model.predict_proba_many(stream(4000, 9)[0][0]).mean(axis=0)
     np.testing.assert_allclose(found, list(SHARES.values()), atol=0.025)
+
+
+def test_a_default_label_that_is_confirmed_with_another_weight_counts_once():
+    draw, records = np.random.default_rng(0), []
+    is_fraud, is_sampled = draw.random(20_000) < 0.1, draw.random(20_000) < 0.5
+    x = draw.normal(is_fraud)
+    for value, label, has_default in zip(
+        x, np.where(is_fraud, "fraud", "fine"), is_sampled, strict=True
+    ):
+        records += [(value, "fine", 2, None)] * int(has_default)
+        records += [(value, label, 1, ("fine", 2) if has_default else None)]
+    values, labels, weights, replaces = map(list, zip(*records, strict=True))
+    (model := NaiveBayes()).learn_many({"x": values}, labels, weights, replaces=replaces)
+    assert model.predict_proba_many({"x": x})[:, 1].mean() == pytest.approx(0.1, rel=0.08)

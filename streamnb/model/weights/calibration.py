@@ -224,7 +224,7 @@ class Calibration:
         labels = recent.slots.classes[slots]
         added = np.bincount(labels, recent.slots.weights[slots], len(numbers))
         replacements.close_block(numbers, tallies["total"], added)
-        replaced, lately = replacements.shares([*numbers], tallies, statistics.decay)
+        replaced, lately = both = replacements.shares([*numbers], tallies, statistics.decay)
         log_prior, came_in_sample = self._labelling(replaced)
         came_lately = came_as(self._by_place(lately))
         labelling = log_prior, came_lately
@@ -233,10 +233,13 @@ class Calibration:
         if (name := self.surplus[0]) in numbers:
             plain[labels == numbers[name]] *= 1.0 - self.surplus[1]
         if (default := replacements.default(numbers)) is not None:
-            importances = self.pacing.weighted(default, labels, plain, added[default])
+            importances = self.pacing.weighted(
+                default, both[..., default], labels, plain, added[default]
+            )
         self.features.learn(slots, importances, log_prior, (came_lately, came_in_sample))
         if default is not None:
-            self.pacing.count(default, labels, plain * (importances > 0))
+            risks = self.features.risks(evidence[0], log_prior)
+            self.pacing.count(default, labels, plain * (importances > 0), risks)
         for term in self.joint.terms if statistics.decay else ():
             term.fade(math.exp(-statistics.decay * count), min(self._horizon / 10, RESERVE))
         is_burst = bool(2 * np.count_nonzero(importances) < count)

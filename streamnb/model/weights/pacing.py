@@ -2,11 +2,11 @@
 
 Default labels come with the present traffic, and real ones with that of a delay ago. So at night a
 block may have several times the true share of real labels, and in a rush a fraction of it. The
-weights would follow that. Instead each block is reweighted from the share of late to the share over
+weights would follow that. Instead each class is reweighted from its share of late to its share over
 two delays, which is as soon as a true change could be told from a change of traffic.
 
 The prior has the same fault: the newest default labels have had no time to be replaced. So it
-leaves out as many as come in a mean delay.
+leaves out as many as come in a mean delay. Delays are counted in provisional labels.
 """
 
 import math
@@ -14,21 +14,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamnb.jit import Flags, Floats, Ints
+from streamnb.jit import Flags, Floats, Ints, Structured
 from streamnb.model.densities.statistics import Statistics
-from streamnb.model.file.storage import ArrayReader, Arrays
-from streamnb.model.limits import COUNT
+from streamnb.model.file.storage import ArrayReader, Arrays, floats, grown
 
-# In real labels: the memory of the share of late, and of the mean delay. While fewer than the first
-# come in a delay, chance outweighs the traffic and nothing is corrected.
-LATELY, MEASURED = 30.0, 300.0
+# While fewer real labels than this come in a delay, chance outweighs the traffic.
+FEWEST = 30.0
+# In real labels: the memory of the share of late, and of the mean delay.
+LATELY, MEASURED = 15.0, 300.0
 # The true share is taken over this many mean delays. Until the model is as old as the second, the
 # labels that its start lacked would weigh on that, so it takes the share from its prior.
 DELAYS, YOUNG = 2.0, 3.0
-# A real label counts at most so many times. Beyond that the default ones count less.
-HEAVIEST = 3.0
+HEAVIEST = 10.0  # A real label counts at most so many times.
 _MOST_UNSETTLED = 0.8  # Of all default labels.
+_STOPPED = 0.02  # A class whose r of late is below this no longer replaces provisional labels.
 _SLACK = 10.0  # Real labels that may be missing by chance.
+_RANGE = (0.0, 1e300)
+# By class: its mean delay, and of how many labels; its share of `late`, and over `long`, as real
+# labels for each default one; and the default labels' mean risk of it, and of how many.
+_CLASS = floats("delay", "measured", "late", "long", "risk", "at_risk")
 
 
 class Owed(NamedTuple):
@@ -47,87 +51,115 @@ class Owed(NamedTuple):
         due = self.share * float(importances @ is_default)
         paid = self.credit + float(importances @ ~is_default)
         kept = min(paid / (due + _SLACK), 1.0)
-        return kept, Owed(max(self.events - len(importances), 0), self.share, paid - kept * due)
+        credit = max(paid - kept * due, 0.0)
+        return kept, Owed(max(self.events - len(importances), 0), self.share, credit)
 
 
 class Pacing:
-    """Delays are counted in provisional labels, and `default` is the number of their class."""
+    """Each block is `weighted`, learned, and counted. `default` is that class's number."""
 
     def __init__(self, statistics: Statistics) -> None:
-        self._statistics, self._owed = statistics, Owed()
-        # The mean delay, how many it is the mean of, and how many labels the prior leaves out.
-        self.delay = self._measured = self._left_out = 0.0
-        self._flows = np.zeros((2, 2))  # Of late, and over some delays: real and default labels.
+        self._statistics, self._classes, self._owed = statistics, np.zeros(0, _CLASS), Owed()
+        self._left_out = 0.0  # The default labels that the prior does not count.
 
-    def note(self, delay: float) -> None:
+    @property
+    def delay(self) -> float:
+        """The mean over the real labels whose delay is known."""
+        own = self._classes
+        totals = self._statistics.tallies["total"][: len(own)] * (own["measured"] > 0)
+        return math.fsum(totals * own["delay"]) / (math.fsum(totals) or 1.0)
+
+    def note(self, label: int, delay: float) -> None:
         """With the delay of one more real label."""
-        self._measured += 1
-        self.delay += (delay - self.delay) / self._measured
+        own = self._table()[label]
+        own["measured"] += 1
+        own["delay"] += (delay - own["delay"]) / own["measured"]
 
     def owe(self, default: int, events: float, unsettled: float) -> None:
         """For so many `events` real labels will be lacking. The `unsettled` have yet to get any."""
         if self._left_out:
             self._leave_out(default, unsettled)
-        share = self._share(default, unsettled)
-        self._owed = Owed(events, _ratio(self._flows[1]) if self._is_slow(default) else share)
+        long, shares = self._table()["long"], self._shares(default, unsettled)
+        is_known = self._are_slow(shares) & (long > 0)
+        self._owed = Owed(events, math.fsum(np.where(is_known, long, shares)))
 
-    def weighted(self, default: int, labels: Ints, importances: Floats, added: float) -> Floats:
-        """A block's importances at the true share. Its default labels have `added` that weight."""
-        is_default, factor = labels == default, 1.0
+    def weighted(
+        self, default: int, replaced: Floats, labels: Ints, importances: Floats, added: float
+    ) -> Floats:
+        """A block's importances at the true shares. Its default labels have `added` that weight.
+
+        `replaced` has each class's r, overall and of late.
+        """
+        own, is_default = self._table(), labels == default
         if is_default.any():  # A batch of real labels may be sorted by age, so it counts whole.
-            self._measured = min(self._measured, MEASURED)
+            own["measured"] = np.minimum(own["measured"], MEASURED)
+        own[replaced[1] < _STOPPED] = 0
+        delays = own["delay"] * replaced[0].clip(max=1.0)
+        self._priors = self._shares(default, delays)
+        is_slow = self._are_slow(self._priors)
+        # The prior goes by the promptest class, which a longer delay would overrate.
+        is_common = (self._statistics.tallies["seen"][: len(own)] >= FEWEST) & (self._priors > 0)
+        unsettled = min(delays[is_common], default=0.0) if self._left_out or is_slow.any() else 0.0
         if self._owed.events:
             kept, self._owed = self._owed.after(importances, is_default)
             self._statistics.discount(default, (1 - kept) * added)
-            self._left_out = self.delay * self._is_slow(default)  # Or it would leave out twice.
-            return np.where(is_default, kept, 1.0) * importances
-        if self._is_slow(default):
-            self._leave_out(default, self.delay)
-            factor = _ratio(self._flows[1]) / _ratio(self._flows[0])
-        real = min(factor, HEAVIEST)
-        return np.where(is_default, real / factor, real) * importances
+            self._left_out = unsettled  # That discount stands in for it.
+            return np.asarray(np.where(is_default, kept, 1.0) * importances)
+        if unsettled != self._left_out:
+            self._leave_out(default, unsettled)
+        factors = np.where(is_slow, (own["long"] + 1e-100) / (own["late"] + 1e-100), 1.0)
+        return np.asarray(factors.clip(1e-9, HEAVIEST)[labels] * importances)
 
-    def count(self, default: int, labels: Ints, importances: Floats) -> None:
-        """Add a block to the shares. The importances are unweighted, and 0 in a burst."""
-        if self._owed.events or not self._is_slow(default):
+    def count(self, default: int, labels: Ints, importances: Floats, risks: Floats) -> None:
+        """Add that block to the shares. The importances are unweighted, and 0 in a burst."""
+        if self._owed.events or not (is_slow := self._are_slow(self._priors)).any():
             return
-        late, long = self._flows
-        reals, defaults = now = np.bincount(labels == default, importances, 2)
-        if not long.all() or self._statistics.tallies["seen"][default] < YOUNG * self.delay:
-            long[:] = DELAYS * self.delay * np.array([self._share(default, self.delay), 1.0])
-        late[:] = late if late.any() else long * LATELY / long[0]
-        quick = math.exp(-max(reals, defaults * _ratio(long)) / LATELY)
-        slow = math.exp(-np.count_nonzero(labels == default) / (DELAYS * self.delay))
-        self._flows = self._flows * [[quick], [slow]] + now
+        own, sums = self._classes[is_slow], np.bincount(labels, importances, len(is_slow))
+        reals, defaults = sums[is_slow], sums[default]
+        risk = (importances * (labels == default)) @ risks[:, is_slow]
+        is_young = self._statistics.tallies["seen"][default] < YOUNG * own["delay"]
+        np.copyto(own["long"], self._priors[is_slow], where=is_young | (own["long"] == 0))
+        np.copyto(own["late"], own["long"], where=own["late"] == 0)
+        long, late = DELAYS * own["delay"], LATELY / np.maximum(own["late"], own["long"])
+        own["long"] = (own["long"] * long + reals) / (long + defaults)
+        before = own["at_risk"].clip(1e-9, long)
+        own["at_risk"] = before + defaults
+        own["risk"] = (own["risk"] * before + risk + 1e-100) / own["at_risk"]
+        # Default labels count by their risk, so a swing that the features explain is not undone.
+        own["late"] = (own["late"] * late + reals) / (late + risk / own["risk"])
+        self._classes[is_slow] = own
 
     def arrays(self) -> Arrays:
-        own = *self._owed, self.delay, self._measured, self._left_out, *self._flows.flat
-        return {"pacing": np.array(own)} if self._owed.events or self._measured else {}
+        own = {"pacing": self._table(), "owed": np.array([*self._owed, self._left_out])}
+        return own if self._owed.events or self._left_out or self._classes["measured"].any() else {}
 
     def restore(self, reader: ArrayReader) -> None:
         if "pacing" in reader.unread:
-            own = reader.take("pacing", float, 10, within=COUNT).tolist()
-            self.delay, self._measured, self._left_out = own[3:6]
-            self._owed, self._flows = Owed(*own[:3]), np.reshape(own[6:], (2, 2))
+            ranges = dict.fromkeys(_CLASS.names or (), _RANGE)
+            self._classes = reader.take("pacing", _CLASS, self._statistics.classes, within=ranges)
+            *owed, self._left_out = reader.take("owed", float, 4, within=_RANGE).tolist()
+            self._owed = Owed(*owed)
 
-    def _is_slow(self, default: int) -> bool:
-        return self.delay * self._share(default, self.delay) > LATELY
+    def _table(self) -> Structured:
+        if len(self._classes) < (size := self._statistics.classes):
+            self._classes = grown(self._classes, size)[:size]
+        return self._classes
 
-    def _share(self, default: int, unsettled: float) -> float:
-        """All real labels over the default ones that are settled, by weight."""
-        totals, seen = self._statistics.tallies["total"], self._statistics.tallies["seen"][default]
-        settled = totals[default] * (1 - min(unsettled / seen, _MOST_UNSETTLED))
-        return float(math.fsum(np.delete(totals, default)) / settled)
+    def _are_slow(self, shares: Floats) -> Flags:
+        return np.asarray(self._classes["delay"] * shares > FEWEST)
+
+    def _shares(self, default: int, unsettled: Floats | float) -> Floats:
+        """By class, its real labels over the default ones that are settled, by weight."""
+        tallies = self._statistics.tallies[: self._statistics.classes]
+        settled = 1 - np.minimum(unsettled / tallies["seen"][default], _MOST_UNSETTLED)
+        is_real = np.arange(len(tallies)) != default
+        return np.asarray(is_real * tallies["total"] / (settled * tallies["total"][default]))
 
     def _leave_out(self, default: int, unsettled: float) -> None:
         statistics, own = self._statistics, self._statistics.tallies[default]
         # The real labels that are lacking are those of the start, which may have faded by now.
         each = own["total"] / own["seen"] * math.exp(-statistics.decay * statistics.events)
         more = min(unsettled, _MOST_UNSETTLED * own["seen"]) - self._left_out
-        more = min(more, own["recent"] / (2 * each + 1e-300))
+        more = min(more, own["recent"] / (2 * each + 1e-200))
         statistics.discount(default, more * each)
         self._left_out = max(self._left_out + float(more), 0.0)
-
-
-def _ratio(flow: Floats) -> float:
-    return float((flow[0] + 1e-9) / (flow[1] + 1e-9))

@@ -72,7 +72,7 @@ class Stack:
         biases[: len(classes)] = log_prior + self.classes[classes, 0]
         logits: Floats = biases + np.einsum("t,trc->rc", self.weights, evidence)
         room, sums = np.ones((terms + 3, width)), np.zeros((terms + 1, terms + 2, width))
-        loss = _gather(logits, evidence, labels, room, sums)
+        loss = max(_gather(logits, evidence, labels, room, sums), 0.0)  # Its cap may tip it below.
         self.loss[0] = remembered = min(self.loss[0] + loss, self._memory)
         self.bars[:] = OWN_CHANCE, CHANCE + WORTHWHILE * remembered
         self.weights, kept = self.weights.copy(), max(math.exp(-loss / remembered), 0.5)

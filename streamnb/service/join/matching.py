@@ -223,7 +223,7 @@ class Joining(Task):
             earlier, share, labelled.place = _provisional(event, is_admitted)
             if earlier:
                 labelled.replaces = earlier
-                labelled.behind = round((met - time) * self._pace * share) or None
+                labelled.behind = round((met - time) * self._pace * share) if self._pace else None
                 if label.weight is not None or share < 1:
                     labelled.replaces_weight = self._event(event, earlier, 0, share).weight or 1
             labelled.weight = labelled.weight if label.weight is None else label.weight

@@ -1,6 +1,7 @@
 """What the default model must withstand: drift, outliers, noise, order, rarity and redundancy."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -166,3 +167,10 @@ def test_calibration_lowers_the_log_loss_on_real_data(load):
     default = learned(X[::2], y[::2])
     assert log_loss(default, X[1::2], y[1::2]) < log_loss(plain, X[1::2], y[1::2]) / 2
     assert accuracy(default, X[1::2], y[1::2]) > 0.92
+
+
+def test_heavy_events_that_cost_nothing_leave_a_model_that_loads():
+    draw, model = np.random.default_rng(1), NaiveBayes()
+    model.learn_many({"x": draw.normal(1, size=3000)}, ["b"] * 3000, np.full(3000, 1e-15))
+    model.learn_many({"x": draw.normal(size=100)}, ["a"] * 100)
+    assert pickle.loads(pickle.dumps(model)).class_counts == model.class_counts

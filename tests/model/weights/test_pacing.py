@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from streamnb import NaiveBayes, Refused
+from streamnb.model.engine import Engine
 from tests.harness.traffic import SHARE, by_day_and_night
 
 pytestmark = pytest.mark.slow
@@ -70,3 +71,41 @@ def test_one_wild_delay_changes_little_and_a_bad_one_is_refused():
     assert [*levels(stream, 5.9, 6)] == [pytest.approx(usual, rel=0.03)]
     with pytest.raises(Refused, match="got -1"):
         NaiveBayes().learn_one({"x": 1}, "fraud", replaces=("fine", None, -1))
+
+
+def delayed(columns, labels, delay):
+    """A model that learns each event as fine, and any other label exactly `delay` events later."""
+    model, count, real = NaiveBayes(), len(labels), np.flatnonzero(labels[:-delay] != "fine")
+    order = np.argsort(np.r_[np.arange(count), real + delay], kind="stable")
+    rows = np.r_[np.arange(count), real][order]
+    replaces = [("fine", None, delay) if at >= count else None for at in order]
+    given = np.where(order < count, "fine", labels[rows]).tolist()
+    model.learn_many({name: it[rows] for name, it in columns.items()}, given, replaces=replaces)
+    return model
+
+
+def test_a_swing_that_a_feature_explains_is_learned_in_full():
+    draw, is_night = np.random.default_rng(0), np.arange(80_000) % 8000 < 2000
+    labels = np.where(draw.random(80_000) < np.where(is_night, 0.2, 0.04), "fraud", "fine")
+    model = delayed({"when": np.where(is_night, "night", "day")}, labels, 8000)
+    found = model.predict_proba_many({"when": ["night", "day"]})[:, 1]
+    assert found == pytest.approx([0.2, 0.04], rel=0.2)
+
+
+def test_one_class_keeps_its_level_when_anothers_labels_end():
+    draw = np.random.default_rng(0)
+    labels = draw.choice(["fine", "fraud", "refund"], 80_000, p=[0.75, 0.05, 0.2])
+    labels[(labels == "refund") & (np.arange(80_000) > 64_000)] = "fine"
+    x = draw.normal(labels == "fraud")
+    found = delayed({"x": x}, labels, 8000).predict_proba_many({"x": x})[:, 1]
+    assert found.mean() == pytest.approx(0.05, rel=0.2)
+
+
+def test_the_prior_takes_back_what_it_left_out_once_labels_are_final():
+    draw = np.random.default_rng(0)
+    labels = draw.choice(["fine", "fraud"], 40_000, p=[0.9, 0.1])
+    x = draw.normal(labels == "fraud")
+    model = delayed({"x": x[:20_000]}, labels[:20_000], 5000)
+    model.learn_many({"x": x[20_000:]}, labels[20_000:])
+    prior = Engine.from_bytes(model.__getstate__()).predictor(exact=True).prior
+    assert prior[1] == pytest.approx(model.class_counts["fraud"] / 40_000, rel=0.02)
