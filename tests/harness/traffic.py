@@ -1,15 +1,29 @@
-"""Simulated payments that are nine times as many at noon as at midnight, with late chargebacks."""
+"""Steady traffic on a real broker, from a thread."""
 
-import numpy as np
-
-SHARE = 0.1
+import threading
 
 
-def by_day_and_night(days, seed, a_day=10_000, longest=3, halves_at=np.inf):
-    """Each payment's day, one weak feature, whether it is fraud, and when that would be known."""
-    draw = np.random.default_rng(seed)
-    times = np.sort(draw.uniform(0, days, round(1.8 * a_day * days)))
-    times = times[1.8 * draw.random(len(times)) < 1 - 0.8 * np.cos(2 * np.pi * times)]
-    is_fraud = draw.random(len(times)) < np.where(times < halves_at, SHARE, SHARE / 2)
-    arrivals = times + draw.uniform(longest / 5, longest, len(times))
-    return times, draw.normal(is_fraud).round(3), is_fraud, arrivals
+class Traffic:
+    """Sends the next batch of `batches`, a dict of records by topic, ten times a second."""
+
+    def __init__(self, kafka, batches):
+        self._kafka, self._batches = kafka, batches
+        self._stopping, self._thread = threading.Event(), threading.Thread(target=self._run)
+        self.sent = {}  # By topic.
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        self._thread.join()
+
+    def _run(self):
+        producer = self._kafka.producer()
+        for batch in self._batches:
+            for topic, records in batch.items():
+                self._kafka.send(topic, records, producer)
+                self.sent.setdefault(topic, []).extend(records)
+            if self._stopping.wait(0.1):
+                return

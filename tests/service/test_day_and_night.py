@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness.chargebacks import START, done, manifest, service
 from tests.harness.commands import invoke, write_csv
-from tests.harness.traffic import SHARE, by_day_and_night
+from tests.harness.days import SHARE, by_day_and_night
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_folder")]
 DAY, TICKS = 86_400, 144

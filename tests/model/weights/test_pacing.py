@@ -5,7 +5,7 @@ import pytest
 
 from streamnb import NaiveBayes, Refused
 from streamnb.model.engine import Engine
-from tests.harness.traffic import SHARE, by_day_and_night
+from tests.harness.days import SHARE, by_day_and_night
 
 pytestmark = pytest.mark.slow
 
