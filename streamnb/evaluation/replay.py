@@ -225,9 +225,7 @@ class Replay:
             rows = passed & (at <= self._end)  # Any later would be in a saved past too soon.
             own, keys, arrivals = labelled.only(rows), readings.keys[rows], np.rint(1e3 * at[rows])
             if own.replaces:
-                labels, weights, _ = zip(
-                    *(it or ("", 0.0, 0.0) for it in own.replaces), strict=True
-                )
+                labels, weights, _ = zip(*(it or ("", 0, 0) for it in own.replaces), strict=True)
                 tracker.tell(Labels.read(keys, labels, clock[rows], weights)[0].withdrawn(arrivals))
             tracker.tell(Labels.read(keys, own.labels, arrivals, own.weights or None)[0])
         features = tracker.extended(chunk.features, tracker.features(readings, clock=clock))

@@ -60,7 +60,9 @@ class Pacing:
 
     def __init__(self, statistics: Statistics) -> None:
         self._statistics, self._classes, self._owed = statistics, np.zeros(0, _CLASS), Owed()
-        self._left_out = 0.0  # The default labels that the prior does not count.
+        # Default labels: those that the prior does not count, those since the last real one, and
+        # those before the last batch of real ones, less all that have come among real ones since.
+        self._left_out, self._silence, self._pause = 0.0, _RANGE[1], 0.0
 
     @property
     def delay(self) -> float:
@@ -91,14 +93,22 @@ class Pacing:
         `replaced` has each class's r, overall and of late.
         """
         own, is_default = self._table(), labels == default
-        if is_default.any():  # A batch of real labels may be sorted by age, so it counts whole.
+        seen = self._statistics.tallies["seen"][: len(own)]
+        self._silence = min(self._silence, float(seen[default]))  # At first, all of them.
+        if (defaults := int(is_default.sum())) == len(labels):
+            self._silence += defaults
+        else:
+            self._silence, self._pause = 0.0, max(self._silence, self._pause - defaults)
+        if defaults:  # A batch of real labels may be sorted by age, so it counts whole.
             own["measured"] = np.minimum(own["measured"], MEASURED)
         own[replaced[1] < _STOPPED] = 0
-        delays = own["delay"] * replaced[0].clip(max=1.0)
+        # Labels in a batch have on average waited half a pause for it, and are then all caught up.
+        delays = (own["delay"] - self._pause / 2).clip(0.0) + self._silence * (own["delay"] > 0)
+        delays *= replaced[0].clip(max=1.0)
         self._priors = self._shares(default, delays)
         is_slow = self._are_slow(self._priors)
         # The prior goes by the promptest class, which a longer delay would overrate.
-        is_common = (self._statistics.tallies["seen"][: len(own)] >= FEWEST) & (self._priors > 0)
+        is_common = (seen >= FEWEST) & (self._priors > 0)
         unsettled = min(delays[is_common], default=0.0) if self._left_out or is_slow.any() else 0.0
         if self._owed.events:
             kept, self._owed = self._owed.after(importances, is_default)
@@ -130,15 +140,21 @@ class Pacing:
         self._classes[is_slow] = own
 
     def arrays(self) -> Arrays:
-        own = {"pacing": self._table(), "owed": np.array([*self._owed, self._left_out])}
-        return own if self._owed.events or self._left_out or self._classes["measured"].any() else {}
+        if not len(self._classes):  # No label has replaced another.
+            return {}
+        numbers = [*self._owed, self._left_out, self._silence, self._pause]
+        return {"pacing.classes": self._table(), "pacing": np.array(numbers)}
 
     def restore(self, reader: ArrayReader) -> None:
         if "pacing" in reader.unread:
             ranges = dict.fromkeys(_CLASS.names or (), _RANGE)
-            self._classes = reader.take("pacing", _CLASS, self._statistics.classes, within=ranges)
-            *owed, self._left_out = reader.take("owed", float, 4, within=_RANGE).tolist()
-            self._owed = Owed(*owed)
+            size = self._statistics.classes
+            self._classes = reader.take("pacing.classes", _CLASS, size, within=ranges)
+            numbers = reader.take("pacing", float, 6, within=_RANGE).tolist()
+            self._owed, (self._left_out, self._silence, self._pause) = (
+                Owed(*numbers[:3]),
+                numbers[3:],
+            )
 
     def _table(self) -> Structured:
         if len(self._classes) < (size := self._statistics.classes):

@@ -10,6 +10,7 @@ past the horizon and later than the row of its id.
 """
 
 from contextlib import suppress
+from functools import cache
 
 from msgspec import Raw, json
 
@@ -42,7 +43,7 @@ class Joining(Task):
     """All goes to one partition, so that the learner gets it in time order."""
 
     store: JoinStore
-    cadence, _pace = Cadence(0.5, 1.5), 0.0
+    cadence = Cadence(0.5, 1.5)
 
     def __init__(self, store: JoinStore, feed: Feed, most_bytes: int) -> None:
         share, self.store, self.feed, self._most_bytes = store.share, store, feed, most_bytes
@@ -50,6 +51,7 @@ class Joining(Task):
         self._labels = LateLabels(share.reader, share.settings, limit)
         self._target = share.topics["labelled"].beside(share.partitions[0])
         self._labelled: list[tuple[bytes, Headers]] = []
+        self._traffic = cache(lambda: store.traffic([]))
         store.arrivals.framed = 0  # Those of a rebuild were passed over long ago.
 
     def process(self, batch: Merged[Records], transaction: Transaction) -> None:
@@ -68,10 +70,10 @@ class Joining(Task):
                 transaction.refuse_rows(records, refusals)
                 transaction.counts.count("skipped", labels.count(None) - len(refusals))
                 found += labels
-        self._pace = store.events_a_millisecond() if store.checkpoint.provisional else 0.0
         store.clock = max(store.clock, batch.time)
         arrivals = [*filter(None, map(found.__getitem__, batch.order.tolist()))]
         before = store.pending.get([row[0] for row in arrivals])
+        self._traffic = cache(lambda: store.traffic(arrivals))  # Most batches replace no label.
         self._match(arrivals, after := before.copy())
         after |= {mark[0]: mark for mark in self._marks}
         store.pending.put(after.values())
@@ -223,7 +225,9 @@ class Joining(Task):
             earlier, share, labelled.place = _provisional(event, is_admitted)
             if earlier:
                 labelled.replaces = earlier
-                labelled.behind = round((met - time) * self._pace * share) if self._pace else None
+                times, counts = self._traffic()
+                then, now = counts[times.searchsorted((time, met), "right")].tolist()
+                labelled.behind = round(share * (now - then))
                 if label.weight is not None or share < 1:
                     labelled.replaces_weight = self._event(event, earlier, 0, share).weight or 1
             labelled.weight = labelled.weight if label.weight is None else label.weight

@@ -102,6 +102,10 @@ class Pending:
         query = "SELECT id, time, kind, body FROM rows WHERE time < ? ORDER BY time, id LIMIT ?"
         return self.run(query, before, limit) if self._earliest < before else []
 
+    def sample(self, limit: int) -> list[tuple[int, int]]:
+        """The times and kinds of some rows, chosen by their checksums and so at random."""
+        return self.run("SELECT time, kind FROM rows ORDER BY crc LIMIT ?", limit)
+
     def take(self, kind: int, limit: int) -> list[Row]:
         """Remove some rows of a kind, and return them."""
         some = "FROM rows WHERE place IN (SELECT place FROM rows WHERE kind = ? LIMIT ?)"

@@ -9,10 +9,12 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+import numpy as np
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
 from streamnb.events.mapping import FieldMap
+from streamnb.jit import Floats
 from streamnb.service.input.slices import Log, lag_behind, scan
 from streamnb.service.join import rows
 from streamnb.service.join.arrivals import Arrivals
@@ -25,6 +27,7 @@ from streamnb.service.runtime.transaction import Transaction
 from streamnb.transport.ports import Offsets
 from streamnb.transport.records import Records
 
+_SAMPLE = 1024  # Rows by which the traffic is judged.
 log = logging.getLogger(__name__)
 
 
@@ -57,10 +60,15 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
     def waiting_events(self) -> int:
         return self.kinds[EVENT] + self.kinds[BAD_EVENT] + self.kinds[FOUND]
 
-    def events_a_millisecond(self) -> float:
-        """Of all tasks together, over the time that this one's rows span."""
-        events = self.share.tasks * (self.waiting_events + self.kinds[rows.JOINED])
-        return sum(events / (self.clock - row[1]) for row in self.pending.oldest(self.clock, 1))
+    def traffic(self, arrivals: list[Row]) -> tuple[Floats, Floats]:
+        """Times, and about how many events all tasks have had by each, with these `arrivals`."""
+        kinds = EVENT, rows.JOINED  # A joined row has its label's time, which evens out.
+        old = [time for time, kind in self.pending.sample(_SAMPLE) if kind in kinds]
+        new = [row[1] for row in arrivals if row[2] == EVENT]
+        each = sum(self.kinds[it] for it in kinds) / max(len(old), 1)
+        times, counts = np.array(old + new), np.repeat([each, 1.0], [len(old), len(new)])
+        order = np.argsort(times, kind="stable")
+        return times[order], self.share.tasks * np.append(0.0, counts[order].cumsum())
 
     def note(self, gone: Collection[Row], come: Collection[Row] = ()) -> None:
         """Account for a change to the rows on disk."""

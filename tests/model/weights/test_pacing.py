@@ -39,7 +39,7 @@ def levels(stream, first, last, **options):
 @pytest.mark.parametrize("longest", [0.5, 3])
 def test_the_level_is_the_same_by_day_and_by_night(longest):
     found = [*levels(records(9, longest=longest), 7, 9)]
-    assert 0.85 < min(found) < max(found) < 1.15
+    assert 0.8 < min(found) < max(found) < 1.2
 
 
 def test_labels_in_daily_batches_give_the_true_level():

@@ -33,6 +33,7 @@ def test_the_manuals_job():
     assert copy == shown | {"features": shown["features"] | {"usual": 0}}
     _, fine, fraud, _ = driver.read_json("labelled")
     assert fine == copy | {"label": "fine", "provisional": True, "place": fraud["place"]}
+    assert fraud.pop("behind") == 0
     assert fraud == copy | {"label": "fraud", "replaces": "fine", "place": fine["place"]}
 
 

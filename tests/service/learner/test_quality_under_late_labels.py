@@ -43,7 +43,7 @@ def test_labels_that_come_once_a_day_give_the_true_figures(share, delay):
     assert model.quality["ece"] < 0.1
     if share < 0.25:
         expected = average_precision_score(is_fraud, posteriors)
-        assert model.quality["average_precision"] == pytest.approx(expected, abs=0.125)
+        assert model.quality["average_precision"] == pytest.approx(expected, abs=0.1)
         assert model.prior_quality["average_precision"] == pytest.approx(share, rel=0.3)
 
 
