@@ -237,7 +237,7 @@ class Calibration:
                 default, both[..., default], labels, plain, added[default]
             )
         self.features.learn(slots, importances, log_prior, (came_lately, came_in_sample))
-        if default is not None:
+        if default is not None and self.pacing.is_counting:
             risks = self.features.risks(evidence[0], log_prior)
             self.pacing.count(default, labels, plain * (importances > 0), risks)
         for term in self.joint.terms if statistics.decay else ():

@@ -58,6 +58,10 @@ class Owed(NamedTuple):
 class Pacing:
     """Each block is `weighted`, learned, and counted. `default` is that class's number."""
 
+    # By class, for the block in hand: its share by the prior, and whether its labels are paced.
+    _priors: Floats
+    _is_slow: Flags
+
     def __init__(self, statistics: Statistics) -> None:
         self._statistics, self._classes, self._owed = statistics, np.zeros(0, _CLASS), Owed()
         # Default labels: those that the prior does not count, those since the last real one, and
@@ -70,6 +74,11 @@ class Pacing:
         own = self._classes
         totals = self._statistics.tallies["total"][: len(own)] * (own["measured"] > 0)
         return math.fsum(totals * own["delay"]) / (math.fsum(totals) or 1.0)
+
+    @property
+    def is_counting(self) -> bool:
+        """Whether the block that was last `weighted` is to be counted."""
+        return not self._owed.events and bool(self._is_slow.any())
 
     def note(self, label: int, delay: float) -> None:
         """With the delay of one more real label."""
@@ -106,7 +115,7 @@ class Pacing:
         delays = (own["delay"] - self._pause / 2).clip(0.0) + self._silence * (own["delay"] > 0)
         delays *= replaced[0].clip(max=1.0)
         self._priors = self._shares(default, delays)
-        is_slow = self._are_slow(self._priors)
+        self._is_slow = is_slow = self._are_slow(self._priors)
         # The prior goes by the promptest class, which a longer delay would overrate.
         is_common = (seen >= FEWEST) & (self._priors > 0)
         unsettled = min(delays[is_common], default=0.0) if self._left_out or is_slow.any() else 0.0
@@ -122,8 +131,7 @@ class Pacing:
 
     def count(self, default: int, labels: Ints, importances: Floats, risks: Floats) -> None:
         """Add that block to the shares. The importances are unweighted, and 0 in a burst."""
-        if self._owed.events or not (is_slow := self._are_slow(self._priors)).any():
-            return
+        is_slow = self._is_slow
         own, sums = self._classes[is_slow], np.bincount(labels, importances, len(is_slow))
         reals, defaults = sums[is_slow], sums[default]
         risk = (importances * (labels == default)) @ risks[:, is_slow]
@@ -151,10 +159,8 @@ class Pacing:
             size = self._statistics.classes
             self._classes = reader.take("pacing.classes", _CLASS, size, within=ranges)
             numbers = reader.take("pacing", float, 6, within=_RANGE).tolist()
-            self._owed, (self._left_out, self._silence, self._pause) = (
-                Owed(*numbers[:3]),
-                numbers[3:],
-            )
+            self._owed = Owed(*numbers[:3])
+            self._left_out, self._silence, self._pause = numbers[3:]
 
     def _table(self) -> Structured:
         if len(self._classes) < (size := self._statistics.classes):
