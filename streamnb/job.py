@@ -43,7 +43,7 @@ class LabelRules(NamedTuple):
 
     @property
     def is_provisional(self) -> bool:
-        """Whether an event gets the default label at once, which its real label then replaces."""
+        """Whether an event gets the default label early, which its real label may replace."""
         return self.label_order == "provisional" and self.default_label is not None
 
     def meet(self, event_time: Any, label_time: Any) -> Any:
@@ -79,7 +79,7 @@ class Job(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = 1.0
     label_order: Annotated[
         LabelOrder,
-        Meta(description="With a default label: give it at once and replace it, or wait."),
+        Meta(description="With a default label: give it early and replace it, or wait."),
     ] = "provisional"
     # The `job_digest` of the learner's settings when a command changed the job. They count no more.
     outdates: str = ""

@@ -63,7 +63,7 @@ def test_from_payments_and_chargebacks_to_posteriors(
     )
     code, report, _ = invoke(*check)
     assert (code, "1,000 of 1,000 records accepted" in report) == (0, True)
-    for line, topic, count in zip(services, ("labelled", "posteriors"), (1101, 1001), strict=True):
+    for line, topic, count in zip(services, ("labelled", "posteriors"), (1100, 1001), strict=True):
         request.addfinalizer(Process(*line).__exit__)
         kafka.read(f"{name}.{topic}", count)
     kafka.send(f"{name}-payments", [payment])
@@ -72,9 +72,9 @@ def test_from_payments_and_chargebacks_to_posteriors(
     assert (posterior["prediction"], posterior["fields"]) == (shown["prediction"], shown["fields"])
 
     kafka.send(f"{name}-chargebacks", [chargeback])
-    labelled = kafka.read_json(f"{name}.labelled", 1103)
+    labelled = kafka.read_json(f"{name}.labelled", 1101)
     assert (labelled[-1]["id"], labelled[-1]["label"]) == ("p-1", "fraud")
-    assert sum(each["label"] == "fine" for each in labelled) == 1002
+    assert sum(each["label"] == "fine" for each in labelled) == 1000  # Today's waits its turn.
 
 
 def test_toml_examples_are_valid_settings(tmp_path):

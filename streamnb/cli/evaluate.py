@@ -44,7 +44,6 @@ def train(output: Path, **reading: Any) -> None:
         chunk.teach(engine)
         rows += len(chunk) - sum(map(bool, chunk.replaces))
     schema = engine.predictor(exact=True).schema
-    engine.owe_labels(*labelled.replay.owed())
     kinds = Counter({"numeric": 0, "categorical": 0})
     kinds.update("numeric" if feature.is_numeric else feature.family for feature in schema)
     *first, last = (f"{count:,} {kind}" for kind, count in kinds.items())

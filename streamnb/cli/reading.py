@@ -112,12 +112,6 @@ class LabelledFile:
                 done += len(step.events)
                 if replay.sorter.rows:  # The file has been read, and the bar starts again.
                     progress(done, done / (replay.sorter.rows - replay.sorter.repeated))
-        if replay.rules.label_order != self.settings.label_order:
-            self.settings = replace(self.settings, label_order=replay.rules.label_order)
-            screen.warn(
-                "real labels take so long that provisional ones would mislead a model with a "
-                'history, so label_order is "event"; set that too for a service with no model'
-            )
         if replay.unsettled > done / 100:
             screen.warn(
                 f"the file ends before all real labels have come, so {replay.unsettled:,} recent "

@@ -8,6 +8,7 @@ those that wait for their label take no memory. Times are in milliseconds.
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -30,9 +31,6 @@ from streamnb.settings import Settings
 
 LABEL_TIME = "label time"  # The column in which the reader hands on the labels' times.
 _ENOUGH_TO_REPEAT = 100  # Fewer events than this may well have no key twice.
-# A history's features tell when an event happened. Once this many real labels are owed for the
-# newest events, provisional labels teach the model that whatever looks new has the default label.
-_LARGEST_BLIND_SPOT = 25
 _DATE_AND_HOUR = re.compile(r"20\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])(\.0)?")
 
 
@@ -50,6 +48,7 @@ class _Sent(NamedTuple):
     labelled: Chunk
     rows: Flags
     at: Floats
+    is_provisional: bool = False
 
 
 class Replay:
@@ -79,8 +78,8 @@ class Replay:
         self.too_late = 0  # Labels that came after their window.
         self.unsettled = 0  # Events whose real label may have been still to come.
         self._delays, self._end = Delays(), -np.inf
-        self._clocks = settings.clocks().difference(settings.options.features or ())
-        self._hidden = {LABEL_TIME, *hidden, *self._clocks}
+        clocks = settings.clocks().difference(settings.options.features or ())
+        self._hidden = {LABEL_TIME, *hidden, *clocks}
         self._counted = 0
 
     def in_order(self, chunks: Iterable[Chunk], **how: Any) -> Iterator[Chunk]:
@@ -135,28 +134,16 @@ class Replay:
         if self.tracker and (findings := self.tracker.findings(_ENOUGH_TO_REPEAT)):
             raise InputError(f"[history] does not fit the file: {'; and '.join(findings)}")
 
-    def owed(self) -> tuple[float, float]:
-        """As `Engine.owe_labels` takes it: a service gets no real labels for the file's events."""
-        share = self.rules.default_sample * (self.is_late and self.rules.is_provisional)
-        return share and share * self._delays.events_in_a_wait(), share * self.unsettled
-
     def _measured(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        """The same chunks. After the last, it knows the file's end and the order for its labels."""
+        """The same chunks. After the last, it knows the file's end and its labels' delays."""
         for chunk in chunks:
             arrivals = self._label_times(chunk, happened := self._event_times(chunk))
-            pairs = np.array([happened, arrivals])[:, self.rules.meet(happened, arrivals)]
-            self._end = max(pairs.max(initial=self._end), happened.max() + (self.delay or 0))
+            is_real, last = self.rules.meet(happened, arrivals), happened.max() + (self.delay or 0)
+            self._end = arrivals[is_real].max(initial=max(self._end, last))
             if self.rules.default_label:
-                self._delays.add(happened, pairs)
+                self._delays.add(chunk, happened, arrivals, is_real)
             yield chunk
-        if self.delay is None:
-            self._delays.fit(self._end)
-        owed, span = self._delays.blind_spot()
-        is_open = self.settings.history and "label_order" not in self.settings.job_asked
-        # Held for over half of the file's time, labels would leave too little to evaluate.
-        if is_open and owed > _LARGEST_BLIND_SPOT and 2 * self.rules.window < span:
-            self.rules = self.rules._replace(label_order="event")
-            self._hidden -= self._clocks
+        self._delays.fit(self._end, is_whole=self.delay is not None)
 
     def _identities(self, chunk: Chunk, happened: Floats) -> Iterable[Identity]:
         """Rows of one time, id and features are one event, whose first real label counts."""
@@ -173,33 +160,51 @@ class Replay:
         for chunk in chunks:
             happened = self._event_times(chunk)
             arrivals = self._label_times(chunk, happened)
-            is_settled = self._delays.settled(self._end - happened) | ~np.isnan(arrivals)
+            turns, is_settled = self._delays.draw(happened)
+            is_settled |= ~np.isnan(arrivals)
             self.unsettled += int((~is_settled).sum())
-            sent = list(self._joined(chunk, happened, arrivals, is_settled))
-            events = self._with_history(chunk, happened, sent)
+            self.too_late += int((~self.rules.meet(happened, arrivals) & ~np.isnan(arrivals)).sum())
+            joined = partial(self._joined, chunk, happened, arrivals)
+            # The model goes by all of the file's delays. Rates must not hang on a later label.
+            waits = np.isin([*map(str, chunk.labels)], self._delays.prompt)
+            sent = counted = [*joined(is_settled, turns, waits)]
+            if self.rules.is_provisional and self.tracker is not None and self.tracker.rates:
+                own = self._delays.schedule
+                waits = own.are_prompt(chunk.labels, arrivals)
+                counted = [*joined(np.ones_like(waits), own.turns(chunk.ids, happened), waits)]
+            events = self._with_history(chunk, happened, counted)
             known = np.where(is_settled, np.array(chunk.labels, object), "").tolist()
             yield replace(events, labels=known), happened
-            for labelled, rows, at in sent:
+            for labelled, rows, at, _ in sent:
                 labelled = replace(labelled, features=events.features, ids=(), fields=())
                 # An event never sees a label of its own instant.
                 yield labelled.only(rows), np.nextafter(at[rows], np.inf)
 
     def _joined(
-        self, chunk: Chunk, happened: Floats, arrivals: Floats, is_settled: Flags
+        self,
+        chunk: Chunk,
+        happened: Floats,
+        arrivals: Floats,
+        is_settled: Flags,
+        turns: Floats,
+        waits: Flags,
     ) -> Iterator[_Sent]:
-        """What the joiner would pass on: any provisional labels, and then the final ones."""
+        """What the joiner would pass on: any provisional labels, and then the final ones.
+
+        The former go at their events' `turns`, and so does a real label that `waits`.
+        """
         rules, default = self.rules, self.rules.default_label
         is_real, share = rules.meet(happened, arrivals), rules.default_sample
         due = np.where(is_real & (not rules.holds_labels), arrivals, rules.closes(happened))
-        self.too_late += int((~is_real & ~np.isnan(arrivals)).sum())
         may_default = np.array([bool(default) and is_sampled(str(it), share) for it in chunk.ids])
         heavier = ((own := chunk.amounts) / share).tolist()
         if rules.is_provisional:
+            # A real label that comes before its event's turn has nothing to replace.
+            is_sent = may_default & np.where(is_real, turns < due, is_settled)
             first = replace(chunk, labels=[default] * len(chunk), weights=heavier)
-            yield _Sent(first, may_default, happened)
-            behind = np.nan_to_num(share * self._delays.events_between(happened, due)).round()
-            parts = zip(may_default, heavier, behind.tolist(), strict=True)
-            replaces = [(default, weight, it) if is_sent else None for is_sent, weight, it in parts]
+            yield _Sent(first, is_sent, turns, is_provisional=True)
+            due = np.where(waits, np.maximum(due, turns), due)
+            replaces = [(default, it) if is_sent[at] else None for at, it in enumerate(heavier)]
             yield _Sent(replace(chunk, replaces=replaces), is_real, due)
         else:
             labels = np.where(is_real, np.array(chunk.labels, object), np.array(default)).tolist()
@@ -221,13 +226,16 @@ class Replay:
             self._counted += len(chunk)
         if tracker.rates and happened is None:
             tracker.tell(Labels.read(readings.keys, chunk.labels, clock, chunk.weights or None)[0])
-        for labelled, passed, at in sent if tracker.rates else ():
+        for labelled, passed, at, is_provisional in sent if tracker.rates else ():
             rows = passed & (at <= self._end)  # Any later would be in a saved past too soon.
             own, keys, arrivals = labelled.only(rows), readings.keys[rows], np.rint(1e3 * at[rows])
             if own.replaces:
-                labels, weights, _ = zip(*(it or ("", 0, 0) for it in own.replaces), strict=True)
+                labels, weights = zip(*(it or ("", 0) for it in own.replaces), strict=True)
                 tracker.tell(Labels.read(keys, labels, clock[rows], weights)[0].withdrawn(arrivals))
-            tracker.tell(Labels.read(keys, own.labels, arrivals, own.weights or None)[0])
+            # A provisional label fades from its event's time, so that it can be taken back exactly.
+            dates = clock[rows] if is_provisional else arrivals
+            told, _ = Labels.read(keys, own.labels, dates, own.weights or None)
+            tracker.tell(told.arriving(arrivals))
         features = tracker.extended(chunk.features, tracker.features(readings, clock=clock))
         return replace(chunk, features=features).without(self._hidden)
 

@@ -57,7 +57,7 @@ class Chunk:
     labels: Sequence[object]
     weights: Sequence[object]
     fields: Sequence[dict[str, object] | None]
-    replaces: Sequence[tuple[object, float, float] | None] = ()  # As `Engine.learn` takes them.
+    replaces: Sequence[tuple[object, float] | None] = ()  # As `Engine.learn` takes them.
 
     @classmethod
     def of(cls, origin: Origin, features: Mapping[str, Column], parts: list[Any]) -> "Chunk":

@@ -46,7 +46,7 @@ class Engine(State):
         """Learn every acceptable row, in order; returns the refusals by row.
 
         `replaces` has the provisional label with which each event was learned before, or None.
-        A tuple also gives the weight that it had then, and how many provisional labels came since.
+        A tuple also gives the weight that it had then.
         """
         refusals: Refusals = {}
         for encoded, refused in prepare(self.vocabulary, events, labels, weights, replaces):
@@ -76,13 +76,6 @@ class Engine(State):
             self.vocabulary = trial
         for encoded in portions:
             self._update(encoded)
-
-    def owe_labels(self, events: float, unsettled: float) -> None:
-        """For the next `events`, real labels will be lacking. The last `unsettled` await theirs."""
-        default = self.replacements.default(self.vocabulary.classes)
-        if self.calibration and default is not None and events:
-            self.calibration.pacing.owe(default, events, unsettled)
-            self._exact = None
 
     def restart(self, features: list[int]) -> None:
         self._exact = None
@@ -153,12 +146,10 @@ class Engine(State):
             some = labels[start : start + (min(most, calibration.room) if calibration else most)]
             stop = start + (calibration.features.admit(some) if calibration else len(some))
             for row in filter(replaces.get, range(start, stop)) if replaces else ():
-                (replaced, before, delay), now = replaces[row], self.events + row - start + 1
+                (replaced, before), now = replaces[row], self.events + row - start + 1
                 pair = list(vocabulary.classes)[labels[row]], replaced
                 weight = float(weights[row] if np.isnan(before) else before)
                 self.replacements.add(pair, weight, now, statistics.decay)
-                if calibration and pair[0] != replaced and not np.isnan(delay):
-                    calibration.pacing.note(labels[row], min(delay, now))
             rows, start, self._exact = slice(start, stop), stop, None
             batch = statistics.pack(matrix[rows], features, labels[rows], weights[rows])
             statistics.update(batch)

@@ -47,10 +47,6 @@ class Replacements(dict[tuple[str, str], Tally]):
             recent = recent * math.exp(decay * (time - now)) + weight
             self[pair] = Tally(total + weight, recent, seen + 1, float(now), lately, due + weight)
 
-    def default(self, numbers: dict[str, int]) -> int | None:
-        """The number of the class whose labels have been replaced most."""
-        return numbers.get(max(self, key=lambda pair: self[pair].recent)[1]) if self else None
-
     def close_block(self, numbers: dict[str, int], totals: Floats, added: Reals) -> None:
         """Move each r of late. By class, `totals` is all the weight, and `added` the block's."""
         for pair, it in self.items():

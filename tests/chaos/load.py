@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+import time
 from collections import Counter
 
 from tests.harness.events import labelled_events
@@ -10,6 +11,7 @@ from tests.history.samples import FEATURES, START
 
 _TICK = 0.2
 _LABELLED_SHARE = 0.1
+_LONGEST_DELAY = 2.0  # An event with a label is stamped up to so many seconds before it.
 _BAD_SHARE = 0.002
 _CARDS_PER_PARTITION = 2000
 DEFAULT_LABEL, RATED = "low", "high"
@@ -30,7 +32,7 @@ class Load:
 
     def __init__(self, kafka, name, seed, rate, history):
         self.payments = {field: [] for field in HISTORY["drop"]} if history else {}
-        self.late_labels, self.rebuilds, self.first_kept = {}, [], 0
+        self.late_labels, self.rebuilds, self.first_kept, self._last_labels = {}, [], 0, {}
         self.ids, self.labelled, self.bad = [], [], []
         self.sends_bad = True
         self.partitions = kafka.partitions(f"{name}.events")
@@ -74,6 +76,12 @@ class Load:
             producer.produce(f"{self._name}.events", json.dumps(event), key, partition=0)
         assert producer.flush(120) == 0
 
+    def end_turns(self):
+        """Repeat some labels, which moves the joiners' clocks past every provisional label."""
+        time.sleep(2 * _LONGEST_DELAY * bool(self._last_labels))
+        for partition, (label, key) in self._last_labels.items():
+            self._send("labels", partition, label, key)
+
     def burst(self, count):
         for _ in range(count):
             partition = self._random.randrange(self.partitions)
@@ -81,10 +89,13 @@ class Load:
             self.ids.append(f"{partition}/{len(self.ids)}")
             features = event["features"] | self._payment(partition)
             key = str(features["card"]) if self.payments else None
-            self._send("events", partition, {"id": self.ids[-1], "features": features}, key)
-            if self.payments and self._random.random() < _LABELLED_SHARE:
+            is_labelled = bool(self.payments) and self._random.random() < _LABELLED_SHARE
+            age = self._random.uniform(0, _LONGEST_DELAY) * is_labelled
+            self._send("events", partition, {"id": self.ids[-1], "features": features}, key, age)
+            if is_labelled:
                 self.late_labels[self.ids[-1]] = event["label"]
                 label = {"id": self.ids[-1], "label": event["label"]}
+                self._last_labels[partition % self._label_partitions] = label, key
                 self._send("labels", partition % self._label_partitions, label, key)
             if self._random.random() < _LABELLED_SHARE:
                 self.labelled.append(event)
@@ -119,7 +130,7 @@ class Load:
                 self.burst(round(self._rate * _TICK))
                 self._producer.poll(0)
 
-    def _send(self, topic, partition, event, key=None):
+    def _send(self, topic, partition, event, key=None, age=0):
         while len(self._producer) > 50_000:
             self._producer.poll(_TICK)
         self._producer.produce(
@@ -127,6 +138,7 @@ class Load:
             json.dumps(event),
             key,
             partition=partition,
+            timestamp=round(1000 * (time.time() - age)),
             on_delivery=self._note,
         )
 

@@ -209,6 +209,7 @@ class Trial(ExitStack):
             self.drain()
             # A label from a backlog counts only once an event is later than its arrival.
             self.load.burst(1)
+            self.load.end_turns()
             self.drain()
             self.settle("posteriors", "dead")
             seen = self.versions, self.deleted_letters

@@ -286,23 +286,13 @@ def busy_shops(count):
         yield own | {"label": "fraud" if is_fraud else "fine"}
 
 
-@pytest.mark.parametrize(
-    ("flags", "order"),
-    [
-        ("--label-delay 10h", "event"),
-        ("--label-delay 1h --window 10h", "provisional"),
-        ("--label-delay 10h --window 2d", "provisional"),
-        ("--label-delay 10h --label-order provisional", "provisional"),
-    ],
-)
-def test_the_model_carries_the_order_that_suits_its_labels(flags, order):
+@pytest.mark.parametrize("order", ["provisional", "event"])
+def test_only_labels_in_their_events_order_teach_a_keys_slow_count(order):
     save([*busy_shops(3000)])
     Path("j.toml").write_text('default_label = "fine"\n[history]\ntime = "time"\nkeys = ["shop"]')
-    code, _, err = invoke("train", "f.csv", "-c", "j.toml", "-o", "m.snb", *flags.split())
-    assert code == 0, err
-    assert (model := Engine.load("m.snb")).job["label_order"] == order
-    assert ("shop.count_30d" in model.features) == (order == "event")
-    assert ('label_order is "event"' in err) == (order == "event")
+    flags = "-c", "j.toml", "--label-delay", "10h", "--label-order", order
+    assert invoke("train", "f.csv", "-o", "m.snb", *flags).code == 0
+    assert ("shop.count_30d" in Engine.load("m.snb").features) == (order == "event")
 
 
 def test_slow_labels_do_not_make_new_events_look_fine():
@@ -313,35 +303,6 @@ def test_slow_labels_do_not_make_new_events_look_fine():
     lines = Path("p.jsonl").read_text().splitlines()[-2000:]
     expected = sum(json.loads(line)["posteriors"]["fraud"] for line in lines)
     assert 0.7 < expected / sum(row["label"] == "fraud" for row in rows[-2000:]) < 1.4
-
-
-@pytest.mark.parametrize(
-    ("live_share", "events", "least", "most"),
-    [(0.0, 6000, 0.8, 1.2), (0.05, 6000, 0.8, 1.2), (0.01, 60_000, 0.1, 0.35)],
-    ids=["no label yet", "labels at once", "a real fall"],
-)
-def test_a_trained_model_keeps_its_level_until_labels_can_come(live_share, events, least, most):
-    draw = random.Random(3)
-
-    def payments(count, share):
-        frauds = [draw.random() < share for _ in range(count)]
-        return [
-            (n, {"x": draw.gauss(it)}, "fraud" if it else "fine") for n, it in enumerate(frauds)
-        ]
-
-    save([{"time": START + 60 * n, "label": y} | x for n, x, y in payments(20_000, 0.05)])
-    model = trained("--label-delay", "5d", "--default-label", "fine")
-    unseen, records = [x for _, x, _ in payments(4000, 0.05)], []
-    for _, x, y in payments(events, live_share):
-        records += [(x, "fine", None), (x, y, "fine")][: 1 + (y == "fraud")]
-    twin = NaiveBayes.load("m.snb")
-    for own, parts in (model, [records]), (twin, [records[:1234], records[1234:]]):
-        for rows, labels, replaces in (zip(*part, strict=True) for part in parts):
-            own.__setstate__(own.__getstate__())
-            own.learn_many(list(rows), labels, replaces=replaces)
-    assert twin.__getstate__() == model.__getstate__()
-    assert sum(model.class_counts.values()) == 20_000 + events
-    assert least < model.predict_proba_many(unseen)[:, 1].mean() / 0.05 < most
 
 
 @pytest.mark.parametrize("holder", ["features", "."])

@@ -8,6 +8,9 @@ import pandas as pd
 import pytest
 
 from streamnb import History, NaiveBayes
+from streamnb.cli.reading import LabelledFile
+from streamnb.configuration import load_settings
+from streamnb.files.options import FileOptions
 from tests.harness.commands import invoke
 
 START, COUNT = 1_772_420_000, 1500
@@ -61,7 +64,9 @@ def test_train_learns_what_the_library_does_and_score_goes_on_from_all_its_label
 
 @pytest.mark.parametrize("order", ["arrival", "event", "provisional"])
 def test_changing_a_label_changes_no_posterior_before_it_arrives(order):
-    flags = (*LATE, "--default-label", "ok", "--window", "3h", "--label-order", order)
+    """Provisional labels wait as all of the file's real ones did, so there the delay is fixed."""
+    late = ("--label-delay", "7200s", "--ignore", "known") if order == "provisional" else LATE
+    flags = (*late, "--default-label", "ok", "--window", "3h", "--label-order", order)
     row = ROWS[600:].known.sub(ROWS.time).idxmax()
     changed = ROWS.copy()
     changed.loc[row, "label"] = "ok" if ROWS.label[row] == "bad" else "bad"
@@ -71,12 +76,30 @@ def test_changing_a_label_changes_no_posterior_before_it_arrives(order):
     assert found != expected
 
 
+def test_changing_a_label_changes_no_rate_before_it_arrives_though_it_moves_the_lags():
+    def rates(rows):
+        rows.to_csv("f.csv", index=False)
+        given = {"history": TABLE, "default_label": "ok", "window": "3h"}
+        given["mapping"] = {"label_time": "known"}
+        file = LabelledFile("f.csv", FileOptions(), load_settings(None, {}, given), None)
+        found = (row for step in file.steps("Reading") for row in step.events.rows())
+        return [repr(row["shop.bad_rate"]) for row in found]
+
+    changed, row = ROWS.copy(), ROWS[600:][ROWS.label[600:] == "bad"].index[0]
+    changed.loc[row, "label"] = "ok"
+    expected, found, later = rates(ROWS), rates(changed), (ROWS.time > ROWS.known[row]).sum()
+    assert found[:-later] == expected[:-later]
+    assert found != expected
+
+
 def test_a_provisional_label_and_its_replacement_count_as_one_event():
     flags = ("--default-label", "ok", "--label-order", "provisional")
     code, out, err = run("train", "-o", "m.snb", *LATE, *flags)
     assert code == 0, err
-    assert "Learned 1,500 events" in out
-    assert NaiveBayes.load("m.snb").class_counts == ROWS.label.value_counts().to_dict()
+    counts, given = NaiveBayes.load("m.snb").class_counts, ROWS.label.value_counts()
+    assert f"Learned {sum(counts.values()):,.0f} events" in out
+    assert counts["bad"] == given["bad"]
+    assert given["ok"] - 5 < counts["ok"] <= given["ok"]  # The last few may still be waiting.
 
 
 def test_evaluate_shows_what_each_key_is_worth():

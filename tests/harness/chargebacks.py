@@ -32,7 +32,8 @@ def pay(driver, first, count):
 
 
 def teach(driver, first, count):
-    driver.send("labels", pay(driver, first, count), at=START + first + 1)
+    """The chargebacks take no time, so later payments wait for nothing."""
+    driver.send("labels", pay(driver, first, count), at=START + first)
     driver.settle()
     return manifest(driver).version
 

@@ -33,17 +33,15 @@ def test_a_promotion_keeps_the_gaps_of_both_names(rolled_back):
         good = teach(live, 0, 200)
         with challenger(live, role="learner") as new:
             new.settle(["learner"])
-            own, owed = manifest(new).version, pay(live, 200, 300)
-            live.settle()
+            own, _ = manifest(new).version, teach(live, 200, 300)
             if rolled_back == "new":
                 new.settle(["learner"])
                 assert new.command("model", "rollback", own, "--champion", "streamnb").code == 0
         if rolled_back == "live":
             done(live, "model", "rollback", good)
         done(live, "model", "promote", "new")
-        live.send("labels", owed, at=START + 1000)
-        live.settle()
-        assert manifest(live).class_counts == {"fine": 180, "fraud": 20}
+        teach(live, 500, 100)
+        assert manifest(live).class_counts == {"fine": 270, "fraud": 30}
 
 
 def test_a_promotion_keeps_the_live_rules_for_late_labels():

@@ -27,37 +27,15 @@ pytestmark = pytest.mark.usefixtures("in_folder")
 
 
 @pytest.mark.parametrize(
-    ("flags", "learned"), [((), 400), (("--resume-from", "version"), 1000)], ids=["out", "again"]
+    ("flags", "learned"), [((), 200), (("--resume-from", "version"), 800)], ids=["out", "again"]
 )
-def test_real_labels_are_learned_only_with_their_provisional_ones(flags, learned):
+def test_a_rollback_leaves_out_the_labels_that_were_learned_since(flags, learned):
     with service() as driver:
-        owed = pay(driver, 0, 100)
-        good = teach(driver, 100, 200)
-        owed += pay(driver, 300, 600)
-        driver.settle()
+        good, _ = teach(driver, 0, 100), teach(driver, 100, 600)
         done(driver, "model", "rollback", good, *flags)
-        owed += pay(driver, 900, 100)
         driver.crash()
-        driver.send("labels", owed, at=START + 2000)
-        driver.settle()
+        teach(driver, 700, 100)
         assert manifest(driver).class_counts == {"fine": 0.9 * learned, "fraud": 0.1 * learned}
-
-
-def test_a_gap_does_not_go_by_timestamps_and_is_each_partitions_own():
-    def send(partition, numbers, at):
-        events = [{"id": n, "features": {"x": n % 10 + n % 7 / 10}} for n in numbers]
-        driver.send("events", events, partition, at=at)
-        driver.settle(["joiner", "learner"])
-        return [{"id": n, "label": "fraud"} for n in numbers if n % 10 == 0]
-
-    with service(partitions=2) as driver:
-        owed, good = send(1, range(1000, 1100), START), teach(driver, 0, 100)
-        owed += send(0, range(100, 600), START + 1_800_000) + send(1, range(600, 700), START + 500)
-        done(driver, "model", "rollback", good, "--resume-from", "now")
-        owed += send(0, range(700, 800), START + 600)
-        driver.send("labels", owed, at=START + 1_900_000)
-        driver.settle()
-        assert manifest(driver).class_counts == {"fine": 270, "fraud": 30}
 
 
 @pytest.mark.parametrize("shares", [(1, 0.2), (0.2, 1)])
@@ -170,16 +148,15 @@ def test_a_rollback_does_not_shorten_the_window(given):
         assert manifest(driver).job["window"] == "3d"
 
 
-def test_a_purge_passes_over_the_real_labels_of_the_events_that_it_passed_over():
+def test_a_purge_passes_over_the_labels_that_the_learner_had_yet_to_read():
     with service() as driver:
         teach(driver, 0, 200)
         done(driver, "model", "export", "-o", "kept.snb")
         done(driver, "learning", "pause")
-        chargebacks = pay(driver, 200, 100)
+        driver.send("labels", pay(driver, 200, 100), at=START + 200)
         driver.settle(["joiner"])
         done(driver, "model", "import", "kept.snb", "--purge", "--resume-from", "2100-01-01")
         done(driver, "learning", "resume")
-        driver.send("labels", chargebacks, at=START + 201)
         teach(driver, 300, 100)
         assert manifest(driver).class_counts == {"fine": 270, "fraud": 30}
 

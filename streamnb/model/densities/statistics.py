@@ -130,13 +130,6 @@ class Statistics:
         values = sides @ np.where(index >= 0, self.moments["seen"][index], 0.0).T
         late.judge(self.arrivals, values, sides @ self.tallies["seen"][: self.classes], lags)
 
-    def discount(self, label: int, weight: float) -> None:
-        """Take `weight` out of a class's prior. Its densities and its count stay as they are."""
-        cells, own = self.index[:, label], self.tallies["recent"]
-        kept = max(1.0 - weight / own[label], 0.5)
-        own[label] = max(kept * own[label], MIN_WEIGHT)
-        self.moments["recent"][cells[cells >= 0]] *= kept
-
     def cells_of(self, features: Flags | int) -> Ints:
         """The features' cells that have had a value."""
         cells = self.index[: self.features][features].ravel()

@@ -34,7 +34,7 @@ class EncodedRows(NamedTuple):
     weights: Floats
     spellings: Spellings
     retyped: list[int]  # The features that must start afresh before these rows.
-    replaces: Mapping[int, tuple[str, float, float]]  # By row, as `replaced_label` gives them.
+    replaces: Mapping[int, tuple[str, float]]  # By row, as `replaced_label` gives them.
 
 
 Portion = tuple[EncodedRows | None, Refusals]
@@ -87,13 +87,12 @@ def prepare_one(
     return EncodedRows(row, np.array(numbers, np.int64), *labelled, spellings, retyped, replaced)
 
 
-def replaced_label(value: object) -> tuple[str, float, float]:
-    """A provisional label or "", its weight, and its real label's delay; NaN if not given."""
-    label, *numbers = (*value, None, None)[:3] if isinstance(value, tuple) else (value, None, None)
+def replaced_label(value: object) -> tuple[str, float]:
+    """A provisional label or "", and its weight, which is NaN if not given."""
+    label, weight = (*value, None)[:2] if isinstance(value, tuple) else (value, None)
     is_absent = not label.strip() if isinstance(label, str) else values.is_missing(label)
     name = "" if is_absent else values.label(label)
-    weight, delay = (np.nan if it is None else values.weight(it) for it in numbers)
-    return name, weight, delay
+    return name, np.nan if weight is None else values.weight(weight)
 
 
 def _in_bulk(
@@ -105,7 +104,7 @@ def _in_bulk(
     names, places, refusals = apply_rule(vocabulary.label, labels, "")
     distinct, which, bad_weights = apply_rule(values.weight, weights, 0.0)
     amounts = np.array(distinct)[which]
-    earlier, which, bad_replaced = apply_rule(replaced_label, replaces, ("", 0.0, 0.0))
+    earlier, which, bad_replaced = apply_rule(replaced_label, replaces, ("", 0.0))
     refusals = bad_replaced | bad_weights | refusals
 
     classes = np.array([vocabulary.classes.get(name, -1) for name in names], np.int64)[places]

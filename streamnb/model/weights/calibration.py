@@ -22,7 +22,6 @@ from streamnb.model.replacements import Replacements, came_as, true_log_prior
 from streamnb.model.samples import EventBuffer, RecentEvents, ReplayBuffer
 from streamnb.model.weights.descent import MEAN, VALUE
 from streamnb.model.weights.feature_weights import FeatureWeights
-from streamnb.model.weights.pacing import Pacing
 from streamnb.model.weights.stack import CHANCE, Stack
 
 SHORTEST_BLOCK, LONGEST_BLOCK = 32, 512
@@ -31,6 +30,8 @@ STACKED = ("mean", "latest", *(kind.name for kind in TERMS), "presence")
 _JOINT = slice(2, -1)
 # No event counts as more than this many in the joint terms and the stack.
 _HEAVIEST = 1e4
+# What an early label counts for in the weights, which would soon follow the classes' shares.
+_EARLY = 0.1
 
 # For presence, a feature starts with this many events, shared among the classes as all events are.
 LEAN = 4.0
@@ -137,7 +138,7 @@ class Calibration:
     # Worked out once for each block: the model's size, the stack's weights, and the rest.
     _served: tuple[object, Floats, EffectiveWeights] | None
     _prior: Floats
-    surplus = "", 0.0  # A class, and the share of its latest labels that must not move the weights.
+    is_early = False  # Whether the latest labels' classes may be out of proportion, for a while.
 
     def __init__(self, statistics: Statistics, recent: RecentEvents) -> None:
         self._statistics, self._recent = statistics, recent
@@ -145,7 +146,7 @@ class Calibration:
         self._horizon = max(1 / statistics.decay, 2.0) if statistics.decay else math.inf
         self.sample = ReplayBuffer(statistics, self._horizon)
         self.features = FeatureWeights(statistics, recent, self.sample)
-        self.joint, self.pacing = JointTerms(statistics, self.sample), Pacing(statistics)
+        self.joint = JointTerms(statistics, self.sample)
         trusted = np.isin(STACKED, ["mean", "presence"]).astype(float)
         self.stack = Stack(trusted, costly=range(2, 2 + len(TERMS)), horizon=self._horizon)
         self._open_block()
@@ -190,7 +191,7 @@ class Calibration:
         if not self._statistics.events:
             return {}
         own = self.features.arrays() | self.sample.arrays() | self.joint.arrays()
-        return own | self.pacing.arrays() | self.stack.arrays(self._statistics.classes)
+        return own | self.stack.arrays(self._statistics.classes)
 
     def restore(self, reader: ArrayReader) -> None:
         if not self._statistics.events:
@@ -199,7 +200,6 @@ class Calibration:
         self.sample.restore(reader)
         self.joint.restore(reader, len(self.features.frozen.classes))
         self.stack.restore(reader, self._statistics.classes)
-        self.pacing.restore(reader)
         self._open_block()
         longest = min(self._recent.size, LONGEST_BLOCK - 1)
         require(self.pending <= longest, "the open block is too long")
@@ -224,22 +224,13 @@ class Calibration:
         labels = recent.slots.classes[slots]
         added = np.bincount(labels, recent.slots.weights[slots], len(numbers))
         replacements.close_block(numbers, tallies["total"], added)
-        replaced, lately = both = replacements.shares([*numbers], tallies, statistics.decay)
+        replaced, lately = replacements.shares([*numbers], tallies, statistics.decay)
         log_prior, came_in_sample = self._labelling(replaced)
         came_lately = came_as(self._by_place(lately))
         labelling = log_prior, came_lately
         evidence = self.features.test(recent, slots, len(STACKED))
-        importances = plain = self.features.importances(slots)
-        if (name := self.surplus[0]) in numbers:
-            plain[labels == numbers[name]] *= 1.0 - self.surplus[1]
-        if (default := replacements.default(numbers)) is not None:
-            importances = self.pacing.weighted(
-                default, both[..., default], labels, plain, added[default]
-            )
+        importances = self.features.importances(slots) * (_EARLY if self.is_early else 1.0)
         self.features.learn(slots, importances, log_prior, (came_lately, came_in_sample))
-        if default is not None and self.pacing.is_counting:
-            risks = self.features.risks(evidence[0], log_prior)
-            self.pacing.count(default, labels, plain * (importances > 0), risks)
         for term in self.joint.terms if statistics.decay else ():
             term.fade(math.exp(-statistics.decay * count), min(self._horizon / 10, RESERVE))
         is_burst = bool(2 * np.count_nonzero(importances) < count)

@@ -80,13 +80,6 @@ class FeatureWeights:
         """Of recent events: each one's weight over the mean."""
         return np.asarray(self._recent.slots.weights[slots] / self.progress["mean_weight"][0])
 
-    def risks(self, sums: Floats, log_prior: Floats) -> Floats:
-        """By event and class, the posterior over the prior that `sums` give, less the bias."""
-        classes, risks = self.frozen.classes, np.ones((len(sums), self._statistics.classes))
-        logits = sums[:, : len(classes)] - self.weights.bias[classes, MEAN, 0]
-        risks[:, classes] = np.exp(logits - np.logaddexp.reduce(logits + log_prior, 1)[:, None])
-        return risks
-
     def learn(
         self, slots: Ints, importances: Floats, log_prior: Floats, came: tuple[Floats, Floats]
     ) -> None:

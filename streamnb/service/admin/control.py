@@ -76,7 +76,7 @@ class Remote(Context):
         if not manifest.progress.caught_up:
             raise SettingsError(f"{name!r} is still reading its labelled backlog; try again later")
         note = f"promote {name} version {manifest.version}"
-        read = {it: getattr(manifest.progress, it) for it in ("labelled", "left_out", "places")}
+        read = {it: getattr(manifest.progress, it) for it in ("labelled", "left_out")}
         return self.ask("promote", patience, model, note=note, **read)
 
     def ask(self, action: Any, patience: float, *files: bytes, **fields: Any) -> str:

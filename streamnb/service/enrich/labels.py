@@ -19,7 +19,7 @@ from streamnb.model.input.columns import Column
 from streamnb.model.input.encoding import apply_rule
 from streamnb.model.input.feature import category_code
 from streamnb.service.enrich.checkpoints import HistoryCheckpoint
-from streamnb.service.input.decoding import LATE_MEMBERS, Decoded, Decoder
+from streamnb.service.input.decoding import LATE_MEMBERS, Decoder
 from streamnb.service.input.native import JOINED
 from streamnb.service.input.slices import lag_behind
 from streamnb.service.runtime.context import Share
@@ -88,11 +88,10 @@ class LabelFeed:
         """Take the model's gaps for its own, once any earlier change has been counted."""
         self._topic = topic = learned.knowing(self._topic)  # The gaps may be from before a move.
         at = self.positions
-        new, gone = lacking_in(self.gaps, gaps), lacking_in(gaps, self.gaps)
-        if (new or gone) and not any(lag_behind(self.counted[0].within(topic), at).values()):
-            self.counted = Position.of(topic, at), self.gaps
-            self.gaps = lacking_in(gone, self.gaps) + new  # It may have closed its own sooner.
-            firsts = {it: min(gap.offsets(topic, it).start for gap in new + gone) for it in at}
+        changed = lacking_in(self.gaps, gaps) + lacking_in(gaps, self.gaps)
+        if changed and not any(lag_behind(self.counted[0].within(topic), at).values()):
+            self.counted, self.gaps = (Position.of(topic, at), self.gaps), gaps
+            firsts = {it: min(gap.offsets(topic, it).start for gap in changed) for it in at}
             kept = self._share.cluster.starts(at)
             self._seek({it: min(at[it], max(firsts[it], kept[it])) for it in at})
 
@@ -178,21 +177,17 @@ class LabelFeed:
             np.where(amounts >= 0, amounts, earlier.rest["weight"]) * is_counted
         )
         both = np.column_stack([earlier.withdrawn(1e3 * arrived).rest, labels.rest]).ravel()
-        both["weight"] *= self._signs(decoded)[decoded.rows].repeat(2)
+        both["weight"] *= self._signs(records)[decoded.rows].repeat(2)
         rows = (kept := np.flatnonzero(both["weight"])) // 2
         offsets, is_fresh = records.offsets[decoded.rows][rows], (stamps - arrived < _FRESH)[rows]
         return _Piece(Labels(keys[rows], both[kept]), offsets, is_fresh, records.next_offset)
 
-    def _signs(self, read: Decoded) -> Ints:
+    def _signs(self, records: Records) -> Ints:
         """For each record, 1 to count it, -1 to take it back, or 0."""
         (through, former), topic = self.counted, self._topic
-        signs = (read.records.offsets >= through.within(topic).get(read.records.partition, 0)) * 1
-        if former and not signs.all():
-            signs |= left_out(former, topic, read)[0]
-        if self.gaps:
-            is_out, self.gaps, _ = left_out(self.gaps, topic, read)
-            signs -= is_out
-        return signs
+        is_new = records.offsets >= through.within(topic).get(records.partition, 0)
+        is_uncounted = is_new | left_out(former, topic, records)
+        return is_uncounted.astype(np.int64) - left_out(self.gaps, topic, records)
 
 
 def _numbers(column: Column) -> Floats:

@@ -18,7 +18,7 @@ from streamnb.service.input.native import place_id
 from streamnb.service.input.reading import EventReader
 from streamnb.transport.records import Records
 
-LATE_MEMBERS = "provisional", "replaces", "replaces_weight", "behind", "place"
+LATE_MEMBERS = "provisional", "replaces", "replaces_weight"
 _encode = msgspec.json.Encoder().encode
 _raw_lines = msgspec.json.Decoder(msgspec.Raw).decode_lines
 
@@ -160,7 +160,7 @@ class Decoded:
         has = np.array([it is not None for it in labels.values], bool)[labels.places]
         if not has.any():
             return labels
-        parts = labels, self.member("replaces_weight"), self.member("behind")
+        parts = labels, self.member("replaces_weight")
         own = zip(*([it.values[at] for at in it.places[has]] for it in parts), strict=True)
         return DictionaryColumn([None, *own], has * has.cumsum())
 

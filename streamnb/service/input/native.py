@@ -15,26 +15,17 @@ class NativeEvent(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
     provisional: bool = False  # Whether its real label may yet follow.
     replaces: str | None = None  # The provisional label that it had.
     replaces_weight: object = None  # The weight that it had then, if that was another.
-    behind: int | None = None  # About how many provisional labels have come since then.
-    place: int | None = None  # Ties a provisional label to its real one. See `PLACE_BITS`.
     keys: str | None = None  # For the enricher's rates, as `carried_keys` gives them.
     arrived: int | None = None  # For those too: when the label came, in milliseconds.
 
 
 encode_event = msgspec.json.Encoder().encode
 
-# A place is an event's offset, under so many bits, and above them a number for its partition.
-PLACE_BITS = 37
-
 NATIVE = b"streamnb.native", b"1"  # A header: the user's mapping does not apply to this record.
 NATIVE_HEADERS = Headers.of([NATIVE])
 # Headers by which a replay of dead letters avoids having an event learned twice.
 REAL_LABEL, DEFAULT_LABEL = (b"streamnb.label", b"real"), (b"streamnb.label", b"default")
-NATIVE_REAL, NATIVE_DEFAULT = Headers.of([NATIVE, REAL_LABEL]), Headers.of([NATIVE, DEFAULT_LABEL])
-# On a default label that was still to come when labels became provisional. For one window these
-# come on top of the new events' own, with no more real labels to match.
-OVERDUE = b"streamnb.overdue", b"1"
-NATIVE_OVERDUE = Headers.of([NATIVE, DEFAULT_LABEL, OVERDUE])
+EARLY = b"streamnb.early", b"1"  # On those too, while `Lags.are_early`.
 _LABEL_SIZES = [len(Headers.of([each]).encoded) for each in (REAL_LABEL, DEFAULT_LABEL)]
 # On an event that the joiner has had before, or a labelled one that the enricher has.
 JOINED = b"streamnb.joined", b"1"

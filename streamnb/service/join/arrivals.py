@@ -1,6 +1,5 @@
 """Events and late labels to rows, by the batch. An event waits as the features to be learned."""
 
-import zlib
 from collections.abc import Callable
 from functools import cache
 from itertools import repeat
@@ -24,7 +23,6 @@ from streamnb.service.join.rows import BAD_EVENT, EVENT, LABEL, ROOM_FOR_THE_RES
 from streamnb.service.runtime.merge import in_milliseconds
 from streamnb.service.runtime.transaction import Original, Transaction, originals
 from streamnb.settings import Settings
-from streamnb.transport.ports import Offsets
 from streamnb.transport.records import HEADERS_SIZE, KEY_SIZE, TIMESTAMP, VALUE_SIZE, Records
 
 # A row for each record, or None; and by record, the refusals that account for some of the latter.
@@ -32,26 +30,16 @@ Rows = tuple[list[Row | None], dict[int, Refused]]
 
 
 class Arrivals:
-    """With `partition_by`, an event whose key is not that field is refused.
-
-    `provisional` says from which offsets on events get, or once got, which provisional label.
-    """
+    """With `partition_by`, an event whose key is not that field is refused."""
 
     framed = 0  # The events since the last readable one that need a registry, which is not set.
 
-    def __init__(
-        self,
-        reader: EventReader,
-        settings: Settings,
-        provisional: list[tuple[Offsets, str]],
-        topic_id: str,
-    ) -> None:
-        self._reader, self._provisional = reader, provisional
+    def __init__(self, reader: EventReader, settings: Settings) -> None:
+        self._reader, self.last_in_seconds = reader, -1
         # With a history, the enricher has checked the keys and dropped the fields.
         self._keyed_by = None if settings.history else settings.partition_by
         self._drop = () if settings.history else settings.withheld
         self._whole, self._id_alone = Decoder(reader, members=["keys"]), Decoder(reader, ())
-        self.last_in_seconds, self._first_number = -1, zlib.crc32(topic_id.encode())
 
     def in_milliseconds(self, records: Records) -> Records:
         """Mend the timestamps that a producer gave in seconds."""
@@ -65,7 +53,7 @@ class Arrivals:
         """A row for each record, or None for one whose outcome is already counted."""
         events, counts = self._whole.decode(self.in_milliseconds(records)), transaction.counts
         counts.count("skipped", len(events.nulls))
-        bodies = self._bodies(records, events)
+        bodies = self._bodies(events)
         rows, skipped = _rows(records, events, events.known_ids(), EVENT, bodies)
         if refused := sorted(events.refusals):
             # A refused event waits if it has an id, so that its label's letter can say why.
@@ -92,20 +80,15 @@ class Arrivals:
             rows = [None if at in wrong else row for at, row in enumerate(rows)] if wrong else rows
         return rows
 
-    def _bodies(self, records: Records, events: Decoded) -> list[bytes]:
+    def _bodies(self, events: Decoded) -> list[bytes]:
         """As `event_parts` reads them."""
         features, (weights, places) = events.features_json(self._drop), factorize(events.weights())
-        labels, offsets = np.full(len(features), b"", object), records.offsets[events.rows]
-        for starts, label in self._provisional:
-            part, rows = label.encode(), offsets >= starts.get(records.partition, 0)
-            first = (self._first_number + records.partition.number) % 2**16 << native.PLACE_BITS
-            labels[rows] = [part and b"%d %s" % (first + it, part) for it in offsets[rows].tolist()]
         texts = np.array([b"" if it is None else json.encode(it) for it in weights], object)
         keys = events.member("keys")
-        if not (texts.any() or (self._provisional and labels.any()) or any(keys.values)):
+        if not (texts.any() or any(keys.values)):
             return features
         carried = (it.encode() if isinstance(it, str) and it.isalnum() else b"" for it in keys)
-        return list(map(b"\0".join, zip(features, texts[places], carried, labels, strict=True)))
+        return list(map(b"\0".join, zip(features, texts[places], carried, strict=True)))
 
 
 class NewLabel(Struct, gc=False):

@@ -10,7 +10,7 @@ past the horizon and later than the row of its id.
 """
 
 from contextlib import suppress
-from functools import cache
+from operator import itemgetter
 
 from msgspec import Raw, json
 
@@ -19,9 +19,10 @@ from streamnb.job import is_sampled
 from streamnb.model.input import values
 from streamnb.model.input.values import shown
 from streamnb.service.input.native import (
-    NATIVE_DEFAULT,
-    NATIVE_OVERDUE,
-    NATIVE_REAL,
+    DEFAULT_LABEL,
+    EARLY,
+    NATIVE,
+    REAL_LABEL,
     NativeEvent,
     encode_event,
 )
@@ -37,6 +38,8 @@ from streamnb.transport.outgoing import Headers, Outgoing
 from streamnb.transport.records import Records
 
 SWEPT_AT_ONCE = 8192
+_DEFAULT, _REAL = range(2)
+_NOT_SAMPLED = "skipped", "not_sampled"
 
 
 class Joining(Task):
@@ -50,8 +53,7 @@ class Joining(Task):
         limit, self._rules = share.cluster.size_limit(share.names.join), share.settings.label_rules
         self._labels = LateLabels(share.reader, share.settings, limit)
         self._target = share.topics["labelled"].beside(share.partitions[0])
-        self._labelled: list[tuple[bytes, Headers]] = []
-        self._traffic = cache(lambda: store.traffic([]))
+        self._labelled: list[tuple[int, bytes, int]] = []  # Time, line, and kind of label.
         store.arrivals.framed = 0  # Those of a rebuild were passed over long ago.
 
     def process(self, batch: Merged[Records], transaction: Transaction) -> None:
@@ -62,7 +64,7 @@ class Joining(Task):
                 found += (events := store.arrivals.rows(records, transaction))
                 self._require_registry(store.arrivals.framed)
                 store.began = int(records.timestamps.min(initial=store.began))
-                places = enumerate(events if store.checkpoint.provisional else ())
+                places = enumerate(events if store.turns.sent else ())
                 bad = [at for at, row in places if not row or row[2] != EVENT]
                 self._marks += rows.unread(records.only(bad))
             else:
@@ -70,14 +72,15 @@ class Joining(Task):
                 transaction.refuse_rows(records, refusals)
                 transaction.counts.count("skipped", labels.count(None) - len(refusals))
                 found += labels
-        store.clock = max(store.clock, batch.time)
+        since, store.clock = store.clock, max(store.clock, batch.time)
         arrivals = [*filter(None, map(found.__getitem__, batch.order.tolist()))]
         before = store.pending.get([row[0] for row in arrivals])
-        self._traffic = cache(lambda: store.traffic(arrivals))  # Most batches replace no label.
         self._match(arrivals, after := before.copy())
         after |= {mark[0]: mark for mark in self._marks}
         store.pending.put(after.values())
         store.note(before.values(), after.values())
+        if self._rules.is_provisional:
+            self._take_turns(2 * max(len(arrivals), min(SWEPT_AT_ONCE, transaction.size)), since)
         self._pass_on()
 
     def on_time(self, transaction: Transaction) -> bool:
@@ -85,8 +88,11 @@ class Joining(Task):
         store, self._transaction = self.store, transaction
         cutoff = store.clock - self._rules.closes(0)
         most = max(min(SWEPT_AT_ONCE, transaction.size - transaction.taken), 1)
-        if store.kinds[FOUND]:
-            self._join_found(store.pending.take(FOUND, most))
+        if store.kinds[FOUND] or not store.turns.are_done:
+            if store.kinds[FOUND]:
+                self._join_found(store.pending.take(FOUND, most))
+            else:
+                self._take_turns(most, store.clock)
             transaction.taken += self._pass_on()
             return False
         for row in (due := store.pending.oldest(cutoff, most)):
@@ -123,9 +129,41 @@ class Joining(Task):
         self.store.pending.put(after.values())
         self.store.note([*found, *before.values()], after.values())
 
+    def _take_turns(self, most: int, since: int) -> None:
+        """Pass on the provisional labels and held pairs that are due, as of no earlier time."""
+        store, held = self.store, list[Row]()
+        for time, row in store.turns.take(store.pending, store.clock, most):
+            if row[2] == HELD:
+                self._labelled.append((max(time, since), rows.unpack_list(row[3])[1], _REAL))
+                held.append(row)
+            else:
+                self._give_default(row, max(time, since))
+        if held:
+            joined = [(it[0], max(it[1], store.clock), *rows.as_joined(it)[2:]) for it in held]
+            store.pending.get(row[0] for row in held)
+            store.pending.put(joined)
+            store.note(held, joined)
+
+    def _give_default(self, row: Row, time: int) -> None:
+        """The provisional label, if the event's turn has come."""
+        if (sent := self.store.turns.had(row)) and is_sampled(row[0], sent.share):
+            with suppress(Refused):  # The letter of its label, if one comes, will say why.
+                event = self._event(row, sent.label, time, sent.share)
+                event.provisional = True
+                self._labelled.append((time, self._line(event), _DEFAULT))
+
     def _pass_on(self) -> int:
         if labelled := self._labelled:
-            lines, headers = [it[0] for it in labelled], [it[1] for it in labelled]
+            kinds = [NATIVE, DEFAULT_LABEL], [NATIVE, REAL_LABEL]
+            if self._rules.is_provisional:
+                labelled.sort(
+                    key=itemgetter(0)
+                )  # Real labels among the default ones of their time.
+            is_early = self._rules.is_provisional and self.store.turns.lags.are_early(
+                self.store.clock
+            )
+            both = [Headers.of(it + [EARLY] * is_early) for it in kinds]
+            lines, headers = [it[1] for it in labelled], [both[it[2]] for it in labelled]
             self._labelled = []
             self._transaction.outputs.append((self._target, Outgoing.of(lines, None, headers)))
         return len(labelled)
@@ -136,12 +174,13 @@ class Joining(Task):
     def _match(self, arrivals: list[Row], known: dict[str, Row]) -> None:
         """Bring the `known` rows up to date. The two usual cases call no other method."""
         horizon, most_bytes, pass_on = self.store.horizon, self._most_bytes, self._labelled.append
-        window, joined = -1 if self._rules.holds_labels else self._rules.window, 0
+        has_turns, joined = bool(self.store.turns.sent), 0
+        window = -1 if self._rules.holds_labels or has_turns else self._rules.window
         for new in arrivals:
             id_, time, kind, body = new
             if (old := known.get(id_)) is None:
                 if (time, id_) > horizon:
-                    known[id_] = new if kind == EVENT and 0 not in body else self._admit(new)
+                    known[id_] = new if kind == EVENT and not has_turns else self._admit(new)
                 else:
                     self._turn_away(new)
                 continue
@@ -151,7 +190,7 @@ class Joining(Task):
                 name = body.name
                 event = NativeEvent(id=id_, features=Raw(features), label=name, weight=body.weight)
                 if len(line := encode_event(event)) <= most_bytes:
-                    pass_on((line, NATIVE_REAL))
+                    pass_on((time, line, _REAL))
                     known[id_], joined = (id_, time, JOINED, name.encode()), joined + 1
                     continue
             known[id_] = kept = self._meet(old, new)
@@ -163,12 +202,7 @@ class Joining(Task):
         """Take in a new row, and pass its event on at once if that gets a provisional label."""
         if row[2] == LABEL:
             return *row[:3], row[3].packed()
-        label, share, place = _provisional(row)
-        if label:
-            with suppress(Refused):  # The letter of its label, if one comes, will say why.
-                event = self._event(row, label, row[1], share)
-                event.provisional, event.place = True, place
-                self._labelled.append((self._line(event), NATIVE_DEFAULT))
+        self._give_default(row, row[1])
         return row
 
     def _turn_away(self, row: Row) -> None:
@@ -210,7 +244,8 @@ class Joining(Task):
         if old_kind >= JOINED:
             return id_, time, old_kind, old_body
         # A real label must replace just what was learned, and a row's deletion has no values.
-        is_learned = old_kind == EVENT and rows.event_parts(old_body)[3]
+        is_learned = old_kind == EVENT and not rows.event_parts(old_body)[3]
+        is_learned &= self._rules.is_provisional or self.store.turns.is_past(old)
         if is_learned or (old_kind == EVENT and not rows.has_values(new)):
             self._marks.append(rows.passed_over(new, b"" if is_learned else rows.DELETION))
             return old
@@ -218,18 +253,24 @@ class Joining(Task):
 
     def _join(self, event: Row, label_row: Row, is_admitted: bool) -> Row:
         (id_, time, _, _), label, met = event, _label(label_row), max(event[1], label_row[1])
-        is_held = self._rules.holds_labels and (time, id_) > self.store.horizon
+        rules, turns = self._rules, self.store.turns
+        is_held = rules.holds_labels and (time, id_) > self.store.horizon
+        if rules.is_provisional:
+            if label.name != rules.default_label:
+                turns.lags.note(label.name, time, met)
+            is_prompt = label.name == rules.default_label or turns.lags.is_prompt(label.name)
+            is_held = is_prompt and not turns.is_past(event) and (time, id_) > self.store.horizon
         try:
-            labelled = self._event(event, label.name, self._rules.closes(time) if is_held else met)
+            labelled = self._event(event, label.name, met)
+            if is_held and labelled.keys:
+                labelled.arrived = (
+                    rules.closes(time) if rules.holds_labels else max(turns.due(event), met)
+                )
             # An event whose label was waiting got no provisional one.
-            earlier, share, labelled.place = _provisional(event, is_admitted)
-            if earlier:
-                labelled.replaces = earlier
-                times, counts = self._traffic()
-                then, now = counts[times.searchsorted((time, met), "right")].tolist()
-                labelled.behind = round(share * (now - then))
-                if label.weight is not None or share < 1:
-                    labelled.replaces_weight = self._event(event, earlier, 0, share).weight or 1
+            if is_admitted and (sent := turns.had(event)) and is_sampled(id_, sent.share):
+                labelled.replaces = sent.label
+                if label.weight is not None or sent.share < 1:
+                    labelled.replaces_weight = self._event(event, "", 0, sent.share).weight or 1
             labelled.weight = labelled.weight if label.weight is None else label.weight
             line = self._line(labelled)
         except Refused as refusal:
@@ -241,7 +282,7 @@ class Joining(Task):
         if labelled.replaces != label.name or labelled.replaces_weight is not None:
             if is_held:
                 return id_, time, HELD, rows.pack((label.name, line))
-            self._labelled.append((line, NATIVE_REAL))
+            self._labelled.append((met, line, _REAL))
         return id_, met, JOINED, label.name.encode()
 
     def _expire(self, row: Row) -> None:
@@ -254,39 +295,34 @@ class Joining(Task):
             )
             self._transaction.refuse(_label(row).original, Refused("unmatched_label", message))
         elif kind == HELD:
-            self._labelled.append((rows.unpack_list(body)[1], NATIVE_REAL))
+            self._labelled.append((self.store.clock, rows.unpack_list(body)[1], _REAL))
         elif kind in (JOINED, rows.MARK):
             return
-        elif (provisional := _provisional(row))[0]:
-            self._count("defaulted")
+        elif sent := self.store.turns.had(row):
+            self._count(*["defaulted"] if is_sampled(id_, sent.share) else _NOT_SAMPLED)
         elif rules.default_label is None:
             self._count("expired")
-        elif provisional[1] or not is_sampled(id_, rules.default_sample):
-            self._count("skipped", "not_sampled")
+        elif not is_sampled(id_, rules.default_sample):
+            self._count(*_NOT_SAMPLED)
         else:
             try:
                 label, share = rules.default_label, rules.default_sample
                 event = self._event(row, label, rules.closes(time), share)
-                # Held labels bring the real ones that balance these.
-                is_overdue = rules.is_provisional and not self.store.kinds[HELD]
-                headers = NATIVE_OVERDUE if is_overdue else NATIVE_DEFAULT
-                self._labelled.append((self._line(event), headers))
+                self._labelled.append((self.store.clock, self._line(event), _DEFAULT))
                 self._count("defaulted")
             except Refused as refusal:
                 self._count("skipped", refusal.reason)
 
     def _event(self, row: Row, label: str, arrived: int, share: float = 1.0) -> NativeEvent:
         """The row's event with a label. Its weight is divided by the `share` that is sampled."""
-        id_, time, kind, body = row
+        id_, _, kind, body = row
         if kind != EVENT:
             raise Refused(*body.decode().split(" ", 1))
         features, weight, keys, _ = rows.event_parts(body)
         event = NativeEvent(id=id_, features=Raw(features), label=label)
         event.weight = json.decode(weight) if weight else None
-        if keys:
-            # A time ahead of the clock would hold up the labels behind it.
-            latest = max(self.store.clock, self._rules.closes(time) * self._rules.holds_labels)
-            event.keys, event.arrived = keys.decode(), min(arrived, latest)
+        if keys:  # A time ahead of the clock would hold up the labels behind it.
+            event.keys, event.arrived = keys.decode(), min(arrived, self.store.clock)
         if share < 1:
             event.weight = values.weight(event.weight) / share
         return event
@@ -295,14 +331,6 @@ class Joining(Task):
         if len(line := encode_event(event)) > self._most_bytes:
             raise Refused("too_large", f"with its label it is over {self._most_bytes} bytes")
         return line
-
-
-def _provisional(row: Row, is_admitted: bool = True) -> tuple[str, float, int | None]:
-    """The label that an event gets at once, if any, the share that gets one, and its place."""
-    if not (part := is_admitted and row[2] == EVENT and rows.event_parts(row[3])[3]):
-        return "", 0.0, None
-    place, share, label = part.decode().split(" ", 2)
-    return label if is_sampled(row[0], float(share)) else "", float(share), int(place)
 
 
 def _label(row: Row) -> NewLabel | rows.Label:

@@ -21,7 +21,8 @@ import numpy as np
 from msgspec import json
 
 from streamnb.errors import ServiceError
-from streamnb.service.join.rows import Row
+from streamnb.lags import STRATA
+from streamnb.service.join.rows import EVENT, HELD, Horizon, Row
 
 _ROWS_AT_ONCE = 2048  # In one statement, since the thread waits for the GIL after each.
 _SCHEMA = """
@@ -42,6 +43,12 @@ _SCHEMA = """
 _GET = """
     SELECT id, time, kind, body, place FROM rows
     WHERE place IN (SELECT place FROM json_each(?) CROSS JOIN rows ON crc = value)
+"""
+_STRATUM, _WAITS = f"crc % {STRATA}", f"kind IN ({EVENT}, {HELD})"
+_IN_TURN = f"""
+    SELECT id, time, kind, body FROM rows INDEXED BY by_turn
+    WHERE {_STRATUM} = ? AND {_WAITS} AND (time, id) > (?, ?) AND time <= ?
+    ORDER BY time, id LIMIT ?
 """
 # With OR FAIL and no function call, SQLite need not copy each page in order to undo a statement.
 _PUT = """
@@ -102,9 +109,12 @@ class Pending:
         query = "SELECT id, time, kind, body FROM rows WHERE time < ? ORDER BY time, id LIMIT ?"
         return self.run(query, before, limit) if self._earliest < before else []
 
-    def sample(self, limit: int) -> list[tuple[int, int]]:
-        """The times and kinds of some rows, chosen by their checksums and so at random."""
-        return self.run("SELECT time, kind FROM rows ORDER BY crc LIMIT ?", limit)
+    def index_turns(self) -> None:
+        self.run(f"CREATE INDEX IF NOT EXISTS by_turn ON rows ({_STRATUM}, time) WHERE {_WAITS}")
+
+    def in_turn(self, stratum: int, after: Horizon, through: int, limit: int) -> list[Row]:
+        """The next events and held pairs of a stratum. It needs `index_turns`."""
+        return self.run(_IN_TURN, stratum, *after, through, limit)
 
     def take(self, kind: int, limit: int) -> list[Row]:
         """Remove some rows of a kind, and return them."""

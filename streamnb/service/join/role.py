@@ -4,8 +4,6 @@ import logging
 from collections import defaultdict
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from streamnb.errors import ServiceError
 from streamnb.events.documents import MAX_RECORD_BYTES
 from streamnb.service.input.native import DEFAULT_LABEL, REAL_LABEL
@@ -24,7 +22,6 @@ from streamnb.settings import Settings
 from streamnb.transport.outgoing import OVERHEAD, Outgoing
 from streamnb.transport.records import Records
 
-_MOST_CHANGES = 16  # Of the rules for default labels, within one window.
 _HEADER_BYTES = 64
 log = logging.getLogger(__name__)
 
@@ -59,9 +56,6 @@ class Joiner(PartitionedRole):
         start = share.carried_over(last or self._beginning(share), [*self.inputs])
         if not (last or self.events.has_begun()):
             return
-        label, spans = rows.provisional_part(rules), start.provisional
-        if label != (spans[-1][1] if spans else None):
-            start = replace(start, provisional=(*spans[-_MOST_CHANGES:], (start.events, label)))
         store = JoinStore(share, start, self._disk(share.number), self.events)
         store.is_urgent = store.checkpoint != last
         yield from store.restore(changelog)
@@ -78,7 +72,7 @@ class Joiner(PartitionedRole):
             log.warning("joiner: %s; going on regardless", what)
             store.is_urgent = True
         room = cluster.size_limit(share.names.labelled) - OVERHEAD - _HEADER_BYTES
-        if rules.holds_labels:
+        if rules.holds_labels or rules.is_provisional:
             room = min(room, cluster.size_limit(self.topic) - rows.ROOM_FOR_THE_REST)
         log.info("joiner: active%s, with %d pending events", share.title, store.waiting_events)
         feed = Merge(share, store.reader, points, store.arrivals.in_milliseconds)
@@ -90,7 +84,7 @@ class Joiner(PartitionedRole):
         changes = rows.changes_in(records)
         for id_, row in changes.items():
             if row and row[2] == rows.HELD:
-                changes[id_] = id_, row[1], rows.JOINED, rows.unpack_list(row[3])[0].encode()
+                changes[id_] = rows.as_joined(row)
         return rows.encode_changes(changes)
 
     def _disk(self, number: int) -> Pending:

@@ -5,7 +5,7 @@ events topic has them already. A mark is a row that tells a rebuild what it cann
 """
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from msgspec import DecodeError, Raw, Struct, field, json, msgpack
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from streamnb.container import Container
 from streamnb.errors import ModelFileError
 from streamnb.events.mapping import key_id
-from streamnb.job import LabelRules
+from streamnb.lags import Lags
 from streamnb.service.runtime.changelog import Checkpoint
 from streamnb.service.runtime.topics import Position
 from streamnb.service.runtime.transaction import Original
@@ -26,7 +26,7 @@ BAD_EVENT = 0  # The same, but only its id can be read: the reason and message o
 FOUND = 1  # An `EVENT` that only a rebuild could read, while its label waits. NUL precedes its id.
 LABEL = 2  # A label without an event so far: a `Label`, encoded once it has to wait.
 JOINED = 3  # Both have come. The label's name stays, to tell a repeat from a conflict.
-HELD = 4  # Both have come, and wait for the event's window to close: the name and labelled event.
+HELD = 4  # Both have come, and wait for the event's turn or window: the name and labelled event.
 MARK = 5  # No event or label, but a note to a rebuild. Its id says what of.
 REFUSED = b""  # The body of a JOINED row whose event was refused, so that both may come again.
 DELETION = b"empty"  # The body of a MARK that applies only to events without values.
@@ -36,6 +36,14 @@ ROOM_FOR_THE_REST = 8192  # Bytes of a stored row beside its label or event: id,
 Row = tuple[str, int, int, Any]
 # Rows are expired in the order of time and id, and this is the last place in it that is done.
 Horizon = tuple[int, str]
+
+
+class Sent(NamedTuple):
+    """By stratum, events through `reached` have had their turn for this provisional label."""
+
+    label: str
+    share: float  # Of those, as `default_sample` was.
+    reached: tuple[Horizon, ...]
 
 
 class Label(Struct, array_like=True, gc=False):
@@ -64,26 +72,19 @@ class JoinCheckpoint(Checkpoint, frozen=True, kw_only=True):
     waiting_labels: int = 0
     held: int = 0
     outcomes: dict[str, int] = field(default_factory=dict)  # Since the very first start.
-    # From each of these places on, events got that `provisional_part`.
-    provisional: tuple[tuple[Position, str | None], ...] = ()
+    provisional: tuple[Sent, ...] = ()  # One for each change of the rules, oldest first.
+    lags: Lags = field(default_factory=Lags)
     is_enriched: bool = False  # Whether the events were read from the enriched topic.
 
     def of_task(self, number: int) -> Self:
         """Each task counts its own rows when it is restored. Task 0 keeps the past outcomes."""
-        provisional = tuple((at.of_task(number), label) for at, label in self.provisional)
         own, outcomes = Checkpoint.of_task(self, number), {} if number else self.outcomes
-        return replace(own, waiting_events=0, outcomes=outcomes, provisional=provisional)
-
-
-def provisional_part(rules: LabelRules) -> str | None:
-    """The share of events that gets a provisional label, and that label."""
-    return f"{rules.default_sample} {rules.default_label}" if rules.is_provisional else None
+        return replace(own, waiting_events=0, outcomes=outcomes)
 
 
 def event_parts(body: bytes) -> list[bytes]:
-    """Its features and its weight as JSON, the keys that it carries, and its provisional label.
+    """Its features and its weight as JSON, the keys that it carries, and whether it was `unread`.
 
-    That is its place and `provisional_part`, with a space between.
     The parts are set apart by NUL, and all but the first may be empty or left off.
     """
     return [*body.split(b"\0", 3), b"", b"", b""][:4]
@@ -92,6 +93,10 @@ def event_parts(body: bytes) -> list[bytes]:
 def has_values(event: Row) -> bool:
     features = _members(event_parts(event[3])[0]) if event[2] == EVENT else {}
     return any(bytes(it) != b"null" for it in features.values())
+
+
+def as_joined(held: Row) -> Row:
+    return held[0], held[1], JOINED, unpack_list(held[3])[0].encode()
 
 
 def having_met(label: Row, other: Row) -> Row:
@@ -108,6 +113,10 @@ def unread(records: Records) -> list[Row]:
     """The marks of events that could not be read, and so got no provisional label."""
     pairs = zip(records.offsets.tolist(), records.timestamps.tolist(), strict=True)
     return [(f"unread at {it}: {records.partition}:{at}", it, MARK, b"") for at, it in pairs]
+
+
+def once_unread(event: Row) -> Row:
+    return *event[:3], b"\0".join([*event_parts(event[3])[:3], b"1"])
 
 
 def encode_changes(changes: Mapping[str, Row | None]) -> Outgoing:

@@ -9,17 +9,16 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-import numpy as np
 from msgspec import DecodeError, Struct, json
 from msgspec.structs import replace
 
 from streamnb.events.mapping import FieldMap
-from streamnb.jit import Floats
 from streamnb.service.input.slices import Log, lag_behind, scan
 from streamnb.service.join import rows
 from streamnb.service.join.arrivals import Arrivals
 from streamnb.service.join.pending import Pending
 from streamnb.service.join.rows import BAD_EVENT, EVENT, FOUND, HELD, LABEL, JoinCheckpoint, Row
+from streamnb.service.join.turns import Turns
 from streamnb.service.runtime.changelog import LoggedStore
 from streamnb.service.runtime.context import EventSource, Share
 from streamnb.service.runtime.topics import Position
@@ -27,7 +26,6 @@ from streamnb.service.runtime.transaction import Transaction
 from streamnb.transport.ports import Offsets
 from streamnb.transport.records import Records
 
-_SAMPLE = 1024  # Rows by which the traffic is judged.
 log = logging.getLogger(__name__)
 
 
@@ -52,23 +50,12 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         self.horizon, self.clock, self.began = start.horizon, start.clock, start.began
         self.kinds = Counter[int]()
         self._changes: dict[str, Row | None] = {}  # Of label rows.
-        spans = [(at.within(self.events), label or "") for at, label in start.provisional]
-        first_id = self.events.origin or self.events.id  # So that a move changes no event's place.
-        self.arrivals = Arrivals(source.event_reader, share.settings, spans, first_id)
+        self.arrivals = Arrivals(source.event_reader, share.settings)
+        self.turns = Turns(start, share.settings.label_rules)
 
     @property
     def waiting_events(self) -> int:
         return self.kinds[EVENT] + self.kinds[BAD_EVENT] + self.kinds[FOUND]
-
-    def traffic(self, arrivals: list[Row]) -> tuple[Floats, Floats]:
-        """Times, and about how many events all tasks have had by each, with these `arrivals`."""
-        kinds = EVENT, rows.JOINED  # A joined row has its label's time, which evens out.
-        old = [time for time, kind in self.pending.sample(_SAMPLE) if kind in kinds]
-        new = [row[1] for row in arrivals if row[2] == EVENT]
-        each = sum(self.kinds[it] for it in kinds) / max(len(old), 1)
-        times, counts = np.array(old + new), np.repeat([each, 1.0], [len(old), len(new)])
-        order = np.argsort(times, kind="stable")
-        return times[order], self.share.tasks * np.append(0.0, counts[order].cumsum())
 
     def note(self, gone: Collection[Row], come: Collection[Row] = ()) -> None:
         """Account for a change to the rows on disk."""
@@ -118,11 +105,13 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
             self._save(mark.state_offset, Position(self.events.id, tuple(done.values())))
             yield lag_behind(read, done)
         pending.remove_through(*goal.horizon)
+        if rules.is_provisional:
+            pending.index_turns()
         self._save(end, goal.events)
         self.kinds = Counter(dict(pending.run("SELECT kind, count(*) FROM rows GROUP BY 1")))
 
     def has_changes(self) -> bool:
-        return bool(self._changes)
+        return bool(self._changes) or self.turns.sent != self.checkpoint.provisional
 
     def write_changes(self, transaction: Transaction) -> None:
         outcomes = Counter(self.checkpoint.outcomes)
@@ -137,6 +126,8 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
             clock=self.clock,
             began=self.began,
             horizon=self.horizon,
+            provisional=self.turns.sent,
+            lags=self.turns.lags,
             last_in_seconds=max(self.checkpoint.last_in_seconds, self.arrivals.last_in_seconds),
             waiting_events=self.waiting_events,
             waiting_labels=self.kinds[LABEL],
@@ -157,8 +148,7 @@ class JoinStore(LoggedStore[JoinCheckpoint]):
         for event, passed_over, unread in marks:
             mark = known.get(passed_over)
             if mark is None or (mark[3] == rows.DELETION and rows.has_values(event)):
-                is_mended = event[2] == EVENT and unread in known
-                yield (*event[:3], event[3].rsplit(b"\0", 1)[0]) if is_mended else event
+                yield rows.once_unread(event) if event[2] == EVENT and unread in known else event
 
     def _save(self, state_offset: int, events: Position) -> None:
         self._mark.state_offset, self._mark.events = state_offset, events

@@ -51,8 +51,7 @@ class Command(msgspec.Struct, frozen=True, omit_defaults=True):
     purge: bool = False
     has_past: bool = False  # Whether a history file was sent too, under the id and "h".
     labelled: Position = Position()  # How far a promoted model has learned.
-    left_out: tuple[Gap, ...] = ()  # These two are as in its `Progress`.
-    places: dict[int, int] = {}
+    left_out: tuple[Gap, ...] = ()  # As in its `Progress`.
 
 
 def send(cluster: Cluster, topic: str, records: Outgoing) -> int:
@@ -127,15 +126,13 @@ def _roll_back(command: Command, store: ModelStore, feed: LearnerInput) -> str:
     offsets, outcome = plan_rollback(cluster, labelled, old, feed.positions, command.resume_from)
     starts = cluster.starts(labelled.partitions) | was.labelled.within(labelled)
     start, end = Position.of(labelled, starts), Position.of(labelled, offsets)
-    gaps = (*was.left_out, *[Gap(start, end, was.places, {})] * (start != end))
-    if start != end and engine.calibration:  # The gap's real labels are left out when they come.
-        engine.owe_labels(2 * (delay := engine.calibration.pacing.delay), delay)
+    gaps = (*was.left_out, *[Gap(start, end)] * (start != end))
     learned = store.engine.features
     _adopt(store, engine)
     # Waiting events still have these. Those whose labels come late would be known by them.
     gone = live.features_beyond(store.settings, learned) - {*engine.features}
     engine.drop(gone, shelved=gone)
-    store.note(quality=was.quality, feed=was.feed, left_out=gaps, places=was.places)
+    store.note(quality=was.quality, feed=was.feed, left_out=gaps)
     feed.seek(offsets)
     return f"rolled back to version {command.version}; this {outcome}"
 
@@ -176,7 +173,7 @@ def _replace_model(command: Command, store: ModelStore, offsets: Offsets) -> Off
     if command.has_past:
         require_times(Job.of(engine.job).history, store.settings.history)
     _inherit(engine, store.engine, is_import=command.action == "import")
-    gaps, places = store.progress.left_out, store.progress.places
+    gaps = store.progress.left_out
     if command.action == "promote":  # It goes on from its own offsets, to learn each label once.
         if not (offsets := command.labelled.within(labelled)):
             raise SettingsError(
@@ -192,15 +189,15 @@ def _replace_model(command: Command, store: ModelStore, offsets: Offsets) -> Off
                     f"that model has learned {bad}, which were rolled back here; first roll it "
                     "back to before them with --resume-from version, and it will pass over them"
                 )
-        gaps, places = (*command.left_out, *own), command.places
+        gaps = (*command.left_out, *own)
     elif command.resume_from is not None:
         start = Position.of(labelled, offsets)
         offsets = cluster.offsets_at(labelled.partitions, command.resume_from)
         gaps = tuple(gap for gap in gaps if learned_of(gap, store, offsets))  # Not those ahead.
         if command.purge and _ranges(start.within(labelled), offsets):  # The file lacks those.
-            gaps += (Gap(start, Position.of(labelled, offsets), places, {}),)
+            gaps += (Gap(start, Position.of(labelled, offsets)),)
     _adopt(store, engine)
-    store.note(left_out=gaps, places=places)
+    store.note(left_out=gaps)
     past = Past(f"{command.id}h", command.start, command.end)
     store.note(quality=Quality(), past=past if command.has_past else store.progress.past)
     store.purge = command.purge

@@ -17,7 +17,6 @@ from streamnb.model.engine import Engine
 from streamnb.model.input.columns import Column, DictionaryColumn, Events, take
 from streamnb.model.input.encoding import apply_rule
 from streamnb.model.scoring.compiled import CompiledPredictor
-from streamnb.model.weights.pacing import DELAYS
 from streamnb.service.versions.quality import (
     HALF_LIFE,
     SHORT,
@@ -123,9 +122,7 @@ class QualityCheck:
         is_final, amounts, replaced, taken = (it[usable] for it in parts)
         withdrawn = columns_of(replaced, newest.predictor.classes), taken
         count = len(labels) * len(truth) // len(places)
-        # Over less than their delay, the share of real labels follows the traffic.
-        delays = DELAYS * engine.calibration.pacing.delay if engine.calibration else 0.0
-        half_life = max(HALF_LIFE, _RARE_HALF_LIFE * newest.spacing, _SPELLS * self.spell, delays)
+        half_life = max(HALF_LIFE, _RARE_HALF_LIFE * newest.spacing, _SPELLS * self.spell)
         prior = np.broadcast_to(newest.predictor.prior, posteriors.shape)
         excess = log_losses(posteriors, truth) - newest.tolerance * log_losses(prior, truth)
         ranking = None

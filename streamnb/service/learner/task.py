@@ -3,13 +3,14 @@
 import logging
 
 import msgspec
+import numpy as np
 
 from streamnb.errors import ModelFileError, SettingsError
 from streamnb.evaluation.ranking import ALERT_RATES
 from streamnb.model.engine import Engine
 from streamnb.service.clock import Timer
 from streamnb.service.input.decoding import LATE_MEMBERS, Decoded, Decoder
-from streamnb.service.input.native import OVERDUE, PLACE_BITS, label_kinds
+from streamnb.service.input.native import EARLY, label_kinds
 from streamnb.service.input.reading import EventReader
 from streamnb.service.learner import commands
 from streamnb.service.learner.quality_check import QualityCheck
@@ -25,7 +26,6 @@ from streamnb.transport.records import Records
 
 _REPLIES, _LOOK_SECONDS, _QUIET_SECONDS = 8, 2.0, 60.0
 _STRETCH = 2.0  # It learns nothing during a commit, so slow ones must not take all of its time.
-_LATEST = 64  # The half-life, in default labels, of the share of them that is overdue.
 log = logging.getLogger(__name__)
 
 
@@ -69,13 +69,10 @@ class LearnerTask(Task):
                 if value and not (key or b"").startswith(UPLOAD_KEY):
                     self._obey(value)
             return
-        decoded, before = self._learning.decode(batch), store.progress
-        is_out, gaps, places = left_out(before.left_out, store.labelled, decoded)
-        places = sorted([*before.places.values(), *places])
-        store.note(left_out=gaps, places={it >> PLACE_BITS: it for it in places})
-        if rows := is_out.nonzero()[0].tolist():
+        before = store.progress
+        if rows := left_out(before.left_out, store.labelled, batch).nonzero()[0].tolist():
             transaction.counts.count("skipped", len(rows), "rolled_back")
-            decoded = self._learning.decode(batch := batch.without(rows))
+            batch = batch.without(rows)
         if self._history and self._warning.is_due():
             self._check_history(batch)
         is_real, is_default = label_kinds(batch)
@@ -86,13 +83,15 @@ class LearnerTask(Task):
             feed = feed.at(int(batch.timestamps[-1]), window, reals, sum(counts.values()))
         if feed.is_dead() and not before.feed.is_dead():
             log.warning("learner: %s", feed.warning())
-        if (calibration := store.engine.calibration) and (defaults := int(is_default.sum())):
-            overdue = int((batch.find_header(OVERDUE[0])[:, 1] > 0).sum()) / defaults
-            share = overdue + (calibration.surplus[1] - overdue) * 0.5 ** (defaults / _LATEST)
-            calibration.surplus = str(rules.default_label), share
-        model = store.engine, store.version, before.quality
-        self._learning.check.spell = feed.spell() * rules.is_provisional
-        quality = self._learning.learn(*model, decoded, transaction)
+        self._learning.check.spell, quality = feed.spell() * rules.is_provisional, before.quality
+        are_early = batch.find_header(EARLY[0])[:, 1] > 0
+        for run in np.split(np.arange(len(batch)), np.flatnonzero(np.diff(are_early)) + 1):
+            if store.engine.calibration:
+                store.engine.calibration.is_early = bool(are_early[run].any())
+            decoded = self._learning.decode(batch.only(run))
+            quality = self._learning.learn(
+                store.engine, store.version, quality, decoded, transaction
+            )
         if feed.due and rules.is_provisional and quality.prior.loss > 0:  # Real labels lag behind.
             allowed = max(quality.tolerance, quality.model.loss / quality.prior.loss)
             quality = msgspec.structs.replace(quality, tolerance=allowed)

@@ -228,9 +228,9 @@ def weighed(weights: Column, replaces: Column, mean: float) -> tuple[Floats, Any
     Weights are multiples of a model's `mean`, and 0 where it would refuse the label.
     """
     given, each, _ = apply_rule(values.weight, weights, 0.0)
-    earlier, which, _ = apply_rule(replaced_label, replaces, ("", 0.0, 0.0))
+    earlier, which, _ = apply_rule(replaced_label, replaces, ("", 0.0))
     amounts = np.array([it / mean if it / mean <= WILD else 0.0 for it in given])[each]
-    names, had, _ = np.array(earlier, object).reshape(-1, 3)[which].T
+    names, had = np.array(earlier, object).reshape(-1, 2)[which].T
     taken = np.where(np.isnan(had := had.astype(float) / mean), amounts, had)
     return amounts, names, taken * ((names != "") & (amounts > 0) & (taken <= WILD))
 

@@ -82,7 +82,6 @@ class Progress(Struct, frozen=True, kw_only=True):
     feed: LabelWatch = LabelWatch()
     past: Past | None = None
     left_out: tuple[Gap, ...] = ()  # A challenger also has its champion's that it passed over.
-    places: dict[int, int] = {}  # By events' partition, that of the latest provisional label.
 
 
 class Manifest(Struct, frozen=True, kw_only=True):

@@ -26,4 +26,4 @@ def test_each_of_two_files_without_ids_is_learned():
             assert driver.command("send", "f.csv").code == 0
         driver.settle(["joiner"])
         ids = [it["id"] for it in driver.read_json("labelled")]
-    assert (ids[:3], len({*ids})) == (["1", "2", "3"], 6)
+    assert (sorted(ids[:3]), len({*ids})) == (["1", "2", "3"], 6)

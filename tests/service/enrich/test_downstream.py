@@ -31,10 +31,9 @@ def test_the_manuals_job():
         joiner.settle()
     copy = driver.read_json("enriched")[1]
     assert copy == shown | {"features": shown["features"] | {"usual": 0}}
-    _, fine, fraud, _ = driver.read_json("labelled")
-    assert fine == copy | {"label": "fine", "provisional": True, "place": fraud["place"]}
-    assert fraud.pop("behind") == 0
-    assert fraud == copy | {"label": "fraud", "replaces": "fine", "place": fine["place"]}
+    fine, fraud = (it for it in driver.read_json("labelled") if it["id"] == copy["id"])
+    assert fine == copy | {"label": "fine", "provisional": True}
+    assert fraud == copy | {"label": "fraud", "replaces": "fine"}
 
 
 @pytest.mark.slow

@@ -4,9 +4,12 @@ import random
 import time
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from streamnb import History
+from streamnb.history.rates import Labels
+from streamnb.history.tracker import Tracker
 from streamnb.service.enrich.checkpoints import HistoryCheckpoint
 from streamnb.service.runtime.changelog import Changelog
 from streamnb.service.runtime.context import Context
@@ -110,6 +113,13 @@ def test_an_enricher_that_starts_behind_the_labels_waits_for_each_ones_arrival()
         assert_alike([each["features"] for each in second.read_json("enriched")], library())
 
 
+def give_every_event_its_turn(driver):
+    """A label that is repeated moves the joiner's clock, and adds nothing."""
+    label = {"id": f"e{LABELS.index('fraud')}", "label": "fraud"}
+    driver.send("labels", [label], at=1000 * (LAST["time"] + 4000))
+    driver.settle(["enricher", "joiner", "learner"])
+
+
 def rates_at_the_end(driver, records):
     end = 1000 * (max(ARRIVALS) + 1)
     last = [
@@ -131,24 +141,30 @@ def test_a_provisional_label_and_its_replacement_count_once_whatever_fails():
         faults = {generator.randrange(40, 2500): generator.choice(FAULTS) for _ in range(count)}
         with service(faults, default_label="fine") as driver:
             found = rates_at_the_end(driver, timeline(sent=["fraud"]))
-            driver.settle(["learner"])
+            give_every_event_its_turn(driver)
             counts = driver.status().model.classes
         for name in RATES:
             assert_close(found, name, [event[name] for event in expected])
         assert counts == {"fraud": LABELS.count("fraud"), "fine": LABELS.count("fine") + 4}
 
 
-def assert_rates_are_those_of(driver, rows, unanswered=()):
-    history = History(**TABLE)
-    for n in rows:
-        is_fraud = LABELS[n] == "fraud" and n not in unanswered
-        told = ("fraud", ARRIVALS[n]) if is_fraud else ("fine", EVENTS[n]["time"])
-        history.label_one(EVENTS[n], *told)
-    history.label_one(LAST, "fine", LAST["time"])
+def assert_rates_are_those_of(driver, labelled):
+    """A replacement takes its provisional label back, even one that was left out."""
+    tracker, events = Tracker(driver.settings.history), [*EVENTS, LAST]
+    for record in labelled:
+        event = events[number := int(record["id"][1:])]
+        keys, happened = tracker.read([event])[0].keys, np.array([1e6 * event["time"]])
+        at = np.array([1e6 * ARRIVALS[number]]) if record["label"] == "fraud" else happened
+        tracker.tell(Labels.read(keys, [record["label"]], at)[0])
+        if "replaces" in record:
+            tracker.tell(Labels.read(keys, [record["replaces"]], happened)[0].withdrawn(at))
+    tracker.release()
     with watching(driver) as watcher:
         for card in "abcd":
             event = {"time": LAST["time"] + 1, "card": card}
-            expected, found = history.extend_one(event, count=False), watcher.extend(event)
+            own = tracker.features(tracker.read([event])[0], count=False)[0]
+            expected = dict(zip(tracker.spec.features, own, strict=True))
+            found = watcher.extend(event)
             assert [found[it] for it in RATES] == pytest.approx([expected[it] for it in RATES])
 
 
@@ -173,19 +189,17 @@ def test_a_rollback_takes_its_labels_out_of_the_rates_and_its_undoing_puts_them_
     records, generator = timeline(sent=["fraud"]), random.Random(0)
     records.append((1000 * LAST["time"], "events", "a", {"id": "e40", "features": LAST}))
     with service(default_label="fine", min_labels=1, publish_interval=10) as driver:
-        good, cut = until(9), 1000 * EVENTS[rolled_back_at]["time"]
-        until(rolled_back_at)
+        good, start = until(9), len(driver.read("labelled"))
+        _, end = until(rolled_back_at), len(driver.read("labelled"))
         roll_back(good)
         play(driver, records, every=1000)
-        driver.settle()
+        give_every_event_its_turn(driver)
         driver.faults = {}
-        # A chargeback in the gap is lost too, though its event came before.
-        lost = [n for n in range(10) if EVENTS[9]["time"] < ARRIVALS[n] <= cut / 1000]
-        kept = [*range(10), *range(rolled_back_at + 1, 40)]
-        assert_rates_are_those_of(driver, kept, lost)
+        labelled = driver.read_json("labelled")
+        assert_rates_are_those_of(driver, labelled[:start] + labelled[end:])
         roll_back(good, "--resume-from", "version")
         driver.faults = {}
-        assert_rates_are_those_of(driver, range(40))
+        assert_rates_are_those_of(driver, labelled)
 
 
 def watching(driver):

@@ -1,4 +1,4 @@
-"""Events that get the default label at once, and the real labels that replace it."""
+"""Events that get the default label early, and the real labels that replace it."""
 
 import json
 import random
@@ -40,14 +40,14 @@ def send(driver, *records):
     ],
 )
 @pytest.mark.parametrize("restarts", [False, True])
-def test_the_default_label_goes_at_once_and_only_once(records, learned, restarts):
+def test_the_default_label_goes_at_once_until_a_delay_is_known(records, learned, restarts):
     with joiner(default_label="fine") as driver:
         for record in records:
             found = send(driver, record)
             if restarts:
                 driver.crash()
         assert found == learned
-        assert send(driver, event(LONG_AFTER, "last")) == [*learned, ("last", "fine")]
+        assert [it for it in send(driver, event(LONG_AFTER, "last")) if it[0] == "a"] == learned
 
 
 @pytest.mark.parametrize("features", [{}, {"x": None}, None], ids=["empty", "nulls", "refused"])
@@ -75,8 +75,6 @@ def test_a_rebuild_passes_over_a_deletion_whatever_became_of_its_event(order, la
                 driver.crash()
             send(driver, label(90, "a"), event(LONG_AFTER, "last"))
             found.append([it for it in driver.read_json("labelled") if it["id"] == "a"])
-    for record in (*found[0], *found[1]):
-        record.pop("place", None)
     assert found[0] == found[1]
     assert {it["features"]["x"] for it in found[0]} == {0}
 
@@ -103,13 +101,13 @@ def test_a_held_pair_outlasts_a_rebuild_that_reads_a_later_bad_copy_of_its_event
 
 
 @pytest.mark.parametrize("restarts", [False, True])
-def test_a_real_label_has_the_features_and_place_of_its_provisional_one(restarts):
+def test_a_real_label_has_the_features_of_its_provisional_one(restarts):
     with joiner(default_label="fine") as driver:
         send(driver, event(1, "a"), event(2, "a"))
         if restarts:
             driver.crash()
         send(driver, label(3, "a"))
-        first, second = ((it["features"], it["place"]) for it in driver.read_json("labelled"))
+        first, second = (it["features"] for it in driver.read_json("labelled"))
     assert first == second
 
 
@@ -122,7 +120,7 @@ def test_an_event_that_only_a_rebuild_can_read_had_no_provisional_label(ref):
     with joiner(default_label="fine", mapping={"features": "row"}, cluster=first.cluster) as mended:
         again = [(purpose, 10, *rest) for purpose, _, *rest in events[:2]]
         found = send(mended, label(5, "b"), *again, label(20, "a"), event(LONG_AFTER, "last"))
-    assert found == [("b", "fraud"), ("a", "fine"), ("a", "fraud", "fine"), ("c", "fine")]
+    assert found == [("b", "fraud"), ("a", "fraud"), ("c", "fine")]
 
 
 @pytest.mark.parametrize("label_time", [0, 50], ids=["label first", "event first"])
@@ -151,7 +149,7 @@ def test_a_label_that_waits_meets_its_event_once_the_id_is_mended(
 @pytest.mark.parametrize(
     ("orders", "learned"),
     [
-        (("arrival", "provisional"), [("c", "fine"), ("a", "fraud"), ("c", "fraud", "fine")]),
+        (("arrival", "provisional"), [("a", "fraud"), ("c", "fraud")]),
         (("provisional", "arrival"), [("a", "fine"), ("a", "fraud", "fine"), ("c", "fraud")]),
     ],
 )
@@ -201,10 +199,12 @@ def payments(driver, days, generator):
 def test_the_model_counts_each_event_once_and_an_honest_new_merchant_is_no_suspect(tmp_path):
     with Driver(role="all", default_label="fine", window="6d") as driver:
         frauds = payments(driver, 13, random.Random(0))
+        events = len({it["id"] for it in driver.read_json("labelled")})
         status = driver.status().model
         assert driver.command("model", "export", "-o", tmp_path / "m.snb").code == 0
-    assert status.classes == {"fine": 5200 - frauds, "fraud": frauds}
-    assert status.prior_quality["average_precision"] == pytest.approx(frauds / 5200, rel=0.15)
+    assert status.classes == {"fine": events - frauds, "fraud": frauds}
+    assert events == pytest.approx(5200 - 450, abs=100)  # Less those of a mean delay.
+    assert status.prior_quality["average_precision"] == pytest.approx(frauds / events, rel=0.15)
     assert status.quality["log_loss"] < status.prior_quality["log_loss"] / 1.5
     assert not status.fading
     model, generator = NaiveBayes.load(tmp_path / "m.snb"), random.Random(1)
@@ -271,7 +271,7 @@ def test_a_copy_of_the_labelled_topic_must_have_each_event_once(sample, in_folde
 @pytest.mark.usefixtures("in_folder")
 @pytest.mark.parametrize("before", ["arrival", "event"])
 def test_posteriors_keep_their_level_when_labels_become_provisional(before):
-    """For a window, the default labels of the events that waited come on top of the new ones'."""
+    """The default labels of the events that waited all come within a short while."""
     draw = random.Random(0)
     with service(label_order=before, window="3s", grace="1ms", model_options={}) as driver:
         for first in range(0, 15_000, 25):  # Longer runs of one label would pass for bursts.
@@ -285,7 +285,8 @@ def test_posteriors_keep_their_level_when_labels_become_provisional(before):
                 driver.settle(["joiner", "learner"])
         assert sum(manifest(driver).class_counts.values()) == pytest.approx(15_000, abs=50)
         posteriors = [it["posteriors"].get("a", 0) for it in driver.read_json("posteriors")]
-    assert sum(posteriors[-1000:]) == pytest.approx(sum(posteriors[-4000:-3000]), rel=0.1)
+    levels = [sum(posteriors[at : at + 1000]) / 200 for at in range(11_000, 15_000, 1000)]
+    assert 0.9 * min(levels[0], 1) < min(levels) <= max(levels) < 1.1 * max(levels[0], 1)
 
 
 @pytest.mark.usefixtures("in_folder")
