@@ -9,7 +9,7 @@ labels' delays. The joiner and the replay of a file both do this. Times are in m
 import math
 import zlib
 from bisect import insort
-from typing import Self
+from typing import NamedTuple, Self
 
 from msgspec import Struct
 
@@ -21,13 +21,21 @@ _DELAYS, _OF_AGE, _FEWEST = 2.0, 0.5, 64.0
 # The delays are known once the stream is this many times as old as this quantile of them.
 _KNOWN, _LONG = 2, 0.9
 _GUESSED = 8.0  # What a guess is worth, in labels.
-_LATELY = 16  # The labels in a class's mean delay.
+# A class's mean delay is over this many labels. Others wait for it only once it has had half as many.
+_LATELY = 16
 _MOST_CLASSES = 32
 _GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly, and need no random state.
 
 
 def stratum(id_: str) -> int:
+    """Not by time, or events with coarse timestamps would have their turns in lumps."""
     return zlib.crc32(id_.encode()) % STRATA
+
+
+class _Class(NamedTuple):
+    delay: float
+    labels: int
+    latest: int
 
 
 class Lags(Struct):
@@ -38,11 +46,14 @@ class Lags(Struct):
     drawn: float = 0.0  # How many of its delays have given way to newer ones.
     first: int | None = None  # The time of the earliest event that got a label.
     latest: int = 0  # When the latest label came.
-    means: dict[str, float] = {}  # Each class's delay.
+    classes: dict[str, _Class] = {}
 
     @classmethod
     def guessed(cls, delay: int) -> Self:
         return cls([delay] * _SAMPLE, _GUESSED)
+
+    def limit(self, window: int) -> None:
+        self.sample = [min(it, window) for it in self.sample]
 
     def by_stratum(self) -> list[int]:
         return self.sample[_EACH // 2 :: _EACH] or [0] * STRATA
@@ -55,17 +66,19 @@ class Lags(Struct):
 
     def is_prompt(self, label: str) -> bool:
         """Whether this class's labels come much sooner than another's. They then wait as well."""
-        twice = 2 * self.means.get(label, math.inf)
-        return twice < max(self.means.values(), default=0) and twice < sum(self.sample) / _SAMPLE
+        own = self.classes[label].delay if label in self.classes else math.inf
+        return any(2 * own < it.delay for it in self.classes.values() if 2 * it.labels >= _LATELY)
 
     def note(self, label: str, happened: int, arrived: int) -> bool:
         """With a real label that is not the default. Returns whether the sample has changed."""
-        delay, means = max(arrived - happened, 0), self.means
+        delay = max(arrived - happened, 0)
         self.sample = sample = self.sample or [delay] * _SAMPLE
-        mean = means.pop(label, delay)
-        means[label] = mean + (delay - mean) / _LATELY
-        if len(means) > _MOST_CLASSES:
-            del means[next(iter(means))]
+        mean, count, _ = self.classes.pop(label, (0.0, 0, 0))
+        count = min(count + 1, _LATELY)
+        # A class that has stopped coming, such as a misspelt one, must not hold up the others.
+        others = [*self.classes.items()][-_MOST_CLASSES:]
+        self.classes = {name: it for name, it in others if arrived - it.latest <= 4 * it.delay}
+        self.classes[label] = _Class(mean + (delay - mean) / count, count, arrived)
         if self.is_prompt(label):
             return False
         self.first = happened if self.first is None else min(self.first, happened)

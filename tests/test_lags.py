@@ -30,22 +30,24 @@ def test_they_follow_a_change(low, high):
     assert lags.by_stratum() == pytest.approx(low + (high - low) * MIDDLES, abs=high / 10)
 
 
-def test_one_wild_delay_or_misspelt_class_changes_little():
-    lags = tell(Lags(), 0, 5000, fraud=(200, 400))
-    lags.note("frod", -(10**9), 5000)
-    assert max(tell(lags, 5000, 5500, fraud=(200, 400)).by_stratum()) < 400
-    assert not lags.is_prompt("fraud")
+@pytest.mark.parametrize("first", [0, 5000], ids=["first", "later"])
+@pytest.mark.parametrize("count", [1, 50])
+def test_slow_labels_of_a_misspelt_class_do_not_last(first, count):
+    lags = tell(Lags(), 0, first, fraud=(2, 9))
+    for _ in range(count):
+        lags.note("frod", first - 3000, first)
+    assert max(tell(lags, first, first + 30_000, fraud=(2, 9)).by_stratum()) < 9
 
 
 def test_a_prompt_class_does_not_shorten_the_lags():
     prompt = dict.fromkeys(("refund", "void", "test"), (1, 20))
     lags = tell(Lags(), 0, 30_000, fraud=(500, 1500), **prompt)
-    assert [name for name in lags.means if not lags.is_prompt(name)] == ["fraud"]
+    assert [name for name in lags.classes if not lags.is_prompt(name)] == ["fraud"]
     assert lags.by_stratum()[1:] == pytest.approx(500 + 1000 * MIDDLES[1:], abs=150)
 
 
 def test_a_flood_of_classes_takes_no_room():
-    assert len(tell(Lags(), 0, 3000, **{f"c{n}": (1, 9) for n in range(999)}).means) < 40
+    assert len(tell(Lags(), 0, 3000, **{f"c{n}": (1, 9) for n in range(999)}).classes) < 40
 
 
 @pytest.mark.parametrize(("age", "is_early"), [(100, True), (1000, True), (3000, False)])

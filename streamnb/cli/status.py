@@ -70,5 +70,5 @@ def _rows(status: "Status") -> Iterator[tuple[str, str]]:
     if join := status.join:
         yield "join pending", f"{join.pending_events:,} events, {join.pending_labels:,} labels"
         if join.held:
-            yield "join held", f"{join.held:,} labelled events, until their windows close"
+            yield "join held", f"{join.held:,} labelled events, until their turns or windows"
         yield "join outcomes", screen.ranked(join.outcomes) or "none yet"

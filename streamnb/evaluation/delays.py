@@ -26,11 +26,8 @@ class Delays:
     schedule: Schedule
 
     def __init__(self) -> None:
-        self._joined, self._labels, self._minutes = (
-            [np.zeros((3, 0))],
-            list[str](),
-            Counter[float](),
-        )
+        self._joined, self._labels = [np.zeros((3, 0))], list[str]()
+        self._minutes = Counter[float]()
         self._delays, self._shares, self._end = np.zeros(1), np.ones(1), math.inf
         self.prompt = list[str]()  # The classes whose labels mostly came much sooner than others.
         self._random = np.random.default_rng(0)
@@ -48,11 +45,8 @@ class Delays:
         rows = order[np.sort(np.unique(joined[:2, order], return_index=True, axis=1)[1])]
         labels, (_, happened, arrivals) = np.array(self._labels, object)[rows], joined[:, rows]
         self.schedule = Schedule(labels, happened, arrivals)
-        prompt, counts = (
-            Counter(labels[self.schedule.are_prompt(labels, arrivals)]),
-            Counter(labels),
-        )
-        self.prompt = [it for it in prompt if 2 * prompt[it] > counts[it]]
+        prompt = Counter(labels[self.schedule.are_prompt(labels, arrivals)])
+        self.prompt = [it for it, count in Counter(labels).items() if 2 * prompt[it] > count]
         happened, arrivals = (it[~np.isin(labels, self.prompt)] for it in (happened, arrivals))
         if not len(happened):
             return

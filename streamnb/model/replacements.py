@@ -1,6 +1,6 @@
 """Labels that replace provisional ones, and the correction for having learned those events twice.
 
-An event that is learned at once with a default label, and again when its real label comes, makes
+An event that is learned early with a default label, and again when its real label comes, makes
 the default class look as if it also held the others' events (Ktena et al., 2019). If r_c is the
 share of class c's weight that came as replacements, true posteriors p give records whose labels are
 in proportion to p_c, and to p_default + Σ r_c · p_c.

@@ -77,6 +77,16 @@ def _joiner(file):
     _record(driver, file)
 
 
+def _turns(file):
+    """Labels take 100 ms. One event has had its turn, while one waits and so does a held pair."""
+    with Driver(**JOINER, default_label="fine") as driver:
+        for ids, label, at in (["joined", "sent"], "a", 1000), (["held", "waiting"], "fine", 1190):
+            driver.send("events", [{"id": it, "features": {"x": 1}} for it in ids], at=at)
+            driver.send("labels", [{"id": ids[0], "label": label}], at=max(at, 1100))
+            driver.settle()
+    _record(driver, file)
+
+
 def _enricher(file):
     """Two hundred events, with every kind of statistic."""
     with Driver(role="enricher", history=HISTORY) as driver:
@@ -96,5 +106,6 @@ def _receipts(file):
 
 if __name__ == "__main__":
     recorders = {"model": _learner, "join": _joiner, "history": _enricher, "receipts": _receipts}
+    recorders["provisional"] = _turns
     for fixture in sys.argv[1:]:
         recorders[fixture.partition("-")[0]](f"{fixture}.msgpack")

@@ -63,6 +63,17 @@ def test_stored_receipts_still_settle_their_letters(version):
     assert (waiting["reason"], driver.status().dead_letters) == ("missing_label", 1)
 
 
+def test_a_stored_join_state_knows_whose_turn_has_come():
+    joiner = Driver(**JOINER, default_label="fine")
+    with restore(joiner, "provisional-join-state-v3.msgpack") as driver:
+        before = len(driver.read("labelled"))
+        driver.send("labels", [{"id": it, "label": "a"} for it in ("sent", "waiting")], at=1191)
+        driver.send("events", [{"id": "later", "features": {"x": 3}}], at=1300)
+        driver.settle()
+    new = [(it["id"], it["label"], it.get("replaces")) for it in driver.read_json("labelled")]
+    assert new[before:] == [("sent", "a", "fine"), ("waiting", "a", None), ("held", "fine", None)]
+
+
 def test_join_state_of_a_newer_format_is_refused_by_name():
     with Driver(**JOINER) as driver:
         newer = JoinCheckpoint.CONTAINER.version + 1

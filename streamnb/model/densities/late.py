@@ -1,7 +1,7 @@
 """How far to trust a feature that joins a model late.
 
 The rarer classes have too few of its values at first, so nearly every value seems to speak against
-them. And one side may lag: under provisional labels the real ones bring it a label's delay after
+them. And one side may lag: under provisional labels the real ones may bring it some time after
 the default ones, and in the order of arrival the default ones bring it a window later. The model
 would learn that an event with the feature is of the other side. So the feature waits until the
 ratio of how often the two sides have had it nears 1.

@@ -70,8 +70,8 @@ class Groups(JointTerm):
     def leave_out_times(self) -> None:
         """Take times out of every group that has other features. If any had one, start afresh.
 
-        Where real labels replace provisional ones, a record with the present time of day always has
-        the default label. The groups would learn that at once, and it is no use in scoring.
+        Where real labels come in batches, the provisional ones between them have other times of
+        day. The groups would learn that at once, and it is no use in scoring.
         """
         features = self._space.periods > 0
         has_others = self.cuts.bins[:, ~features].any(axis=1, keepdims=True)

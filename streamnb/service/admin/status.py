@@ -41,7 +41,7 @@ class JoinStatus(Struct):
     pending_events: int
     pending_labels: int
     outcomes: dict[str, int]
-    held: int  # Joined, and waiting for their windows to close.
+    held: int  # Joined, and waiting for their turns or for their windows to close.
 
 
 class HistoryStatus(Struct):

@@ -64,7 +64,7 @@ class Joining(Task):
                 found += (events := store.arrivals.rows(records, transaction))
                 self._require_registry(store.arrivals.framed)
                 store.began = int(records.timestamps.min(initial=store.began))
-                places = enumerate(events if store.turns.sent else ())
+                places = enumerate(events if store.turns.sent or self._rules.default_label else ())
                 bad = [at for at, row in places if not row or row[2] != EVENT]
                 self._marks += rows.unread(records.only(bad))
             else:
@@ -139,7 +139,9 @@ class Joining(Task):
             else:
                 self._give_default(row, max(time, since))
         if held:
-            joined = [(it[0], max(it[1], store.clock), *rows.as_joined(it)[2:]) for it in held]
+            # As if its label came now, so that no copy of its event is later than the row.
+            times = (min(store.clock, it[1] + self._rules.window) for it in held)
+            joined = [*map(rows.as_joined, held, times)]
             store.pending.get(row[0] for row in held)
             store.pending.put(joined)
             store.note(held, joined)
@@ -154,15 +156,11 @@ class Joining(Task):
 
     def _pass_on(self) -> int:
         if labelled := self._labelled:
-            kinds = [NATIVE, DEFAULT_LABEL], [NATIVE, REAL_LABEL]
+            early = []
             if self._rules.is_provisional:
-                labelled.sort(
-                    key=itemgetter(0)
-                )  # Real labels among the default ones of their time.
-            is_early = self._rules.is_provisional and self.store.turns.lags.are_early(
-                self.store.clock
-            )
-            both = [Headers.of(it + [EARLY] * is_early) for it in kinds]
+                labelled.sort(key=itemgetter(0))  # Real labels among the defaults of their time.
+                early = [EARLY] * self.store.turns.lags.are_early(self.store.clock)
+            both = [Headers.of([NATIVE, it, *early]) for it in (DEFAULT_LABEL, REAL_LABEL)]
             lines, headers = [it[1] for it in labelled], [both[it[2]] for it in labelled]
             self._labelled = []
             self._transaction.outputs.append((self._target, Outgoing.of(lines, None, headers)))
@@ -172,7 +170,7 @@ class Joining(Task):
         self._transaction.counts.outcomes[outcome, reason] += 1
 
     def _match(self, arrivals: list[Row], known: dict[str, Row]) -> None:
-        """Bring the `known` rows up to date. The two usual cases call no other method."""
+        """Bring the `known` rows up to date. Without turns, the usual cases call no method."""
         horizon, most_bytes, pass_on = self.store.horizon, self._most_bytes, self._labelled.append
         has_turns, joined = bool(self.store.turns.sent), 0
         window = -1 if self._rules.holds_labels or has_turns else self._rules.window
@@ -199,7 +197,7 @@ class Joining(Task):
         self._transaction.counts.count("joined", joined)
 
     def _admit(self, row: Row) -> Row:
-        """Take in a new row, and pass its event on at once if that gets a provisional label."""
+        """Take in a new row. A late event may have missed its turn, and has it now."""
         if row[2] == LABEL:
             return *row[:3], row[3].packed()
         self._give_default(row, row[1])

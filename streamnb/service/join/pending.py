@@ -110,7 +110,8 @@ class Pending:
         return self.run(query, before, limit) if self._earliest < before else []
 
     def index_turns(self) -> None:
-        self.run(f"CREATE INDEX IF NOT EXISTS by_turn ON rows ({_STRATUM}, time) WHERE {_WAITS}")
+        key = f"({_STRATUM}, time, id)"
+        self.run(f"CREATE INDEX IF NOT EXISTS by_turn ON rows {key} WHERE {_WAITS}")
 
     def in_turn(self, stratum: int, after: Horizon, through: int, limit: int) -> list[Row]:
         """The next events and held pairs of a stratum. It needs `index_turns`."""

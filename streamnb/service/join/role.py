@@ -84,7 +84,7 @@ class Joiner(PartitionedRole):
         changes = rows.changes_in(records)
         for id_, row in changes.items():
             if row and row[2] == rows.HELD:
-                changes[id_] = rows.as_joined(row)
+                changes[id_] = rows.as_joined(row, row[1])
         return rows.encode_changes(changes)
 
     def _disk(self, number: int) -> Pending:

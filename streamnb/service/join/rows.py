@@ -95,8 +95,8 @@ def has_values(event: Row) -> bool:
     return any(bytes(it) != b"null" for it in features.values())
 
 
-def as_joined(held: Row) -> Row:
-    return held[0], held[1], JOINED, unpack_list(held[3])[0].encode()
+def as_joined(held: Row, time: int) -> Row:
+    return held[0], time, JOINED, unpack_list(held[3])[0].encode()
 
 
 def having_met(label: Row, other: Row) -> Row:

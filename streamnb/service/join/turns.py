@@ -21,6 +21,7 @@ class Turns:
             now = Sent(str(rules.default_label), rules.default_sample, last)
             if not self.sent and start.waiting_events and not self.lags.sample:
                 self.lags = Lags.guessed(rules.window)  # As long as these were to wait until now.
+            self.lags.limit(rules.window)
             if now not in self.sent[-1:]:
                 self.sent = (*self.sent[-_MOST_CHANGES:], now)
 

@@ -85,13 +85,11 @@ class LearnerTask(Task):
             log.warning("learner: %s", feed.warning())
         self._learning.check.spell, quality = feed.spell() * rules.is_provisional, before.quality
         are_early = batch.find_header(EARLY[0])[:, 1] > 0
+        learning, model = self._learning, (store.engine, store.version)
         for run in np.split(np.arange(len(batch)), np.flatnonzero(np.diff(are_early)) + 1):
             if store.engine.calibration:
                 store.engine.calibration.is_early = bool(are_early[run].any())
-            decoded = self._learning.decode(batch.only(run))
-            quality = self._learning.learn(
-                store.engine, store.version, quality, decoded, transaction
-            )
+            quality = learning.learn(*model, quality, learning.decode(batch.only(run)), transaction)
         if feed.due and rules.is_provisional and quality.prior.loss > 0:  # Real labels lag behind.
             allowed = max(quality.tolerance, quality.model.loss / quality.prior.loss)
             quality = msgspec.structs.replace(quality, tolerance=allowed)

@@ -105,3 +105,42 @@ def test_more_events_than_a_sweep_takes_have_their_turn_though_no_record_follows
         driver.settle()
         ids = [it["id"] for it in driver.read_json("labelled")[2:]]
     assert sorted(map(int, ids)) == [*range(30_000)]
+
+
+def net_counts(driver):
+    records = [it for it in driver.read_json("labelled") if it["features"]["x"] >= 0]
+    net = Counter((it["features"]["x"], it["label"]) for it in records)
+    net.subtract((it["features"]["x"], it["replaces"]) for it in records if "replaces" in it)
+    return {key: count for key, count in net.items() if count}
+
+
+def close_every_window(driver):
+    driver.send("events", [{"features": {"x": -1}, "row": {"x": -1}}], at=900_000)
+    driver.settle()
+
+
+def test_an_event_that_was_unreadable_under_another_order_had_no_turn():
+    with joiner(label_order="arrival") as first:
+        first.send("events", [{"id": n, "row": {"x": n}} for n in range(2)], at=1)
+        first.settle()
+    with joiner(cluster=first.cluster) as second:
+        second.send("events", [{"features": {"x": -1}}], at=1001)
+        second.settle()
+    with joiner(cluster=first.cluster, mapping={"features": "row"}) as mended:
+        mended.send("labels", [{"id": 0, "label": "fraud"}], at=1001)
+        close_every_window(mended)
+        assert net_counts(mended) == {(0, "fraud"): 1, (1, "fine"): 1}
+
+
+def test_an_id_may_come_again_long_after_its_pair_was_held():
+    with joiner() as driver:
+        for start, x, label in (1, -1, "fraud"), (600, 0, "fine"), (50_000, 1, "fraud"):
+            driver.send("events", [{"id": int(x < 0), "features": {"x": x}}], at=start)
+            driver.send(
+                "labels", [{"id": int(x < 0), "label": label}], at=start + 500 // (1 + (x == 0))
+            )
+            driver.settle()
+            if x == 0:
+                driver.send("events", [{"features": {"x": -1}}], at=49_999)
+                driver.settle()
+        assert net_counts(driver) == {(0, "fine"): 1, (1, "fraud"): 1}
