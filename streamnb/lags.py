@@ -21,7 +21,7 @@ _DELAYS, _OF_AGE, _FEWEST = 2.0, 0.5, 64.0
 # The delays are known once the stream is this many times as old as this quantile of them.
 _KNOWN, _LONG = 2, 0.9
 _GUESSED = 8.0  # What a guess is worth, in labels.
-# A class's mean delay is over this many labels. Others wait for it only once it has had half as many.
+# A class's mean delay is over this many labels. Others wait for it once it has had half of them.
 _LATELY = 16
 _MOST_CLASSES = 32
 _GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly, and need no random state.

@@ -150,6 +150,7 @@ class Engine(State):
                 pair = list(vocabulary.classes)[labels[row]], replaced
                 weight = float(weights[row] if np.isnan(before) else before)
                 self.replacements.add(pair, weight, now, statistics.decay)
+                statistics.is_provisional = True
             rows, start, self._exact = slice(start, stop), stop, None
             batch = statistics.pack(matrix[rows], features, labels[rows], weights[rows])
             statistics.update(batch)

@@ -160,6 +160,7 @@ class State:
         self.job, self.origin, statistics.events = document.job, document.origin, document.events
         self.common.spellings, self.shelved = dict(document.spellings), {*document.shelved}
         self.replacements.update(document.replacements)
+        statistics.is_provisional = bool(self.replacements)
         statistics.adaptive &= document.adaptive
         self.restart([])
         for part in self._parts:

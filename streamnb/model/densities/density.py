@@ -57,6 +57,7 @@ class CellSummaries(NamedTuple):
     sample: Support
     grains: Floats  # By cell: the least weight that its sample can resolve.
     changed: Flags  # By cell: whether it has learned anything since the previous fit.
+    is_provisional: bool  # Whether any label has replaced another.
 
 
 class Density:

@@ -62,6 +62,8 @@ class Families:
 
 
 class Statistics:
+    is_provisional = False  # Whether any label has replaced another.
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.decay = math.log(2.0) / options.half_life if options.half_life else 0.0
@@ -264,7 +266,14 @@ class Densities:
         self._seen = statistics.moments["seen"][:cells].copy()
         previous = previous if previous and previous._basis == self._basis else None
         changed = self._seen != (previous._seen if previous else -1.0)
-        by_cell = self.normals, self.spreads, self.sample, self.grains, changed
+        by_cell = (
+            self.normals,
+            self.spreads,
+            self.sample,
+            self.grains,
+            changed,
+            statistics.is_provisional,
+        )
         self.cells = CellSummaries(options.smoothing, statistics.adaptive, self.index, *by_cell)
         moments.fit(statistics.moments, min(weight, 1.0), self.cells)
 

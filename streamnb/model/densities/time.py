@@ -26,6 +26,9 @@ WIDTH = 1 / 6
 # Both in events, at smoothing 1: how far a class leans on all classes, and a floor under each.
 LEAN = 7.0
 FLOOR = 1.0
+# Provisional labels trail the events, so in the first week today has few, and chance rules.
+# Until every day has its share, each class therefore gets up to this much more, spread evenly.
+UNFILLED = 0.25
 
 
 class Time(Density):
@@ -68,6 +71,9 @@ class Time(Density):
         shares[..., :MARKS] = np.fft.irfft(np.fft.rfft(shares[..., :MARKS]) * damping)
         lean = smoothing * LEAN / (events + smoothing * LEAN)
         floor = smoothing * FLOOR * totals[0] / (events * totals[1]) + 1e-9
+        if cells.is_provisional:
+            lacking = 1.0 - 7 * shares[1, :, MARKS:].min(axis=1, keepdims=True)
+            floor = floor + UNFILLED * lacking * (np.arange(MARKS + 7) >= MARKS)
         mine, usual = np.maximum(shares, 0.0) + floor / np.repeat([MARKS, 7], [MARKS, 7])
         self.ratios = lean + (1.0 - lean) * mine / usual
 

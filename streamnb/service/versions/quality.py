@@ -218,7 +218,8 @@ class LabelWatch(Struct, frozen=True):
     def warning(self) -> str:
         return (
             f"labels have stopped: the last {self.silence:,} events all got the default label, and "
-            f"the model is learning that; mend their source, and roll back to version {self.good}"
+            "the model is learning that; mend their source, and if the missed labels will never "
+            f"come, roll back to version {self.good}"
         )
 
 

@@ -168,3 +168,17 @@ def test_a_number_can_be_restarted_as_a_time_and_is_then_summarised_by_hour_and_
     assert (sum(night.hours), sum(weekend.days)) == pytest.approx((1, 1))
     assert night.hours[0] > 5 * night.hours[12]
     assert min(weekend.days[5:]) > max(weekend.days[:5])
+
+
+@pytest.mark.parametrize(("days", "least", "most"), [(3, 0.5, 2), (7, 3, 6)])
+def test_under_provisional_labels_a_weekday_counts_only_once_it_has_filled(days, least, most):
+    """Of three days the last has just begun, with a fraud. Of seven it has many more frauds."""
+    count, model = 2000 * (days - 1) + (2000 if days == 7 else 3), NaiveBayes(calibrate=False)
+    day = np.arange(count) // 2000
+    times = np.datetime64("2026-03-02T12:00:00") + day * np.timedelta64(1, "D")
+    is_fraud = np.arange(count) % np.where(day == 6, 10, 100) == 0
+    model.learn_many({"at": times}, np.where(is_fraud, "fraud", "fine"))
+    model.learn_one({"at": times[0]}, "fraud", replaces="fine")
+    model.__setstate__(model.__getstate__())
+    found = model.predict_proba_many({"at": times[-1:]})[0, model.classes.index("fraud")]
+    assert least < found / is_fraud.mean() < most
