@@ -33,10 +33,11 @@ class Turns:
 
     def had(self, row: Row) -> Sent | None:
         """The rules under which an event had its turn. One that could not be read has none."""
-        if not self.is_past(row) or row[2] != EVENT or event_parts(row[3])[3]:
-            return None
-        number = stratum(row[0])
-        return next(it for it in self.sent if (row[1], row[0]) <= it.reached[number])
+        place, number = (row[1], row[0]), stratum(row[0])
+        for sent in self.sent:
+            if place <= sent.reached[number]:
+                return sent if row[2] == EVENT and not event_parts(row[3])[3] else None
+        return None
 
     def take(self, pending: Pending, clock: int, most: int) -> list[tuple[int, Row]]:
         """About the `most` next rows whose turn has come, each with the time at which it did."""
