@@ -30,6 +30,8 @@ class Load:
     the number of the first event that was still kept, and that of the next to come.
     """
 
+    _remade = 0.0  # An event stamped before this might have been scored, and would stop a scorer.
+
     def __init__(self, kafka, name, seed, rate, history):
         self.payments = {field: [] for field in HISTORY["drop"]} if history else {}
         self.late_labels, self.rebuilds, self.first_kept, self._last_labels = {}, [], 0, {}
@@ -61,7 +63,7 @@ class Load:
     def reconnect(self):
         """After a topic has been made again, since sequence numbers belong to the old one."""
         self.flush()
-        self._producer = self._kafka.producer()
+        self._producer, self._remade = self._kafka.producer(), time.time()
 
     def begin_transaction(self, producer, count, is_kept):
         """Events on partition 0, in a transaction that the caller ends. Hold the lock."""
@@ -138,7 +140,7 @@ class Load:
             json.dumps(event),
             key,
             partition=partition,
-            timestamp=round(1000 * (time.time() - age)),
+            timestamp=round(1000 * max(time.time() - age, self._remade)),
             on_delivery=self._note,
         )
 
