@@ -62,7 +62,7 @@ def remake_topic(trial, purpose):
     """Once it is read, since nobody can answer for records that were deleted unread."""
     topic = f"{trial.name}.{purpose}"
     with trial.load.lock:
-        trial.drain()
+        trial.drain(turns=purpose == "events")
         partitions = trial.kafka.partitions(topic)
         trial.kafka.delete(topic)
         trial.kafka.create(topic, partitions)

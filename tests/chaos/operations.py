@@ -31,7 +31,7 @@ def lose_state(trial, role, purpose):
     topic, fleet = f"{trial.name}.{purpose}", trial.fleet
     eventually(lambda: fleet.started(role) == fleet.members[role], f"each {role} to start")
     with trial.load.lock:
-        trial.drain()
+        trial.drain(turns=True)
         partitions = trial.kafka.partitions(topic)
         _delete(trial, topic)
         _make_again(trial, topic, partitions=partitions, **COMPACTED)

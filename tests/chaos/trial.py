@@ -162,8 +162,13 @@ class Trial(ExitStack):
         for role in roles or self.fleet.members:
             eventually(lambda role=role: self._awake(self.fleet.started(role)), f"a {role}")
 
-    def drain(self):
-        """Call it with the load stopped. It waits as long as the lag keeps falling."""
+    def drain(self, *, turns=False):
+        """Call it with the load stopped. It waits as long as the lag keeps falling.
+
+        With `turns`, no event is left waiting for its provisional label.
+        """
+        if turns:
+            self.load.end_turns()
         self.load.flush()
         lag = math.inf
 
@@ -209,8 +214,7 @@ class Trial(ExitStack):
             self.drain()
             # A label from a backlog counts only once an event is later than its arrival.
             self.load.burst(1)
-            self.load.end_turns()
-            self.drain()
+            self.drain(turns=True)
             self.settle("posteriors", "dead")
             seen = self.versions, self.deleted_letters
             violations = audit(self.kafka, self.name, self.load, *seen, Path(folder))
