@@ -51,13 +51,13 @@ class CellSummaries(NamedTuple):
 
     smoothing: float
     adaptive: bool  # Whether to allow for spikes, sentinels and long tails.
+    is_provisional: bool  # Whether any label has replaced another.
     cell_of: Ints  # By feature and class: the cell, or -1 if it is empty or not this density's.
     normals: Structured  # By cell: `moments.NORMAL`.
     spreads: Structured  # By feature: `moments.SPREAD`. A density may move its `low` and `high`.
     sample: Support
     grains: Floats  # By cell: the least weight that its sample can resolve.
     changed: Flags  # By cell: whether it has learned anything since the previous fit.
-    is_provisional: bool  # Whether any label has replaced another.
 
 
 class Density:

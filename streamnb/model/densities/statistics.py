@@ -266,15 +266,10 @@ class Densities:
         self._seen = statistics.moments["seen"][:cells].copy()
         previous = previous if previous and previous._basis == self._basis else None
         changed = self._seen != (previous._seen if previous else -1.0)
-        by_cell = (
-            self.normals,
-            self.spreads,
-            self.sample,
-            self.grains,
-            changed,
-            statistics.is_provisional,
+        by_cell = self.normals, self.spreads, self.sample, self.grains, changed
+        self.cells = CellSummaries(
+            options.smoothing, statistics.adaptive, statistics.is_provisional, self.index, *by_cell
         )
-        self.cells = CellSummaries(options.smoothing, statistics.adaptive, self.index, *by_cell)
         moments.fit(statistics.moments, min(weight, 1.0), self.cells)
 
         self.informative: Flags = self.spreads["informative"] > 0
